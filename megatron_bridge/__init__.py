@@ -1,0 +1,69 @@
+"""A language-model trainer on Megatron-Core whose loop emits typed events.
+
+Importing this package is instant: each name loads when first used, and torch when a run starts.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from megatron_bridge.config.errors import InputError, RecipeError
+    from megatron_bridge.config.placement import Placement
+    from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.config.units import Interval
+    from megatron_bridge.core import events
+    from megatron_bridge.core.batch import Batch
+    from megatron_bridge.core.bus import HookError
+    from megatron_bridge.core.hook import Hook
+    from megatron_bridge.core.progress import Progress
+    from megatron_bridge.core.run import Ranks, Run
+    from megatron_bridge.training.result import Result
+    from megatron_bridge.training.trainer import Trainer
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Batch": "core.batch",
+    "Hook": "core.hook",
+    "HookError": "core.bus",
+    "InputError": "config.errors",
+    "Interval": "config.units",
+    "Placement": "config.placement",
+    "Progress": "core.progress",
+    "Ranks": "core.run",
+    "Recipe": "config.recipe",
+    "RecipeError": "config.errors",
+    "Result": "training.result",
+    "Run": "core.run",
+    "Trainer": "training.trainer",
+}
+
+__all__ = [
+    "Batch",
+    "Hook",
+    "HookError",
+    "InputError",
+    "Interval",
+    "Placement",
+    "Progress",
+    "Ranks",
+    "Recipe",
+    "RecipeError",
+    "Result",
+    "Run",
+    "Trainer",
+    "events",
+]
+
+if not TYPE_CHECKING:  # a visible __getattr__ would hide misspelt imports from type checkers
+
+    def __getattr__(name: str) -> object:
+        if name == "events":
+            return importlib.import_module(f"{__name__}.core.events")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,4 @@
+from megatron_bridge.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="megatron-hooks")

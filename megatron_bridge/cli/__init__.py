@@ -1,0 +1,19 @@
+"""The `megatron-hooks` command. Commands import what they need late, so that help is instant."""
+
+import typer
+
+from megatron_bridge.cli.train import train
+
+app = typer.Typer(
+    name="megatron-hooks",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(no_args_is_help=True)(train)
+
+
+@app.callback()
+def _main() -> None:
+    """Train language models on Megatron-Core, through a loop of typed events."""

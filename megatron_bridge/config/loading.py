@@ -1,0 +1,177 @@
+"""From YAML files and `key=value` overrides to plain values: `base`, `${}` and `???`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from megatron_bridge.config.errors import RecipeError, suggest
+from megatron_bridge.config.text import open_text
+from megatron_bridge.config.values import Located, Unresolved, anchor, locate
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the recipes inside the package; a checkout keeps them beside it.
+BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+def bundled_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+
+
+def read_values(source: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
+    """The values of a recipe file or bundled recipe, with its bases and overrides applied."""
+    values = _read_with_bases(_find(str(source)), ())
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    for key, value in pairs:
+        values = _override(values, key.split("."), _locate_all(value, Path.cwd()), key)
+    try:
+        config = OmegaConf.create(_plain(values), flags={"allow_objects": True})
+    except OmegaConfBaseException as error:
+        raise RecipeError(f"{error.full_key}: {_first_line(error)}.") from None
+    resolved: dict[str, Any] = _resolve(config, values, values, "")
+    return resolved
+
+
+def _find(name: str) -> Path:
+    path, bundled = anchor(name, name), bundled_recipes()
+    if path.is_file():
+        return path
+    if name in bundled:
+        return bundled[name]
+    raise RecipeError(
+        f"there is no recipe file {path}, and no bundled recipe of that name. "
+        + suggest(name, bundled)
+    )
+
+
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        chain = " -> ".join(str(file) for file in (*children, path))
+        raise RecipeError(f"base: the recipes inherit in a circle ({chain}). Remove one `base`.")
+    with open_text(path) as file:
+        values = _parse_yaml(file.read(), str(path))
+    if not isinstance(values, dict) or not values:
+        raise RecipeError(f"{path} holds no settings. A recipe has lines of `key: value`.")
+    # Nobody wants a run's folder inside the installed package.
+    values = _locate_all(values, Path.cwd() if path.parent == BUNDLED else path.parent)
+    base = values.pop("base", None)
+    if base is None:
+        return dict(values)
+    if not isinstance(base, str):
+        raise RecipeError(f"base: expected one recipe's path or name in {path}, not {base!r}.")
+    return dict(_merge(_read_with_bases(_find(base), (*children, path)), values))
+
+
+def _parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        advice = "Indent with spaces, not tabs." if "\t" in text else "Correct the YAML there."
+        raise RecipeError(f"{origin}{line}: {error.problem}. {advice}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        raise RecipeError(f"{origin}: {_first_line(error)}. Correct the YAML.") from None
+    except AssertionError:  # how OmegaConf refuses a document that is a bare number
+        return None
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, written = text.partition("=")
+    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
+        raise RecipeError(f"{text!r} is not an override. Write key=value, as in optimizer.lr=1e-3.")
+    if written.startswith(("[", "{", '"', "'")) or re.fullmatch(
+        r"[\w.+~][\w.+-]*|-[\w.+-]+", written
+    ):
+        return key, _parse_yaml(f"value: {written}", f"the override {text!r}")["value"]
+    # Anything else is text: in a path, YAML would take ` #` for a comment and `: ` for a key.
+    return key, written
+
+
+def _merge(base: Any, child: Any) -> Any:
+    if not (_is_section(base) and _is_section(child)):
+        return child
+    return base | {key: _merge(base.get(key), value) for key, value in child.items()}
+
+
+def _is_section(value: Any) -> bool:
+    """A mapping whose keys are numbers is a schedule: one value, replaced whole."""
+    return isinstance(value, dict) and not any(str(key)[:1].isdigit() for key in value)
+
+
+def _override(node: Any, path: list[str], value: Any, key: str) -> Any:
+    if not path:
+        return _merge(node, value)
+    head, *rest = path
+    if isinstance(node, list):
+        if not head.isdecimal() or int(head) >= len(node):
+            raise RecipeError(f"{key}: that list has {len(node)} items, counted from 0.")
+        index = int(head)
+        return [*node[:index], _override(node[index], rest, value, key), *node[index + 1 :]]
+    section = node if isinstance(node, dict) else {}
+    name = int(head) if head.isdecimal() else head
+    return section | {name: _override(section.get(name), rest, value, key)}
+
+
+def _map_text(value: Any, change: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(item, change) for item in value]
+    return change(str(value)) if isinstance(value, str | Path) else value
+
+
+def _locate_all(value: Any, folder: Path) -> Any:
+    return _map_text(value, lambda text: locate(text, folder))
+
+
+def _plain(value: Any) -> Any:
+    return _map_text(value, str)
+
+
+def _resolve(config: Any, written: Any, root: dict[str, Any], prefix: str) -> Any:
+    """Resolve value by value, so that one fault does not hide the next."""
+    resolved: dict[Any, Any] = {}
+    for key in written if isinstance(written, dict) else range(len(written)):
+        try:
+            value = config[key]
+            if isinstance(written[key], dict | list):
+                value = _resolve(value, written[key], root, f"{prefix}{key}.")
+            elif isinstance(written[key], Located):
+                if isinstance(value, DictConfig | ListConfig):
+                    value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+                value = _locate_all(value, _folder_of(written[key], root))
+        except MissingMandatoryValue:
+            value = Unresolved(f"needs a value. Add {prefix}{key}=... to the command.")
+        except OmegaConfBaseException as error:
+            value = Unresolved(f"cannot fill in {written[key]}: {_first_line(error)}.")
+        resolved[key] = value
+    return resolved if isinstance(written, dict) else list(resolved.values())
+
+
+def _folder_of(text: Located, root: dict[str, Any]) -> Path:
+    """`${run_dir}/traces` is relative to wherever `run_dir` is."""
+    if text.startswith("${oc.env:"):
+        return Path.cwd()
+    reference = re.match(r"\$\{(\w[\w.]*)\}", text)
+    target: Any = root if reference else None
+    for key in reference[1].split(".") if reference else ():
+        target = target.get(key) if isinstance(target, dict) else None
+    return _folder_of(target, root) if isinstance(target, Located) else text.folder
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    """YAML that `read_values` reads back unchanged."""
+    escaped = _map_text(values, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+    return OmegaConf.to_yaml(OmegaConf.create(escaped))

@@ -1,0 +1,111 @@
+"""The base of recipe sections and hooks: typed fields, and errors that say what to change."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+from pydantic_core import ErrorDetails
+
+from megatron_bridge.config.errors import closest, suggest
+from megatron_bridge.config.values import Unresolved, anchor
+
+
+class Options(BaseModel):
+    """Typed options. Unknown ones are refused, and paths become absolute."""
+
+    model_config = ConfigDict(extra="forbid", validate_default=True, defer_build=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _read_as_written(cls, written: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        value = validate(written)
+        if isinstance(written, bool) and type(value) in (int, float):
+            raise ValueError(f"expected a number, not {str(written).lower()}")
+        return _anchor_paths(value, written)
+
+
+def _anchor_paths(value: Any, written: Any) -> Any:
+    if isinstance(value, Path):
+        if written == "":
+            raise ValueError("expected a path, not an empty string")
+        return anchor(value, written)
+    if type(value) in (list, tuple) and type(written) in (list, tuple):
+        if len(value) == len(written):
+            return type(value)(map(_anchor_paths, value, written))
+    elif type(value) is dict and type(written) is dict:
+        return {key: _anchor_paths(item, written.get(key)) for key, item in value.items()}
+    return value
+
+
+def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -> list[str]:
+    """One line for each fault in `error`, each starting with its key."""
+    lines = []
+    for details in error.errors():
+        key = ".".join(filter(None, [prefix, *map(str, details["loc"])]))
+        # A check of a whole section may find several faults, one a line.
+        for text in _explain_one(details, schema, key).splitlines():
+            lines.append(f"{key}: {text}" if key else text)
+    return lines
+
+
+def _explain_one(details: ErrorDetails, schema: type[BaseModel], key: str) -> str:
+    given, kind = details["input"], details["type"]
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"unknown key. {_suggest_key(schema, details['loc'])}"
+    if isinstance(given, Unresolved):
+        return given.why
+    if kind == "missing":
+        return "is required. Give it a value."
+    if kind == "value_error":
+        text = str(details["ctx"]["error"])
+        return text if text.endswith((".", "?")) else f"{text}."
+    if kind in ("model_type", "dict_type"):
+        return f"expected keys with values, not {given!r}."
+    if kind == "path_type":
+        return f"expected a path, not {given!r}."
+    expected = details["msg"].replace("Input should be", "expected").split(", unable to")[0]
+    return f"{expected}, not {given!r}."
+
+
+def _suggest_key(schema: type[BaseModel], location: tuple[int | str, ...]) -> str:
+    *parents, word = map(str, location)
+    section = schema
+    for parent in parents:
+        if parent in section.model_fields:
+            section = _section_in(section.model_fields[parent].annotation) or section
+    elsewhere = {key.rpartition(".")[2]: key for key in _all_keys(schema)}
+    if word in elsewhere:
+        return f"Did you mean {elsewhere[word]}?"
+    if not closest(word, section.model_fields) and (match := closest(word, elsewhere)):
+        return f"Did you mean {elsewhere[match]}?"
+    return suggest(word, section.model_fields)
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _all_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        if section := _section_in(field.annotation):
+            yield from _all_keys(section, f"{prefix}{name}.")
+        yield prefix + name
+
+
+def unresolved_problems(value: object, key: str) -> Iterator[str]:
+    """The `???` and broken `${}` inside a value that no schema has looked at yet."""
+    if isinstance(value, Unresolved):
+        yield f"{key}: {value.why}"
+    elif isinstance(value, Mapping | list):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for name, item in items:
+            yield from unresolved_problems(item, f"{key}.{name}")

@@ -1,0 +1,105 @@
+"""The recipe: everything that a run is made from."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+
+from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.loading import Overrides, read_values, to_yaml
+from megatron_bridge.config.options import explain, unresolved_problems
+from megatron_bridge.config.sections import (
+    DataConfig,
+    ModelConfig,
+    NumericChecksConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    Section,
+    TrainConfig,
+)
+from megatron_bridge.config.units import Count
+
+
+def _read_hook_entry(written: object) -> object:
+    if written is None or written is True:
+        return {}
+    if written is False or isinstance(written, dict):
+        return written
+    raise ValueError(f"expected the hook's options, true or false, not {written!r}")
+
+
+HookEntry = Annotated[dict[Any, Any] | Literal[False], BeforeValidator(_read_hook_entry)]
+
+_SECTIONS: dict[str, type[Section]] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "train": TrainConfig,
+    "optimizer": OptimizerConfig,
+    "scheduler": SchedulerConfig,
+    "parallel": ParallelConfig,
+    "numeric_checks": NumericChecksConfig,
+}
+
+
+class Recipe(Section):
+    """A checked, immutable recipe. `Trainer` checks it against the hooks, files and ranks."""
+
+    run_dir: Path
+    seed: Count = 1234
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    numeric_checks: NumericChecksConfig = Field(default_factory=NumericChecksConfig)
+    hooks: dict[str, HookEntry] = Field(default_factory=dict)
+
+    @classmethod
+    def load(cls, source: str | Path, overrides: Overrides = ()) -> Self:
+        """Read a recipe file, or a bundled recipe by its name.
+
+        `overrides` are `"key=value"` strings, or a mapping from dotted keys to values.
+        """
+        return cls.from_dict(read_values(source, overrides))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Check nested values. Paths are relative to the working folder."""
+        try:
+            recipe = cls.model_validate(values)
+        except ValidationError as error:
+            raise RecipeError(*explain(error, cls)) from None
+        if problems := list(unresolved_problems(recipe.hooks, "hooks")):
+            raise RecipeError(*problems)
+        return recipe
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON values, from which `from_dict` makes an equal recipe."""
+        return self.model_dump(mode="json")
+
+    def to_yaml(self) -> str:
+        return to_yaml(self.to_dict())
+
+    @field_validator(*_SECTIONS, "hooks", mode="before")
+    @classmethod
+    def _empty_section_has_defaults(cls, written: object) -> object:
+        return {} if written is None else written
+
+
+def sound_sections(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those sections of a faulty recipe that can still be checked against each other."""
+    sections: dict[str, Any] = {}
+    for name, schema in _SECTIONS.items():
+        with suppress(ValidationError):
+            sections[name] = schema.model_validate(values.get(name) or {})
+    hooks = values.get("hooks")
+    sections["hooks"] = {}
+    for name, entry in hooks.items() if isinstance(hooks, dict) else ():
+        with suppress(ValueError):
+            sections["hooks"][str(name)] = _read_hook_entry(entry)
+    return sections

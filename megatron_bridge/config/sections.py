@@ -1,0 +1,303 @@
+"""The sections of a recipe, each with the checks that need no other section."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
+
+from megatron_bridge.config.options import Options
+from megatron_bridge.config.units import Count, PositiveCount, parse_count
+from megatron_bridge.config.values import anchor
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Split = Literal["train", "valid", "test"]
+
+PYTHON_TEXT = "builtin:python"
+
+
+class Section(Options):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    def given(self, *names: str) -> list[str]:
+        """Those of `names` that have a value."""
+        return [name for name in names if getattr(self, name) is not None]
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise ValueError("\n".join(problems))
+
+
+class ModelConfig(Section):
+    family: Literal["gpt", "llama"]
+    num_layers: PositiveCount
+    hidden_size: PositiveCount
+    ffn_hidden_size: PositiveCount | None = None
+    num_attention_heads: PositiveCount
+    num_query_groups: PositiveCount | None = None
+    seq_length: PositiveCount
+    vocab_size: PositiveCount | None = None
+    dropout: Probability = 0.0
+    tie_embeddings: bool = True
+    rotary_base: Positive = 10000.0
+    norm_epsilon: Positive = 1e-5
+    init_method_std: Positive = 0.02
+    recompute_granularity: Literal["selective", "full"] | None = None
+
+    @property
+    def ffn_size(self) -> int:
+        """`ffn_hidden_size`, or the family's usual one."""
+        if self.ffn_hidden_size is not None:
+            return self.ffn_hidden_size
+        # A gated MLP has three matrices, so 8/3 costs what 4 does with two.
+        return (
+            4 * self.hidden_size if self.family == "gpt" else math.ceil(self.hidden_size / 12) * 32
+        )
+
+    @property
+    def query_groups(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        problems, heads = [], self.num_attention_heads
+        if self.hidden_size % heads:
+            problems.append(
+                f"hidden_size ({self.hidden_size}) must be a multiple of "
+                f"num_attention_heads ({heads}). Change one of them."
+            )
+        elif self.family == "llama" and self.hidden_size // heads % 2:
+            problems.append(
+                f"rotary positions need an even head size, but hidden_size / num_attention_heads "
+                f"is {self.hidden_size // heads}. Change one of them."
+            )
+        if heads % self.query_groups:
+            problems.append(
+                f"num_attention_heads ({heads}) must be a multiple of "
+                f"num_query_groups ({self.query_groups}). Change one of them."
+            )
+        _refuse(problems)
+        return self
+
+
+def _read_source(written: object) -> str:
+    if not isinstance(written, str | Path) or written == "":
+        raise ValueError(f"expected the path of one text or JSON Lines file, not {written!r}")
+    return PYTHON_TEXT if written == PYTHON_TEXT else str(anchor(written, written))
+
+
+def _read_tokenizer(written: object) -> str:
+    if not isinstance(written, str | Path) or written == "":
+        raise ValueError(f"expected bytes, a Hugging Face id or a folder, not {written!r}")
+    folder = anchor(written, written)
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(written)) and not folder.exists()
+    return str(written if written == "bytes" or is_hub_id else folder)
+
+
+def _read_shares(written: object) -> object:
+    return written.split(",") if isinstance(written, str) else written  # Megatron's "90,5,5"
+
+
+Source = Annotated[str, BeforeValidator(_read_source)]
+
+
+class DataConfig(Section):
+    tokenizer: Annotated[str, BeforeValidator(_read_tokenizer)] = "bytes"
+    train: Source
+    valid: Source | None = None
+    test: Source | None = None
+    split: Annotated[tuple[NonNegative, ...], BeforeValidator(_read_shares)] | None = None
+    text_field: str = "text"
+    cache_dir: Path | None = None
+
+    @property
+    def sources(self) -> dict[Split, str]:
+        """The files that are named, by split."""
+        named: dict[Split, str | None] = {
+            "train": self.train,
+            "valid": self.valid,
+            "test": self.test,
+        }
+        return {split: source for split, source in named.items() if source is not None}
+
+    @property
+    def shares(self) -> dict[Split, float]:
+        """The splits that are cut from `train`, in order, each with its weight."""
+        names: tuple[Split, ...] = ("train", "valid", "test")
+        return {
+            name: share for name, share in zip(names, self.split or (1,), strict=False) if share
+        }
+
+    def has(self, split: Split) -> bool:
+        return split in self.sources or split in self.shares
+
+    @model_validator(mode="after")
+    def _split_fits(self) -> Self:
+        if self.split is not None and (len(self.split) not in (2, 3) or self.split[0] == 0):
+            raise ValueError(
+                "split takes the shares of train, valid and (optionally) test, such as [90, 10]. "
+                "The first must be above 0."
+            )
+        _refuse(
+            [
+                f"both {name} and split give the {name} data. Set one of them to null."
+                for name in self.shares
+                if name != "train" and name in self.sources
+            ]
+        )
+        return self
+
+
+def _read_batch_size(written: Any) -> int | dict[int, int]:
+    pairs = written.items() if isinstance(written, dict) else [(0, written)]
+    sizes = dict(sorted((parse_count(start), parse_count(size)) for start, size in pairs))
+    if min(sizes, default=None) != 0:
+        raise ValueError("a schedule starts at 0 samples, as in {0: 8, 1024: 16}")
+    if min(sizes.values()) < 1:
+        raise ValueError("a batch holds at least one sample")
+    return sizes if isinstance(written, dict) else sizes[0]
+
+
+DURATIONS = ("train_iters", "train_samples", "train_tokens", "train_epochs")
+
+
+class TrainConfig(Section):
+    train_iters: PositiveCount | None = None
+    train_samples: PositiveCount | None = None
+    train_tokens: PositiveCount | None = None
+    train_epochs: Positive | None = None
+    global_batch_size: Annotated[
+        int | dict[int, int],
+        PlainValidator(_read_batch_size, json_schema_input_type=int | dict[int, int]),
+        PlainSerializer(lambda sizes: sizes),
+    ]
+    micro_batch_size: PositiveCount
+
+    @property
+    def batch_sizes(self) -> dict[int, int]:
+        """Each global batch size, under the count of samples from which it holds."""
+        sizes = self.global_batch_size
+        return sizes if isinstance(sizes, dict) else {0: sizes}
+
+    @model_validator(mode="after")
+    def _has_one_duration(self) -> Self:
+        given = self.given(*DURATIONS)
+        if not given:
+            raise ValueError(f"give the duration by one of {', '.join(DURATIONS)}.")
+        if len(given) > 1:
+            raise ValueError(
+                f"{' and '.join(given)} each give the duration. Keep one, "
+                f"and remove the rest (as an override: train.{given[0]}=null)."
+            )
+        return self
+
+
+class ParameterGroup(Section):
+    match: str
+    lr_mult: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    lr: NonNegative = 4e-4
+    min_lr: NonNegative = 0.0
+    betas: tuple[Probability, Probability] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    clip_grad: NonNegative = 1.0
+    groups: tuple[ParameterGroup, ...] = ()
+
+    @model_validator(mode="after")
+    def _rate_falls(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower min_lr.")
+        return self
+
+
+def _read_style(written: object) -> object:
+    spellings = {"wsd": "WSD", "inverse_square_root": "inverse-square-root"}
+    return spellings.get(written, written) if isinstance(written, str) else written
+
+
+STRETCHES = ("lr_warmup", "lr_decay", "lr_wsd_decay")
+
+
+class SchedulerConfig(Section):
+    lr_decay_style: Annotated[
+        Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"],
+        BeforeValidator(_read_style),
+    ] = "cosine"
+    lr_warmup_iters: Count | None = None
+    lr_warmup_samples: Count | None = None
+    lr_warmup_fraction: Probability | None = None
+    lr_decay_iters: PositiveCount | None = None
+    lr_decay_samples: PositiveCount | None = None
+    lr_decay_fraction: Annotated[Fraction, Field(gt=0)] | None = None
+    lr_wsd_decay_iters: PositiveCount | None = None
+    lr_wsd_decay_samples: PositiveCount | None = None
+    lr_wsd_decay_fraction: Annotated[Fraction, Field(gt=0)] | None = None
+    lr_wsd_decay_style: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
+
+    def given_in(self, unit: Literal["iters", "samples"]) -> list[str]:
+        return self.given(*(f"{stretch}_{unit}" for stretch in STRETCHES))
+
+    def given_for(self, stretch: str) -> list[str]:
+        return self.given(*(f"{stretch}_{unit}" for unit in ("iters", "samples", "fraction")))
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        problems = [
+            f"{' and '.join(given)} give the same length. Keep one, and set the rest to null."
+            for stretch in STRETCHES
+            if len(given := self.given_for(stretch)) > 1
+        ]
+        iters, samples = self.given_in("iters"), self.given_in("samples")
+        if iters and samples and not problems:
+            problems.append(
+                f"{iters[0]} counts iterations but {samples[0]} counts samples. Use one unit."
+            )
+        wsd = self.given_for("lr_wsd_decay")
+        if self.lr_decay_style == "WSD" and not wsd:
+            problems.append(
+                "WSD needs the length of its final decay. "
+                "Set lr_wsd_decay_iters, lr_wsd_decay_samples or lr_wsd_decay_fraction."
+            )
+        if self.lr_decay_style != "WSD" and wsd:
+            problems.append(f"{wsd[0]} needs lr_decay_style: WSD. Set that, or remove it.")
+        _refuse(problems)
+        return self
+
+
+class ParallelConfig(Section):
+    tp: PositiveCount = 1
+    pp: PositiveCount = 1
+    vpp: PositiveCount = 1
+    overlap_grad_reduce: bool = True
+    distributed_timeout_minutes: Positive = 30.0
+
+    @model_validator(mode="after")
+    def _interleaves_a_pipeline(self) -> Self:
+        if self.vpp > 1 and self.pp == 1:
+            raise ValueError(
+                f"vpp ({self.vpp}) needs a pipeline. Set pp to 2 or more, or vpp to 1."
+            )
+        return self
+
+
+class NumericChecksConfig(Section):
+    num_zeros: bool = False
+    params_norm: bool = False
+    replica_hash_every: PositiveCount | None = None

@@ -1,0 +1,86 @@
+"""Counts such as `50k`, and intervals such as `"1B tokens"` or `"30 min"`."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic_core import core_schema
+
+Unit = Literal["steps", "samples", "tokens", "epochs", "seconds"]
+
+_NUMBER = r"(?P<number>(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,2})?)"
+_AMOUNT = re.compile(_NUMBER + r"(?P<scale>[kKMBT](?![a-zA-Z]))?\s*(?P<unit>[a-zA-Z]*)")
+_SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_UNITS: dict[str, tuple[Unit, int]] = {
+    **dict.fromkeys(["", "step", "steps", "iters", "iterations"], ("steps", 1)),
+    **dict.fromkeys(["sample", "samples"], ("samples", 1)),
+    **dict.fromkeys(["token", "tokens"], ("tokens", 1)),
+    **dict.fromkeys(["epoch", "epochs"], ("epochs", 1)),
+    **dict.fromkeys(["s", "sec", "second", "seconds"], ("seconds", 1)),
+    **dict.fromkeys(["min", "mins", "minute", "minutes"], ("seconds", 60)),
+    **dict.fromkeys(["h", "hour", "hours"], ("seconds", 3600)),
+}
+
+
+def _split_amount(value: object) -> tuple[Decimal, str] | None:
+    match = _AMOUNT.fullmatch(str(value).strip())
+    if match is None:
+        return None
+    return Decimal(match["number"]) * _SCALES[match["scale"] or ""], match["unit"].lower()
+
+
+def parse_count(value: object) -> int:
+    """A whole number, also when written as `1e6`, `50k`, `1.5M`, `2B` or `1T`."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    amount = _split_amount(value)
+    if amount is None or amount[1] or amount[0] != int(amount[0]):
+        raise ValueError(f"expected a whole number such as 4096, 1e6 or 50k, not {value!r}")
+    return int(amount[0])
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
+PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A stretch of training. As the type of an option it accepts what `parse` does."""
+
+    amount: float
+    unit: Unit = "steps"
+
+    @classmethod
+    def parse(cls, value: object) -> "Interval":
+        """Read `100`, `"50k samples"`, `"1B tokens"`, `"2 epochs"` or `"30 min"`."""
+        if isinstance(value, Interval):
+            return value
+        parts = _split_amount(value)
+        if parts is None or parts[1] not in _UNITS or parts[0] <= 0:
+            raise ValueError(
+                'expected a positive interval such as 100 (steps), "50k samples", '
+                f'"1B tokens", "2 epochs" or "30 min", not {value!r}'
+            )
+        unit, factor = _UNITS[parts[1]]
+        amount = parts[0] * factor
+        if amount == int(amount):
+            return cls(int(amount), unit)
+        if unit not in ("epochs", "seconds"):
+            raise ValueError(f"expected a whole number of {unit}, not {value!r}")
+        return cls(float(amount), unit)
+
+    def __str__(self) -> str:
+        return f"{self.amount} {self.unit}"
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: Any, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        written = core_schema.union_schema([core_schema.int_schema(), core_schema.str_schema()])
+        return core_schema.no_info_plain_validator_function(
+            cls.parse,
+            json_schema_input_schema=written,
+            serialization=core_schema.to_string_ser_schema(),
+        )

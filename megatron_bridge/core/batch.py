@@ -1,0 +1,44 @@
+"""One microbatch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Batch(dict[str, "Tensor"]):
+    """Named tensors on the run's device, with a row a sample.
+
+    A hook may edit them in place, or assign `batch["labels"] = ...`, keeping their shapes.
+    """
+
+    __slots__ = ()
+
+    @property
+    def tokens(self) -> Tensor:
+        """The inputs, `[samples, seq_length]`."""
+        return self["tokens"]
+
+    @property
+    def labels(self) -> Tensor:
+        """The token to predict at each position."""
+        return self["labels"]
+
+    @property
+    def loss_mask(self) -> Tensor:
+        """1.0 where a token counts towards the loss, 0.0 where it does not."""
+        return self["loss_mask"]
+
+    @property
+    def position_ids(self) -> Tensor:
+        return self["position_ids"]
+
+    @property
+    def sample_ids(self) -> Tensor:
+        """Each row's index in its split. A row that only pads an evaluation has -1."""
+        return self["sample_ids"]
+
+    def clone(self) -> Batch:
+        return Batch({name: tensor.clone() for name, tensor in self.items()})

@@ -1,0 +1,103 @@
+"""Delivers events to one rank's hooks."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.core.events import Event, PhaseEnd, PhaseStart
+from megatron_bridge.core.hook import Hook, handlers
+from megatron_bridge.core.progress import Progress
+from megatron_bridge.core.run import Activity, Run
+
+_Subscribers = tuple[tuple[str, Callable[[Any], None]], ...]
+
+
+class HookError(RuntimeError):
+    """A hook raised. The message names the hook, the event and the rank; the cause is chained."""
+
+
+class Bus:
+    def __init__(self, run: Run, hooks: Mapping[str, Hook]) -> None:
+        self.activity = Activity()
+        self._run = run
+        self._handlers = {name: handlers(hook) for name, hook in hooks.items()}
+        self._intervals = {name: hook.every for name, hook in hooks.items() if hook.every}
+        # A table for each set of resting hooks, so that `every` costs an event nothing.
+        self._tables: dict[frozenset[str], dict[type[Event], _Subscribers]] = {}
+        self.wake_all()
+
+    def thin(self, before: Progress, after: Progress) -> None:
+        """Rest the hooks whose `every` does not fall in the step from `before` to `after`."""
+        self._rest(
+            frozenset(
+                name
+                for name, every in self._intervals.items()
+                if after.intervals(every) == before.intervals(every)
+            )
+        )
+
+    def wake_all(self) -> None:
+        self._rest(frozenset())
+
+    def subscribers(self, kind: type[Event]) -> _Subscribers:
+        """The hooks that would receive this event now, in order, each with its method."""
+        try:
+            return self._table[kind]
+        except KeyError:
+            found = [
+                (name, methods[kind.handler])
+                for name, methods in self._handlers.items()
+                if kind.handler in methods and not (kind.per_step and name in self._resting)
+            ]
+            self._table[kind] = tuple(reversed(found) if kind.closing else found)
+            return self._table[kind]
+
+    def emit(self, kind: type[Event], /, **fields: Any) -> None:
+        if subscribers := self.subscribers(kind):
+            self._deliver(kind(run=self._run, **fields), subscribers)
+
+    def emit_to(self, names: Collection[str], kind: type[Event], /, **fields: Any) -> None:
+        if subscribers := tuple(each for each in self.subscribers(kind) if each[0] in names):
+            self._deliver(kind(run=self._run, **fields), subscribers)
+
+    def emit_despite_errors(self, kind: type[Event], /, **fields: Any) -> list[Exception]:
+        """For the last events: one hook's error must not keep the others from cleaning up."""
+        errors: list[Exception] = []
+        for name, _ in self.subscribers(kind):
+            try:
+                self.emit_to((name,), kind, **fields)
+            except (HookError, InputError) as error:
+                errors.append(error)
+        return errors
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer, self.activity.phase = self.activity.phase, name
+        self.emit(PhaseStart, name=name)
+        yield
+        self.emit(PhaseEnd, name=name)
+        self.activity.phase = outer
+
+    def _rest(self, names: frozenset[str]) -> None:
+        self._resting = names
+        self._table = self._tables.setdefault(names, {})
+
+    def _deliver(self, event: Event, subscribers: _Subscribers) -> None:
+        activity = self.activity
+        outer = activity.hook, activity.event
+        activity.event = type(event).__name__
+        try:
+            for activity.hook, method in subscribers:
+                method(event)
+        except HookError:
+            raise  # from an event that this hook emitted: the inner hook is the one to name
+        except InputError as error:
+            raise RecipeError(f"hook {activity.hook!r}, in {event.handler}: {error}") from error
+        except Exception as error:
+            raise HookError(
+                f"hook {activity.hook!r} failed in {event.handler} on rank "
+                f"{self._run.ranks.rank}: {type(error).__name__}: {error}"
+            ) from error
+        finally:
+            activity.hook, activity.event = outer

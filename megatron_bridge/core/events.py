@@ -1,0 +1,301 @@
+"""The events of a run. A hook receives `StepEnd` by defining `on_step_end`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+from megatron_bridge.core.patterns import matching
+from megatron_bridge.core.precision import DType, Precision
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+    from megatron_bridge.config.sections import Split
+    from megatron_bridge.core.batch import Batch
+    from megatron_bridge.core.run import Run, State
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+@dataclass(frozen=True)
+class Event:
+    """The base of all events. Subclass it, as a frozen dataclass, to define your own."""
+
+    run: Run = field(repr=False)
+
+    handler: ClassVar[str]
+    """The name of the method that receives this event."""
+    per_step: ClassVar[bool] = False
+    """Whether a hook's `every` thins it."""
+    closing: ClassVar[bool] = False
+    """Whether hooks receive it in reverse order."""
+    known_handlers: ClassVar[set[str]] = set()
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__name__.startswith("_"):
+            cls.handler = f"on_{snake_case(cls.__name__)}"
+            Event.known_handlers.add(cls.handler)
+
+
+@dataclass(frozen=True)
+class Setup(Event):
+    """The ranks are connected, and the model does not exist yet."""
+
+    _set_precision: Callable[[Precision], None] = field(repr=False)
+
+    def set_precision(self, dtype: DType, **loss_scaling: float | None) -> None:
+        """Have all ranks compute in `dtype`, with master weights and the optimizer in fp32.
+
+        The keywords are the other fields of `Precision`.
+        """
+        self._set_precision(Precision.model_validate({"dtype": dtype, **loss_scaling}))
+
+
+@dataclass(frozen=True)
+class ModelBuilt(Event):
+    """The weights are set, and there is no optimizer yet."""
+
+    _freeze: Callable[[str], None] = field(repr=False)
+    _patch: Callable[[str, Callable[[Module], Module]], None] = field(repr=False)
+
+    def freeze(self, pattern: str) -> None:
+        """Leave the parameters that match a glob untrained, on every rank that holds them."""
+        self._freeze(pattern)
+
+    def patch(self, name: str, build: Callable[[Module], Module]) -> None:
+        """Replace each module that matches the glob `name` by `build(module)`.
+
+        Call it on every rank. `build` runs with a random seed that depends only on the run's
+        seed and the module's name, so new parameters start the same in every layout.
+        """
+        self._patch(name, build)
+
+
+@dataclass(frozen=True)
+class TrainStart(Event):
+    """Everything is built and restored."""
+
+    resumed: bool
+
+
+@dataclass(frozen=True)
+class EpochStart(Event):
+    """An epoch begins. Epochs count from 0."""
+
+    epoch: int
+
+
+@dataclass(frozen=True)
+class EpochEnd(Event):
+    """As many samples as the data holds have been consumed once more."""
+
+    closing = True
+    epoch: int
+
+
+@dataclass(frozen=True)
+class _StepEvent(Event):
+    per_step = True
+    step: int
+
+
+@dataclass(frozen=True)
+class StepStart(_StepEvent):
+    """A step begins. Steps count from 1."""
+
+    sample_ids: tuple[int, ...]
+    """The samples of the whole global batch, in order."""
+
+
+@dataclass(frozen=True)
+class _MicrobatchEvent(_StepEvent):
+    microbatch: int
+    chunk: int
+    """Which of this rank's `vpp` pieces of the model."""
+
+
+@dataclass(frozen=True)
+class ForwardStart(_MicrobatchEvent):
+    """Before a training microbatch enters a chunk. Each chunk has its own copy of the batch."""
+
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class ModuleOutput(_MicrobatchEvent):
+    """A module that matches the hook's `modules` has run. Recomputation does not repeat it."""
+
+    name: str
+    output: Tensor
+    """Detached, and in Megatron's layout: `[seq_length, samples, features]` in the layers."""
+
+
+@dataclass(frozen=True)
+class _Predictions(Event):
+    batch: Batch
+    token_losses: Tensor
+    """The cross-entropy of each token, `[samples, seq_length]`, before the mask."""
+    logsumexp: Tensor
+    _logits: Callable[[], Tensor] = field(repr=False)
+
+    def logits(self) -> Tensor:
+        """All the logits, `[samples, seq_length, vocabulary]`, which training never holds.
+
+        A collective: with tensor parallelism, call it on every rank that gets this event.
+        """
+        return self._logits()
+
+
+@dataclass(frozen=True)
+class LossComputed(_Predictions, _MicrobatchEvent):
+    """A training microbatch has its losses. On the last pipeline stage only."""
+
+    _add_loss: Callable[[str, Tensor, float], None] = field(repr=False)
+
+    def add_loss(self, name: str, per_token: Tensor, weight: float = 1.0) -> None:
+        """Add `weight * per_token` to the loss, under the mask, and log it as `loss/<name>`."""
+        self._add_loss(name, per_token, weight)
+
+
+@dataclass(frozen=True)
+class ForwardEnd(_MicrobatchEvent):
+    """A training microbatch has left a chunk."""
+
+    closing = True
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class BackwardStart(_MicrobatchEvent):
+    """Before a microbatch's backward pass through a chunk."""
+
+
+@dataclass(frozen=True)
+class BackwardEnd(_MicrobatchEvent):
+    """After a microbatch's backward pass through a chunk."""
+
+    closing = True
+
+
+@dataclass(frozen=True)
+class GradientsReady(_StepEvent):
+    """The gradients are reduced, unscaled and finite, and not yet clipped."""
+
+    loss: float
+    grad_norm: float
+    _norms: Mapping[str, float] = field(repr=False)
+    _skip: Callable[[str], None] = field(repr=False)
+
+    def norms(self, pattern: str = "*") -> dict[str, float]:
+        """The gradient norm of each whole parameter that matches a glob; 0 if it is frozen."""
+        return {name: self._norms[name] for name in matching(pattern, self._norms, "parameter")}
+
+    def skip(self, reason: str) -> None:
+        """Have all ranks leave this update out."""
+        self._skip(reason)
+
+
+@dataclass(frozen=True)
+class WeightsUpdated(_StepEvent):
+    """The update was applied."""
+
+    lr: float
+
+
+@dataclass(frozen=True)
+class UpdateSkipped(_StepEvent):
+    """The batch is consumed, but the weights, optimizer and schedule are as they were."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class StepEnd(_StepEvent):
+    """A step is over. The ranks agree on their requests next."""
+
+    closing = True
+    loss: float
+    grad_norm: float
+    skipped: bool
+    is_last: bool
+    """Whether the step completes the recipe's duration. `LastStep` also covers a stop."""
+
+
+@dataclass(frozen=True)
+class LastStep(Event):
+    """The ranks have agreed that the run ends at this step. Requests made here are still met."""
+
+    step: int
+    state: State
+    reason: str
+
+
+@dataclass(frozen=True)
+class EvalStart(Event):
+    """An evaluation begins. Until its end, logged names get its prefix, such as `val/`."""
+
+    split: Split
+
+
+@dataclass(frozen=True)
+class EvalBatchEnd(_Predictions):
+    """An evaluation microbatch has its losses. On the last pipeline stage only."""
+
+    closing = True
+    split: Split
+
+
+@dataclass(frozen=True)
+class EvalEnd(Event):
+    """An evaluation is over. Its metrics are named as in `metrics.jsonl`: `val/loss`."""
+
+    closing = True
+    split: Split
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class MetricsReady(_StepEvent):
+    """A step's metrics are complete. After an evaluation no `every` hides it."""
+
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class PhaseStart(Event):
+    """A named part of the work begins."""
+
+    per_step = True
+    name: str
+
+
+@dataclass(frozen=True)
+class PhaseEnd(Event):
+    """A named part of the work is over."""
+
+    per_step = True
+    closing = True
+    name: str
+
+
+@dataclass(frozen=True)
+class Failure(Event):
+    """This rank met an error. Other ranks may be gone: use no collective."""
+
+    closing = True
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class TrainEnd(Event):
+    """The run is over, also after an error. Other ranks may be gone: use no collective."""
+
+    closing = True
+    state: State
+    reason: str

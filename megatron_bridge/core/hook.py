@@ -1,0 +1,111 @@
+"""The base class of hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from megatron_bridge.config.errors import RecipeError, suggest
+from megatron_bridge.config.options import Options, explain
+from megatron_bridge.config.units import Interval
+from megatron_bridge.core.events import Event, ModuleOutput
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+
+    from megatron_bridge.config.recipe import Recipe
+else:
+    ModelMetaclass = type(BaseModel)
+
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+]
+
+
+class _HookType(ModelMetaclass):
+    """Lets a subclass change a default by `every = 10`, without repeating the option's type."""
+
+    def __new__(
+        cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any
+    ) -> Any:
+        for base in bases:
+            for key, option in getattr(base, "model_fields", {}).items():
+                if key in namespace and "__annotate_func__" not in namespace:
+                    annotations = namespace.setdefault("__annotations__", {})
+                    annotations.setdefault(key, option.rebuild_annotation())
+        return super().__new__(cls, name, bases, namespace, **options)
+
+
+class Hook(Options, metaclass=_HookType):
+    """Subscribes to an event by defining `on_<event>`.
+
+    Typed fields are the hook's options, in Python and in the recipe. Attributes that start with
+    an underscore are its working state.
+    """
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
+
+    every: Interval | None = None
+    """Thins the per-step events to the steps that complete this interval."""
+    after: Names = ()
+    """Hooks that must run before this one."""
+    before: Names = ()
+    """Hooks that must run after this one."""
+    modules: Names = ()
+    """Globs of the modules whose `ModuleOutput` this hook receives."""
+
+    needs_every_step: ClassVar[bool] = False
+    """Set by a guard, to refuse `every`."""
+
+    def __init__(self, /, **options: Any) -> None:
+        problems = list(_handler_problems(type(self)))
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise RecipeError(*explain(error, type(self)), *problems) from None
+        if self.every is not None and self.needs_every_step:
+            problems.append(f"every: {type(self).__name__} must see every step. Remove `every`.")
+        if hasattr(self, ModuleOutput.handler) and not self.modules:
+            problems.append('modules: on_module_output needs a pattern, such as "*.mlp".')
+        if problems:
+            raise RecipeError(*problems)
+
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
+        """Why this hook cannot work with `recipe`. Reported before any rank starts."""
+        return ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the hook must remember, as JSON values and tensors."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+
+    if not TYPE_CHECKING:  # a visible __setattr__ would hide misspelt attributes from mypy
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            kind = type(self)
+            if not (name.startswith("_") or name in kind.model_fields or hasattr(kind, name)):
+                raise AttributeError(
+                    f"{name} is not an option of {kind.__name__}. Keep working state under a "
+                    f"leading underscore (self._{name}), or declare `{name}: type` in the class."
+                )
+            super().__setattr__(name, value)
+
+
+def handlers(hook: Hook) -> dict[str, Callable[[Any], None]]:
+    """The hook's `on_<event>` methods, by name."""
+    return {name: getattr(hook, name) for name in _handler_names(type(hook))}
+
+
+def _handler_names(kind: type[Hook]) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("on_") and callable(getattr(kind, name))]
+
+
+def _handler_problems(kind: type[Hook]) -> Iterable[str]:
+    for name in _handler_names(kind):
+        if name not in Event.known_handlers:
+            hint = suggest(name, sorted(Event.known_handlers))
+            yield f"{name}: this method of {kind.__name__} matches no event. {hint}"

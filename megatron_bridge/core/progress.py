@@ -1,0 +1,51 @@
+"""How far a run has come."""
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from megatron_bridge.config.units import Interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """The same on every rank. A step counts from the moment that its batch is drawn."""
+
+    step: int = 0
+    updates: int = 0
+    """The steps whose update was applied."""
+    samples: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    """Training time by the main rank's clock, as agreed before this step began."""
+    epoch_size: int
+    total_steps: int
+    total_samples: int
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are complete, which is also the number of the one under way."""
+        return self.samples // self.epoch_size
+
+    @property
+    def fraction(self) -> float:
+        """The share of the run's samples that is consumed."""
+        return self.samples / self.total_samples
+
+    def after_batch(self, samples: int, tokens: int, seconds: float) -> "Progress":
+        return replace(
+            self,
+            step=self.step + 1,
+            samples=self.samples + samples,
+            tokens=self.tokens + tokens,
+            seconds=seconds,
+        )
+
+    def after_update(self) -> "Progress":
+        return replace(self, updates=self.updates + 1)
+
+    def intervals(self, interval: Interval) -> int:
+        """How many whole intervals have passed."""
+        if interval.unit == "epochs":
+            return self.samples // (Fraction(str(interval.amount)) * self.epoch_size)
+        passed = self.step if interval.unit == "steps" else getattr(self, interval.unit)
+        return int(passed // interval.amount)

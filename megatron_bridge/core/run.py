@@ -1,0 +1,116 @@
+"""The run as a hook sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.config.sections import Split
+    from megatron_bridge.core.events import Event
+    from megatron_bridge.core.hook import Hook
+    from megatron_bridge.core.progress import Progress
+
+Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]
+State = Literal["running", "finished", "failed", "stopped", "interrupted"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranks:
+    """This rank's place in the job: on each axis, its index and the axis's size."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    dp_rank: int
+    dp_size: int
+    tp_rank: int
+    tp_size: int
+    pp_rank: int
+    pp_size: int
+    vpp_size: int
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+
+@dataclass(slots=True)
+class Activity:
+    """What this rank is doing right now. Another thread may read it."""
+
+    phase: str | None = None
+    hook: str | None = None
+    event: str | None = None
+
+
+class Run(Protocol):
+    """What `event.run` offers. None of these calls waits for another rank."""
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    @property
+    def directory(self) -> Path: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def ranks(self) -> Ranks: ...
+
+    @property
+    def progress(self) -> Progress: ...
+
+    @property
+    def activity(self) -> Activity: ...
+
+    @property
+    def hooks(self) -> Mapping[str, Hook]:
+        """This rank's hooks by name, in the order in which they run."""
+
+    @property
+    def split_sizes(self) -> Mapping[Split, int]:
+        """The number of samples in each split that the run has."""
+
+    @property
+    def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """Every parameter of the whole model, whichever rank holds it. From `ModelBuilt` on."""
+
+    @property
+    def engine(self) -> Any:
+        """The way to Megatron's own objects. Unstable: it may change in any release."""
+
+    def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
+        """This rank's slices of the parameters whose names match a glob. From `ModelBuilt` on.
+
+        Names do not depend on the layout. A pattern that matches nothing on any rank is an error.
+        """
+
+    def log(
+        self,
+        name: str,
+        value: float | torch.Tensor,
+        *,
+        reduce: Reduction = "mean",
+        weight: float | torch.Tensor = 1.0,
+    ) -> None:
+        """Add a number to this step's metrics, from any ranks and any number of times.
+
+        All the values of a name are reduced together. `weight` is a value's share in a `mean` or
+        `rms`. A tensor stays on its device until the step ends.
+        """
+
+    def emit(self, event: type[Event], /, **fields: Any) -> None:
+        """Send an event of your own to this rank's hooks. Without subscribers it is not built."""
+
+    def request_eval(self, *, split: Split = "valid", samples: int | None = None) -> None:
+        """Have all ranks evaluate when this step ends: on `samples` samples, or the whole split."""
+
+    def request_stop(self, reason: str, *, requeue: bool = False) -> None:
+        """Have all ranks stop when this step ends. With `requeue` the run counts as interrupted."""

@@ -1,0 +1,67 @@
+"""Which sample stands at each position of a run."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_bridge.core.seeds import derive_seed
+
+Ids = NDArray[np.int64]
+
+PADDING = -1
+"""The id of a row that only fills a microbatch."""
+
+_ROUNDS = 6
+_BLOCK = 4096
+
+
+class DataOrder:
+    """Each epoch is its own shuffle of all the samples, computed and never stored.
+
+    Any position is reached at once, in constant memory. Stored runs rely on this exact order.
+    """
+
+    def __init__(self, seed: int, size: int) -> None:
+        self._keys = [np.uint64(derive_seed(seed, "data order", i)) for i in range(_ROUNDS)]
+        self._size = size
+        self._half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
+        self._start, self._ids = 0, np.empty(0, np.int64)
+
+    def take(self, position: int, count: int) -> Ids:
+        """The ids of the `count` samples from `position` on."""
+        if not self._start <= position <= self._start + len(self._ids) - count:
+            # NumPy's overhead is the same for a step's worth of ids as for thousands.
+            positions = np.arange(position, position + max(count, _BLOCK), dtype=np.uint64)
+            self._start, self._ids = position, self._shuffle(positions)
+        return self._ids[position - self._start :][:count].copy()
+
+    def _shuffle(self, positions: NDArray[np.uint64]) -> Ids:
+        epochs, ids = np.divmod(positions, np.uint64(self._size))
+        tweaks = _mix(epochs)
+        # The network permutes a power of four. Repeated until ids are in range, it permutes `size`.
+        pending = np.arange(len(ids))
+        while len(pending):
+            ids[pending] = self._feistel(ids[pending], tweaks[pending])
+            pending = pending[ids[pending] >= self._size]
+        return ids.astype(np.int64)
+
+    def _feistel(self, ids: NDArray[np.uint64], tweaks: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        bits = np.uint64(self._half_bits)
+        mask = np.uint64((1 << self._half_bits) - 1)
+        left, right = ids >> bits, ids & mask
+        for key in self._keys:
+            left, right = right, (left + _mix(right + (tweaks ^ key))) & mask
+        return (left << bits) | right
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values
+
+
+def spread_evenly(start: int, stop: int, count: int, size: int) -> Ids:
+    """Places `start` to `stop` in a list of `count` ids spread over `size`, then padding."""
+    ids = [place * size // count if place < count else PADDING for place in range(start, stop)]
+    return np.array(ids, dtype=np.int64)

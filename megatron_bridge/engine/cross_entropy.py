@@ -1,0 +1,174 @@
+"""The output layer and its cross-entropy in one, a few rows at a time, over a sharded vocabulary.
+
+The logits of a whole microbatch, usually the largest tensor of a step, never exist.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from megatron_bridge.engine import compat
+
+# On a CPU the logits of a chunk should stay in cache; a GPU needs large products to be busy.
+_LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 27}
+_FEWEST_ROWS = 256
+# Not -inf: a shard that holds only padding would compute inf - inf.
+_PADDING_LOGIT = -1e30
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """This rank's rows of the output weight. Rows from `vocab_size` on are padding.
+
+    `hidden` is `[sequence, batch, features]`, as Megatron's layers give it. All else is
+    `[batch, sequence]`. Every method is a collective of the tensor-parallel `group`.
+    """
+
+    weight: Tensor
+    vocab_size: int
+    group: Any
+
+    def token_losses(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's loss and logsumexp. Their backward pass computes the logits again."""
+        losses, logsumexp = _token_losses(self._rows(hidden), self.weight, _flat(labels), self)
+        return losses.view(hidden.shape[:2]).T, logsumexp.view(hidden.shape[:2]).T
+
+    def loss_sum(self, hidden: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+        """The sum of the losses under `mask`, at three matrix products in place of four."""
+        # Gradients formed ahead of the backward pass miss the loss scale that fp16 needs.
+        if hidden.dtype == torch.float16 or not torch.is_grad_enabled():
+            return masked_sum(self.token_losses(hidden, labels)[0], mask)
+        return _loss_sum(self._rows(hidden), self.weight, _flat(labels), _flat(mask), self)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """All the logits, in fp32."""
+        local = (self._rows(hidden) @ self.weight.T).view(*hidden.shape[:2], -1)
+        whole: Tensor = tensor_parallel.gather_from_tensor_model_parallel_region(local, self.group)
+        return whole[..., : self.vocab_size].transpose(0, 1).float()
+
+    def _rows(self, hidden: Tensor) -> Tensor:
+        shared: Tensor = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.group)
+        return shared.flatten(0, 1)
+
+
+def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
+    """Whatever stands under a zero of the mask, NaN included, adds nothing."""
+    return (values.where(mask != 0, 0.0) * mask).sum()
+
+
+def _flat(per_token: Tensor) -> Tensor:
+    return per_token.T.reshape(-1)
+
+
+class _Chunk:
+    """This rank's logits for some rows. Each method overwrites them, to save a copy."""
+
+    def __init__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> None:
+        self._group = layer.group
+        width = len(layer.weight)
+        first = layer.group.rank() * width
+        self._values = (hidden @ layer.weight.T).float()
+        self._values[:, max(0, layer.vocab_size - first) :] = _PADDING_LOGIT
+        self._is_here = ((labels >= first) & (labels < first + width))[:, None]
+        self._column = (labels - first).clamp_(0, width - 1)[:, None]
+
+    def losses(self) -> tuple[Tensor, Tensor]:
+        """Each row's loss and logsumexp, over the whole vocabulary."""
+        target = self._values.gather(1, self._column).where(self._is_here, 0.0)[:, 0]
+        self.exponentiate(self._values.amax(1))
+        logsumexp = self._values.sum(1).log_().add_(self._shift)
+        if (ranks := self._group.size()) > 1:
+            parts = target.new_empty(ranks, 2, len(target))
+            mine = torch.cat([logsumexp, target])
+            compat.all_gather_single(parts.view(-1), mine, group=self._group)
+            logsumexp, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
+        return logsumexp - target, logsumexp
+
+    def exponentiate(self, shift: Tensor) -> None:
+        self._shift = shift
+        self._values.sub_(shift[:, None]).exp_()
+
+    def gradient(self, logsumexp: Tensor, of_softmax: Tensor, of_target: Tensor) -> Tensor:
+        """`of_softmax * softmax - of_target * one_hot(labels)`, after `exponentiate`."""
+        self._values.mul_((of_softmax * (self._shift - logsumexp).exp_())[:, None])
+        return self._values.scatter_add_(1, self._column, -of_target[:, None] * self._is_here)
+
+
+class _Gradients:
+    """Collects the gradients of the inputs from those of the logits, chunk by chunk."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> None:
+        self._inputs = hidden, weight
+        self.hidden = torch.empty_like(hidden) if needed[0] else None
+        self.weight = torch.zeros_like(weight, dtype=torch.float32) if needed[1] else None
+
+    def add(self, rows: slice, of_logits: Tensor) -> None:
+        hidden, weight = self._inputs
+        of_logits = of_logits.to(hidden.dtype)
+        if self.hidden is not None:
+            torch.mm(of_logits, weight, out=self.hidden[rows])
+        if self.weight is not None and hidden.dtype == torch.float32:
+            self.weight.addmm_(of_logits.T, hidden[rows])
+        elif self.weight is not None:
+            self.weight.add_(of_logits.T @ hidden[rows])
+
+
+def _row_slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+    rows = max(_FEWEST_ROWS, _LOGITS_PER_CHUNK[hidden.device.type] // len(weight) // 64 * 64)
+    return (slice(start, start + rows) for start in range(0, len(hidden), rows))
+
+
+class _TokenLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, layer: OutputLayer
+    ) -> tuple[Tensor, Tensor]:
+        parts = [_Chunk(layer, hidden[r], labels[r]).losses() for r in _row_slices(hidden, weight)]
+        losses, logsumexp = map(torch.cat, zip(*parts, strict=True))
+        ctx.layer = layer
+        ctx.save_for_backward(hidden, weight, labels, logsumexp)
+        return losses, logsumexp
+
+    @staticmethod
+    def backward(ctx: Any, of_losses: Tensor, of_logsumexp: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, logsumexp = ctx.saved_tensors
+        gradients, of_softmax = (
+            _Gradients(hidden, weight, ctx.needs_input_grad),
+            of_losses + of_logsumexp,
+        )
+        for rows in _row_slices(hidden, weight):
+            chunk = _Chunk(ctx.layer, hidden[rows], labels[rows])
+            chunk.exponentiate(logsumexp[rows])
+            gradients.add(rows, chunk.gradient(logsumexp[rows], of_softmax[rows], of_losses[rows]))
+        return gradients.hidden, gradients.weight, None, None
+
+
+class _LossSum(torch.autograd.Function):
+    """The mask is every token's gradient up to one factor, so the forward pass can form them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, mask: Tensor, layer: OutputLayer
+    ) -> Tensor:
+        gradients, parts = _Gradients(hidden, weight, ctx.needs_input_grad), []
+        for rows in _row_slices(hidden, weight):
+            chunk = _Chunk(layer, hidden[rows], labels[rows])
+            losses, logsumexp = chunk.losses()
+            gradients.add(rows, chunk.gradient(logsumexp, mask[rows], mask[rows]))
+            parts.append(losses)
+        ctx.gradients = gradients.hidden, gradients.weight
+        return masked_sum(torch.cat(parts), mask)
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = [None if each is None else each.mul_(factor) for each in ctx.gradients]
+        del ctx.gradients
+        return *scaled, None, None, None
+
+
+_token_losses: Callable[..., tuple[Tensor, Tensor]] = _TokenLosses.apply
+_loss_sum: Callable[..., Tensor] = _LossSum.apply

@@ -1,0 +1,179 @@
+"""Runs microbatches through the model on Megatron's schedules, and says which is where."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.engine.model import Model
+from megatron_bridge.engine.optimizer import Optimizer
+from megatron_bridge.engine.world import World
+
+Batches = Iterator[Batch] | list[Iterator[Batch]]
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """One microbatch on one of this rank's chunks."""
+
+    microbatch: int
+    chunk: int
+    ends_model: bool
+
+
+class Passes:
+    """What to do at each place that the schedule visits."""
+
+    def forward(
+        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
+    ) -> torch.Tensor:
+        """Return the hidden states or, at the model's end, the loss to differentiate."""
+        raise NotImplementedError
+
+    def backward_start(self, microbatch: int, chunk: int) -> None:
+        pass
+
+    def backward_end(self, microbatch: int, chunk: int) -> None:
+        pass
+
+    def gradient_sync(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+def one_per_chunk(batches: Batches, chunks: int) -> list[Iterator[Batch]]:
+    """Give each chunk its own cursor and its own copies. A caller's list passes as it is."""
+    if isinstance(batches, list):
+        if len(batches) != chunks:
+            raise ValueError(
+                f"expected an iterator for each of {chunks} chunks, not {len(batches)}"
+            )
+        return batches
+    if chunks == 1:
+        return [batches]
+    return [map(Batch.clone, cursor) for cursor in itertools.tee(batches, chunks)]
+
+
+def interleaving_group(microbatches: int, stages: int) -> int:
+    """How many microbatches a chunk runs in a row: no group may be smaller than `stages`."""
+    sizes = range(stages, microbatches + 1)
+    return next(size for size in sizes if not 0 < microbatches % size < stages)
+
+
+class Pipeline:
+    def __init__(
+        self, model: Model, optimizer: Optimizer, world: World, shape: tuple[int, int]
+    ) -> None:
+        """`shape` is a microbatch's: samples, then tokens."""
+        self._config, self._optimizer, self._world, self._shape = (
+            model.config,
+            optimizer,
+            world,
+            shape,
+        )
+        self._schedule = get_forward_backward_func()
+        self._communicator = P2PCommunicator(world.groups.pp, model.config)
+        self._chunks = model.chunks
+        if optimizer.replicas[0].ddp_config.overlap_grad_reduce:
+            no_sync = [replica.no_sync for replica in optimizer.replicas]
+            self._config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+
+    @property
+    def fewest_microbatches(self) -> int:
+        return self._world.ranks.pp_size if len(self._chunks) > 1 else 1
+
+    def train(self, batches: Batches, microbatches: int, passes: Passes, divisor: float) -> None:
+        """Leave the reduced gradients of the sum of the losses over `divisor` in DDP's buffers."""
+        self._optimizer.zero_gradients()
+        self._config.grad_scale_func = lambda loss: self._optimizer.scale_loss(loss / divisor)
+        self._config.finalize_model_grads_func = functools.partial(_finalize, passes)
+        self._run(batches, microbatches, passes, forward_only=False)
+
+    def evaluate(self, batches: Batches, microbatches: int, passes: Passes) -> None:
+        for chunk in self._chunks:
+            chunk.eval()
+        try:
+            with torch.no_grad():
+                self._run(batches, microbatches, passes, forward_only=True)
+        finally:
+            for chunk in self._chunks:
+                chunk.train()
+
+    def _run(self, batches: Batches, microbatches: int, passes: Passes, forward_only: bool) -> None:
+        ranks, replicas = self._world.ranks, self._optimizer.replicas
+        if len(replicas) > 1:
+            group = interleaving_group(microbatches, ranks.pp_size)
+            self._config.microbatch_group_size_per_vp_stage = group
+        tracker = _Tracker(passes, replicas, is_last_stage=ranks.pp_rank == ranks.pp_size - 1)
+        self._config.timers = tracker.timer
+        self._schedule(
+            forward_step_func=tracker.forward,
+            data_iterator=one_per_chunk(batches, len(replicas)),
+            model=replicas,
+            num_microbatches=microbatches,
+            micro_batch_size=self._shape[0],
+            seq_length=self._shape[1],
+            forward_only=forward_only,
+            p2p_communicator=self._communicator,
+            pg_collection=self._world.groups,
+        )
+        self._config.timers = None
+
+
+def _finalize(passes: Passes, replicas: list[Any], token_count: Any, **options: Any) -> None:
+    # The count of tokens travels with the loss instead, which saves two collectives.
+    with passes.gradient_sync():
+        finalize_model_grads(replicas, None, **options)
+
+
+class _NoTimer:
+    def start(self, **_: Any) -> None:
+        pass
+
+    def stop(self, **_: Any) -> None:
+        pass
+
+
+class _Tracker:
+    """Follows a schedule, which tells nobody which microbatch it is at.
+
+    A schedule's only sign of a backward pass is the timer that it starts and stops around it. If
+    its k-th forward pass was microbatch m on chunk c, the k-th backward is m on chunk -1 - c.
+    """
+
+    _NO_TIMER = _NoTimer()
+
+    def __init__(self, passes: Passes, replicas: list[Any], is_last_stage: bool) -> None:
+        self._passes, self._replicas, self._is_last_stage = passes, replicas, is_last_stage
+        self._forwarded = [0] * len(replicas)
+        self._backwards: deque[tuple[int, int]] = deque()
+
+    def forward(self, batches: Iterator[Batch], replica: Any) -> tuple[torch.Tensor, Any]:
+        chunk, last = self._replicas.index(replica), len(self._replicas) - 1
+        place = Place(self._forwarded[chunk], chunk, self._is_last_stage and chunk == last)
+        self._forwarded[chunk] += 1
+        self._backwards.append((place.microbatch, last - chunk))
+
+        def model(batch: Batch) -> torch.Tensor:
+            hidden: torch.Tensor = replica(batch.tokens, batch.position_ids, None)
+            return hidden
+
+        # Three results tell the schedule that the loss is a sum, which it then leaves as it is.
+        return self._passes.forward(model, next(batches), place), lambda loss: (loss, 0, None)
+
+    def timer(self, name: str, **_: Any) -> "_Tracker | _NoTimer":
+        return self if name == "backward-compute" else self._NO_TIMER
+
+    def start(self) -> None:
+        self._passes.backward_start(*self._backwards[0])
+
+    def stop(self) -> None:
+        self._passes.backward_end(*self._backwards.popleft())

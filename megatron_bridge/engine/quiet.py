@@ -1,0 +1,42 @@
+"""Keeps Megatron's notices about things that our users cannot act on off their screens."""
+
+import importlib
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_MODULES = ("models.gpt.gpt_layer_specs", "optimizer", "pipeline_parallel.schedules")
+_LOGGERS = ("megatron", "torch.utils.cpp_extension")
+
+
+@contextmanager
+def _quiet_loggers() -> Iterator[None]:
+    """A level that the user has chosen is left alone."""
+    loggers = [each for each in map(logging.getLogger, _LOGGERS) if each.level == logging.NOTSET]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.setLevel(logging.NOTSET)
+
+
+def import_megatron_quietly() -> None:
+    """Megatron warns once for each optional package that each of its modules misses."""
+    with warnings.catch_warnings(), _quiet_loggers():
+        warnings.simplefilter("ignore")
+        for name in _MODULES:
+            importlib.import_module(f"megatron.core.{name}")
+
+
+@contextmanager
+def quiet_megatron() -> Iterator[None]:
+    with warnings.catch_warnings(), _quiet_loggers():
+        warnings.filterwarnings("ignore", module=r"megatron\.core")
+        # torch reports Megatron's calls of these from a module of its own.
+        warnings.filterwarnings(
+            "ignore", r"`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated"
+        )
+        yield

@@ -1,0 +1,13 @@
+"""Imported by the process that ranks are forked from, so that they need not import anything.
+
+That process must run no tensor operation and must not initialise CUDA, or its forks would hang.
+"""
+
+import importlib
+import os
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check initialises CUDA
+
+# Where there are GPUs, importing Megatron's optional packages may initialise it too.
+if not importlib.import_module("torch").cuda.is_available():
+    importlib.import_module("megatron_bridge.training.lifecycle")

@@ -1,0 +1,84 @@
+"""Builds this rank's chunks of the model that a recipe describes."""
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.precision import DType
+from megatron_bridge.engine import compat
+from megatron_bridge.engine.layers import block_spec
+from megatron_bridge.engine.model import Chunk, Model
+from megatron_bridge.engine.world import World
+from megatron_bridge.models.families import FAMILIES
+from megatron_bridge.models.initial_weights import initialise
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Tensor cores want each rank's part of the vocabulary to be a multiple of this.
+_VOCABULARY_MULTIPLE = 64
+
+
+def build_model(recipe: Recipe, vocab_size: int, dtype: DType, world: World) -> Model:
+    settings, ranks = recipe.model, world.ranks
+    config = _transformer_config(recipe, dtype)
+    multiple = _VOCABULARY_MULTIPLE * ranks.tp_size
+    chunks = []
+    for index in range(ranks.vpp_size):
+        stage = index * ranks.pp_size + ranks.pp_rank
+        with world.constructing():
+            chunk = Chunk(
+                config,
+                block_spec(config),
+                vocab_size=-(-vocab_size // multiple) * multiple,
+                max_sequence_length=settings.seq_length,
+                pre_process=stage == 0,
+                post_process=stage == ranks.pp_size * ranks.vpp_size - 1,
+                share_embeddings_and_output_weights=settings.tie_embeddings,
+                position_embedding_type=FAMILIES[settings.family].positions,
+                rotary_base=settings.rotary_base,
+                pg_collection=world.groups,
+                vp_stage=index if ranks.vpp_size > 1 else None,
+            )
+        chunks.append(chunk.to(world.device, _DTYPES[dtype]))
+    model = Model(chunks, vocab_size, world)
+    for shard in model.shards:
+        initialise(shard, settings, recipe.seed)
+    return model
+
+
+def _leave_unset(weight: torch.Tensor) -> None:
+    """Megatron's own values would differ by layout. Its initialiser still marks the shards."""
+
+
+def _transformer_config(recipe: Recipe, dtype: DType) -> TransformerConfig:
+    settings, parallel = recipe.model, recipe.parallel
+    family = FAMILIES[settings.family]
+    whole_layers = {"recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=settings.num_layers,
+        hidden_size=settings.hidden_size,
+        ffn_hidden_size=settings.ffn_size,
+        num_attention_heads=settings.num_attention_heads,
+        num_query_groups=settings.query_groups,
+        normalization=family.normalization,
+        layernorm_epsilon=settings.norm_epsilon,
+        activation_func=family.activation,
+        gated_linear_unit=family.gated,
+        add_bias_linear=family.biases,
+        hidden_dropout=settings.dropout,
+        attention_dropout=settings.dropout,
+        init_method=_leave_unset,
+        output_layer_init_method=_leave_unset,
+        embedding_init_method=_leave_unset,
+        params_dtype=_DTYPES[dtype],
+        pipeline_dtype=_DTYPES[dtype],
+        bf16=dtype == "bf16",
+        fp16=dtype == "fp16",
+        transformer_impl="local",
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        calculate_per_token_loss=True,
+        recompute_granularity=settings.recompute_granularity,
+        **(whole_layers if settings.recompute_granularity == "full" else {}),
+        **compat.pipeline_options(interleaved=parallel.vpp > 1),
+    )

@@ -1,0 +1,31 @@
+"""What sets one family of decoders apart from another."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+
+@dataclass(frozen=True)
+class Family:
+    normalization: str
+    positions: str
+    activation: Callable[[torch.Tensor], torch.Tensor]
+    gated: bool
+    biases: bool
+
+
+FAMILIES = {
+    "gpt": Family(
+        normalization="LayerNorm",
+        positions="learned_absolute",
+        activation=functools.partial(F.gelu, approximate="tanh"),
+        gated=False,
+        biases=True,
+    ),
+    "llama": Family(
+        normalization="RMSNorm", positions="rope", activation=F.silu, gated=True, biases=False
+    ),
+}

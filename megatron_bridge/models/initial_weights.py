@@ -1,0 +1,42 @@
+"""Initial weights that depend on the seed and a parameter's name, and on no layout or device."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+
+from megatron_bridge.config.sections import ModelConfig
+from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.engine.shards import Shard
+
+# Each tile of a matrix has its own random stream, so a rank draws little more than its slice.
+_TILE = 256
+_FEEDS_THE_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight")
+
+
+@torch.no_grad()
+def initialise(shard: Shard, config: ModelConfig, seed: int) -> None:
+    """GPT-2's scheme: normal matrices, smaller where they feed the residual stream."""
+    is_norm_gain = len(shard.shape) == 1 and shard.name.endswith("weight")
+    shard.parameter.fill_(1.0 if is_norm_gain else 0.0)  # the vocabulary's padding stays zero
+    if len(shard.shape) == 1:
+        return
+    std = config.init_method_std
+    if shard.name.endswith(_FEEDS_THE_RESIDUAL):
+        std /= math.sqrt(2 * config.num_layers)
+    for (top, left), view in shard.views(shard.parameter):
+        normal = _normal_box(derive_seed(seed, "weights", shard.name), top, left, *view.shape)
+        view.copy_(normal.mul_(std))
+
+
+def _normal_box(seed: int, top: int, left: int, height: int, width: int) -> torch.Tensor:
+    """A box of the endless random matrix that `seed` stands for."""
+    rows = range(top // _TILE, -(-(top + height) // _TILE))
+    columns = range(left // _TILE, -(-(left + width) // _TILE))
+    tiles = np.empty((len(rows), _TILE, len(columns), _TILE), np.float32)
+    for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
+        generator = np.random.default_rng([seed, row, column])
+        tiles[i, :, j] = generator.standard_normal((_TILE, _TILE), np.float32)
+    covered = torch.from_numpy(tiles).view(len(rows) * _TILE, -1)
+    return covered.narrow(0, top % _TILE, height).narrow(1, left % _TILE, width)

@@ -1,0 +1,1 @@
+"""Builds a run from a recipe, and trains it."""

@@ -1,0 +1,105 @@
+"""How one rank's requests and metrics become every rank's."""
+
+import time
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.sections import Split
+from megatron_bridge.engine.world import World
+from megatron_bridge.training.metrics import Key, Logbook, Tally
+
+
+@dataclass(frozen=True)
+class Skip:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    split: Split
+    samples: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+    requeue: bool
+
+
+Request = Skip | Evaluate | Stop
+R = TypeVar("R", bound=Request)
+
+_HAS_NEWS, _CLOCK, _FIRST_METRIC = range(3)
+
+
+class Agreement:
+    """An exchange is one small collective: a row of numbers from each rank.
+
+    The row holds a flag, the clock, and two columns for each metric seen so far. Only when a flag
+    is up, for a request or a metric's first appearance, do the ranks send anything more.
+    """
+
+    def __init__(self, world: World, logbook: Logbook) -> None:
+        self.seconds = 0.0
+        """The main rank's clock at the last exchange."""
+        self._world, self._logbook = world, logbook
+        self._epoch = time.monotonic()
+        self._outbox: list[Request] = []
+        self._agreed: list[Request] = []
+        self._keys: dict[str, Key] = {}
+        self._tallies: dict[str, Tally] = {}
+
+    def set_clock(self, seconds: float) -> None:
+        self.seconds, self._epoch = seconds, time.monotonic() - seconds
+
+    def ask(self, request: Request) -> None:
+        self._outbox.append(request)
+
+    def exchange(self) -> None:
+        """A collective."""
+        logged = self._logbook.drain()
+        new_keys = [key for key in logged if self._keys.get(key.name) != key]
+        rows = self._world.gather_rows(self._row(logged, bool(self._outbox or new_keys)))
+        if rows[:, _HAS_NEWS].any():
+            outbox, self._outbox = self._outbox, []
+            for requests, keys in self._world.gather_objects((outbox, new_keys)):
+                self._agreed += requests
+                self._learn(keys)
+            if rows.shape[1] < _FIRST_METRIC + 2 * len(self._keys):
+                rows = self._world.gather_rows(self._row(logged, False))
+        self.seconds = float(rows[0, _CLOCK])
+        totals, weights = rows[:, _FIRST_METRIC::2], rows[:, _FIRST_METRIC + 1 :: 2]
+        keys = list(self._keys.values())
+        for column in np.flatnonzero(weights.any(axis=0)).tolist():
+            name, reduce = keys[column]
+            tally = self._tallies.setdefault(name, Tally(reduce))
+            tally.add_tallies(totals[:, column], weights[:, column])
+
+    def take(self, kind: type[R]) -> list[R]:
+        """The agreed requests of a kind, the same on every rank. Each is handed out once."""
+        taken: list[R] = [request for request in self._agreed if isinstance(request, kind)]
+        if taken:
+            self._agreed = [request for request in self._agreed if not isinstance(request, kind)]
+        return taken
+
+    def take_metrics(self, prefix: str = "") -> dict[str, float]:
+        names = [name for name in self._tallies if name.startswith(prefix)]
+        return {name: self._tallies.pop(name).value for name in names}
+
+    def _row(self, logged: dict[Key, Tally], has_news: bool) -> list[float]:
+        row = [float(has_news), time.monotonic() - self._epoch]
+        for key in self._keys.values():
+            tally = logged.get(key)
+            row += (tally.total, tally.weight) if tally else (0.0, 0.0)
+        return row
+
+    def _learn(self, keys: list[Key]) -> None:
+        for key in keys:
+            if (known := self._keys.setdefault(key.name, key)) != key:
+                raise InputError(
+                    f"the metric {key.name!r} is logged with reduce={known.reduce!r} and with "
+                    f"reduce={key.reduce!r}. Use one of them, or two names."
+                )

@@ -1,0 +1,51 @@
+"""The loop. Everything that it does not name is a hook."""
+
+from megatron_bridge.core import events
+from megatron_bridge.training.boundary import Boundary, Ending
+from megatron_bridge.training.run import RunState
+from megatron_bridge.training.step import Step
+
+
+def train(run: RunState, step: Step, boundary: Boundary, resumed: bool) -> Ending:
+    emit, phase = run.bus.emit, run.bus.phase
+    emit(events.TrainStart, resumed=resumed)
+    boundary.settle({})
+
+    while boundary.ending is None:
+        before = run.progress
+        if before.samples % before.epoch_size == 0:
+            emit(events.EpochStart, epoch=before.epoch)
+
+        sample_ids = step.draw()
+        now = run.progress
+        run.bus.thin(before, now)
+        emit(events.StepStart, step=now.step, sample_ids=tuple(sample_ids.tolist()))
+
+        with phase("data"):
+            microbatches = step.load(sample_ids)
+        with phase("forward_backward"):
+            gradients = step.forward_backward(microbatches)
+        figures = {"step": now.step, "loss": gradients.loss, "grad_norm": gradients.norm}
+
+        objection = gradients.fault
+        if objection is None:
+            emit(events.GradientsReady, **figures, _norms=gradients.norms, _skip=step.request_skip)
+            objection = step.agree_on_skip()
+        if objection is None:
+            with phase("update"):
+                step.update(gradients)
+            emit(events.WeightsUpdated, step=now.step, lr=gradients.lr)
+        else:
+            emit(events.UpdateSkipped, step=now.step, reason=objection)
+
+        skipped = objection is not None
+        emit(events.StepEnd, **figures, skipped=skipped, is_last=now.step >= now.total_steps)
+        for epoch in range(before.epoch, now.epoch):
+            emit(events.EpochEnd, epoch=epoch)
+            if now.samples > (epoch + 1) * now.epoch_size:  # the batch reached into the next one
+                emit(events.EpochStart, epoch=epoch + 1)
+
+        boundary.settle(step.metrics(gradients, skipped))
+        run.bus.wake_all()
+
+    return boundary.ending

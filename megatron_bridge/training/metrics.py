@@ -1,0 +1,107 @@
+"""The numbers that hooks log, from single values to one figure a name."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.core.run import Reduction
+
+Number = float | torch.Tensor
+
+_REDUCTIONS = get_args(Reduction)
+_EXTREMES: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
+
+
+class Key(NamedTuple):
+    name: str
+    reduce: Reduction
+
+
+@dataclass(slots=True)
+class Tally:
+    """Some values of a metric, in a form that further values and tallies can join."""
+
+    reduce: Reduction
+    total: float = 0.0
+    weight: float = 0.0
+
+    def add(self, value: float, weight: float) -> None:
+        if weight == 0:
+            return
+        total = value * value if self.reduce in ("rms", "norm") else value
+        self._join(total * weight if self.reduce in ("mean", "rms") else total, weight)
+
+    def add_tallies(self, totals: NDArray[np.float64], weights: NDArray[np.float64]) -> None:
+        combine = _EXTREMES.get(self.reduce, np.add)
+        self._join(float(combine.reduce(totals[weights != 0])), float(weights.sum()))
+
+    @property
+    def value(self) -> float:
+        value = self.total / self.weight if self.reduce in ("mean", "rms") else self.total
+        return math.sqrt(value) if self.reduce in ("rms", "norm") else value
+
+    def _join(self, total: float, weight: float) -> None:
+        if self.reduce not in _EXTREMES:
+            self.total += total
+        else:
+            self.total = float(_EXTREMES[self.reduce](self.total, total)) if self.weight else total
+        self.weight += weight
+
+
+class Logbook:
+    """What this rank has logged since the ranks last exchanged."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Key, Number, Number]] = []
+        self._prefix = ""
+
+    def add(self, name: str, value: Number, reduce: Reduction, weight: Number) -> None:
+        if reduce not in _REDUCTIONS:
+            raise InputError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduce!r}.")
+        key = Key(self._prefix + name, reduce)
+        self._entries.append((key, _number(name, value), _number(name, weight)))
+
+    @contextmanager
+    def prefixed(self, prefix: str) -> Iterator[None]:
+        self._prefix = prefix
+        try:
+            yield
+        finally:
+            self._prefix = ""
+
+    def drain(self) -> dict[Key, Tally]:
+        entries, self._entries = self._entries, []
+        numbers = _read([number for entry in entries for number in entry[1:]])
+        tallies: dict[Key, Tally] = {}
+        for (key, _, _), value, weight in zip(entries, numbers[0::2], numbers[1::2], strict=True):
+            if key not in tallies:
+                tallies[key] = Tally(key.reduce)
+            tallies[key].add(value, weight)
+        return tallies
+
+
+def _number(name: str, value: object) -> Number:
+    if isinstance(value, torch.Tensor):
+        if value.numel() == 1:
+            return value.detach().reshape(()).to(torch.float64, copy=True)  # the hook may reuse it
+        shown = f"a tensor of shape {tuple(value.shape)}"
+    elif isinstance(value, Real | np.bool_):
+        return float(value)
+    else:
+        shown = repr(value)
+    raise InputError(f"the metric {name!r} takes one number at a time, not {shown}.")
+
+
+def _read(numbers: list[Number]) -> list[float]:
+    """One read from the GPU for all of them."""
+    on_gpu = [each for each in numbers if isinstance(each, torch.Tensor) and each.is_cuda]
+    values = iter(torch.stack(on_gpu).tolist() if on_gpu else ())
+    return [next(values) if getattr(each, "is_cuda", False) else float(each) for each in numbers]

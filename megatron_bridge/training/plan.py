@@ -1,0 +1,85 @@
+"""Checks a whole recipe before any rank starts, and without importing torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_bridge.config import layout
+from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.loading import Overrides, read_values
+from megatron_bridge.config.recipe import Recipe, sound_sections
+from megatron_bridge.config.timeline import Timeline, unit_problems
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.data.corpus import Corpus, open_corpus
+from megatron_bridge.data.sources import source_problem
+from megatron_bridge.training.hook_setup import (
+    GivenHooks,
+    build_hooks,
+    hooks_from_entries,
+    self_contained,
+)
+from megatron_bridge.training.run_folder import folder_problems
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A recipe that is known to work, with all that follows from it."""
+
+    recipe: Recipe
+    hooks: dict[str, Hook]
+    corpus: Corpus
+    timeline: Timeline
+
+    @property
+    def vocab_size(self) -> int:
+        return self.recipe.model.vocab_size or self.corpus.vocab_size
+
+
+def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Recipe:
+    """Like `Recipe.load`, but a faulty recipe's error also holds all else that is wrong with it."""
+    values = read_values(source, overrides)
+    try:
+        return Recipe.from_dict(values)
+    except RecipeError as error:
+        sections = sound_sections(values)
+        more = [*_section_problems(sections, world_size), *hooks_from_entries(sections["hooks"])[1]]
+        raise RecipeError(*dict.fromkeys([*error.problems, *more])) from None
+
+
+def make_plan(recipe: Recipe, given_hooks: GivenHooks, world_size: int) -> Plan:
+    """Tokenises the data if that is still to do. Writes nothing in the run's folder."""
+    problems = [*folder_problems(recipe.run_dir), *_section_problems(dict(recipe), world_size)]
+    try:
+        hooks = build_hooks(recipe, given_hooks)
+    except RecipeError as error:
+        problems += error.problems
+    if problems:
+        raise RecipeError(*problems)
+    corpus = open_corpus(recipe.data, recipe.model.seq_length)
+    if (recipe.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
+        raise RecipeError(
+            f"model.vocab_size: {recipe.model.vocab_size} is less than the tokenizer's "
+            f"{corpus.vocab_size}. Raise it, or remove it."
+        )
+    timeline = Timeline(recipe.train, recipe.model.seq_length, len(corpus.splits["train"]))
+    timeline.rate_lengths(recipe.scheduler, timeline.end()[0])  # for its checks
+    return Plan(self_contained(recipe, hooks), hooks, corpus, timeline)
+
+
+def _section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
+    """What is wrong between sections, or between them and the world. Faulty ones are absent."""
+    model, data, train, scheduler, parallel = map(
+        sections.get, ("model", "data", "train", "scheduler", "parallel")
+    )
+    for split, source in data.sources.items() if data else ():
+        if problem := source_problem(source):
+            yield f"data.{split}: {problem}"
+    if train and scheduler:
+        yield from unit_problems(train, scheduler)
+    if parallel:
+        yield from layout.rank_problems(parallel, world_size)
+    if parallel and model:
+        yield from layout.model_problems(model, parallel)
+    if parallel and train:
+        yield from layout.batch_problems(train, parallel, world_size)

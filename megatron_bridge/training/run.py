@@ -1,0 +1,144 @@
+"""The `Run` that hooks are given, and the state that the parts of the loop share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections import Split
+from megatron_bridge.config.units import parse_count
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.events import Event
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.patterns import matching
+from megatron_bridge.core.progress import Progress
+from megatron_bridge.core.run import Activity, Ranks, Reduction
+from megatron_bridge.engine.model import Model
+from megatron_bridge.engine.optimizer import Optimizer
+from megatron_bridge.engine.pipeline import Pipeline
+from megatron_bridge.engine.world import World
+from megatron_bridge.training.agreement import Agreement, Evaluate, Stop
+from megatron_bridge.training.metrics import Logbook
+from megatron_bridge.training.plan import Plan
+
+_LOOPS_OWN_METRICS = frozenset(
+    (
+        "step",
+        "samples",
+        "tokens",
+        "batch_size",
+        "loss",
+        "lr",
+        "grad_norm",
+        "skipped",
+        "tokens_per_second",
+    )
+)
+
+
+class Engine:
+    """Filled in as the run is built."""
+
+    model: Model
+    optimizer: Optimizer
+    pipeline: Pipeline
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+
+
+class RunState:
+    """One rank's run, as the loop sees it."""
+
+    def __init__(self, plan: Plan, world: World) -> None:
+        self.plan, self.recipe, self.world = plan, plan.recipe, world
+        steps, samples = plan.timeline.end()
+        self.progress = Progress(
+            epoch_size=plan.timeline.epoch_size, total_steps=steps, total_samples=samples
+        )
+        self.engine = Engine(world)
+        self.logbook = Logbook()
+        self.agreement = Agreement(world, self.logbook)
+        self.bus = Bus(HookRun(self), plan.hooks)
+
+    def attribute(self, reason: str) -> str:
+        """Say who gave a reason, since it may be one hook on one rank."""
+        hook, ranks = self.bus.activity.hook, self.world.ranks
+        who = ", ".join(
+            filter(None, [hook, f"rank {ranks.rank}" if ranks.world_size > 1 else None])
+        )
+        return f"{reason} ({who})" if who else str(reason)
+
+
+class HookRun:
+    """Implements `core.run.Run`, which documents it."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self.recipe: Recipe = state.recipe
+        self.directory: Path = state.recipe.run_dir
+        self.device: torch.device = state.world.device
+        self.ranks: Ranks = state.world.ranks
+        self.engine: Engine = state.engine
+        self.hooks: Mapping[str, Hook] = MappingProxyType(state.plan.hooks)
+        self.split_sizes: Mapping[Split, int] = MappingProxyType(
+            {split: len(samples) for split, samples in state.plan.corpus.splits.items()}
+        )
+
+    @property
+    def progress(self) -> Progress:
+        return self._state.progress
+
+    @property
+    def activity(self) -> Activity:
+        return self._state.bus.activity
+
+    @property
+    def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return MappingProxyType(self._model().shapes)
+
+    def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
+        model = self._model()
+        names = set(matching(pattern, model.shapes, "parameter"))
+        return {shard.name: shard.parameter for shard in model.shards if shard.name in names}
+
+    def log(
+        self,
+        name: str,
+        value: float | torch.Tensor,
+        *,
+        reduce: Reduction = "mean",
+        weight: float | torch.Tensor = 1.0,
+    ) -> None:
+        if name in _LOOPS_OWN_METRICS:
+            raise InputError(f"the loop reports {name!r} itself. Log under another name.")
+        self._state.logbook.add(name, value, reduce, weight)
+
+    def emit(self, event: type[Event], /, **fields: Any) -> None:
+        if not (isinstance(event, type) and issubclass(event, Event)):
+            raise InputError("emit takes an event's class and its fields: run.emit(MyEvent, x=1).")
+        self._state.bus.emit(event, **fields)
+
+    def request_eval(self, *, split: Split = "valid", samples: int | None = None) -> None:
+        if split not in self.split_sizes:
+            raise InputError(
+                f"this run has no {split!r} data, only {', '.join(self.split_sizes)}. "
+                "Set data.valid, data.test or data.split."
+            )
+        size = self.split_sizes[split]
+        count = size if samples is None else min(parse_count(samples), size)
+        if count < 1:
+            raise InputError(f"an evaluation needs at least one sample, not {samples}.")
+        self._state.agreement.ask(Evaluate(split, count))
+
+    def request_stop(self, reason: str, *, requeue: bool = False) -> None:
+        self._state.agreement.ask(Stop(self._state.attribute(reason), requeue))
+
+    def _model(self) -> Model:
+        if not hasattr(self.engine, "model"):
+            raise InputError("there is no model yet. Use on_model_built or a later event.")
+        return self.engine.model

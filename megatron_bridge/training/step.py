@@ -1,0 +1,109 @@
+"""The acts of one step, for the loop to put in order."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.data.batches import load_microbatches
+from megatron_bridge.data.order import DataOrder, Ids
+from megatron_bridge.training.agreement import Skip
+from megatron_bridge.training.microbatches import TrainingPasses
+from megatron_bridge.training.run import RunState
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What the ranks know, all alike, once the backward passes are over."""
+
+    loss: float
+    norm: float
+    norms: dict[str, float]
+    lr: float
+    fault: str | None
+    """Why they cannot be applied, if so."""
+
+
+class Step:
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self._samples = run.plan.corpus.splits["train"]
+        self._order = DataOrder(run.recipe.seed, len(self._samples))
+        self._passes = TrainingPasses(run)
+        self._size = self._tokens = 0
+        self._started = 0.0
+        self._is_decided = True
+
+    def draw(self) -> Ids:
+        """Take the next global batch, which moves the run's progress on."""
+        run, position = self._run, self._run.progress.samples
+        self._started = time.perf_counter()
+        self._size = run.plan.timeline.batch_size(position)
+        self._tokens = self._size * run.recipe.model.seq_length
+        run.progress = run.progress.after_batch(self._size, self._tokens, run.agreement.seconds)
+        run.world.reseed(derive_seed(run.recipe.seed, "step", run.progress.step))
+        return self._order.take(position, self._size)
+
+    def load(self, ids: Ids) -> list[Batch]:
+        world, size = self._run.world, self._run.recipe.train.micro_batch_size
+        return load_microbatches(self._samples, ids, size, world.ranks, world.device)
+
+    def forward_backward(self, microbatches: list[Batch]) -> Gradients:
+        """The gradients of the mean loss over the global batch's unmasked tokens.
+
+        Their count is known only afterwards. Until then the size of the batch stands in for it,
+        which keeps fp16's range independent of the layout and usually needs no correction.
+        """
+        engine = self._run.engine
+        engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
+        engine.optimizer.unscale_gradients()
+        mine = torch.cat([self._passes.take_totals(), engine.optimizer.squared_gradient_norms()])
+        loss_sum, count, *squares = self._run.world.sum(mine)
+        correction = self._tokens / count if count else 1.0
+        engine.optimizer.multiply_gradients(correction)
+        loss, norm = loss_sum / count if count else 0.0, math.sqrt(sum(squares)) * correction
+        norms = [math.sqrt(square) * correction for square in squares]
+        fault = None
+        if not count:
+            fault = "every token of the batch is masked"
+        elif not math.isfinite(loss):
+            fault = "the loss is not finite"
+        elif not math.isfinite(norm):
+            fault = "the gradients are not finite"
+        self._is_decided = False
+        by_name = dict(zip(engine.model.shapes, norms, strict=True))
+        return Gradients(loss, norm, by_name, engine.optimizer.lr, fault)
+
+    def request_skip(self, reason: str) -> None:
+        if self._is_decided:
+            raise InputError("this update is decided already. Call skip in on_gradients_ready.")
+        self._run.agreement.ask(Skip(self._run.attribute(reason)))
+
+    def agree_on_skip(self) -> str | None:
+        """The first reason that any rank gave to skip the update."""
+        self._is_decided = True
+        self._run.agreement.exchange()
+        return next((skip.reason for skip in self._run.agreement.take(Skip)), None)
+
+    def update(self, gradients: Gradients) -> None:
+        optimizer, limit = self._run.engine.optimizer, self._run.recipe.optimizer.clip_grad
+        if limit:
+            optimizer.multiply_gradients(min(1.0, limit / (gradients.norm + 1e-6)))
+        optimizer.update(self._size)
+        self._run.progress = self._run.progress.after_update()
+
+    def metrics(self, gradients: Gradients, skipped: bool) -> dict[str, float]:
+        if self._run.world.ranks.is_main:  # by one clock, so that all ranks report the same
+            rate = self._tokens / (time.perf_counter() - self._started)
+            self._run.logbook.add("tokens_per_second", rate, "mean", 1.0)
+        return {
+            "batch_size": self._size,
+            "loss": gradients.loss,
+            "lr": gradients.lr,
+            "grad_norm": gradients.norm,
+            "skipped": skipped,
+        }

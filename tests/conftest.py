@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from support import Workspace
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        shared_cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{shared_cache}/huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_workspace(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("shared"))
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        if torch.cuda.device_count() < (needed := mark.kwargs.get("count", 1)):
+            pytest.skip(f"needs {needed} CUDA device(s)")

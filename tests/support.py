@@ -1,0 +1,207 @@
+"""A tiny recipe, and ways to run it on real ranks and watch."""
+
+import dataclasses
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from megatron_bridge import Hook, Recipe, Trainer, events
+from megatron_bridge.launch.local import run_local
+
+TINY = """
+run_dir: run
+device: cpu
+model:
+  family: llama
+  num_layers: 4
+  hidden_size: 32
+  ffn_hidden_size: 48
+  num_attention_heads: 4
+  num_query_groups: 2
+  seq_length: 16
+data: {train: train.txt}
+train: {train_iters: 4, global_batch_size: 8, micro_batch_size: 2}
+optimizer: {lr: 3e-3}
+parallel: {distributed_timeout_minutes: 2}
+hooks: {console: false}
+"""
+
+DP2 = (2, {})
+TP2 = (2, {"parallel.tp": 2})
+PP2 = (2, {"parallel.pp": 2})
+PP2_VPP2 = (2, {"parallel.pp": 2, "parallel.vpp": 2})
+PP2_DP2 = (4, {"parallel.pp": 2})
+ONE_RANK = (1, {})
+
+
+def prose(characters):
+    """Real English, in ASCII, so that a character is a token."""
+    from pydoc_data.topics import topics
+
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    return text.encode("ascii", "ignore").decode()[:characters]
+
+
+@dataclasses.dataclass
+class Workspace:
+    """A folder with a recipe and its text. Each `recipe()` gets a run folder of its own."""
+
+    folder: Path
+    runs: int = 0
+
+    def __post_init__(self):
+        self.file = self.write("recipe.yaml", TINY)
+        self.write("train.txt", prose(20_000))
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    def text_of(self, samples, name="samples.txt"):
+        """A file of exactly that many samples: the end-of-document token is the last label."""
+        return self.write(name, prose(samples * 16))
+
+    def recipe(self, *overrides):
+        self.runs += 1
+        merged = {"run_dir": self.folder / f"run{self.runs}"}
+        for each in overrides:
+            merged |= each
+        return Recipe.load(self.file, merged)
+
+    def fit(self, *overrides, layout=ONE_RANK, hooks=()):
+        """Each rank's outcome."""
+        nproc, parallel = layout
+        return fit(self.recipe(parallel, *overrides), nproc, hooks)
+
+
+@dataclasses.dataclass
+class Outcome:
+    result: object
+    hooks: list
+
+    @property
+    def lines(self):
+        return read_metrics(self.result.directory)
+
+    def column(self, name):
+        return [line[name] for line in self.lines if name in line]
+
+    @property
+    def seen(self):
+        """What the last hook, a `Probe`, kept."""
+        return self.hooks[-1].seen
+
+
+def fit(recipe, nproc=1, hooks=()):
+    if nproc == 1:
+        return [_fit(recipe, hooks, None)]
+    return on_ranks(functools.partial(_fit, recipe, hooks), nproc)
+
+
+def _fit(recipe, hooks, placement):
+    return Outcome(Trainer(recipe, hooks, placement=placement).fit(), list(hooks))
+
+
+def on_ranks(work, nproc):
+    return run_local(work, nproc, timeout=200)
+
+
+def read_metrics(directory):
+    return [json.loads(line) for line in (directory / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_status(directory):
+    return json.loads((directory / "status.json").read_text())
+
+
+def command(*arguments, cwd=None, python=(), **options):
+    return subprocess.run(
+        [sys.executable, *python, "-m", "megatron_bridge", *map(str, arguments)],
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=200,
+        **options,
+    )
+
+
+class Probe(Hook):
+    """A hook whose notes come back from the ranks."""
+
+    _seen: list = []  # noqa: RUF012
+
+    @property
+    def seen(self):
+        return self._seen
+
+
+class Recorder(Probe):
+    """Keeps each event's name with its plain fields."""
+
+    def record(self, event):
+        fields = {
+            name: value
+            for name, value in vars(event).items()
+            if isinstance(value, int | float | str | tuple)
+        }
+        if hasattr(event, "batch"):
+            fields["sample_ids"] = tuple(event.batch.sample_ids.tolist())
+        if hasattr(event, "metrics"):
+            fields["metrics"] = dict(event.metrics)
+        self._seen.append((type(event).__name__, fields))
+
+    def names(self, *only):
+        return [name for name, _ in self._seen if not only or name in only]
+
+    def fields(self, event, *names):
+        rows = [tuple(fields[n] for n in names) for name, fields in self._seen if name == event]
+        return [row[0] for row in rows] if len(names) == 1 else rows
+
+
+for _handler in events.Event.known_handlers - {"on_module_output"}:
+    setattr(Recorder, _handler, Recorder.record)
+
+
+def local_weights(run):
+    """This rank's blocks of every parameter, for `whole_weights` to put together."""
+    return [
+        (shard.name, shard.shape, offset, view.float().cpu().numpy().copy())
+        for shard in run.engine.model.shards
+        for offset, view in shard.views(shard.parameter.detach())
+    ]
+
+
+def whole_weights(ranks_blocks):
+    """Fails if two ranks hold different copies of a value, or if none holds it."""
+    weights = {}
+    for name, shape, offset, values in (block for blocks in ranks_blocks for block in blocks):
+        whole = weights.setdefault(name, torch.full(shape, torch.nan))
+        box = whole[tuple(slice(o, o + n) for o, n in zip(offset, values.shape, strict=True))]
+        assert box.isnan().all() or torch.equal(box, torch.from_numpy(values)), name
+        box.copy_(torch.from_numpy(values))
+    assert not any(whole.isnan().any() for whole in weights.values())
+    return weights
+
+
+class Weights(Probe):
+    """Keeps the weights at the start and after every step."""
+
+    def on_train_start(self, event):
+        self._seen.append(local_weights(event.run))
+
+    on_step_end = on_train_start
+
+
+def weights_at(step, outcomes):
+    probes = [next(h for h in outcome.hooks if isinstance(h, Weights)) for outcome in outcomes]
+    return whole_weights([probe.seen[step] for probe in probes])
+
+
+def same_weights(left, right):
+    return left.keys() == right.keys() and all(torch.equal(left[k], right[k]) for k in left)
