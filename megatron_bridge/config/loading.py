@@ -60,9 +60,9 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         values = _parse_yaml(file.read(), str(path))
     if not isinstance(values, dict) or not values:
         raise RecipeError(f"{path} holds no settings. A recipe has lines of `key: value`.")
+    base = _locate_all(values.pop("base", None), path.parent)
     # Nobody wants a run's folder inside the installed package.
     values = _locate_all(values, Path.cwd() if path.parent == BUNDLED else path.parent)
-    base = values.pop("base", None)
     if base is None:
         return dict(values)
     if not isinstance(base, str):

@@ -48,6 +48,8 @@ def _detect_encoding(path: Path, start: bytes) -> str:
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) // 4 and min(even, odd) <= len(start) // 50:
         return "utf-16-le" if odd > even else "utf-16-be"
+    if even + odd <= len(start) // 10 and "\ufffd" not in start[:-3].decode(errors="replace"):
+        return "utf-8-sig"  # text with a stray zero
     raise InputError(f"{path} holds binary data, not text. Give a text file, saved as UTF-8.")
 
 

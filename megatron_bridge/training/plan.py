@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.config import layout
 from megatron_bridge.config.errors import RecipeError
@@ -11,7 +11,6 @@ from megatron_bridge.config.loading import Overrides, read_values
 from megatron_bridge.config.recipe import Recipe, sound_sections
 from megatron_bridge.config.timeline import Timeline, unit_problems
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.data.corpus import Corpus, open_corpus
 from megatron_bridge.data.sources import source_problem
 from megatron_bridge.training.hook_setup import (
     GivenHooks,
@@ -21,6 +20,9 @@ from megatron_bridge.training.hook_setup import (
 )
 from megatron_bridge.training.run_folder import folder_problems
 
+if TYPE_CHECKING:
+    from megatron_bridge.data.corpus import Corpus
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -28,7 +30,7 @@ class Plan:
 
     recipe: Recipe
     hooks: dict[str, Hook]
-    corpus: Corpus
+    corpus: "Corpus"
     timeline: Timeline
 
     @property
@@ -56,6 +58,8 @@ def make_plan(recipe: Recipe, given_hooks: GivenHooks, world_size: int) -> Plan:
         problems += error.problems
     if problems:
         raise RecipeError(*problems)
+    from megatron_bridge.data.corpus import open_corpus  # a bad recipe need not wait for NumPy
+
     corpus = open_corpus(recipe.data, recipe.model.seq_length)
     if (recipe.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
         raise RecipeError(
