@@ -1,0 +1,57 @@
+"""Every sample counts exactly once."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ONE_RANK, PP2_VPP2, TP2, Probe, Recorder
+
+AT_START = {
+    "hooks.evaluation.at_start": True,
+    "train.train_iters": 1,
+    "train.global_batch_size": 12,
+}
+
+
+class KeepsEvaluatedRows(Probe):
+    def on_eval_batch_end(self, event):
+        batch, logits = event.batch, event.logits()
+        if event.run.ranks.tp_rank == 0 and event.run.progress.step == 0:
+            losses = F.cross_entropy(logits.transpose(1, 2), batch.labels, reduction="none")
+            torch.testing.assert_close(event.token_losses, losses)
+            rows = zip(batch.sample_ids.tolist(), losses.mean(1).tolist(), strict=True)
+            self._seen += [row for row in rows if row[0] >= 0]
+            event.run.log("tokens_seen", batch.loss_mask.sum(), reduce="sum")
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("layout", "size"),
+    [(ONE_RANK, 131), ((3, {}), 7), ((3, {}), 1), (TP2, 7), (PP2_VPP2, 1), (PP2_VPP2, 129)],
+)
+def test_each_sample_counts_once(workspace, layout, size):
+    valid = {"data.valid": workspace.text_of(size)}
+    outcomes = workspace.fit(
+        AT_START, valid, layout=layout, hooks=[Recorder(), KeepsEvaluatedRows()]
+    )
+    rows = sorted(row for outcome in outcomes for row in outcome.seen)
+    assert [sample for sample, _ in rows] == list(range(size))
+    expected = {"val/loss": sum(loss for _, loss in rows) / size, "val/tokens_seen": 16 * size}
+    for outcome in outcomes:
+        assert outcome.hooks[0].fields("EvalEnd", "metrics")[0] == pytest.approx(expected, rel=1e-6)
+    assert outcomes[0].lines[0] == pytest.approx({"step": 0, "samples": 0, "tokens": 0, **expected})
+
+
+@pytest.mark.parametrize(("samples", "expected"), [(4, [0, 5, 10, 15]), (999, list(range(20)))])
+def test_a_limited_evaluation_spreads_over_the_split(workspace, samples, expected):
+    settings = {"data.valid": workspace.text_of(20), "hooks.evaluation.samples": samples}
+    (outcome,) = workspace.fit(AT_START, settings, hooks=[KeepsEvaluatedRows()])
+    assert [sample for sample, _ in outcome.seen] == expected
+
+
+@pytest.mark.parametrize(("every", "steps"), [(2, [2, 4, 5]), (5, [5]), (None, [5])])
+def test_validation_follows_its_interval_and_the_test_comes_last(workspace, every, steps):
+    settings = {"data.split": "98,1,1", "hooks.evaluation.every": every, "train.train_iters": 5}
+    (outcome,) = workspace.fit(settings, hooks=[recorder := Recorder()])
+    assert [line["step"] for line in outcome.lines if "val/loss" in line] == steps
+    assert [line["step"] for line in outcome.lines if "test/loss" in line] == [5]
+    assert recorder.fields("EvalStart", "split") == ["valid"] * len(steps) + ["test"]

@@ -1,0 +1,183 @@
+"""Which events a run emits, when, and with what."""
+
+from dataclasses import FrozenInstanceError, dataclass
+
+import pytest
+import torch
+from support import ONE_RANK, PP2, PP2_VPP2, Probe, Recorder, read_status
+
+from megatron_bridge import Hook, HookError, InputError, Trainer, events
+
+
+def test_the_events_of_a_run_in_order(workspace):
+    two = workspace.text_of(2)
+    settings = {
+        "data.train": two,
+        "data.valid": two,
+        "train.train_iters": 1,
+        "train.global_batch_size": 2,
+    }
+    workspace.fit(settings, hooks=[recorder := Recorder()])
+    assert [f"{name} {fields.get('name', '')}".strip() for name, fields in recorder.seen] == [
+        *["Setup", "ModelBuilt", "TrainStart", "EpochStart", "StepStart"],
+        *["PhaseStart data", "PhaseEnd data", "PhaseStart forward_backward"],
+        *["ForwardStart", "LossComputed", "ForwardEnd", "BackwardStart", "BackwardEnd"],
+        *["PhaseStart gradient_sync", "PhaseEnd gradient_sync", "PhaseEnd forward_backward"],
+        *["GradientsReady", "PhaseStart update", "PhaseEnd update", "WeightsUpdated"],
+        *["StepEnd", "EpochEnd", "LastStep"],
+        *["PhaseStart evaluation", "EvalStart", "EvalBatchEnd", "PhaseEnd evaluation", "EvalEnd"],
+        *["MetricsReady", "TrainEnd"],
+    ]
+
+
+class ChecksBackwardLabels(Probe):
+    """Autograd itself tells which microbatch and chunk a backward pass belongs to."""
+
+    def on_model_built(self, event):
+        for chunk in event.run.engine.model.chunks:
+            chunk.decoder.register_forward_hook(self.tag)
+
+    def on_forward_start(self, event):
+        self._place = event.microbatch, event.chunk
+
+    def tag(self, module, inputs, output):
+        output.register_hook(lambda _, place=self._place: self._seen.append(place))
+
+    def on_backward_start(self, event):
+        self._seen.append((event.microbatch, event.chunk))
+
+    on_backward_end = on_backward_start
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("layout", "chunks"), [(ONE_RANK, 1), (PP2, 1), (PP2_VPP2, 2)])
+def test_microbatch_events_under_each_schedule(workspace, layout, chunks):
+    settings = {"train.train_iters": 1, "train.global_batch_size": 10}
+    outcomes = workspace.fit(settings, layout=layout, hooks=[Recorder(), ChecksBackwardLabels()])
+    places = [(microbatch, chunk) for microbatch in range(5) for chunk in range(chunks)]
+    for outcome in outcomes:
+        recorder = outcome.hooks[0]
+        for name in ("ForwardStart", "ForwardEnd", "BackwardStart", "BackwardEnd"):
+            assert sorted(recorder.fields(name, "microbatch", "chunk")) == places
+        assert outcome.seen[0::3] == outcome.seen[1::3] == outcome.seen[2::3]
+        (ids,) = recorder.fields("StepStart", "sample_ids")
+        for microbatch, rows in recorder.fields("ForwardStart", "microbatch", "sample_ids"):
+            assert rows == ids[2 * microbatch :][:2]
+        holds_the_loss = outcome is outcomes[-1]
+        assert recorder.fields("LossComputed", "microbatch") == [0, 1, 2, 3, 4] * holds_the_loss
+        assert recorder.fields("StepEnd", "loss") == outcomes[0].column("loss")
+
+
+class WatchesModules(Probe):
+    modules = ("decoder.layers.?.mlp", "decoder.layers.3")
+
+    def on_module_output(self, event):
+        assert event.output.shape == (16, 2, 32)
+        self._seen.append((event.step, event.microbatch, event.name, float(event.output.norm())))
+
+
+@pytest.mark.engine
+def test_a_module_reports_once_under_its_global_name_despite_recomputation(workspace):
+    (expected,) = workspace.fit(hooks=[WatchesModules(every=2)])
+    assert len(expected.seen) == 2 * 4 * 5
+    settings = {"model.recompute_granularity": "full", "data.valid": workspace.text_of(2)}
+    first, second = workspace.fit(settings, layout=PP2_VPP2, hooks=[WatchesModules(every=2)])
+    for row, expected_row in zip(
+        sorted(first.seen + second.seen), sorted(expected.seen), strict=True
+    ):
+        assert row == (*expected_row[:3], pytest.approx(expected_row[3], rel=1e-4))
+
+
+def test_a_module_pattern_that_matches_nothing_is_an_error_and_leaves_no_folder(workspace):
+    recipe = workspace.recipe()
+    with pytest.raises(
+        InputError, match=r"hooks.watches_modules.modules: no module matches '\*.ffn'"
+    ):
+        Trainer(recipe, [WatchesModules(modules="*.ffn")]).fit()
+    assert not recipe.run_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("every", "steps"),
+    [(3, [3, 6]), ("20 samples", [3, 5]), ("400 tokens", [4, 7]), ("2 epochs", [5])],
+)
+def test_every_thins_whole_steps_and_hides_no_one_off_event_or_evaluation(workspace, every, steps):
+    settings = {
+        "train.train_iters": 7,
+        "data.train": workspace.text_of(18),
+        "data.valid": "builtin:python",
+    }
+    evaluation = {"hooks.evaluation": {"every": 4, "samples": 2}}
+    workspace.fit(settings, evaluation, hooks=[recorder := Recorder(every=every)])
+    for name in ("StepStart", "GradientsReady", "WeightsUpdated", "StepEnd"):
+        assert recorder.fields(name, "step") == steps
+    assert recorder.fields("BackwardEnd", "step") == [step for step in steps for _ in range(4)]
+    assert recorder.fields("MetricsReady", "step") == sorted({*steps, 4, 7})
+    assert recorder.fields("EpochEnd", "epoch") == [0, 1, 2]
+    assert recorder.names("TrainStart", "EvalEnd", "TrainEnd") == [
+        "TrainStart",
+        "EvalEnd",
+        "EvalEnd",
+        "TrainEnd",
+    ]
+
+
+def test_epochs_pair_up_also_when_a_batch_spans_several(workspace):
+    workspace.fit(
+        {"data.train": workspace.text_of(3), "train.train_iters": 3}, hooks=[recorder := Recorder()]
+    )
+    assert recorder.names("EpochStart", "EpochEnd") == ["EpochStart", "EpochEnd"] * 8
+    assert recorder.fields("EpochStart", "epoch") == list(range(8))
+
+
+@dataclass(frozen=True)
+class LossFell(events.Event):
+    by: float
+
+
+def test_a_users_own_event(workspace):
+    class Announces(Hook):
+        def on_step_end(self, event):
+            event.run.emit(LossFell, by=event.step)
+
+    class Listens(Probe):
+        def on_loss_fell(self, event):
+            activity = event.run.activity
+            self._seen.append((event.by, activity.hook, activity.event))
+            with pytest.raises(FrozenInstanceError):
+                event.by = 0
+
+    (outcome,) = workspace.fit({"train.train_iters": 2}, hooks=[Announces(), Listens()])
+    assert outcome.seen == [(1, "listens", "LossFell"), (2, "listens", "LossFell")]
+
+
+def test_after_an_error_every_hook_still_hears_of_the_end(workspace):
+    class Breaks(Hook):
+        def on_step_start(self, event):
+            if event.step == 2:
+                raise KeyError("first")
+
+        def on_train_end(self, event):
+            raise KeyError("second")
+
+    recipe = workspace.recipe()
+    with pytest.raises(
+        HookError, match=r"'breaks' failed in on_step_start on rank 0: KeyError: 'first'"
+    ):
+        Trainer(recipe, [recorder := Recorder(), Breaks()]).fit()
+    assert recorder.names()[-2:] == ["Failure", "TrainEnd"]
+    status = read_status(recipe.run_dir)
+    assert (status["state"], status["step"]) == ("failed", 2)
+    assert "'first'" in status["reason"]
+
+
+def test_a_run_leaves_the_process_as_it_found_it(workspace):
+    from megatron.core import parallel_state
+
+    torch.manual_seed(5)
+    random_state = torch.get_rng_state()
+    losses = [workspace.fit()[0].column("loss") for _ in range(2)]
+    assert losses[0] == losses[1] != workspace.fit({"seed": 1})[0].column("loss")
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not torch.distributed.is_initialized()
+    assert parallel_state.torch is torch

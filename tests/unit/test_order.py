@@ -1,0 +1,34 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_bridge.data.order import DataOrder
+
+
+@given(seed=st.integers(0, 2**40), size=st.integers(1, 5000), epoch=st.integers(0, 10**6))
+def test_every_epoch_holds_every_sample_once(seed, size, epoch):
+    assert sorted(DataOrder(seed, size).take(epoch * size, size)) == list(range(size))
+
+
+@given(size=st.integers(1, 300), counts=st.lists(st.integers(1, 3000), min_size=1, max_size=6))
+def test_a_position_has_its_sample_however_it_is_reached(size, counts):
+    whole, order = DataOrder(1, size).take(0, sum(counts)), DataOrder(1, size)
+    pieces = list(zip(np.cumsum([0, *counts[:-1]]).tolist(), counts, strict=True))
+    for start, count in pieces + pieces[::-1]:
+        assert (order.take(start, count) == whole[start : start + count]).all()
+
+
+def test_epochs_and_seeds_are_unrelated_shuffles():
+    size = 10_000
+    orders = [
+        np.arange(size),
+        *DataOrder(0, size).take(0, 2 * size).reshape(2, -1),
+        DataOrder(1, size).take(0, size),
+    ]
+    orders.append(np.roll(orders[1], 1))
+    assert np.abs(np.corrcoef(orders) - np.eye(len(orders))).max() < 0.04
+
+
+def test_the_order_never_changes_between_releases():
+    assert DataOrder(1234, 10).take(0, 12).tolist() == [9, 7, 1, 5, 2, 3, 4, 8, 6, 0, 7, 8]
+    assert DataOrder(1234, 10**12).take(10**15, 2).tolist() == [906690800642, 95186158885]
