@@ -1,0 +1,46 @@
+"""How far 20 steps of `tiny` in each parallel layout are from the same steps on one rank.
+
+python benchmarks/layouts.py [key=value ...]
+"""
+
+import functools
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from megatron_bridge import Placement, Recipe, Trainer
+from megatron_bridge.launch.local import run_local
+
+COMMON = ["train.train_iters=20", "hooks.console=false", "hooks.evaluation=false"]
+LAYOUTS = {
+    "DP2, micro-batch 2": (2, ["train.micro_batch_size=2"]),
+    "TP2": (2, ["parallel.tp=2"]),
+    "PP2": (2, ["parallel.pp=2"]),
+    "PP2 x VPP2": (2, ["parallel={pp: 2, vpp: 2}"]),
+    "DP2 x TP2 x PP2 x VPP2": (8, ["parallel={tp: 2, pp: 2, vpp: 2}", "train.micro_batch_size=2"]),
+}
+
+
+def fit(recipe: Recipe, placement: Placement) -> None:
+    Trainer(recipe, placement=placement).fit()
+
+
+def metrics(nproc: int, overrides: list[str]) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = Recipe.load("tiny", [f"run_dir={folder}", *COMMON, *sys.argv[1:], *overrides])
+        run_local(functools.partial(fit, recipe), nproc)
+        return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def main() -> None:
+    reference = metrics(1, [])
+    print(f"{'largest relative difference':<30}{'loss':>10}{'grad_norm':>10}")
+    for name, (nproc, overrides) in LAYOUTS.items():
+        pairs = list(zip(metrics(nproc, overrides), reference, strict=True))
+        worst = [max(abs(a[key] / b[key] - 1) for a, b in pairs) for key in ("loss", "grad_norm")]
+        print(f"{name:<30}{worst[0]:>10.1e}{worst[1]:>10.1e}")
+
+
+if __name__ == "__main__":
+    main()
