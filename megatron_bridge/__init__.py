@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from megatron_bridge.checkpoint.writing import SaveError
     from megatron_bridge.config.errors import InputError, RecipeError
     from megatron_bridge.config.placement import Placement
     from megatron_bridge.config.recipe import Recipe
@@ -14,9 +15,12 @@ if TYPE_CHECKING:
     from megatron_bridge.core import events
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.bus import HookError
+    from megatron_bridge.core.checkpoints import SavedCheckpoint
     from megatron_bridge.core.hook import Hook
+    from megatron_bridge.core.parameter_state import ParameterState
     from megatron_bridge.core.progress import Progress
     from megatron_bridge.core.run import Ranks, Run
+    from megatron_bridge.training.checkpoint_evaluation import evaluate_checkpoint
     from megatron_bridge.training.result import Result
     from megatron_bridge.training.trainer import Trainer
 
@@ -28,6 +32,7 @@ _HOMES = {
     "HookError": "core.bus",
     "InputError": "config.errors",
     "Interval": "config.units",
+    "ParameterState": "core.parameter_state",
     "Placement": "config.placement",
     "Progress": "core.progress",
     "Ranks": "core.run",
@@ -35,7 +40,10 @@ _HOMES = {
     "RecipeError": "config.errors",
     "Result": "training.result",
     "Run": "core.run",
+    "SaveError": "checkpoint.writing",
+    "SavedCheckpoint": "core.checkpoints",
     "Trainer": "training.trainer",
+    "evaluate_checkpoint": "training.checkpoint_evaluation",
 }
 
 __all__ = [
@@ -44,6 +52,7 @@ __all__ = [
     "HookError",
     "InputError",
     "Interval",
+    "ParameterState",
     "Placement",
     "Progress",
     "Ranks",
@@ -51,7 +60,10 @@ __all__ = [
     "RecipeError",
     "Result",
     "Run",
+    "SaveError",
+    "SavedCheckpoint",
     "Trainer",
+    "evaluate_checkpoint",
     "events",
 ]
 

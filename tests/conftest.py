@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -26,6 +27,13 @@ def workspace(tmp_path):
 @pytest.fixture(scope="module")
 def shared_workspace(tmp_path_factory):
     return Workspace(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture
+def notices(caplog):
+    """What the trainer logs in this process."""
+    caplog.set_level(logging.INFO, "megatron_bridge")
+    return caplog
 
 
 def pytest_runtest_setup(item):

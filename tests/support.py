@@ -89,6 +89,14 @@ class Outcome:
     def lines(self):
         return read_metrics(self.result.directory)
 
+    def checkpoint(self, step=None):
+        return self.result.directory / f"checkpoints/step_{step or self.result.step:08d}"
+
+    @property
+    def history(self):
+        """The metrics, less those that depend on the clock."""
+        return [{k: v for k, v in line.items() if k != "tokens_per_second"} for line in self.lines]
+
     def column(self, name):
         return [line[name] for line in self.lines if name in line]
 
@@ -166,6 +174,46 @@ class Recorder(Probe):
 
 for _handler in events.Event.known_handlers - {"on_module_output"}:
     setattr(Recorder, _handler, Recorder.record)
+
+
+class Interrupt(Hook):
+    """Ends the run as a preemption would."""
+
+    at: int
+
+    def on_step_end(self, event):
+        if event.step == self.at:
+            event.run.request_stop("interrupted by a test", requeue=True)
+
+
+def read_tensors(checkpoint, prefix=""):
+    """A checkpoint's whole tensors, read as docs/checkpoint-format.md says to."""
+    tensors = {}
+    for key, stored in json.loads((checkpoint / "index.json").read_text()).items():
+        if key.startswith(prefix):
+            dtype = getattr(torch, stored["dtype"])
+            whole = tensors[key.removeprefix(prefix)] = torch.empty(stored["shape"], dtype=dtype)
+            for chunk in stored["chunks"]:
+                content = (checkpoint / chunk["file"]).read_bytes()[chunk["start"] :][
+                    : chunk["length"]
+                ]
+                box = tuple(
+                    slice(o, o + n) for o, n in zip(chunk["offset"], chunk["shape"], strict=True)
+                )
+                whole[box] = torch.frombuffer(bytearray(content), dtype=dtype).view(chunk["shape"])
+    return tensors
+
+
+def saved_steps(directory):
+    """Each folder under checkpoints/, as its step and any suffix."""
+    names = sorted(path.name for path in (directory / "checkpoints").iterdir())
+    return " ".join(name.removeprefix("step_").lstrip("0") for name in names)
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
 
 
 def local_weights(run):

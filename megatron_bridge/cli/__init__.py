@@ -2,6 +2,8 @@
 
 import typer
 
+from megatron_bridge.cli.evaluate import evaluate
+from megatron_bridge.cli.inspect import inspect
 from megatron_bridge.cli.train import train
 
 app = typer.Typer(
@@ -12,6 +14,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(no_args_is_help=True)(train)
+app.command("eval", no_args_is_help=True)(evaluate)
+app.command(no_args_is_help=True)(inspect)
 
 
 @app.callback()

@@ -1,6 +1,5 @@
-"""How a command reports: notices, one message for bad input, and the exit status."""
+"""How a command reports: one message for bad input, and the exit status."""
 
-import logging
 import os
 import sys
 import time
@@ -11,22 +10,10 @@ import typer
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.launch.local import RankError
+from megatron_bridge.training.notices import show_notices
 
 # torchrun ends every rank as soon as one exits, so the others wait for the first to speak.
 _PATIENCE_SECONDS = 10.0
-
-
-class _ToStandardError(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        kind = "warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up now, since a live progress bar replaces it.
-        print(kind + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def show_notices() -> None:
-    logger = logging.getLogger("megatron_bridge")
-    logger.handlers, logger.propagate = [_ToStandardError()], False
-    logger.setLevel(logging.INFO)
 
 
 @contextmanager
@@ -35,7 +22,8 @@ def reporting() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
+        is_from_a_hook = error.__cause__ is not None  # and so perhaps on this rank alone
+        if os.environ.get("LOCAL_RANK", "0") != "0" and not is_from_a_hook:
             time.sleep(_PATIENCE_SECONDS)
         print(f"error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None

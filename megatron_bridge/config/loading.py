@@ -26,7 +26,15 @@ def bundled_recipes() -> dict[str, Path]:
 
 def read_values(source: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     """The values of a recipe file or bundled recipe, with its bases and overrides applied."""
-    values = _read_with_bases(_find(str(source)), ())
+    return _finish(_read_with_bases(_find(str(source)), ()), overrides)
+
+
+def with_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Override values that are resolved already, such as the recipe in a checkpoint."""
+    return _finish(_locate_all(_escape(values), Path.cwd()), overrides)
+
+
+def _finish(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, str):
         overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
@@ -171,7 +179,10 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].rstrip(".")
 
 
+def _escape(values: Mapping[str, Any]) -> Any:
+    return _map_text(values, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
 def to_yaml(values: Mapping[str, Any]) -> str:
     """YAML that `read_values` reads back unchanged."""
-    escaped = _map_text(values, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
-    return OmegaConf.to_yaml(OmegaConf.create(escaped))
+    return OmegaConf.to_yaml(OmegaConf.create(_escape(values)))

@@ -50,6 +50,8 @@ class Recipe(Section):
     run_dir: Path
     seed: Count = 1234
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    deterministic: bool = False
+    init_from: Path | None = None
     model: ModelConfig
     data: DataConfig
     train: TrainConfig

@@ -285,7 +285,7 @@ class ParallelConfig(Section):
     tp: PositiveCount = 1
     pp: PositiveCount = 1
     vpp: PositiveCount = 1
-    overlap_grad_reduce: bool = True
+    overlap_grad_reduce: bool | None = None
     distributed_timeout_minutes: Positive = 30.0
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.core.events import Event, PhaseEnd, PhaseStart
@@ -10,6 +10,7 @@ from megatron_bridge.core.hook import Hook, handlers
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import Activity, Run
 
+T = TypeVar("T")
 _Subscribers = tuple[tuple[str, Callable[[Any], None]], ...]
 
 
@@ -71,6 +72,18 @@ class Bus:
                 errors.append(error)
         return errors
 
+    def call(self, name: str, method: Callable[..., T], *arguments: Any) -> T:
+        """Call one of a hook's other methods, with the same blame as for an event."""
+        activity = self.activity
+        outer = activity.hook, activity.event
+        activity.hook, activity.event = name, method.__name__
+        try:
+            return method(*arguments)
+        except Exception as error:
+            raise self._blame(error, method.__name__) from error
+        finally:
+            activity.hook, activity.event = outer
+
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         outer, self.activity.phase = self.activity.phase, name
@@ -92,12 +105,17 @@ class Bus:
                 method(event)
         except HookError:
             raise  # from an event that this hook emitted: the inner hook is the one to name
-        except InputError as error:
-            raise RecipeError(f"hook {activity.hook!r}, in {event.handler}: {error}") from error
-        except Exception as error:
-            raise HookError(
-                f"hook {activity.hook!r} failed in {event.handler} on rank "
-                f"{self._run.ranks.rank}: {type(error).__name__}: {error}"
-            ) from error
+        except (Exception, SystemExit) as error:
+            raise self._blame(error, event.handler) from error
         finally:
             activity.hook, activity.event = outer
+
+    def _blame(self, error: BaseException, method: str) -> Exception:
+        hook, ranks = f"hook {self.activity.hook!r}", self._run.ranks
+        if isinstance(error, InputError):
+            rank = f" on rank {ranks.rank}" if ranks.world_size > 1 else ""
+            return RecipeError(f"{hook}, in {method}{rank}: {error}")
+        what = f"{type(error).__name__}: {error}"
+        if isinstance(error, SystemExit):
+            what += ". To end a run, call run.request_stop."
+        return HookError(f"{hook} failed in {method} on rank {ranks.rank}: {what}")

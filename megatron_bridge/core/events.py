@@ -5,8 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from pydantic import ValidationError
+
+from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.options import explain
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.precision import DType, Precision
 
@@ -17,6 +22,9 @@ if TYPE_CHECKING:
     from megatron_bridge.config.sections import Split
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.run import Run, State
+
+LIVE = "live"
+"""In place of a parameter state's name: the weights themselves."""
 
 
 def snake_case(name: str) -> str:
@@ -54,7 +62,10 @@ class Setup(Event):
 
         The keywords are the other fields of `Precision`.
         """
-        self._set_precision(Precision.model_validate({"dtype": dtype, **loss_scaling}))
+        try:
+            self._set_precision(Precision.model_validate({"dtype": dtype, **loss_scaling}))
+        except ValidationError as error:
+            raise RecipeError(*explain(error, Precision)) from None
 
 
 @dataclass(frozen=True)
@@ -133,7 +144,7 @@ class ModuleOutput(_MicrobatchEvent):
 
     name: str
     output: Tensor
-    """Detached, and in Megatron's layout: `[seq_length, samples, features]` in the layers."""
+    """Detached and not to be changed. In the layers it is `[seq_length, samples, features]`."""
 
 
 @dataclass(frozen=True)
@@ -222,6 +233,8 @@ class StepEnd(_StepEvent):
     closing = True
     loss: float
     grad_norm: float
+    loss_scale: float
+    """The factor that this step's loss was scaled by: 1 except in fp16."""
     skipped: bool
     is_last: bool
     """Whether the step completes the recipe's duration. `LastStep` also covers a stop."""
@@ -241,6 +254,7 @@ class EvalStart(Event):
     """An evaluation begins. Until its end, logged names get its prefix, such as `val/`."""
 
     split: Split
+    samples: int
 
 
 @dataclass(frozen=True)
@@ -249,6 +263,8 @@ class EvalBatchEnd(_Predictions):
 
     closing = True
     split: Split
+    weights: str
+    """`live`, or the name of the parameter state that stands in for the weights."""
 
 
 @dataclass(frozen=True)
@@ -265,6 +281,22 @@ class MetricsReady(_StepEvent):
     """A step's metrics are complete. After an evaluation no `every` hides it."""
 
     metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class CheckpointSaved(Event):
+    """A checkpoint is committed. After a save in the background, that is some steps later."""
+
+    path: Path
+    step: int
+
+
+@dataclass(frozen=True)
+class CheckpointLoaded(Event):
+    """The run, with every hook's state, is as it was at a checkpoint."""
+
+    path: Path
+    step: int
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -106,6 +107,23 @@ def _handler_names(kind: type[Hook]) -> list[str]:
 
 def _handler_problems(kind: type[Hook]) -> Iterable[str]:
     for name in _handler_names(kind):
+        method, subject = getattr(kind, name), f"{name}: this method of {kind.__name__}"
         if name not in Event.known_handlers:
-            hint = suggest(name, sorted(Event.known_handlers))
-            yield f"{name}: this method of {kind.__name__} matches no event. {hint}"
+            yield f"{subject} matches no event. {suggest(name, sorted(Event.known_handlers))}"
+        elif inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
+            yield f"{subject} would never run. Make it a plain one, without `async` or `yield`."
+        elif inspect.isfunction(inspect.getattr_static(kind, name)) and not _takes_an_event(method):
+            yield f"{subject} must take the event: def {name}(self, event)."
+    for handler in sorted(Event.known_handlers):
+        method = getattr(kind, name := handler.removeprefix("on_"), None)
+        arguments = list(inspect.signature(method).parameters) if inspect.isfunction(method) else []
+        if arguments[1:] in (["event"], ["e"]) and not hasattr(kind, handler):
+            yield f"{name}: nothing calls this method of {kind.__name__}. Name it {handler}."
+
+
+def _takes_an_event(method: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(method).bind("self", "event")
+    except TypeError:
+        return False
+    return True

@@ -12,8 +12,10 @@ if TYPE_CHECKING:
 
     from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.config.sections import Split
+    from megatron_bridge.core.checkpoints import SavedCheckpoint
     from megatron_bridge.core.events import Event
     from megatron_bridge.core.hook import Hook
+    from megatron_bridge.core.parameter_state import Initial, ParameterState
     from megatron_bridge.core.progress import Progress
 
 Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]
@@ -83,6 +85,10 @@ class Run(Protocol):
         """Every parameter of the whole model, whichever rank holds it. From `ModelBuilt` on."""
 
     @property
+    def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
+        """The run's committed checkpoints, oldest first."""
+
+    @property
     def engine(self) -> Any:
         """The way to Megatron's own objects. Unstable: it may change in any release."""
 
@@ -90,6 +96,15 @@ class Run(Protocol):
         """This rank's slices of the parameters whose names match a glob. From `ModelBuilt` on.
 
         Names do not depend on the layout. A pattern that matches nothing on any rank is an error.
+        """
+
+    def parameter_state(
+        self, name: str, *, initial: Initial = "zeros", on_host: bool = False
+    ) -> ParameterState:
+        """An fp32 value for each trained weight, which is saved and resharded with the run.
+
+        The first call makes it, and later ones return it. Call it on every rank, from `TrainStart`
+        on. `request_eval(weights=name)` has it stand in for the weights.
         """
 
     def log(
@@ -109,8 +124,19 @@ class Run(Protocol):
     def emit(self, event: type[Event], /, **fields: Any) -> None:
         """Send an event of your own to this rank's hooks. Without subscribers it is not built."""
 
-    def request_eval(self, *, split: Split = "valid", samples: int | None = None) -> None:
-        """Have all ranks evaluate when this step ends: on `samples` samples, or the whole split."""
+    def request_eval(
+        self, *, split: Split = "valid", samples: int | None = None, weights: str | None = None
+    ) -> None:
+        """Have all ranks evaluate when this step ends: on `samples` samples, or the whole split.
+
+        `weights` names a parameter state to use in place of the live weights.
+        """
+
+    def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
+        """Have all ranks save when this step ends. The checkpoint hook keeps what has a tag."""
+
+    def request_delete(self, checkpoint: SavedCheckpoint) -> None:
+        """Have one of `checkpoints` deleted when this step ends."""
 
     def request_stop(self, reason: str, *, requeue: bool = False) -> None:
         """Have all ranks stop when this step ends. With `requeue` the run counts as interrupted."""

@@ -43,6 +43,10 @@ class Samples:
 class Corpus:
     splits: dict[Split, Samples]
     vocab_size: int
+    tokenizer: str
+    """Its fingerprint."""
+    fingerprints: dict[Split, str]
+    """Of each split's tokens, wherever its file now lies."""
 
 
 def open_corpus(config: DataConfig, seq_length: int) -> Corpus:
@@ -50,6 +54,7 @@ def open_corpus(config: DataConfig, seq_length: int) -> Corpus:
     tokenizer = load_tokenizer(config.tokenizer)
     cache_dir = config.cache_dir or default_cache_dir()
     splits: dict[Split, Samples] = {}
+    fingerprints: dict[Split, str] = {}
     problems = []
     for name, source in config.sources.items():
         try:
@@ -57,8 +62,10 @@ def open_corpus(config: DataConfig, seq_length: int) -> Corpus:
         except InputError as error:
             problems.append(f"data.{name}: {error}")
             continue
-        parts = _cut(tokens, config.shares) if name == "train" else {name: tokens.ids}
-        for split, ids in parts.items():
+        parts = _cut(tokens, config.shares) if name == "train" else {name: (0, len(tokens.ids))}
+        for split, (start, stop) in parts.items():
+            ids = tokens.ids[start:stop]
+            fingerprints[split] = f"tokens {start} to {stop} of {tokens.digest[:16]}"
             splits[split] = Samples(ids, seq_length)
             if not splits[split]:
                 share = f"the {split} share (data.split) of " if len(parts) > 1 else ""
@@ -68,10 +75,10 @@ def open_corpus(config: DataConfig, seq_length: int) -> Corpus:
                 )
     if problems:
         raise RecipeError(*problems)
-    return Corpus(splits, tokenizer.vocab_size)
+    return Corpus(splits, tokenizer.vocab_size, tokenizer.fingerprint, fingerprints)
 
 
-def _cut(tokens: Tokens, shares: dict[Split, float]) -> dict[Split, NDArray[Any]]:
+def _cut(tokens: Tokens, shares: dict[Split, float]) -> dict[Split, tuple[int, int]]:
     totals = list(itertools.accumulate(Fraction(str(share)) for share in shares.values()))
     ends = [len(tokens.ids) * total // totals[-1] for total in totals]
-    return dict(zip(shares, np.split(tokens.ids, ends[:-1]), strict=True))
+    return dict(zip(shares, itertools.pairwise([0, *ends]), strict=True))

@@ -50,14 +50,16 @@ class DataOrder:
         left, right = ids >> bits, ids & mask
         for key in self._keys:
             left, right = right, (left + _mix(right + (tweaks ^ key))) & mask
-        return (left << bits) | right
+        return np.asarray((left << bits) | right)
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser."""
+    mixed = values.copy()
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    return mixed
 
 
 def spread_evenly(start: int, stop: int, count: int, size: int) -> Ids:

@@ -37,12 +37,24 @@ class OutputLayer:
         losses, logsumexp = _token_losses(self._rows(hidden), self.weight, _flat(labels), self)
         return losses.view(hidden.shape[:2]).T, logsumexp.view(hidden.shape[:2]).T
 
-    def loss_sum(self, hidden: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
-        """The sum of the losses under `mask`, at three matrix products in place of four."""
+    def loss_sum(
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        mask: Tensor,
+        known: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """The sum of the losses under `mask`, at three matrix products in place of four.
+
+        With the results of `token_losses` as `known` it is no collective, and equal to the bit.
+        """
         # Gradients formed ahead of the backward pass miss the loss scale that fp16 needs.
         if hidden.dtype == torch.float16 or not torch.is_grad_enabled():
-            return masked_sum(self.token_losses(hidden, labels)[0], mask)
-        return _loss_sum(self._rows(hidden), self.weight, _flat(labels), _flat(mask), self)
+            return masked_sum((known or self.token_losses(hidden, labels))[0], mask)
+        flat = None if known is None else [_flat(each.detach()) for each in known]
+        return _loss_sum(
+            self._rows(hidden), self.weight, _flat(labels), _flat(mask.float()), self, flat
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         """All the logits, in fp32."""
@@ -79,7 +91,7 @@ class _Chunk:
     def losses(self) -> tuple[Tensor, Tensor]:
         """Each row's loss and logsumexp, over the whole vocabulary."""
         target = self._values.gather(1, self._column).where(self._is_here, 0.0)[:, 0]
-        self.exponentiate(self._values.amax(1))
+        self.exponentiate()
         logsumexp = self._values.sum(1).log_().add_(self._shift)
         if (ranks := self._group.size()) > 1:
             parts = target.new_empty(ranks, 2, len(target))
@@ -88,9 +100,9 @@ class _Chunk:
             logsumexp, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
         return logsumexp - target, logsumexp
 
-    def exponentiate(self, shift: Tensor) -> None:
-        self._shift = shift
-        self._values.sub_(shift[:, None]).exp_()
+    def exponentiate(self, shift: Tensor | None = None) -> None:
+        self._shift = self._values.amax(1) if shift is None else shift
+        self._values.sub_(self._shift[:, None]).exp_()
 
     def gradient(self, logsumexp: Tensor, of_softmax: Tensor, of_target: Tensor) -> Tensor:
         """`of_softmax * softmax - of_target * one_hot(labels)`, after `exponentiate`."""
@@ -152,12 +164,22 @@ class _LossSum(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, mask: Tensor, layer: OutputLayer
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        mask: Tensor,
+        layer: OutputLayer,
+        known: list[Tensor] | None,
     ) -> Tensor:
         gradients, parts = _Gradients(hidden, weight, ctx.needs_input_grad), []
         for rows in _row_slices(hidden, weight):
             chunk = _Chunk(layer, hidden[rows], labels[rows])
-            losses, logsumexp = chunk.losses()
+            if known is None:
+                losses, logsumexp = chunk.losses()
+            else:
+                losses, logsumexp = (each[rows] for each in known)
+                chunk.exponentiate()
             gradients.add(rows, chunk.gradient(logsumexp, mask[rows], mask[rows]))
             parts.append(losses)
         ctx.gradients = gradients.hidden, gradients.weight
@@ -167,7 +189,7 @@ class _LossSum(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         scaled = [None if each is None else each.mul_(factor) for each in ctx.gradients]
         del ctx.gradients
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None
 
 
 _token_losses: Callable[..., tuple[Tensor, Tensor]] = _TokenLosses.apply

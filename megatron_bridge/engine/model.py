@@ -1,14 +1,18 @@
 """This rank's chunks of a language model, under names that no layout changes."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
 
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.cross_entropy import OutputLayer
@@ -18,6 +22,8 @@ from megatron_bridge.engine.world import World
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 # Containers whose extent depends on the layout, and modules that never run on their own.
 _UNNAMED_MODULES = ("", "decoder", "decoder.layers", "output_layer", "rotary_pos_emb")
+# Each tensor-parallel rank sees only its part of what goes into or comes out of these.
+_SPLIT_MODULES = ("linear_qkv", "core_attention", "linear_proj", "linear_fc1", "linear_fc2")
 
 
 class Chunk(GPTModel):  # type: ignore[misc]
@@ -41,14 +47,24 @@ class Model:
         self.module_names: list[str] = []
         """Of the whole model, like `shapes`."""
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.weight_names: set[str] = set()
+        """The parameters and the buffers."""
         self.shards: list[Shard] = []
+        self.is_patched = False
         self._survey()
 
     def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         for chunk in self.chunks:
             for name, module in chunk.named_modules():
-                if name not in _UNNAMED_MODULES:
+                if name not in _UNNAMED_MODULES and not isinstance(module, IdentityOp):
                     yield _global_name(chunk, name), module
+
+    def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The persistent buffers, which only patched-in modules have."""
+        for name, module in self.modules():
+            for key, buffer in module.named_buffers(recurse=False):
+                if key not in module._non_persistent_buffers_set:
+                    yield f"{name}.{key}", buffer
 
     def output_layer(self) -> OutputLayer:
         """On the last stage."""
@@ -65,21 +81,24 @@ class Model:
         self, pattern: str, build: Callable[[torch.nn.Module], torch.nn.Module], seed: int
     ) -> None:
         """A collective."""
+        self._keep_in_step(pattern)
         names = set(matching(pattern, self.module_names, "module"))
         for chunk in self.chunks:
             # Innermost first, since replacing a module moves those inside it.
             for local_name, module in reversed(list(chunk.named_modules())):
                 if (name := _global_name(chunk, local_name)) in names:
-                    self._world.reseed(derive_seed(seed, "patch", name))
-                    replacement = build(module)
-                    if not isinstance(replacement, torch.nn.Module):
-                        raise TypeError(f"`build` must return a module, not {replacement!r}")
+                    with self._world.private_randomness():
+                        self._world.reseed(derive_seed(seed, "patch", name))
+                        replacement = build(module)
+                    self._check_replacement(name, replacement)
                     replacement.to(self._world.device, self.config.params_dtype)
                     chunk.set_submodule(local_name, replacement)
+        self.is_patched = True
         self._survey()
 
     def finish_edits(self) -> None:
         """Freeze on every rank what any rank froze: one frozen copy of a tied weight deadlocks."""
+        self._keep_in_step(None)
         mine = self._frozen | {s.name for s in self.shards if not s.parameter.requires_grad}
         self._frozen = set().union(*self._world.gather_objects(mine))
         for shard in self.shards:
@@ -91,6 +110,46 @@ class Model:
     @property
     def trainable_names(self) -> list[str]:
         return [name for name in self.shapes if name not in self._frozen]
+
+    def check_freezing(self, names: Container[str]) -> None:
+        for shard in self.shards:
+            if shard.name in names and shard.parameter.requires_grad == (
+                shard.name in self._frozen
+            ):
+                raise InputError(
+                    f"a hook changed requires_grad of {shard.name}, after the optimizer was built. "
+                    "Freeze parameters in on_model_built."
+                )
+
+    def _keep_in_step(self, pattern: str | None) -> None:
+        if len(set(patterns := self._world.gather_objects(pattern))) > 1:
+            odd = next(filter(None, patterns))
+            raise InputError(f"only some ranks patch {odd!r}. Call patch on every rank.")
+
+    def _check_replacement(self, name: str, module: object) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise InputError(f"`build` must return a module, not {module!r}.")
+        is_tied = self.chunks[0].share_embeddings_and_output_weights
+        if is_tied and _EMBEDDING.startswith(f"{name}."):
+            path = _EMBEDDING.removeprefix(f"{name}.")
+            if path not in dict(module.named_parameters()):
+                raise InputError(
+                    f"the output layer shares {_EMBEDDING}, so the new {name} must keep it as "
+                    f"`{path}`. Or set model.tie_embeddings=false."
+                )
+        if self._world.ranks.tp_size > 1 and any(
+            part in _SPLIT_MODULES for part in name.split(".")
+        ):
+            known = {id(shard.parameter) for shard in self.shards}
+            for key, parameter in module.named_parameters():
+                if id(parameter) not in known and not getattr(
+                    parameter, "tensor_model_parallel", False
+                ):
+                    raise InputError(
+                        f"each tensor-parallel rank would get only part of the gradient of "
+                        f"{name}.{key}. Patch the enclosing self_attention or mlp instead, "
+                        "or set parallel.tp=1."
+                    )
 
     def _survey(self) -> None:
         self.shards = []
@@ -104,12 +163,18 @@ class Model:
                 )
                 rows = self.vocab_size if is_vocabulary else None
                 self.shards.append(describe(name, parameter, self._world.ranks, rows))
-        mine = {shard.name: shard.shape for shard in self.shards}, [n for n, _ in self.modules()]
+        mine = (
+            {shard.name: shard.shape for shard in self.shards},
+            [name for name, _ in self.modules()],
+            [name for name, _ in self.buffers()],
+        )
         is_speaker = self._world.ranks.dp_rank == self._world.ranks.tp_rank == 0
-        stages = list(filter(None, self._world.gather_objects(mine if is_speaker else None)))
-        shapes = {name: shape for stage, _ in stages for name, shape in stage.items()}
-        self.shapes = {name: shapes[name] for name in sorted(shapes, key=_model_order)}
-        self.module_names = sorted((n for _, names in stages for n in names), key=_model_order)
+        stages = filter(None, self._world.gather_objects(mine if is_speaker else None))
+        shapes, modules, buffers = zip(*stages, strict=True)
+        whole = ChainMap(*shapes)
+        self.shapes = {name: whole[name] for name in sorted(whole, key=_model_order)}
+        self.module_names = sorted(itertools.chain(*modules), key=_model_order)
+        self.weight_names = {*self.shapes, *itertools.chain(*buffers)}
 
 
 def _require_gradient(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> None:

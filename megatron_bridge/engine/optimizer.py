@@ -1,23 +1,23 @@
-"""Megatron's DDP, distributed optimizer and rate scheduler, with the update split in parts."""
+"""Megatron's distributed optimizer, with its update split in parts and its state within reach."""
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 
-from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import ParameterGroup
 from megatron_bridge.config.timeline import RateLengths
-from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.precision import Precision
+from megatron_bridge.engine import optimizer_setup as setup
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.shards import Shard
 from megatron_bridge.engine.world import World
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,8 @@ class Slot:
     start: int
     master: torch.Tensor
     """In fp32. Its `grad` is the reduced gradient, which `parameter.main_grad` is not."""
+    adam_state: dict[str, torch.Tensor]
+    """Empty until the first update."""
 
     @property
     def live(self) -> torch.Tensor:
@@ -36,16 +38,14 @@ class Slot:
 
 
 class Optimizer:
-    def __init__(
-        self, model: Model, recipe: Recipe, precision: Precision, lengths: RateLengths, world: World
-    ) -> None:
+    def __init__(self, model: Model, recipe: Recipe, precision: Precision, world: World) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
-        overrides = _group_overrides(model, recipe)
+        overrides = setup.group_overrides(model, recipe)
         with world.constructing():
-            self.replicas = _replicate(model, recipe, world)
+            self.replicas = setup.replicate(model, recipe, world)
             self.megatron = get_megatron_optimizer(
-                _optimizer_config(recipe, precision, model.config.params_dtype),
+                setup.optimizer_config(recipe, precision, model.config.params_dtype),
                 self.replicas,
                 config_overrides=overrides,
                 use_gloo_process_groups=False,
@@ -54,9 +54,11 @@ class Optimizer:
             if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron leaves it unfused
                 for group in part.optimizer.param_groups:
                     group["fused"] = True
-        self.scheduler = _scheduler(self.megatron, recipe, lengths)
+        self.precision, self._recipe, self._world = precision, recipe, world
+        self.updated_samples = 0
+        self.late_starts: dict[str, int] = {}
+        self._exposed: dict[str, Slot] = {}
         self.slots = _slots(self.megatron, model)
-        self._counts_samples = lengths.unit == "samples"
         self._counted = [slot for slot in self.slots if not slot.shard.is_copy]
         places = {name: place for place, name in enumerate(model.shapes)}
         self._places = torch.tensor(
@@ -66,10 +68,20 @@ class Optimizer:
         )
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
 
+    def schedule(self, lengths: RateLengths, updates: int) -> None:
+        """Lay out the rate's schedule, and go to where the applied updates have brought it."""
+        self._counts_samples = lengths.unit == "samples"
+        self.scheduler = setup.build_scheduler(self.megatron, self._recipe, lengths)
+        self.scheduler.step(self.updated_samples if self._counts_samples else updates)
+
     @property
     def lr(self) -> float:
         """The rate of the next update, before any group's `lr_mult`."""
         return float(self.scheduler.get_lr({}))
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self.megatron.get_loss_scale()) if self.precision.dtype == "fp16" else 1.0
 
     def zero_gradients(self) -> None:
         for replica in self.replicas:
@@ -89,6 +101,7 @@ class Optimizer:
 
     def weights(self) -> list[torch.Tensor]:
         """The master weights that go with `gradients`."""
+        self.adopt_edits()
         return [slot.master.detach() for slot in self._counted]
 
     def squared_gradient_norms(self) -> torch.Tensor:
@@ -104,8 +117,69 @@ class Optimizer:
 
     def update(self, samples: int) -> None:
         """Apply the gradients of a batch of `samples`, and move the rate on."""
+        self.adopt_edits()
         self.megatron.step_with_ready_grads()
+        self.updated_samples += samples
         self.scheduler.step(samples if self._counts_samples else 1)
+
+    def expose(self, names: Container[str]) -> None:
+        """A hook holds these parameters, and may edit them at any time."""
+        if self.precision.dtype != "fp32":
+            self._exposed |= {s.shard.name: s for s in self.slots if s.shard.name in names}
+
+    def adopt_edits(self, slots: Iterable[Slot] | None = None) -> None:
+        """Copy edited 16-bit weights to their masters, or the next update would undo the edit."""
+        for slot in self._exposed.values() if slots is None else slots:
+            live, master = slot.live, slot.master.detach()
+            torch.where(master.to(live.dtype) == live, master, live, out=master)
+
+    def copy_masters_to_live(self) -> None:
+        """This rank's share only."""
+        for slot in self.slots:
+            slot.live.copy_(slot.master.detach())
+
+    def publish_weights(self) -> None:
+        """Set every rank's live weights from the master weights. A collective."""
+        self.copy_masters_to_live()
+        for replica in self.replicas:
+            replica.start_param_sync(force_sync=True)
+
+    def reset_moments(self, names: Container[str], updates: int) -> None:
+        """Make room for the moments of `names`, as of `updates`. Other parameters start afresh.
+
+        Megatron's own loading gives all parameters one shared count of steps, and the run drifts.
+        """
+        for slot in self.slots:
+            slot.adam_state.clear()
+            if slot.shard.name in names:
+                slot.adam_state.update({each: torch.zeros_like(slot.master) for each in MOMENTS})
+                steps = updates - self.late_starts.get(slot.shard.name, 0)
+                slot.adam_state["step"] = slot.master.new_tensor(steps)
+        for part in self.megatron.chained_optimizers:
+            if not isinstance(part.optimizer, torch.optim.AdamW):
+                for group in part.optimizer.param_groups:
+                    group["step"] = updates  # where Transformer Engine and Apex count
+
+    def scaler_state(self) -> dict[str, float] | None:
+        states = [scaler.state_dict() for scaler in self._dynamic_scalers()]
+        return {key: float(value) for key, value in states[0].items()} if states else None
+
+    def load_scaler_state(self, state: dict[str, float]) -> None:
+        for scaler in self._dynamic_scalers():
+            # Past the end of a shortened window, the scale would never grow again.
+            growth = min(int(state["growth_tracker"]), scaler.growth_interval - 1)
+            counts = {
+                "growth_tracker": growth,
+                "hysteresis_tracker": int(state["hysteresis_tracker"]),
+            }
+            with self._world.constructing():
+                scaler.load_state_dict(
+                    {"scale": scaler.scale.new_tensor([state["scale"]]), **counts}
+                )
+
+    def _dynamic_scalers(self) -> list[Any]:
+        scalers = [part.grad_scaler for part in self.megatron.chained_optimizers]
+        return [scaler for scaler in scalers if isinstance(scaler, DynamicGradScaler)]
 
 
 def squared_norms(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -122,81 +196,6 @@ def _dot_in_parts(tensor: torch.Tensor, size: int = 1 << 20) -> torch.Tensor:
     return torch.stack([torch.dot(part, part) for part in tensor.split(size)]).sum()
 
 
-def _replicate(model: Model, recipe: Recipe, world: World) -> list[DistributedDataParallel]:
-    config = DistributedDataParallelConfig(
-        use_distributed_optimizer=True,
-        grad_reduce_in_fp32=True,
-        overlap_grad_reduce=recipe.parallel.overlap_grad_reduce and world.ranks.dp_size > 1,
-    )
-    return [
-        # A later chunk's reduction hides behind the backward passes of the earlier ones.
-        DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)
-        for index, chunk in enumerate(model.chunks)
-    ]
-
-
-def _optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -> OptimizerConfig:
-    settings = recipe.optimizer
-    scaling = precision.model_dump(exclude={"dtype"}) if precision.dtype == "fp16" else {}
-    return OptimizerConfig(
-        lr=settings.lr,
-        min_lr=settings.min_lr,
-        weight_decay=settings.weight_decay,
-        adam_beta1=settings.betas[0],
-        adam_beta2=settings.betas[1],
-        adam_eps=settings.eps,
-        use_distributed_optimizer=True,
-        params_dtype=dtype,
-        bf16=precision.dtype == "bf16",
-        fp16=precision.dtype == "fp16",
-        **scaling,
-    )
-
-
-def _group_overrides(model: Model, recipe: Recipe) -> dict[ParamKey, dict[str, float]]:
-    """Megatron's own matching sees a stage's local names, so we hand it finished sets."""
-    settings = recipe.optimizer
-    chosen: dict[str, ParameterGroup] = {}
-    for index, group in reversed(list(enumerate(settings.groups))):
-        try:
-            chosen |= dict.fromkeys(matching(group.match, model.shapes, "parameter"), group)
-        except InputError as error:
-            raise RecipeError(f"optimizer.groups.{index}.match: {error}") from None
-    members: dict[tuple[float, float], set[int]] = {}
-    for shard in model.shards:
-        lr_mult, decay = 1.0, settings.weight_decay if len(shard.shape) > 1 else 0.0
-        if own := chosen.get(shard.name):
-            lr_mult, decay = own.lr_mult, decay if own.weight_decay is None else own.weight_decay
-        members.setdefault((lr_mult, decay), set()).add(id(shard.parameter))
-    return {
-        ParamKey(predicate=ParamPredicate(f"{lr_mult} {decay}", lambda p, ids=ids: id(p) in ids)): {
-            "max_lr": settings.lr * lr_mult,
-            "min_lr": settings.min_lr * lr_mult,
-            "start_wd": decay,
-            "end_wd": decay,
-        }
-        for (lr_mult, decay), ids in members.items()
-    }
-
-
-def _scheduler(optimizer: Any, recipe: Recipe, lengths: RateLengths) -> OptimizerParamScheduler:
-    return OptimizerParamScheduler(
-        optimizer,
-        init_lr=0.0,
-        max_lr=recipe.optimizer.lr,
-        min_lr=recipe.optimizer.min_lr,
-        lr_warmup_steps=lengths.warmup,
-        lr_decay_steps=lengths.decay,
-        lr_decay_style=recipe.scheduler.lr_decay_style,
-        wsd_decay_steps=lengths.wsd_decay,
-        lr_wsd_decay_style=recipe.scheduler.lr_wsd_decay_style,
-        start_wd=recipe.optimizer.weight_decay,
-        end_wd=recipe.optimizer.weight_decay,
-        wd_incr_steps=lengths.decay,
-        wd_incr_style="constant",
-    )
-
-
 def _slots(optimizer: Any, model: Model) -> list[Slot]:
     shards = {id(shard.parameter): shard for shard in model.shards}
     slots = []
@@ -209,5 +208,7 @@ def _slots(optimizer: Any, model: Model) -> list[Slot]:
         ):
             for parameter, master in zip(parameters, masters, strict=True):
                 start = part._get_model_param_range_map(parameter)["param"].start
-                slots.append(Slot(shards[id(parameter)], start, master))
+                slots.append(
+                    Slot(shards[id(parameter)], start, master, part.optimizer.state[master])
+                )
     return slots

@@ -4,7 +4,7 @@ import itertools
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -41,6 +41,8 @@ class World:
     groups: ProcessGroupCollection
     _group: Any
     """Ours alone, so that a hook's stray collective cannot pair up with one of ours."""
+    background_group: Any
+    """On Gloo, for the thread that writes checkpoints."""
 
     def sum(self, values: torch.Tensor) -> list[float]:
         if self.ranks.world_size > 1:
@@ -62,6 +64,13 @@ class World:
         if self.ranks.world_size > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def from_main(self, value: T) -> T:
+        """The main rank's value. Slow, too."""
+        box = [value]
+        if self.ranks.world_size > 1:
+            dist.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]
 
     def constructing(self) -> AbstractContextManager[Any]:
         """The context in which to construct Megatron's models and optimizers."""
@@ -96,9 +105,10 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
         else:
             stack.enter_context(megatron_on_cpu())
         stack.enter_context(_fork_rng(device))
+        if recipe.deterministic:
+            stack.enter_context(_deterministic_kernels())
         with _stay_on_loopback(placement):
             stack.enter_context(_default_group(device, placement, timeout))
-            stack.callback(parallel_state.destroy_model_parallel)
             parallel_state.initialize_model_parallel(
                 parallel.tp,
                 parallel.pp,
@@ -107,6 +117,7 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
                 create_gloo_process_groups=False,
             )
             own_group = dist.new_group(timeout=timeout) if placement.world_size > 1 else None
+            background_group = dist.new_group(timeout=timeout, backend="gloo")
         groups = ProcessGroupCollection.use_mpu_process_groups()
         ranks = Ranks(
             rank=placement.rank,
@@ -120,7 +131,7 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
             pp_size=parallel.pp,
             vpp_size=parallel.vpp,
         )
-        world = World(device, ranks, groups, own_group)
+        world = World(device, ranks, groups, own_group, background_group)
         world.reseed(recipe.seed, tensor_parallel_stream=True)
         yield world
 
@@ -137,6 +148,20 @@ def _choose_device(recipe: Recipe, placement: Placement) -> torch.device:
             f"Start at most {count} ranks on it, or set device=cpu."
         )
     return torch.device("cuda", placement.local_rank)
+
+
+@contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    """cuBLAS and NCCL read their variables when first used, so these must come before that."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
 def _stay_on_loopback(placement: Placement) -> AbstractContextManager[Any]:
@@ -157,7 +182,13 @@ def _default_group(
                 f"torch.distributed has {dist.get_world_size()} ranks, but RANK and WORLD_SIZE "
                 "say otherwise. Set them, or give Trainer a `placement`."
             )
-        yield
+        try:
+            yield
+        except BaseException:
+            if device.type == "cpu":  # ending NCCL's groups could wait for ranks that are gone
+                parallel_state.destroy_model_parallel()
+            raise
+        parallel_state.destroy_model_parallel()
         return
     # Keys of an earlier run or attempt stay in the store, so each connection has its own prefix.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
@@ -179,6 +210,9 @@ def _default_group(
             dist.distributed_c10d._abort_process_group()
         raise
     finally:
+        # Some versions end their groups here, and complain of those that are aborted already.
+        with nullcontext() if dist.is_initialized() else suppress(Exception):
+            parallel_state.destroy_model_parallel()
         if dist.is_initialized():
             dist.destroy_process_group()
 

@@ -106,8 +106,11 @@ class Console(Hook):
                 self._last_line = time.monotonic()
                 self.write(run, f"{_step(run)}  {self.describe_step(run, metrics)}")
         if results:
-            shown = "  ".join(f"{name} {value:.4f}" for name, value in results.items())
+            shown = "  ".join(f"{name} {value:.5g}" for name, value in results.items())
             self.write(run, f"{_step(run)}  {shown}")
+
+    def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
+        self.write(event.run, f"saved {event.path.relative_to(event.run.directory)}")
 
     def on_train_end(self, event: events.TrainEnd) -> None:
         if self._bar is not None:

@@ -2,32 +2,72 @@
 
 import json
 import math
+import shutil
 from collections.abc import Mapping
-from typing import TextIO
+from pathlib import Path
+from typing import BinaryIO
 
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 
 
 class MetricsFile(Hook):
-    """Write each step's metrics as a line of `metrics.jsonl` in the run's folder."""
+    """Write each step's metrics as a line of `metrics.jsonl`, which reads as one unbroken run.
 
-    _file: TextIO | None = None
+    Lines of steps that a resume repeats move to `metrics.discarded.jsonl`.
+    """
 
-    def line(self, metrics: Mapping[str, float]) -> str:
+    _file: BinaryIO | None = None
+
+    def line(self, metrics: Mapping[str, float | None]) -> str:
         """JSON has no NaN or infinity, so those become null."""
-        return json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()})
+        return json.dumps({k: v if math.isfinite(v or 0) else None for k, v in metrics.items()})
 
     def on_train_start(self, event: events.TrainStart) -> None:
         if event.run.ranks.is_main:
             path = event.run.directory / "metrics.jsonl"
-            self._file = path.open("a", buffering=1, encoding="utf-8")
+            self._file = path.open("a+b")
+            self._discard_after(event.run.progress.step if event.resumed else -1, self._file, path)
 
     def on_metrics_ready(self, event: events.MetricsReady) -> None:
-        if self._file is not None:
-            self._file.write(self.line(event.metrics) + "\n")
+        if self._file is None:
+            return
+        metrics: dict[str, float | None] = dict(event.metrics)
+        if "loss" not in metrics:  # an evaluation on resuming joins the line that its step has
+            start, earlier = _find(self._file, after=event.step - 1)
+            self._file.truncate(start)
+            metrics = earlier | metrics
+        self._file.write(f"{self.line(metrics)}\n".encode())
+        self._file.flush()
 
     def on_train_end(self, event: events.TrainEnd) -> None:
         if self._file is not None:
             self._file.close()
             self._file = None
+
+    @staticmethod
+    def _discard_after(step: int, file: BinaryIO, path: Path) -> None:
+        start, _ = _find(file, after=step)
+        if start < path.stat().st_size:
+            with path.with_suffix(".discarded.jsonl").open("ab") as discarded:
+                file.seek(start)
+                shutil.copyfileobj(file, discarded)
+                file.seek(-1, 2)
+                discarded.write(b"" if file.read(1) == b"\n" else b"\n")
+            file.truncate(start)
+
+
+def _find(file: BinaryIO, after: int) -> tuple[int, dict[str, float | None]]:
+    """The place and content of the first line past step `after`, or of one that a kill tore."""
+    start = file.seek(0)
+    for line in file:
+        if not line.endswith(b"\n"):
+            break
+        try:
+            metrics = json.loads(line)
+            if metrics["step"] > after:
+                return start, metrics
+        except (ValueError, LookupError, TypeError):
+            pass  # somebody's edit, which is theirs to keep
+        start += len(line)
+    return start, {}

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import tempfile
 import threading
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
+from megatron_bridge.core.failures import is_lost_connection
 
 T = TypeVar("T")
 
@@ -42,6 +44,8 @@ def run_local(work: Callable[[Placement], T], nproc: int, timeout: float | None 
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["megatron_bridge.launch.preload"])
     processes: list[BaseProcess] = []
+    # Not by multiprocessing's pickler, which passes a tensor as memory shared with its sender.
+    pickled = pickle.dumps(work)
     pipes: dict[Any, int] = {}
     with tempfile.TemporaryDirectory(prefix="megatron-hooks-") as folder:
         try:
@@ -51,7 +55,7 @@ def run_local(work: Callable[[Placement], T], nproc: int, timeout: float | None 
                 )
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(
-                    target=_rank, args=(work, placement, dict(os.environ), writer)
+                    target=_rank, args=(pickled, placement, dict(os.environ), writer)
                 )
                 process.start()
                 writer.close()
@@ -91,7 +95,7 @@ def _collect(
 def _receive(pipe: Any, process: BaseProcess, rank: int) -> Any:
     try:
         with pipe:
-            return pipe.recv()
+            return pickle.loads(pipe.recv_bytes())
     except EOFError:
         process.join()
         code = process.exitcode or 0
@@ -110,7 +114,7 @@ def _join(processes: list[BaseProcess], timeout: float | None) -> None:
 
 
 def _rank(
-    work: Callable[[Placement], Any],
+    work: bytes,
     placement: Placement,
     environment: dict[str, str],
     pipe: Connection,
@@ -120,26 +124,14 @@ def _rank(
     threading.Thread(target=_follow_the_launcher, daemon=True).start()
     _share_the_cores(placement.world_size)
     try:
-        pipe.send(work(placement))
+        pipe.send_bytes(pickle.dumps(pickle.loads(work)(placement)))
     except InputError as error:
         pipe.send(_Failure(InputError(str(error)), is_first_hand=True))
     except KeyboardInterrupt as error:
         pipe.send(_Failure(error, is_first_hand=True))
     except Exception as error:
         report = RankError(f"rank {placement.rank} failed:\n{traceback.format_exc().rstrip()}")
-        pipe.send(_Failure(report, is_first_hand=not _is_lost_connection(error)))
-
-
-def _is_lost_connection(error: BaseException | None) -> bool:
-    signs = (
-        "Connection closed by peer",
-        "Connection reset by peer",
-        "Broken pipe",
-        "remote process exited",
-    )
-    while error is not None and not any(sign in str(error) for sign in signs):
-        error = error.__cause__
-    return error is not None
+        pipe.send(_Failure(report, is_first_hand=not is_lost_connection(error)))
 
 
 def _follow_the_launcher() -> None:

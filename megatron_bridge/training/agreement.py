@@ -1,6 +1,7 @@
 """How one rank's requests and metrics become every rank's."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,6 +22,23 @@ class Skip:
 class Evaluate:
     split: Split
     samples: int
+    weights: str
+
+
+@dataclass(frozen=True)
+class Save:
+    tag: str | None
+    background: bool
+
+
+@dataclass(frozen=True)
+class Collect:
+    """The main rank has seen a background save end."""
+
+
+@dataclass(frozen=True)
+class Delete:
+    step: int
 
 
 @dataclass(frozen=True)
@@ -29,7 +47,7 @@ class Stop:
     requeue: bool
 
 
-Request = Skip | Evaluate | Stop
+Request = Skip | Evaluate | Save | Collect | Delete | Stop
 R = TypeVar("R", bound=Request)
 
 _HAS_NEWS, _CLOCK, _FIRST_METRIC = range(3)
@@ -78,11 +96,12 @@ class Agreement:
             tally = self._tallies.setdefault(name, Tally(reduce))
             tally.add_tallies(totals[:, column], weights[:, column])
 
-    def take(self, kind: type[R]) -> list[R]:
+    def take(self, kind: type[R], where: Callable[[R], bool] = bool) -> list[R]:
         """The agreed requests of a kind, the same on every rank. Each is handed out once."""
-        taken: list[R] = [request for request in self._agreed if isinstance(request, kind)]
+        taken: list[R] = [each for each in self._agreed if isinstance(each, kind) and where(each)]
         if taken:
-            self._agreed = [request for request in self._agreed if not isinstance(request, kind)]
+            handed_out = set(taken)
+            self._agreed = [each for each in self._agreed if each not in handed_out]
         return taken
 
     def take_metrics(self, prefix: str = "") -> dict[str, float]:

@@ -5,23 +5,33 @@ import functools
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.precision import Precision
+from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.models.build import build_model
+from megatron_bridge.training.branching import WeightSource
 from megatron_bridge.training.run import RunState
 
 
-def assemble(run: RunState) -> None:
+def assemble(run: RunState, source: WeightSource | None) -> None:
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)
     engine.model = model = build_model(recipe, run.plan.vocab_size, precision.dtype, world)
+    if source is not None:
+        source.load_new_weights()
+    world.reseed(derive_seed(recipe.seed, "model built"))
     patch = functools.partial(model.patch, seed=recipe.seed)
     run.bus.emit(events.ModelBuilt, _freeze=model.freeze, _patch=patch)
     model.finish_edits()
-    lengths = run.plan.timeline.rate_lengths(recipe.scheduler, run.progress.total_steps)
-    engine.optimizer = Optimizer(model, recipe, precision, lengths, world)
+    if source is not None:
+        source.load_new_weights()
+    engine.optimizer = Optimizer(model, recipe, precision, world)
+    engine.optimizer.expose(engine.exposed)
+    if source is not None:
+        source.finish()
     shape = recipe.train.micro_batch_size, recipe.model.seq_length
     engine.pipeline = Pipeline(model, engine.optimizer, world, shape)
+    run.go_to(run.progress)
 
 
 def _agree_on_precision(run: RunState) -> Precision:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from megatron_bridge.config.sections import Split
 from megatron_bridge.core import events
 from megatron_bridge.core.run import State
-from megatron_bridge.training.agreement import Evaluate, Stop
-from megatron_bridge.training.evaluation import evaluate
+from megatron_bridge.training.agreement import Stop
+from megatron_bridge.training.evaluation import evaluate_requested
 from megatron_bridge.training.run import RunState
+from megatron_bridge.training.saving import Saver
 
 
 @dataclass(frozen=True)
@@ -18,26 +18,37 @@ class Ending:
 
 
 class Boundary:
-    def __init__(self, run: RunState) -> None:
+    def __init__(self, run: RunState, saver: Saver) -> None:
         self.ending: Ending | None = None
         self.metrics: dict[str, float] = {}
         """Of the latest step."""
-        self._run = run
+        self._run, self._saver = run, saver
 
     def settle(self, step_metrics: dict[str, float]) -> None:
-        """Agree, evaluate, publish the step's metrics, and agree again if anything ran."""
-        run, progress = self._run, self._run.progress
+        """Agree, evaluate, publish the step's metrics, agree again if anything ran, and save."""
+        if not step_metrics:  # a state that cannot be saved should show now, not in an hour
+            self._saver.hook_states()
+        self._saver.poll()
         self._agree()
-        results = self._evaluate()
-        if not step_metrics and not results:  # before the first step
-            return
+        if self._saver.collect():
+            self._agree()
+        results: dict[str, float] = {}
+        for metrics in evaluate_requested(self._run):
+            results |= metrics
+            self._agree()
+        if step_metrics or results:  # there may be neither before the first step
+            self._publish(step_metrics, results)
+        if results:
+            self._agree()
+        self._saver.act(self.metrics, is_last=self.ending is not None)
+
+    def _publish(self, step_metrics: dict[str, float], results: dict[str, float]) -> None:
+        run, progress = self._run, self._run.progress
         counters = {"step": progress.step, "samples": progress.samples, "tokens": progress.tokens}
         self.metrics = counters | step_metrics | run.agreement.take_metrics() | results
         run.bus.emit(
             events.MetricsReady, step=progress.step, metrics=MappingProxyType(self.metrics)
         )
-        if results:
-            self._agree()
 
     def _agree(self) -> None:
         run = self._run
@@ -59,17 +70,3 @@ class Boundary:
         # A run that one hook wants ended for good must not be requeued because another asks.
         stop = min(stops, key=lambda stop: stop.requeue)
         return Ending("interrupted" if stop.requeue else "stopped", stop.reason)
-
-    def _evaluate(self) -> dict[str, float]:
-        """Requests for one split merge into the largest, so none can repeat forever."""
-        results: dict[str, float] = {}
-        done: dict[Split, int] = {}
-        while requests := self._run.agreement.take(Evaluate):
-            for split in dict.fromkeys(request.split for request in requests):
-                samples = max(request.samples for request in requests if request.split == split)
-                if samples > done.get(split, 0):
-                    done[split] = samples
-                    self._run.bus.wake_all()
-                    results |= evaluate(self._run, Evaluate(split, samples))
-                    self._agree()
-        return results

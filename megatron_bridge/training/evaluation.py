@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from megatron_bridge.config.sections import Split
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.events import LIVE
 from megatron_bridge.data.batches import load_microbatches
 from megatron_bridge.data.order import spread_evenly
 from megatron_bridge.engine.cross_entropy import masked_sum
@@ -16,22 +18,51 @@ from megatron_bridge.engine.pipeline import Passes, Place
 from megatron_bridge.training.agreement import Evaluate
 from megatron_bridge.training.run import RunState
 
-_PREFIXES = {"train": "train/", "valid": "val/", "test": "test/"}
+_PREFIXES = {"train": "train_eval/", "valid": "val/", "test": "test/"}
 # A schedule's bookkeeping grows with the square of its microbatches, so a split goes in rounds.
 _MICROBATCHES_PER_ROUND = 64
 
 
-def evaluate(run: RunState, request: Evaluate) -> dict[str, float]:
-    """A collective."""
-    prefix, passes = _PREFIXES[request.split], _EvaluationPasses(run, request.split)
-    with run.bus.phase("evaluation"), run.logbook.prefixed(prefix):
-        run.bus.emit(events.EvalStart, split=request.split)
+def evaluate_requested(run: RunState) -> Iterator[dict[str, float]]:
+    """Carry out the agreed requests, a split at a time, and yield each one's metrics. A collective.
+
+    Requests for the same split and weights merge into the largest, so none can repeat forever.
+    """
+    done: dict[tuple[Split, str], int] = {}
+
+    def is_new(request: Evaluate) -> bool:
+        return request.samples > done.get((request.split, request.weights), 0)
+
+    for_later: list[Evaluate] = []
+    while pending := list(filter(is_new, for_later + run.agreement.take(Evaluate))):
+        split, prefix = pending[0].split, _PREFIXES[pending[0].split]
+        run.bus.wake_all()
+        with run.bus.phase("evaluation"):
+            with run.logbook.prefixed(prefix):
+                samples = max(each.samples for each in pending if each.split == split)
+                run.bus.emit(events.EvalStart, split=split, samples=samples)
+            run.agreement.exchange()  # in EvalStart a hook may ask for other weights as well
+            pending += run.agreement.take(Evaluate)
+            for_later = [each for each in pending if each.split != split]
+            for request in sorted(pending, key=lambda each: (each.weights != LIVE, -each.samples)):
+                if request.split == split and is_new(request):
+                    done[split, request.weights] = request.samples
+                    _run_through(run, request)
+        run.agreement.exchange()
+        metrics = run.agreement.take_metrics(prefix)
+        run.bus.emit(events.EvalEnd, split=split, metrics=MappingProxyType(metrics))
+        yield metrics
+
+
+def _run_through(run: RunState, request: Evaluate) -> None:
+    prefix, passes = _PREFIXES[request.split], _EvaluationPasses(run, request)
+    weights: AbstractContextManager[None] = nullcontext()
+    if request.weights != LIVE:
+        prefix += f"{request.weights}/"
+        weights = run.engine.states[request.weights].standing_in()
+    with weights, run.logbook.prefixed(prefix):
         for microbatches in _rounds(run, request):
             run.engine.pipeline.evaluate(iter(microbatches), len(microbatches), passes)
-    run.agreement.exchange()
-    metrics = run.agreement.take_metrics(prefix)
-    run.bus.emit(events.EvalEnd, split=request.split, metrics=MappingProxyType(metrics))
-    return metrics
 
 
 def _rounds(run: RunState, request: Evaluate) -> Iterator[list[Batch]]:
@@ -48,8 +79,8 @@ def _rounds(run: RunState, request: Evaluate) -> Iterator[list[Batch]]:
 
 
 class _EvaluationPasses(Passes):
-    def __init__(self, run: RunState, split: Split) -> None:
-        self._run, self._split = run, split
+    def __init__(self, run: RunState, request: Evaluate) -> None:
+        self._run, self._request = run, request
 
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
@@ -61,7 +92,8 @@ class _EvaluationPasses(Passes):
         token_losses, logsumexp = layer.token_losses(hidden, batch.labels)
         self._run.bus.emit(
             events.EvalBatchEnd,
-            split=self._split,
+            split=self._request.split,
+            weights=self._request.weights,
             batch=batch,
             token_losses=token_losses,
             logsumexp=logsumexp,

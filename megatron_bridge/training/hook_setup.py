@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ GivenHooks = Iterable[Hook] | Mapping[str, Hook]
 
 def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
     """The defaults that the recipe leaves unmentioned, then its own hooks, then the caller's."""
-    entries: dict[str, Any] = {name: {} for name in _defaults(recipe) if name not in recipe.hooks}
+    defaults = default_hooks(can_evaluate=recipe.data.has("valid") or recipe.data.has("test"))
+    entries: dict[str, Any] = {name: {} for name in defaults if name not in recipe.hooks}
     entries |= recipe.hooks
     hooks, problems = hooks_from_entries(entries)
     hooks |= _name_given(given, taken=hooks)
     for name, hook in hooks.items():
-        problems += [f"hooks.{name}: {problem}" for problem in hook.recipe_problems(recipe)]
+        problems += [f"hooks.{name}: {problem}" for problem in _objections(hook, recipe)]
         known = [*hooks, *entries, *BUILT_IN]
         problems += [
             f"hooks.{name}: `after` or `before` names {other}, which is no hook of this run. "
@@ -42,6 +44,10 @@ def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
 
 def hooks_from_entries(entries: Mapping[str, Any]) -> tuple[dict[str, Hook], list[str]]:
     """The hooks that could be built, and what is wrong with the others."""
+    for entry in entries.values():  # a later hook's file may define an earlier one's event
+        if entry and isinstance(entry.get("type"), str):
+            with suppress(InputError):
+                import_reference(entry["type"])
     hooks, problems = {}, []
     for name, entry in entries.items():
         try:
@@ -81,9 +87,8 @@ def _with_paths(written: Any, value: Any) -> Any:
     return written
 
 
-def _defaults(recipe: Recipe) -> list[str]:
-    can_evaluate = recipe.data.has("valid") or recipe.data.has("test")
-    return ["console", "metrics_file", *["evaluation"] * can_evaluate]
+def default_hooks(can_evaluate: bool) -> list[str]:
+    return ["console", "metrics_file", *["evaluation"] * can_evaluate, "checkpoint"]
 
 
 def _from_entry(name: str, entry: dict[Any, Any]) -> Hook:
@@ -99,7 +104,29 @@ def _from_entry(name: str, entry: dict[Any, Any]) -> Hook:
     kind = BUILT_IN[name] if reference is None else import_reference(reference)
     if not (isinstance(kind, type) and issubclass(kind, Hook)):
         raise InputError(f"{reference} is not a hook. Make it a subclass of megatron_bridge.Hook.")
-    return kind(**options)
+    try:
+        hook = kind(**options)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot make a {kind.__name__}: {type(error).__name__}: {error}"
+        ) from None
+    return _initialised(hook)
+
+
+def _initialised(hook: Hook) -> Hook:
+    if not hasattr(hook, "every"):
+        raise InputError(
+            f"{type(hook).__name__}.__init__ must call super().__init__(**options). "
+            "Better, remove it and declare the options as typed fields."
+        )
+    return hook
+
+
+def _objections(hook: Hook, recipe: Recipe) -> list[str]:
+    found = hook.recipe_problems(recipe) or ()
+    return [found] if isinstance(found, str) else list(found)
 
 
 def _name_given(given: GivenHooks, taken: Mapping[str, Hook]) -> dict[str, Hook]:
@@ -107,6 +134,7 @@ def _name_given(given: GivenHooks, taken: Mapping[str, Hook]) -> dict[str, Hook]
     for hook in given.values() if isinstance(given, Mapping) else given:
         if not isinstance(hook, Hook):
             raise InputError(f"hooks must be instances of Hook, such as MyHook(), not {hook!r}.")
+        _initialised(hook)
     if isinstance(given, Mapping):
         return dict(given)
     named: dict[str, Hook] = {}

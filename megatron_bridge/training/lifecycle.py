@@ -4,18 +4,25 @@ import logging
 from contextlib import closing
 from dataclasses import replace
 
+from megatron_bridge.checkpoint.folder import open_newest
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.sections import NumericChecksConfig
 from megatron_bridge.core import events
+from megatron_bridge.core.failures import is_lost_connection
+from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.world import connect
 from megatron_bridge.training.assembly import assemble
 from megatron_bridge.training.boundary import Boundary, Ending
+from megatron_bridge.training.branching import WeightSource
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.numeric_checks import NumericChecks
 from megatron_bridge.training.plan import Plan
+from megatron_bridge.training.restoring import find_checkpoints, resume
 from megatron_bridge.training.result import Result
 from megatron_bridge.training.run import RunState
-from megatron_bridge.training.run_folder import RunFolder
+from megatron_bridge.training.run_folder import RunFolder, read_status
+from megatron_bridge.training.saving import Saver
 from megatron_bridge.training.step import Step
 
 _log = logging.getLogger(__name__)
@@ -26,22 +33,54 @@ def fit(plan: Plan, placement: Placement) -> Result:
     if recipe.numeric_checks != NumericChecksConfig():
         checks = {"numeric_checks": NumericChecks(checks=recipe.numeric_checks)}
         plan = replace(plan, hooks=plan.hooks | checks)
-    with (
-        connect(recipe, placement) as world,
-        closing(RunFolder(recipe.run_dir, world.ranks.is_main)) as folder,
-    ):
+    with connect(recipe, placement) as world, closing(RunFolder(recipe.run_dir)) as folder:
+        if holder := world.from_main(folder.claim() if world.ranks.is_main else None):
+            raise InputError(
+                f"{recipe.run_dir} is in use by {holder}. "
+                "Wait for that job to end, or choose another run_dir."
+            )
         run = RunState(plan, world)
-        boundary = Boundary(run)
-        try:
-            assemble(run)
-            step = Step(run)
-            folder.begin(recipe, run.progress.step)
-            run.agreement.set_clock(run.progress.seconds)
-            ending = train(run, step, boundary, resumed=False)
-        except BaseException as error:
-            _end_after(error, run, folder)
-            raise
-        _end(ending, run, folder)
+        with closing(Saver(run)) as saver:
+            try:
+                result = _build_and_train(run, folder, saver)
+            except BaseException as error:
+                _end_after(error, run, folder)
+                raise
+        world.gather_objects(None)  # no rank returns before the folder is complete
+    return result
+
+
+def _build_and_train(run: RunState, folder: RunFolder, saver: Saver) -> Result:
+    recipe, is_main = run.recipe, run.world.ranks.is_main
+    checkpoints = find_checkpoints(run)
+    source = None
+    if recipe.init_from is not None and not checkpoints:
+        source = WeightSource(run, *run.world.from_main(open_newest(recipe.init_from)))
+    assemble(run, source)
+    step = Step(run)
+    if checkpoints:
+        manifest = resume(run, checkpoints)
+        if run.progress.step >= run.progress.total_steps:
+            result = Result.already_finished(run.progress, dict(manifest.metrics), recipe.run_dir)
+            if is_main and read_status(recipe.run_dir).get("state") != result.state:
+                folder.begin(recipe, result.step)  # it was killed after its last save
+                folder.write_status(result.state, result.step, result.reason)
+            return result
+    elif is_main and read_status(recipe.run_dir):
+        _log.warning(
+            "%s holds an earlier attempt with no checkpoint. Starting again.", recipe.run_dir
+        )
+    if is_main and source is not None:
+        _log.info("Starting from the weights of %s", source.path)
+    folder.begin(recipe, run.progress.step)
+    run.world.reseed(derive_seed(recipe.seed, "train start", run.progress.step))
+    run.agreement.set_clock(run.progress.seconds)
+    boundary = Boundary(run, saver)
+    ending = train(run, step, boundary, resumed=bool(checkpoints))
+    if errors := run.end(ending.state, ending.reason):
+        raise errors[0]
+    if is_main:
+        folder.write_status(ending.state, run.progress.step, ending.reason)
     return Result(
         state=ending.state,
         reason=ending.reason,
@@ -51,25 +90,22 @@ def fit(plan: Plan, placement: Placement) -> Result:
     )
 
 
-def _end(ending: Ending, run: RunState, folder: RunFolder) -> None:
-    errors = run.bus.emit_despite_errors(events.TrainEnd, state=ending.state, reason=ending.reason)
-    if errors and ending.state != "failed":
-        ending = Ending("failed", str(errors[0]))
-    folder.write_status(ending.state, run.progress.step, ending.reason)
-    if errors:
-        raise errors[0]
-
-
 def _end_after(error: BaseException, run: RunState, folder: RunFolder) -> None:
     """Errors on the way out are reported, but never in place of the one that ended the run."""
+    errors: list[Exception] = []
     if isinstance(error, KeyboardInterrupt):
-        ending, errors = Ending("interrupted", "Ctrl-C"), []
+        ending = Ending("interrupted", "Ctrl-C")
+    elif is_lost_connection(error):
+        ending = Ending("failed", "lost the connection to another rank")
     else:
         ending = Ending("failed", str(error) or type(error).__name__)
-        errors = run.bus.emit_despite_errors(events.Failure, error=error)
     try:
-        _end(ending, run, folder)
-    except Exception as late_error:
+        # Whichever rank fails writes the status, since the main one may be stuck waiting for it.
+        if not is_lost_connection(error) or read_status(folder.path).get("state") == "running":
+            folder.write_status(ending.state, run.progress.step, ending.reason)
+    except OSError as late_error:
         errors.append(late_error)
-    for each in errors:
+    if ending.state == "failed" and not run.has_ended:
+        errors += run.bus.emit_despite_errors(events.Failure, error=error)
+    for each in errors + run.end(ending.state, ending.reason):
         _log.warning("While the run was ending: %s", each)

@@ -38,8 +38,9 @@ def train(run: RunState, step: Step, boundary: Boundary, resumed: bool) -> Endin
         else:
             emit(events.UpdateSkipped, step=now.step, reason=objection)
 
-        skipped = objection is not None
-        emit(events.StepEnd, **figures, skipped=skipped, is_last=now.step >= now.total_steps)
+        skipped, is_last = objection is not None, now.step >= now.total_steps
+        scale = gradients.loss_scale
+        emit(events.StepEnd, **figures, loss_scale=scale, skipped=skipped, is_last=is_last)
         for epoch in range(before.epoch, now.epoch):
             emit(events.EpochEnd, epoch=epoch)
             if now.samples > (epoch + 1) * now.epoch_size:  # the batch reached into the next one

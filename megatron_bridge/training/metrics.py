@@ -66,7 +66,8 @@ class Logbook:
     def add(self, name: str, value: Number, reduce: Reduction, weight: Number) -> None:
         if reduce not in _REDUCTIONS:
             raise InputError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduce!r}.")
-        key = Key(self._prefix + name, reduce)
+        bare = name.removeprefix(self._prefix.partition("/")[0] + "/") if self._prefix else name
+        key = Key(self._prefix + bare, reduce)
         self._entries.append((key, _number(name, value), _number(name, weight)))
 
     @contextmanager

@@ -25,17 +25,24 @@ class TrainingPasses(Passes):
         self._watch_modules()
 
     def take_totals(self) -> torch.Tensor:
-        """This rank's share of the step's loss sum and token count."""
-        sums, self._sums = self._sums, []
-        if not sums or self._run.world.ranks.tp_rank > 0:
-            return torch.zeros(2, dtype=torch.float64, device=self._run.world.device)
-        return torch.stack(sums).view(-1, 2).sum(0, dtype=torch.float64)
+        """This rank's share of the step's loss sum, of its token count, and of a check.
+
+        The check adds up to zero if the tensor-parallel ranks computed the same loss.
+        """
+        sums, self._sums, world = self._sums, [], self._run.world
+        if not sums:
+            return torch.zeros(3, dtype=torch.float64, device=world.device)
+        loss, count = torch.stack(sums).view(-1, 2).sum(0, dtype=torch.float64)
+        if world.ranks.tp_rank > 0:
+            return torch.stack([torch.zeros_like(loss), torch.zeros_like(count), -loss])
+        return torch.stack([loss, count, loss * (world.ranks.tp_size - 1)])
 
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
     ) -> torch.Tensor:
         where = self._where(place.microbatch, place.chunk)
-        self._bus.emit(events.ForwardStart, batch=batch, **where)
+        if self._bus.subscribers(events.ForwardStart):
+            self._offer(batch, place, where)
         self._reseed(place)
         self._running = where
         output = model(batch)
@@ -58,6 +65,27 @@ class TrainingPasses(Passes):
     def _where(self, microbatch: int, chunk: int) -> dict[str, int]:
         return {"step": self._run.progress.step, "microbatch": microbatch, "chunk": chunk}
 
+    def _offer(self, batch: Batch, place: Place, where: dict[str, int]) -> None:
+        """Let hooks edit the batch. Every chunk draws the same numbers, to make the same edit."""
+        run = self._run
+        rows = run.progress.step, run.world.ranks.dp_rank, place.microbatch
+        run.world.reseed(derive_seed(run.recipe.seed, "batch", *rows))
+        before = {name: (tensor.shape, tensor.device) for name, tensor in batch.items()}
+        self._bus.emit(events.ForwardStart, batch=batch, **where)
+        for name, (shape, device) in before.items():
+            now = batch.get(name)
+            if not isinstance(now, torch.Tensor) or (now.shape, now.device) != (shape, device):
+                hooks = " or ".join(hook for hook, _ in self._bus.subscribers(events.ForwardStart))
+                raise InputError(
+                    f"hook {hooks}, in on_forward_start: batch[{name!r}] must stay a tensor of "
+                    f"shape {tuple(shape)} on {device}. To leave tokens out, use loss_mask."
+                )
+        if place.ends_model:
+            # As in transformers, a negative label is no label.
+            batch["loss_mask"] = batch.loss_mask.float() * (batch.labels >= 0)
+            in_range = (batch.labels < run.plan.vocab_size).all()
+            torch._assert_async(in_range, "a hook set a label beyond the vocabulary")
+
     def _reseed(self, place: Place) -> None:
         """Dropout then depends on nothing that a hook, an evaluation or a resume did before."""
         run, ranks = self._run, self._run.world.ranks
@@ -74,6 +102,10 @@ class TrainingPasses(Passes):
 
         def add_loss(name: str, per_token: torch.Tensor, weight: float) -> None:
             _check_term(name, per_token, token_losses.shape, [term[0] for term in terms])
+            if isinstance(weight, torch.Tensor) and weight.numel() > 1:
+                raise InputError(
+                    f"the weight of {name!r} is one number. Multiply per_token instead."
+                )
             terms.append((name, per_token, weight))
 
         self._bus.emit(
@@ -85,13 +117,13 @@ class TrainingPasses(Passes):
             _add_loss=add_loss,
             **where,
         )
-        total = token_losses.new_zeros(())
+        if len(terms) == 1:  # a hook that only looks must not change a single bit of the run
+            return layer.loss_sum(hidden, batch.labels, batch.loss_mask, (token_losses, logsumexp))
+        total, count = token_losses.new_zeros(()), batch.loss_mask.sum()
         for name, per_token, weight in terms:
             term = masked_sum(per_token.float(), batch.loss_mask)
             total = total + weight * term
-            if len(terms) > 1:
-                count = batch.loss_mask.sum()
-                self._run.logbook.add(f"loss/{name}", term / count, "mean", count)
+            self._run.logbook.add(f"loss/{name}", term / count, "mean", count)
         return total
 
     def _watch_modules(self) -> None:
@@ -113,7 +145,10 @@ class TrainingPasses(Passes):
         if self._running is None or not self._bus.subscribers(events.ModuleOutput):
             return  # a recomputation, an evaluation, or a step that the hooks sit out
         if isinstance(output, tuple):  # Megatron leaves it to the caller to add a bias
-            output = output[0] if output[1] is None else output[0] + output[1]
+            has_bias = len(output) == 2 and isinstance(output[1], torch.Tensor)
+            output = output[0] + output[1] if has_bias else output[0]
+        if not isinstance(output, torch.Tensor):
+            return
         with self._run.world.private_randomness():
             self._bus.emit_to(
                 hooks, events.ModuleOutput, name=name, output=output.detach(), **self._running

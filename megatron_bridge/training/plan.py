@@ -12,6 +12,7 @@ from megatron_bridge.config.recipe import Recipe, sound_sections
 from megatron_bridge.config.timeline import Timeline, unit_problems
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.data.sources import source_problem
+from megatron_bridge.training.continuity import check_continuity
 from megatron_bridge.training.hook_setup import (
     GivenHooks,
     build_hooks,
@@ -49,9 +50,13 @@ def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Re
         raise RecipeError(*dict.fromkeys([*error.problems, *more])) from None
 
 
-def make_plan(recipe: Recipe, given_hooks: GivenHooks, world_size: int) -> Plan:
+def make_plan(
+    recipe: Recipe, given_hooks: GivenHooks, world_size: int, *, to_train: bool = True
+) -> Plan:
     """Tokenises the data if that is still to do. Writes nothing in the run's folder."""
-    problems = [*folder_problems(recipe.run_dir), *_section_problems(dict(recipe), world_size)]
+    problems = list(_section_problems(dict(recipe), world_size))
+    if to_train:
+        problems += folder_problems(recipe.run_dir)
     try:
         hooks = build_hooks(recipe, given_hooks)
     except RecipeError as error:
@@ -68,7 +73,10 @@ def make_plan(recipe: Recipe, given_hooks: GivenHooks, world_size: int) -> Plan:
         )
     timeline = Timeline(recipe.train, recipe.model.seq_length, len(corpus.splits["train"]))
     timeline.rate_lengths(recipe.scheduler, timeline.end()[0])  # for its checks
-    return Plan(self_contained(recipe, hooks), hooks, corpus, timeline)
+    plan = Plan(self_contained(recipe, hooks), hooks, corpus, timeline)
+    if to_train:
+        check_continuity(plan)
+    return plan
 
 
 def _section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
@@ -79,8 +87,14 @@ def _section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[
     for split, source in data.sources.items() if data else ():
         if problem := source_problem(source):
             yield f"data.{split}: {problem}"
-    if train and scheduler:
-        yield from unit_problems(train, scheduler)
+    mixed = list(unit_problems(train, scheduler)) if train and scheduler else []
+    yield from mixed
+    if train and scheduler and model and not train.train_epochs and not mixed:
+        try:  # in epochs, the duration is known only once the data is read
+            timeline = Timeline(train, model.seq_length, epoch_size=1)
+            timeline.rate_lengths(scheduler, timeline.end()[0])
+        except RecipeError as error:
+            yield from error.problems
     if parallel:
         yield from layout.rank_problems(parallel, world_size)
     if parallel and model:

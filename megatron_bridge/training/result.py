@@ -6,6 +6,8 @@ from pathlib import Path
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
 
+ALREADY_FINISHED = "had reached the recipe's duration already"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -17,6 +19,18 @@ class Result:
     metrics: dict[str, float]
     """Of the last step, as in its line of `metrics.jsonl`."""
     directory: Path
+
+    @classmethod
+    def already_finished(
+        cls, progress: Progress, metrics: dict[str, float], directory: Path
+    ) -> "Result":
+        return cls(
+            state="finished",
+            reason=ALREADY_FINISHED,
+            progress=progress,
+            metrics=metrics,
+            directory=directory,
+        )
 
     @property
     def step(self) -> int:

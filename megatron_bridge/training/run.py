@@ -1,27 +1,32 @@
 """The `Run` that hooks are given, and the state that the parts of the loop share."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
 from megatron_bridge.config.units import parse_count
 from megatron_bridge.core.bus import Bus
-from megatron_bridge.core.events import Event
+from megatron_bridge.core.checkpoints import SavedCheckpoint
+from megatron_bridge.core.events import LIVE, Event, TrainEnd
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.progress import Progress
-from megatron_bridge.core.run import Activity, Ranks, Reduction
+from megatron_bridge.core.run import Activity, Ranks, Reduction, State
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import Optimizer
+from megatron_bridge.engine.parameter_state import ShardedState
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.world import World
-from megatron_bridge.training.agreement import Agreement, Evaluate, Stop
+from megatron_bridge.training.agreement import Agreement, Delete, Evaluate, Save, Stop
 from megatron_bridge.training.metrics import Logbook
 from megatron_bridge.training.plan import Plan
 
@@ -36,6 +41,9 @@ _LOOPS_OWN_METRICS = frozenset(
         "grad_norm",
         "skipped",
         "tokens_per_second",
+        "val/loss",
+        "test/loss",
+        "train_eval/loss",
     )
 )
 
@@ -49,6 +57,9 @@ class Engine:
 
     def __init__(self, world: World) -> None:
         self.world = world
+        self.states: dict[str, ShardedState] = {}
+        self.exposed: set[str] = set()
+        """The parameters that hooks have been handed."""
 
 
 class RunState:
@@ -61,9 +72,26 @@ class RunState:
             epoch_size=plan.timeline.epoch_size, total_steps=steps, total_samples=samples
         )
         self.engine = Engine(world)
+        self.checkpoints: list[SavedCheckpoint] = []
+        self.has_ended = False
         self.logbook = Logbook()
         self.agreement = Agreement(world, self.logbook)
         self.bus = Bus(HookRun(self), plan.hooks)
+
+    def go_to(self, progress: Progress) -> None:
+        """Stand where `progress` does, with the end and the rate's schedule of today's recipe."""
+        timeline = self.plan.timeline
+        steps, samples = timeline.end(progress.step, progress.samples)
+        self.progress = replace(progress, total_steps=steps, total_samples=samples)
+        lengths = timeline.rate_lengths(self.recipe.scheduler, steps)
+        self.engine.optimizer.schedule(lengths, progress.updates)
+
+    def end(self, state: State, reason: str) -> list[Exception]:
+        """Tell the hooks, once. Returns what they raised."""
+        had_ended, self.has_ended = self.has_ended, True
+        return (
+            [] if had_ended else self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason)
+        )
 
     def attribute(self, reason: str) -> str:
         """Say who gave a reason, since it may be one hook on one rank."""
@@ -98,13 +126,38 @@ class HookRun:
         return self._state.bus.activity
 
     @property
+    def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
+        return tuple(self._state.checkpoints)
+
+    @property
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
         return MappingProxyType(self._model().shapes)
 
     def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
         model = self._model()
         names = set(matching(pattern, model.shapes, "parameter"))
+        if not names <= self.engine.exposed:
+            self.engine.exposed |= names
+            if hasattr(self.engine, "optimizer"):
+                self.engine.optimizer.expose(names)
         return {shard.name: shard.parameter for shard in model.shards if shard.name in names}
+
+    def parameter_state(
+        self, name: str, *, initial: Initial = "zeros", on_host: bool = False
+    ) -> ShardedState:
+        states = self.engine.states
+        if name not in states:
+            if not hasattr(self.engine, "optimizer"):
+                raise InputError("there is no optimizer yet. Use on_train_start or a later event.")
+            if name == LIVE or not re.fullmatch(r"[\w.-]+", name):
+                raise InputError(
+                    f"{name!r} cannot name a parameter state. Use a word such as 'ema'."
+                )
+            if initial not in get_args(Initial):
+                raise InputError(f"initial must be 'zeros' or 'weights', not {initial!r}.")
+            states[name] = ShardedState(self.engine.optimizer, self.activity.hook, initial, on_host)
+        states[name].move(on_host)
+        return states[name]
 
     def log(
         self,
@@ -123,7 +176,12 @@ class HookRun:
             raise InputError("emit takes an event's class and its fields: run.emit(MyEvent, x=1).")
         self._state.bus.emit(event, **fields)
 
-    def request_eval(self, *, split: Split = "valid", samples: int | None = None) -> None:
+    def request_eval(
+        self, *, split: Split = "valid", samples: int | None = None, weights: str | None = None
+    ) -> None:
+        if weights not in (None, LIVE, *self.engine.states):
+            hint = suggest(str(weights), [LIVE, *self.engine.states])
+            raise InputError(f"there are no weights called {weights!r}. {hint}")
         if split not in self.split_sizes:
             raise InputError(
                 f"this run has no {split!r} data, only {', '.join(self.split_sizes)}. "
@@ -133,7 +191,15 @@ class HookRun:
         count = size if samples is None else min(parse_count(samples), size)
         if count < 1:
             raise InputError(f"an evaluation needs at least one sample, not {samples}.")
-        self._state.agreement.ask(Evaluate(split, count))
+        self._state.agreement.ask(Evaluate(split, count, weights or LIVE))
+
+    def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
+        if tag is not None and not (isinstance(tag, str) and tag):
+            raise InputError(f"a tag is a string with something in it, not {tag!r}.")
+        self._state.agreement.ask(Save(tag, background))
+
+    def request_delete(self, checkpoint: SavedCheckpoint) -> None:
+        self._state.agreement.ask(Delete(checkpoint.step))
 
     def request_stop(self, reason: str, *, requeue: bool = False) -> None:
         self._state.agreement.ask(Stop(self._state.attribute(reason), requeue))

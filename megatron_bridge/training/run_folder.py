@@ -1,13 +1,20 @@
 """The files that every run keeps in its folder, whatever its hooks."""
 
+import errno
+import fcntl
 import json
+import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TextIO
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.run import State
+
+_log = logging.getLogger(__name__)
 
 
 def folder_problems(folder: Path) -> Iterator[str]:
@@ -16,21 +23,52 @@ def folder_problems(folder: Path) -> Iterator[str]:
         yield f"run_dir: {nearest} is a file, not a folder. Choose another run_dir."
     elif not os.access(nearest, os.W_OK | os.X_OK):
         yield f"run_dir: you may not write in {nearest}. Choose another run_dir."
+    elif (folder / "recipe.yaml").exists() and not (folder / "status.json").exists():
+        yield f"run_dir: the run would overwrite {folder / 'recipe.yaml'}. Choose another run_dir."
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "status.json").read_bytes()))
+    return {}
 
 
 class RunFolder:
-    """Every rank can count on the folder. Only the main rank writes these files."""
-
-    def __init__(self, path: Path, is_main: bool) -> None:
-        self.path, self._is_main = path, is_main
-        self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._created: list[Path] = []
+        self._lock: TextIO | None = None
         self._has_begun = False
-        path.mkdir(parents=True, exist_ok=True)
+
+    def claim(self) -> str | None:
+        """On the main rank: make the folder and lock it, or say who holds it.
+
+        The system frees the lock when its process ends, however that happens.
+        """
+        self._created = [
+            folder for folder in (self.path, *self.path.parents) if not folder.exists()
+        ]
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = (self.path / ".lock").open("a+", encoding="utf-8")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
+                with lock:
+                    lock.seek(0)
+                    return lock.read().strip() or "another process"
+            _log.warning("%s cannot be locked (%s). Start no second job in it.", self.path, error)
+        self._lock = lock
+        lock.truncate(0)
+        print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
+        return None
 
     def begin(self, recipe: Recipe, step: int) -> None:
         self._has_begun = True
-        self._write("recipe.yaml", recipe.to_yaml())
-        self.write_status("running", step, "")
+        if self._lock is not None:
+            self.write_status("running", step, "")
+            self._write("recipe.yaml", recipe.to_yaml())
 
     def write_status(self, state: State, step: int, reason: str) -> None:
         if self._has_begun:
@@ -39,12 +77,16 @@ class RunFolder:
 
     def close(self) -> None:
         """A run that never began leaves nothing behind."""
-        with suppress(OSError):
-            for folder in () if self._has_begun else self._created:
-                folder.rmdir()
+        if self._lock is None:
+            return
+        if self._created and not self._has_begun:
+            with suppress(OSError):
+                (self.path / ".lock").unlink()
+                for folder in self._created:
+                    folder.rmdir()
+        self._lock.close()
 
     def _write(self, name: str, text: str) -> None:
-        if self._is_main:
-            partial = self.path / f".{name}.partial"
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(self.path / name)
+        partial = self.path / f".{name}.{socket.gethostname()}.{os.getpid()}"
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(self.path / name)

@@ -24,6 +24,7 @@ class Gradients:
     norm: float
     norms: dict[str, float]
     lr: float
+    loss_scale: float
     fault: str | None
     """Why they cannot be applied, if so."""
 
@@ -45,7 +46,7 @@ class Step:
         self._size = run.plan.timeline.batch_size(position)
         self._tokens = self._size * run.recipe.model.seq_length
         run.progress = run.progress.after_batch(self._size, self._tokens, run.agreement.seconds)
-        run.world.reseed(derive_seed(run.recipe.seed, "step", run.progress.step))
+        self._reseed("step")
         return self._order.take(position, self._size)
 
     def load(self, ids: Ids) -> list[Batch]:
@@ -59,10 +60,19 @@ class Step:
         which keeps fp16's range independent of the layout and usually needs no correction.
         """
         engine = self._run.engine
+        if engine.exposed:
+            engine.model.check_freezing(engine.exposed)
+        loss_scale = engine.optimizer.loss_scale
         engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
         engine.optimizer.unscale_gradients()
         mine = torch.cat([self._passes.take_totals(), engine.optimizer.squared_gradient_norms()])
-        loss_sum, count, *squares = self._run.world.sum(mine)
+        loss_sum, count, discord, *squares = self._run.world.sum(mine)
+        if abs(discord) > 1e-5 * abs(loss_sum):
+            raise InputError(
+                "the tensor-parallel ranks computed different losses. A hook that edits a batch "
+                "or adds a loss must do the same on all of them."
+            )
+        self._reseed("gradients")
         correction = self._tokens / count if count else 1.0
         engine.optimizer.multiply_gradients(correction)
         loss, norm = loss_sum / count if count else 0.0, math.sqrt(sum(squares)) * correction
@@ -76,7 +86,7 @@ class Step:
             fault = "the gradients are not finite"
         self._is_decided = False
         by_name = dict(zip(engine.model.shapes, norms, strict=True))
-        return Gradients(loss, norm, by_name, engine.optimizer.lr, fault)
+        return Gradients(loss, norm, by_name, engine.optimizer.lr, loss_scale, fault)
 
     def request_skip(self, reason: str) -> None:
         if self._is_decided:
@@ -107,3 +117,7 @@ class Step:
             "grad_norm": gradients.norm,
             "skipped": skipped,
         }
+
+    def _reseed(self, stage: str) -> None:
+        """In step-level events, hooks on all ranks draw the same random numbers."""
+        self._run.world.reseed(derive_seed(self._run.recipe.seed, stage, self._run.progress.step))

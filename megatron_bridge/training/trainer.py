@@ -1,13 +1,18 @@
 """The way in from Python."""
 
+import logging
 from collections.abc import Mapping
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.training.finished import result_without_checkpoint
 from megatron_bridge.training.hook_setup import GivenHooks
+from megatron_bridge.training.notices import show_notices
 from megatron_bridge.training.plan import make_plan
-from megatron_bridge.training.result import Result
+from megatron_bridge.training.result import ALREADY_FINISHED, Result
+
+_log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -28,8 +33,21 @@ class Trainer:
         self._placement = placement or Placement.from_environment()
 
     def fit(self) -> Result:
-        """Train to the recipe's duration, or until a hook asks to stop. Call it on every rank."""
-        plan = make_plan(self.recipe, self._hooks, self._placement.world_size)
-        from megatron_bridge.training import lifecycle  # a bad recipe need not wait for torch
+        """Train to the recipe's duration, or until a hook asks to stop. Call it on every rank.
 
-        return lifecycle.fit(plan, self._placement)
+        If the run's folder has a checkpoint, training resumes from there.
+        """
+        show_notices()
+        plan = make_plan(self.recipe, self._hooks, self._placement.world_size)
+        result = result_without_checkpoint(plan)
+        if result is None:
+            from megatron_bridge.training import lifecycle  # a bad recipe need not wait for torch
+
+            result = lifecycle.fit(plan, self._placement)
+        if result.reason == ALREADY_FINISHED and self._placement.rank == 0:
+            _log.info(
+                "%s has finished, at step %d. To train on, lengthen it or set another run_dir.",
+                result.directory,
+                result.step,
+            )
+        return result

@@ -170,6 +170,13 @@ def test_added_losses_have_gradients_and_depend_on_no_layout(workspace):
             assert outcome.column(name) == pytest.approx(expected.column(name), rel=1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_a_hook_that_only_looks_changes_no_bit(workspace, dtype):
+    settings = {"hooks.mixed_precision.dtype": dtype}
+    (plain,), (watched,) = workspace.fit(settings), workspace.fit(settings, hooks=[Recorder()])
+    assert watched.history == plain.history
+
+
 def test_a_scalar_loss_is_refused(workspace):
     class Scalar(Hook):
         def on_loss_computed(self, event):

@@ -129,3 +129,38 @@ def test_an_event_without_subscribers_is_never_built():
     assert built == []
     Bus(SimpleNamespace(), {"a": Listens(), "b": Listens()}).emit(Costly)
     assert len(built) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("def __init__(self): pass", r"must call super\(\).__init__"),
+        ("def __init__(self, needed): pass", "cannot make a Mine: TypeError"),
+        ("def step_end(self, event): pass", "Name it on_step_end"),
+        ("def on_train_end(self): pass", r"def on_train_end\(self, event\)"),
+        ("def on_step_end(self, event): yield", "would never run"),
+        ("async def on_step_end(self, event): pass", "would never run"),
+        ("def recipe_problems(self, recipe): return 'needs more'", "^hooks.mine: needs more$"),
+        ("def broken(", r"cannot import .*mine\.py: SyntaxError"),
+    ],
+)
+def test_a_hook_that_cannot_work_is_a_recipe_error(workspace, body, message):
+    file = workspace.write(
+        "mine.py", f"from megatron_bridge import Hook\nclass Mine(Hook):\n  {body}"
+    )
+    with pytest.raises(RecipeError, match=message):
+        build_hooks(workspace.recipe({"hooks.mine.type": f"{file}:Mine"}), ())
+
+
+def test_a_hook_may_listen_to_an_event_that_a_later_file_defines(workspace):
+    header = "from megatron_bridge import Hook, events\n"
+    first = workspace.write(
+        "a.py", header + "class A(Hook):\n  def on_late_news(self, event): pass"
+    )
+    second = workspace.write(
+        "b.py", header + "class LateNews(events.Event): pass\nclass B(Hook): pass"
+    )
+    recipe = workspace.recipe(
+        {"hooks": {"a": {"type": f"{first}:A"}, "b": {"type": f"{second}:B"}}}
+    )
+    assert list(build_hooks(recipe, ()))[-2:] == ["a", "b"]

@@ -1,0 +1,71 @@
+"""Under which key each tensor of a run is stored, and which rank writes it."""
+
+from collections.abc import Iterator
+
+from megatron_bridge.checkpoint.manifest import Index
+from megatron_bridge.checkpoint.pieces import Span
+from megatron_bridge.core.run import Ranks
+from megatron_bridge.engine.model import Model
+from megatron_bridge.engine.optimizer import MOMENTS, Optimizer
+from megatron_bridge.engine.parameter_state import ShardedState
+
+WEIGHTS = "weights/"
+
+
+def stored_weights(index: Index) -> set[str]:
+    return {key.removeprefix(WEIGHTS) for key in index if key.startswith(WEIGHTS)}
+
+
+def moment_key(moment: str, name: str) -> str:
+    return f"optimizer/{moment}/{name}"
+
+
+def state_key(state: str, name: str) -> str:
+    return f"states/{state}/{name}"
+
+
+def live_spans(model: Model) -> Iterator[Span]:
+    """All that this rank computes with, for loading before there is an optimizer."""
+    for shard in model.shards:
+        yield Span.of_shard(WEIGHTS + shard.name, shard, shard.parameter)
+    for name, buffer in model.buffers():
+        yield Span.of_tensor(WEIGHTS + name, buffer)
+
+
+def untrained_spans(model: Model) -> Iterator[Span]:
+    """Frozen parameters and buffers, which have no master copy."""
+    trained = {WEIGHTS + name for name in model.trainable_names}
+    return (span for span in live_spans(model) if span.key not in trained)
+
+
+def master_spans(optimizer: Optimizer) -> Iterator[Span]:
+    """A trained weight is stored once, in fp32. The live one is that value, rounded."""
+    for slot in optimizer.slots:
+        yield Span.of_shard(WEIGHTS + slot.shard.name, slot.shard, slot.master, slot.start)
+
+
+def moment_spans(optimizer: Optimizer) -> Iterator[Span]:
+    for slot in optimizer.slots:
+        for moment in MOMENTS if slot.adam_state else ():
+            key = moment_key(moment, slot.shard.name)
+            yield Span.of_shard(key, slot.shard, slot.adam_state[moment], slot.start)
+
+
+def state_spans(optimizer: Optimizer, name: str, state: ShardedState) -> Iterator[Span]:
+    for slot in optimizer.slots:
+        key = state_key(name, slot.shard.name)
+        yield Span.of_shard(key, slot.shard, state[slot.shard.name], slot.start)
+
+
+def spans_to_write(
+    model: Model, optimizer: Optimizer, states: dict[str, ShardedState], ranks: Ranks
+) -> list[Span]:
+    """Over all ranks, every value once."""
+    spans = [*master_spans(optimizer), *moment_spans(optimizer)]
+    for name, state in states.items():
+        spans += state_spans(optimizer, name, state)
+    if ranks.dp_rank == 0:
+        spans += untrained_spans(model)
+    copies = {shard.name for shard in model.shards if shard.is_copy}
+    copies |= {name for name, _ in model.buffers() if ranks.tp_rank > 0}
+    return [span for span in spans if span.key.rpartition("/")[2] not in copies]

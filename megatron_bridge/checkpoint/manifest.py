@@ -1,0 +1,179 @@
+"""A checkpoint's two JSON files. Reading them needs no torch."""
+
+import json
+import math
+import os
+import zlib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.sections import Split
+from megatron_bridge.core.checkpoints import SavedCheckpoint
+from megatron_bridge.core.parameter_state import Initial
+from megatron_bridge.core.precision import Precision
+from megatron_bridge.core.progress import Progress
+
+FORMAT = 1
+MANIFEST, INDEX = "manifest.json", "index.json"
+
+
+class Damaged(Exception):
+    """A checkpoint's files are missing or are not what was written."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class StoredChunk(_Record):
+    """A box of a tensor, as raw bytes in one of the data files."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    file: Annotated[str, Field(pattern=r"^rank_\d+\.bin$")]
+    start: int
+    length: int
+    crc32: int
+
+
+class StoredTensor(_Record):
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: list[StoredChunk]
+
+
+Index = dict[str, StoredTensor]
+
+
+class StoredState(_Record):
+    """How a `run.parameter_state` was asked for."""
+
+    owner: str | None
+    initial: Initial
+    on_host: bool
+
+
+class StoredOptimizer(_Record):
+    updated_samples: int
+    """The samples of the steps whose update was applied: the rate schedule's position."""
+    late_starts: dict[str, int]
+    """For a parameter that was thawed at a resume, the updates that it sat out."""
+    loss_scaler: dict[str, float] | None
+
+
+class Manifest(_Record):
+    format: int = FORMAT
+    progress: Progress
+    tags: tuple[str, ...]
+    metrics: dict[str, bool | int | float]
+    recipe: dict[str, Any]
+    world_size: int
+    precision: Precision
+    vocab_size: int
+    tokenizer: str
+    data: dict[Split, str]
+    optimizer: StoredOptimizer
+    parameter_states: dict[str, StoredState]
+    hooks: dict[str, Any]
+    """Every hook of the run, with its encoded state."""
+    index_crc32: int = 0
+
+    def summary(self, path: Path) -> SavedCheckpoint:
+        return SavedCheckpoint(
+            path=path, progress=self.progress, tags=self.tags, metrics=self.metrics
+        )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        values = json.loads(_read(folder / MANIFEST))
+        if values.pop("crc32") != _checksum(values):
+            raise Damaged(f"{MANIFEST} fails its checksum")
+        if values["format"] <= FORMAT:
+            return Manifest.model_validate(values)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Damaged(f"{MANIFEST} is not readable") from None
+    raise InputError(
+        f"{folder} has checkpoint format {values['format']}, and this version reads up to "
+        f"{FORMAT}. Upgrade megatron-bridge-hooks."
+    )
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    values = manifest.model_dump(mode="json")
+    text = json.dumps(values | {"crc32": _checksum(values)}, indent=2)
+    _write_durably(folder / MANIFEST, f"{text}\n".encode())
+
+
+def read_index(folder: Path, manifest: Manifest) -> Index:
+    content = _read(folder / INDEX)
+    if zlib.crc32(content) != manifest.index_crc32:
+        raise Damaged(f"{INDEX} fails its checksum")
+    try:
+        return TypeAdapter(Index).validate_json(content)
+    except ValueError:
+        raise Damaged(f"{INDEX} is not readable") from None
+
+
+def write_index(folder: Path, index: Index) -> int:
+    """Returns the checksum for the manifest."""
+    content = TypeAdapter(Index).dump_json(index)
+    _write_durably(folder / INDEX, content)
+    return zlib.crc32(content)
+
+
+def read_chunk(folder: Path, key: str, chunk: StoredChunk) -> bytearray:
+    content = bytearray(chunk.length)
+    try:
+        with (folder / chunk.file).open("rb") as file:
+            file.seek(chunk.start)
+            length = file.readinto(content)
+    except FileNotFoundError:
+        raise Damaged(f"{chunk.file} is missing") from None
+    if length < chunk.length:
+        raise Damaged(f"{chunk.file} is cut short")
+    if zlib.crc32(content) != chunk.crc32:
+        raise Damaged(f"{key} fails its checksum in {chunk.file}")
+    return content
+
+
+def verify(folder: Path, index: Index) -> None:
+    """Read every byte."""
+    for key, tensor in index.items():
+        if sum(math.prod(chunk.shape) for chunk in tensor.chunks) != math.prod(tensor.shape):
+            raise Damaged(f"part of {key} is missing")
+        for chunk in tensor.chunks:
+            read_chunk(folder, key, chunk)
+
+
+def sync_folder(folder: Path) -> None:
+    """A new name is durable only once its folder is."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(values: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(values, sort_keys=True).encode())
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise Damaged(f"{path.name} is missing") from None
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+    sync_folder(path.parent)

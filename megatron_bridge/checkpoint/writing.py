@@ -1,0 +1,159 @@
+"""Saves through torch.distributed.checkpoint: each rank writes its own pieces, and none gathers.
+
+Its own file writer pickles every record and the index, and keeps no checksums. Ours stores raw
+bytes and JSON.
+"""
+
+import dataclasses
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    SavePlan,
+    SavePlanner,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.futures import Future
+
+from megatron_bridge.checkpoint.folder import PARTIAL
+from megatron_bridge.checkpoint.manifest import (
+    Manifest,
+    StoredChunk,
+    StoredTensor,
+    sync_folder,
+    write_index,
+    write_manifest,
+)
+from megatron_bridge.checkpoint.pieces import Span, split_piece
+
+# A reader checks a whole chunk to use any of it, so this bounds its memory and its waste.
+_LARGEST_CHUNK = 32 << 20
+
+
+class SaveError(RuntimeError):
+    """A checkpoint could not be written. Earlier ones are intact."""
+
+
+def write_checkpoint(path: Path, spans: Iterable[Span], manifest: Manifest, group: Any) -> None:
+    """A collective of `group`. It ends on all ranks alike: committed, or with a `SaveError`."""
+    try:
+        save(
+            {}, storage_writer=_Writer(path, manifest), planner=_Planner(spans), process_group=group
+        )
+    except CheckpointException as failure:  # not an Exception, so few callers would catch it
+        rank, (error, _) = min(failure.failures.items())
+        raise SaveError(f"rank {rank} could not write {path}: {error}") from error
+
+
+class _Planner(DefaultSavePlanner):
+    """The inherited global plan checks that the ranks' pieces cover each tensor exactly once."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._spans = spans
+        self._views: dict[MetadataIndex, torch.Tensor] = {}
+
+    def create_local_plan(self) -> SavePlan:
+        items = []
+        for whole in (piece for span in self._spans for piece in span.pieces()):
+            for piece in split_piece(whole, _LARGEST_CHUNK):
+                index = MetadataIndex(piece.key, piece.offset)
+                self._views[index] = piece.view
+                described = TensorWriteData(
+                    ChunkStorageMetadata(torch.Size(piece.offset), piece.view.shape),
+                    TensorProperties(dtype=piece.view.dtype),
+                    torch.Size(piece.whole_shape),
+                )
+                items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=described))
+        self.plan = SavePlan(items)
+        return self.plan
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        return self._views[write_item.index]
+
+
+class _Writer(StorageWriter):
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self._path, self._manifest = path, manifest
+        self._partial = path.with_name(path.name + PARTIAL)
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self._partial.mkdir(parents=True, exist_ok=True)
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return [
+            dataclasses.replace(plan, storage_data=f"rank_{rank:05d}.bin")
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        results = []
+        with (self._partial / plan.storage_data).open("wb") as file:
+            for item in plan.items:
+                view = planner.resolve_data(item)
+                assert isinstance(view, torch.Tensor)
+                content = view.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+                chunk = StoredChunk(
+                    offset=tuple(item.index.offset or ()),
+                    shape=tuple(view.shape),
+                    file=plan.storage_data,
+                    start=file.tell(),
+                    length=file.write(content),
+                    crc32=zlib.crc32(content),
+                )
+                results.append(WriteResult(item.index, chunk.length, chunk))
+            file.flush()
+            os.fsync(file.fileno())
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """On the main rank, once every rank's file is on disk."""
+        index = {
+            key: StoredTensor(
+                dtype=str(tensor.properties.dtype).removeprefix("torch."),
+                shape=tuple(tensor.size),
+                chunks=[],
+            )
+            for key, tensor in sorted(metadata.state_dict_metadata.items())
+            if isinstance(tensor, TensorStorageMetadata)
+        }
+        for result in (result for rank in results for result in rank):
+            index[result.index.fqn].chunks.append(result.storage_data)
+        for name in {result.storage_data.file for rank in results for result in rank}:
+            if not (self._partial / name).exists():
+                raise OSError(f"{name} is not visible here. All ranks must share one run_dir.")
+        checksum = write_index(self._partial, index)
+        write_manifest(self._partial, self._manifest.model_copy(update={"index_crc32": checksum}))
+        self._partial.rename(self._path)
+        sync_folder(self._path.parent)
+        sync_folder(self._path.parent.parent)
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

@@ -1,0 +1,30 @@
+"""A hook's own value for every trained weight."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Initial = Literal["zeros", "weights"]
+
+
+class ParameterState(Mapping[str, "Tensor"]):
+    """By parameter name, this rank's share of the values: flat fp32 tensors, to change in place.
+
+    It is sharded like the optimizer's state, so which elements a rank holds depends on the layout.
+    Work on it element by element, and the result does not.
+    """
+
+    @property
+    @abstractmethod
+    def weights(self) -> Mapping[str, Tensor]:
+        """The same elements of the fp32 master weights, to read."""
+
+    @property
+    @abstractmethod
+    def gradients(self) -> Mapping[str, Tensor]:
+        """The same elements of the reduced gradients, to read in `GradientsReady`."""

@@ -1,0 +1,88 @@
+"""When to save, and what to keep."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from megatron_bridge.config.errors import suggest
+from megatron_bridge.config.units import Interval, PositiveCount
+from megatron_bridge.core import events
+from megatron_bridge.core.checkpoints import SavedCheckpoint
+from megatron_bridge.core.hook import Hook
+
+_log = logging.getLogger(__name__)
+
+
+class Checkpoint(Hook):
+    """Save every so often, at the last step and on a stop. Prune only after a commit."""
+
+    every: Interval | None = Interval(1000)
+    """With null, only at the last step."""
+    background: bool = True
+    """Write from a copy in host memory, while training goes on."""
+    keep: PositiveCount | None = 3
+    """How many of the latest to keep. With null, all."""
+    keep_every: Interval | None = None
+    """Also keep the first checkpoint after each such interval."""
+    best: str | None = None
+    """A metric of the evaluations, such as `val/loss`. Save whenever it improves, and keep that."""
+    best_mode: Literal["min", "max"] = "min"
+
+    _best_score: float = math.inf
+    _has_evaluated: bool = False
+    _has_warned: bool = False
+
+    def score(self, value: float | None) -> float:
+        """Lower is better."""
+        if value is None or not math.isfinite(value):
+            return math.inf
+        return value if self.best_mode == "min" else -value
+
+    def to_keep(self, checkpoints: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
+        """Which of the run's checkpoints, given oldest first, stay."""
+        kept = list(checkpoints if self.keep is None else checkpoints[-self.keep :])
+        kept += [each for each in checkpoints if each.tags]
+        if self.keep_every is not None:
+            firsts = {each.progress.intervals(self.keep_every): each for each in checkpoints[::-1]}
+            kept += [each for intervals, each in firsts.items() if intervals > 0]
+        if rated := [each for each in checkpoints if self.best in each.metrics]:
+            kept.append(min(rated, key=self._score_of))
+        return kept
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        self._best_score = min(map(self._score_of, event.run.checkpoints), default=math.inf)
+
+    def on_step_end(self, event: events.StepEnd) -> None:
+        if self.every is not None:
+            event.run.request_save(background=self.background)
+
+    def on_last_step(self, event: events.LastStep) -> None:
+        event.run.request_save(background=False)
+
+    def on_eval_end(self, event: events.EvalEnd) -> None:
+        self._has_evaluated = True
+
+    def on_metrics_ready(self, event: events.MetricsReady) -> None:
+        has_evaluated, self._has_evaluated = self._has_evaluated, False
+        if self.best is None or not has_evaluated:
+            return
+        if (score := self.score(event.metrics.get(self.best))) < self._best_score:
+            self._best_score = score
+            event.run.request_save(background=self.background)
+        if self.best not in event.metrics and not self._has_warned and event.run.ranks.is_main:
+            self._has_warned = True
+            hint = suggest(self.best, event.metrics)
+            _log.warning(
+                "The best checkpoint is by %s, which is no metric here. %s", self.best, hint
+            )
+
+    def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
+        if event.run.ranks.is_main:
+            kept = {each.step for each in self.to_keep(event.run.checkpoints)}
+            for checkpoint in event.run.checkpoints:
+                if checkpoint.step not in kept:
+                    event.run.request_delete(checkpoint)
+
+    def _score_of(self, checkpoint: SavedCheckpoint) -> float:
+        return self.score(checkpoint.metrics.get(self.best or ""))

@@ -1,0 +1,89 @@
+"""An exponential moving average of the weights."""
+
+import logging
+from typing import Any
+
+from megatron_bridge.config.sections import Probability
+from megatron_bridge.config.units import Count, Interval
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.parameter_state import ParameterState
+from megatron_bridge.core.run import Run
+
+_log = logging.getLogger(__name__)
+
+
+class EMA(Hook):
+    """Average the master weights after each applied update, or those that `every` picks.
+
+    The average is the parameter state of this hook's name, and each evaluation also reports it.
+    """
+
+    decay: Probability = 0.999
+    warmup: Count = 0
+    """Over this many of its updates, the average's memory grows evenly to what `decay` gives."""
+    start: Interval | None = None
+    """Until then the average is the live weights."""
+    on_host: bool = False
+    """Keep it in host memory, at the price of a transfer in each of its updates."""
+
+    _has_started: bool = False
+    _updates: int = 0
+
+    def decay_at(self, updates: int) -> float:
+        """The decay of the update that comes after `updates` earlier ones."""
+        if updates >= self.warmup:
+            return self.decay
+        memory = self.decay / (1 - self.decay) * updates / self.warmup
+        return memory / (1 + memory)
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        self._average(event.run)
+        if not event.resumed:
+            self._has_started, self._updates = False, 0
+        self._start_if_due(event.run)
+
+    def on_weights_updated(self, event: events.WeightsUpdated) -> None:
+        if not self._has_started:
+            self._start_if_due(event.run)
+            return
+        average, share = self._average(event.run), 1 - self.decay_at(self._updates)
+        for name, weights in average.weights.items():
+            average[name].lerp_(weights.to(average[name].device), share)
+        self._updates += 1
+
+    def on_eval_start(self, event: events.EvalStart) -> None:
+        run = event.run
+        if not self._has_started:
+            self._copy_weights(run)
+            if run.ranks.is_main:
+                _log.info("%s has not started, so it is evaluated as the live weights.", _name(run))
+        run.log(f"{_name(run)}/updates", self._updates, reduce="max")
+        run.request_eval(split=event.split, samples=event.samples, weights=_name(run))
+
+    def on_phase_start(self, event: events.PhaseStart) -> None:
+        if event.name == "save" and not self._has_started:
+            self._copy_weights(event.run)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"has_started": self._has_started, "updates": self._updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._has_started, self._updates = state["has_started"], state["updates"]
+
+    def _average(self, run: Run) -> ParameterState:
+        return run.parameter_state(_name(run), initial="weights", on_host=self.on_host)
+
+    def _start_if_due(self, run: Run) -> None:
+        if not self._has_started and (self.start is None or run.progress.intervals(self.start)):
+            self._has_started = True
+            self._copy_weights(run)
+
+    def _copy_weights(self, run: Run) -> None:
+        average = self._average(run)
+        for name, weights in average.weights.items():
+            average[name].copy_(weights)
+
+
+def _name(run: Run) -> str:
+    return str(run.activity.hook)

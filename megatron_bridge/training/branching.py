@@ -1,0 +1,56 @@
+"""Gives a new model the weights of a checkpoint, and nothing else of it."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from megatron_bridge.checkpoint import folder, layout
+from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.checkpoint.pieces import Span
+from megatron_bridge.checkpoint.reading import StoredTensors
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.training.restoring import load_parameter_state, on_all_ranks
+from megatron_bridge.training.run import RunState
+
+
+class WeightSource:
+    """Each method is a collective."""
+
+    def __init__(self, run: RunState, path: Path, manifest: Manifest) -> None:
+        self._run, self.path, self.manifest = run, path, manifest
+        self._loaded: set[str] = set()
+        self._together(self._open)
+
+    def load_new_weights(self) -> None:
+        """Once for the plain model, and again for what hooks have patched into it."""
+        spans = self._fitting(layout.live_spans(self._run.engine.model))
+        new = [span for span in spans if span.key not in self._loaded]
+        self._together(lambda: self._stored.fill(new))
+        self._loaded.update(span.key for span in new)
+
+    def finish(self) -> None:
+        """Once there is an optimizer."""
+        loaded = set[str]().union(*self._run.world.gather_objects(self._loaded))
+        for name in sorted(layout.stored_weights(self._stored.index)):
+            if layout.WEIGHTS + name not in loaded:
+                raise InputError(
+                    f"{self.path} holds {name}, for which this model has no place. "
+                    "Add the hook that patched it in."
+                )
+        optimizer = self._run.engine.optimizer
+        if optimizer.precision.dtype != "fp32":  # the masters were made from rounded weights
+            self._together(lambda: self._stored.fill(self._fitting(layout.master_spans(optimizer))))
+            optimizer.adopt_edits(optimizer.slots)
+
+    def load_parameter_state(self, name: str) -> None:
+        self._together(lambda: load_parameter_state(self._run, self._stored, self.manifest, name))
+
+    def _open(self) -> None:
+        self._stored = StoredTensors(self.path, self.manifest)
+
+    def _fitting(self, spans: Iterable[Span]) -> list[Span]:
+        index = self._stored.index
+        return [s for s in spans if s.key in index and index[s.key].shape == s.whole_shape]
+
+    def _together(self, read: Callable[[], None]) -> None:
+        if damage := on_all_ranks(self._run, read):
+            raise folder.unusable(self.path, damage)

@@ -1,0 +1,119 @@
+"""What a recipe may change about a run that exists, or about the weights that it starts from."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_bridge.checkpoint import folder
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.sections import ModelConfig
+
+if TYPE_CHECKING:
+    from megatron_bridge.training.plan import Plan
+
+# These leave the meaning of a weight as it is.
+_FREE_IN_A_BRANCH = ("dropout", "rotary_base", "norm_epsilon", "init_method_std")
+
+
+def check_continuity(plan: "Plan") -> None:
+    """Against the run's own newest checkpoint or, if it has none, against `init_from`."""
+    recipe = plan.recipe
+    own = folder.committed(recipe.run_dir)
+    for path in reversed(own):
+        try:
+            manifest = read_manifest(path)
+        except Damaged:
+            continue
+        if refused := list(_changes_refused_at_resume(plan, manifest)):
+            raise RecipeError(
+                f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
+                + "".join(f"\n  - {change}" for change in refused)
+                + "\nUndo that, or choose another run_dir. There, init_from can start a new run "
+                "from this one's weights."
+            )
+        return
+    if not own and recipe.init_from is not None:
+        try:
+            check_weights_fit(plan, *folder.open_newest(recipe.init_from))
+        except InputError as error:
+            raise RecipeError(f"init_from: {error}") from None
+
+
+def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:
+    free = [*_FREE_IN_A_BRANCH, *["seq_length"] * (plan.recipe.model.family == "llama")]
+    if refused := list(_model_changes(plan, manifest, free)):
+        raise InputError(
+            f"{path} holds another model ({'; '.join(refused)}). Use the checkpoint's values."
+        )
+
+
+def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[str]:
+    """What a resumed run does differently, to announce."""
+
+    def settings(recipe: dict[str, Any], ranks: int) -> dict[str, Any]:
+        return {"ranks": ranks} | _flatten(recipe | {"run_dir": None, "init_from": None})
+
+    before, now = (
+        settings(manifest.recipe, manifest.world_size),
+        settings(plan.recipe.to_dict(), world_size),
+    )
+    added = [name for name in plan.hooks if name not in manifest.hooks]
+    removed = [name for name in manifest.hooks if name not in plan.hooks]
+    told = tuple(f"hooks.{name}." for name in added + removed)
+    # A key that the stored recipe lacks is new in this release, unless it is a hook's option.
+    keys = [key for key in before | now if key in before or key.startswith("hooks.")]
+    keys = [key for key in keys if not f"{key}.".startswith(told)]
+    return [
+        *_differences({key: before.get(key) for key in keys}, now),
+        *(f"hook {name}: added" for name in added),
+        *(f"hook {name}: removed" for name in removed),
+    ]
+
+
+def _changes_refused_at_resume(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+    yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": plan.recipe.seed})
+    yield from _model_changes(plan, manifest, free=[])
+    if manifest.tokenizer != plan.corpus.tokenizer:
+        return  # of course the tokens differ too
+    for split, fingerprint in plan.corpus.fingerprints.items():
+        if (before := manifest.data.get(split, fingerprint)) != fingerprint:
+            data = manifest.recipe["data"]
+            was, sources = data[split] or data["train"], plan.recipe.data.sources
+            source = sources.get(split, sources["train"])
+            yield f"data.{split}: {was} ({before}) -> {source} ({fingerprint})"
+
+
+def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterator[str]:
+    def settings(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
+        derived = {"ffn_hidden_size": model.ffn_size, "num_query_groups": model.query_groups}
+        values = model.model_dump() | derived | {"vocab_size": vocab_size}
+        return {
+            f"model.{k}": v for k, v in values.items() if k not in (*free, "recompute_granularity")
+        }
+
+    before = settings(ModelConfig.model_validate(manifest.recipe["model"]), manifest.vocab_size)
+    yield from _differences(before, settings(plan.recipe.model, plan.vocab_size))
+    if manifest.tokenizer != plan.corpus.tokenizer:
+        was, now = manifest.recipe["data"]["tokenizer"], plan.recipe.data.tokenizer
+        yield f"data.tokenizer: {was} -> {now}" + ", whose files have changed" * (was == now)
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in before.items():
+        if now.get(key) != value:
+            yield f"{key}: {_show(value)} -> {_show(now.get(key))}"
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else str(value)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and not any(name[:1].isdigit() for name in value):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat

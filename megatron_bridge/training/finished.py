@@ -1,0 +1,61 @@
+"""A run that reached its end with checkpoints switched off: it has only its records to show."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megatron_bridge.checkpoint import folder
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.progress import Progress
+from megatron_bridge.training.plan import Plan
+from megatron_bridge.training.result import Result
+from megatron_bridge.training.run_folder import read_status
+
+
+def result_without_checkpoint(plan: Plan) -> Result | None:
+    """None if there is training to do, or a checkpoint of the last step to judge by."""
+    run_dir = plan.recipe.run_dir
+    status = read_status(run_dir)
+    if (
+        status.get("state") != "finished"
+        or folder.checkpoint_path(run_dir, status["step"]).exists()
+    ):
+        return None
+    if not _is_stored_recipe(plan.recipe):
+        if folder.committed(run_dir):
+            return None
+        raise InputError(
+            f"{run_dir} holds a finished run with another recipe, and no checkpoint to go on "
+            "from. Choose another run_dir, or delete that folder."
+        )
+    if folder.committed(run_dir) and "checkpoint" in plan.hooks:
+        return None  # its last checkpoint was removed, so that the run would go back
+    lines = _read_lines(run_dir / "metrics.jsonl")
+    steps, samples = plan.timeline.end()
+    progress = Progress(
+        step=steps,
+        updates=steps - sum(bool(line.get("skipped")) for line in lines),
+        samples=samples,
+        tokens=samples * plan.recipe.model.seq_length,
+        epoch_size=plan.timeline.epoch_size,
+        total_steps=steps,
+        total_samples=samples,
+    )
+    metrics = {k: math.nan if v is None else v for k, v in lines[-1].items()} if lines else {}
+    return Result.already_finished(progress, metrics, run_dir)
+
+
+def _is_stored_recipe(recipe: Recipe) -> bool:
+    with suppress(InputError):
+        stored = Recipe.load(recipe.run_dir / "recipe.yaml", {"run_dir": recipe.run_dir})
+        return stored.to_dict() == recipe.to_dict()
+    return False
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    with suppress(OSError, ValueError):
+        return [json.loads(line) for line in path.read_bytes().splitlines()]
+    return []
