@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_bridge import Hook, Recipe, Trainer, events
+from megatron_bridge import Hook, Placement, Recipe, Trainer, events
+from megatron_bridge.launch.local import run_local
 
 SAVES = 6
 SETTINGS = [
@@ -36,16 +37,18 @@ class TimesSaves(Hook):
     _quiet_steps: int = -2
     _is_saving: bool = False
 
+    def on_train_start(self, event: events.TrainStart) -> None:
+        event.run.expect_saves()  # as the checkpoint hook does
+
     def on_step_start(self, event: events.StepStart) -> None:
         self._step_began = time.perf_counter()
 
     def on_step_end(self, event: events.StepEnd) -> None:
         self._steps[self._is_saving].append(time.perf_counter() - self._step_began)
+        self._peak = memory("VmHWM")
         self._quiet_steps += not self._is_saving
         if self._quiet_steps == 3:
             self._quiet_steps, self._is_saving = 0, True
-            if not self._stalls:
-                self._peak_before = memory("VmHWM")
             event.run.request_save()
 
     def on_phase_start(self, event: events.PhaseStart) -> None:
@@ -61,35 +64,46 @@ class TimesSaves(Hook):
         self._is_saving = False
         event.run.request_delete(event.run.checkpoints[-1])
         if len(self._stalls) == SAVES:
-            self._extra_memory = memory("VmHWM") - self._peak_before
             self._size = sum(path.stat().st_size for path in event.path.glob("*.bin"))
             self._device = event.run.device
             event.run.request_stop("measured")
 
 
-def plain_copies(size: int, device: torch.device) -> tuple[float, float]:
-    """One flat copy of the state to the host: into new memory, and into memory in use."""
-    source, fresh, reused = torch.ones(size // 4, device=device), [], []
-    for _ in range(5):
-        target = torch.empty(size // 4)
-        for times in (fresh, reused):
-            began = time.perf_counter()
-            target.copy_(source)
-            times.append(time.perf_counter() - began)
-    return statistics.median(fresh), statistics.median(reused)
+def plain_copy(size: int, device: torch.device) -> float:
+    """One flat copy of the state into host memory that is in use already."""
+    source, times = torch.ones(size // 4, device=device), []
+    target = torch.zeros(size // 4, pin_memory=source.is_cuda)
+    for _ in range(9):
+        began = time.perf_counter()
+        target.copy_(source)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def fit(hook: Hook, *overrides: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = Recipe.load("tiny", [f"run_dir={folder}", *SETTINGS, *sys.argv[1:], *overrides])
+        Trainer(recipe, [hook]).fit()
+
+
+def peak_without_saves(_: Placement) -> int:
+    fit(Hook(), "train.train_iters=20")
+    return memory("VmHWM")
+
+
+def with_saves(_: Placement) -> tuple[TimesSaves, float]:
+    fit(timer := TimesSaves())
+    return timer, plain_copy(timer._size, timer._device)
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        recipe = Recipe.load("tiny", [f"run_dir={folder}", *SETTINGS, *sys.argv[1:]])
-        Trainer(recipe, [timer := TimesSaves()]).fit()
-    fresh, reused = plain_copies(timer._size, timer._device)
+    (peak,), ((timer, copy),) = run_local(peak_without_saves, 1), run_local(with_saves, 1)
     first, later = timer._stalls[0], statistics.median(timer._stalls[1:])
     quiet, busy = (statistics.median(timer._steps[saving]) for saving in (False, True))
     print(f"state        {timer._size / 12e6:.0f}M parameters, {timer._size / 1e6:.0f} MB")
-    print(f"first save   {first:.3f} s, {first / fresh:.2f} x a copy into new memory")
-    print(f"later saves  {later:.3f} s, {later / reused:.2f} x a copy into reused memory")
-    print(f"memory       {timer._extra_memory / timer._size:.3f} x the state more at the peak")
+    print(f"first save   {first:.3f} s, {first / copy:.2f} x a plain copy")
+    print(f"later saves  {later:.3f} s, {later / copy:.2f} x a plain copy")
+    print(f"memory       {(timer._peak - peak) / timer._size:.3f} x the state more at the peak")
     print(f"committed    {statistics.median(timer._landings):.1f} s after the request")
     print(f"a step       {quiet:.2f} s, and {busy:.2f} s while the writer shares the cores")
 

@@ -135,6 +135,9 @@ class Run(Protocol):
     def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
         """Have all ranks save when this step ends. The checkpoint hook keeps what has a tag."""
 
+    def expect_saves(self) -> None:
+        """Get this rank's memory for background saves ready ahead, to spare the first one that."""
+
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         """Have one of `checkpoints` deleted when this step ends."""
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from megatron_bridge.config.errors import suggest
@@ -10,6 +11,7 @@ from megatron_bridge.config.units import Interval, PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.checkpoints import SavedCheckpoint
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.progress import Progress
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +54,8 @@ class Checkpoint(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         self._best_score = min(map(self._score_of, event.run.checkpoints), default=math.inf)
+        if self.background and self._saves_before_the_end(event.run.progress):
+            event.run.expect_saves()
 
     def on_step_end(self, event: events.StepEnd) -> None:
         if self.every is not None:
@@ -83,6 +87,12 @@ class Checkpoint(Hook):
             for checkpoint in event.run.checkpoints:
                 if checkpoint.step not in kept:
                     event.run.request_delete(checkpoint)
+
+    def _saves_before_the_end(self, now: Progress) -> bool:
+        if self.every is None or self.best is not None or self.every.unit in ("seconds", "tokens"):
+            return self.every is not None or self.best is not None
+        near_end = replace(now, step=now.total_steps - 1, samples=now.total_samples - 1)
+        return near_end.intervals(self.every) > now.intervals(self.every)
 
     def _score_of(self, checkpoint: SavedCheckpoint) -> float:
         return self.score(checkpoint.metrics.get(self.best or ""))

@@ -73,7 +73,7 @@ class RunState:
         )
         self.engine = Engine(world)
         self.checkpoints: list[SavedCheckpoint] = []
-        self.has_ended = False
+        self.expects_saves = self.has_ended = False
         self.logbook = Logbook()
         self.agreement = Agreement(world, self.logbook)
         self.bus = Bus(HookRun(self), plan.hooks)
@@ -197,6 +197,9 @@ class HookRun:
         if tag is not None and not (isinstance(tag, str) and tag):
             raise InputError(f"a tag is a string with something in it, not {tag!r}.")
         self._state.agreement.ask(Save(tag, background))
+
+    def expect_saves(self) -> None:
+        self._state.expects_saves = True
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         self._state.agreement.ask(Delete(checkpoint.step))

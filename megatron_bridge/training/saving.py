@@ -41,7 +41,7 @@ class Saver:
 
     def __init__(self, run: RunState) -> None:
         self._run, self._is_main = run, run.world.ranks.is_main
-        self._staging = Staging()
+        self._staging = Staging(run.world.device)
         self._write: _Write | None = None
         self._deletions: list[Future[None]] = []
 
@@ -61,6 +61,10 @@ class Saver:
             tags = tuple(dict.fromkeys(save.tag for save in saves if save.tag))
             background = all(save.background for save in saves) and not is_last
             announced = self._save(tags, metrics, background)
+        if self._run.expects_saves and self._run.progress.updates and not is_last:
+            self._run.expects_saves = False  # only after an update are there moments to measure
+            if self._write is None:
+                self._staging.reserve(self._engine_spans())
         if is_last:
             announced |= self._finish()
         if announced:
@@ -123,7 +127,7 @@ class Saver:
         run, engine, corpus = self._run, self._run.engine, self._run.plan.corpus
         hooks, hook_spans = self.hook_states()
         engine.optimizer.adopt_edits()
-        spans = spans_to_write(engine.model, engine.optimizer, engine.states, run.world.ranks)
+        spans = self._engine_spans()
         manifest = Manifest(
             progress=run.progress,
             tags=tags,
@@ -146,6 +150,10 @@ class Saver:
             hooks=hooks,
         )
         return spans + hook_spans if self._is_main else spans, manifest
+
+    def _engine_spans(self) -> list[Span]:
+        engine = self._run.engine
+        return spans_to_write(engine.model, engine.optimizer, engine.states, engine.world.ranks)
 
     def _add_tags(self, tags: tuple[str, ...]) -> None:
         newest = self._run.checkpoints[-1]
