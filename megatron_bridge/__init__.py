@@ -7,7 +7,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from megatron_bridge.checkpoint.writing import SaveError
     from megatron_bridge.config.errors import InputError, RecipeError
     from megatron_bridge.config.placement import Placement
     from megatron_bridge.config.recipe import Recipe
@@ -15,7 +14,8 @@ if TYPE_CHECKING:
     from megatron_bridge.core import events
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.bus import HookError
-    from megatron_bridge.core.checkpoints import SavedCheckpoint
+    from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
+    from megatron_bridge.core.failures import SaveError
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.parameter_state import ParameterState
     from megatron_bridge.core.progress import Progress
@@ -39,8 +39,9 @@ _HOMES = {
     "Recipe": "config.recipe",
     "RecipeError": "config.errors",
     "Result": "training.result",
+    "Rollback": "core.checkpoints",
     "Run": "core.run",
-    "SaveError": "checkpoint.writing",
+    "SaveError": "core.failures",
     "SavedCheckpoint": "core.checkpoints",
     "Trainer": "training.trainer",
     "evaluate_checkpoint": "training.checkpoint_evaluation",
@@ -59,6 +60,7 @@ __all__ = [
     "Recipe",
     "RecipeError",
     "Result",
+    "Rollback",
     "Run",
     "SaveError",
     "SavedCheckpoint",

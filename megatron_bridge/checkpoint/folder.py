@@ -7,7 +7,7 @@ from pathlib import Path
 from megatron_bridge.checkpoint.manifest import INDEX, MANIFEST, Damaged, Manifest, read_manifest
 from megatron_bridge.config.errors import InputError
 
-PARTIAL, DELETED, DAMAGED = ".partial", ".deleted", ".damaged"
+PARTIAL, DELETED, DAMAGED, ABANDONED = ".partial", ".deleted", ".damaged", ".abandoned"
 
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:

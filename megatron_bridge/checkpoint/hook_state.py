@@ -1,6 +1,7 @@
 """A hook's state as JSON, with its tensors taken out. What is loaded equals what was saved."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,19 +25,20 @@ def encode(name: str, state: object, device: torch.device) -> tuple[Any, dict[st
             return value
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             key = f"hooks/{name}/{len(tensors)}"
-            tensors[key] = value.detach().contiguous()
+            tensors[key] = value.detach().clone(memory_format=torch.contiguous_format)
             dtype = str(value.dtype).removeprefix("torch.")
             return {"$tensor": [key, dtype, list(value.shape), value.device == device]}
-        if isinstance(value, list | tuple):
+        # Not their subclasses, such as a defaultdict, which would come back as something else.
+        if type(value) is list or type(value) is tuple:
             items = [visit(item, f"{where}[{place}]") for place, item in enumerate(value)]
             return items if isinstance(value, list) else {"$tuple": items}
-        if isinstance(value, Mapping):
+        if type(value) is dict or type(value) is OrderedDict:
             pairs = [[visit(k, where), visit(v, f"{where}[{k!r}]")] for k, v in value.items()]
             is_plain = all(isinstance(key, str) and not key.startswith("$") for key in value)
             return {key: item for key, item in pairs} if is_plain else {"$dict": pairs}  # noqa: C416
         raise InputError(
             f"hook {name!r}: {where} is a {type(value).__name__}, which cannot be saved. "
-            "Return numbers, strings, lists, tuples, dicts and tensors."
+            "Return numbers, strings, plain lists, tuples, dicts and tensors."
         )
 
     if not isinstance(state, Mapping):

@@ -1,8 +1,10 @@
 """A checkpoint's two JSON files. Reading them needs no torch."""
 
+import errno
 import json
 import math
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.sections import Split
-from megatron_bridge.core.checkpoints import SavedCheckpoint
+from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.progress import Progress
@@ -79,6 +81,8 @@ class Manifest(_Record):
     parameter_states: dict[str, StoredState]
     hooks: dict[str, Any]
     """Every hook of the run, with its encoded state."""
+    patches: tuple[str, ...] = ()
+    rollbacks: tuple[Rollback, ...] = ()
     index_crc32: int = 0
 
     def summary(self, path: Path) -> SavedCheckpoint:
@@ -88,12 +92,13 @@ class Manifest(_Record):
 
 
 def read_manifest(folder: Path) -> Manifest:
+    content = _read(folder / MANIFEST)
     try:
-        values = json.loads(_read(folder / MANIFEST))
+        values = json.loads(content)
         if values.pop("crc32") != _checksum(values):
             raise Damaged(f"{MANIFEST} fails its checksum")
         if values["format"] <= FORMAT:
-            return Manifest.model_validate(values)
+            return _named_for_its_step(folder, Manifest.model_validate(values))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Damaged(f"{MANIFEST} is not readable") from None
     raise InputError(
@@ -102,10 +107,19 @@ def read_manifest(folder: Path) -> Manifest:
     )
 
 
+def _named_for_its_step(folder: Path, manifest: Manifest) -> Manifest:
+    named = (
+        re.fullmatch(r"step_(\d+)", folder.name) if folder.parent.name == "checkpoints" else None
+    )
+    if named and int(named[1]) != manifest.progress.step:
+        raise Damaged(f"it holds step {manifest.progress.step}")
+    return manifest
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     values = manifest.model_dump(mode="json")
     text = json.dumps(values | {"crc32": _checksum(values)}, indent=2)
-    _write_durably(folder / MANIFEST, f"{text}\n".encode())
+    write_durably(folder / MANIFEST, f"{text}\n".encode())
 
 
 def read_index(folder: Path, manifest: Manifest) -> Index:
@@ -121,7 +135,7 @@ def read_index(folder: Path, manifest: Manifest) -> Index:
 def write_index(folder: Path, index: Index) -> int:
     """Returns the checksum for the manifest."""
     content = TypeAdapter(Index).dump_json(index)
-    _write_durably(folder / INDEX, content)
+    write_durably(folder / INDEX, content)
     return zlib.crc32(content)
 
 
@@ -131,8 +145,8 @@ def read_chunk(folder: Path, key: str, chunk: StoredChunk) -> bytearray:
         with (folder / chunk.file).open("rb") as file:
             file.seek(chunk.start)
             length = file.readinto(content)
-    except FileNotFoundError:
-        raise Damaged(f"{chunk.file} is missing") from None
+    except OSError as error:
+        raise _unreadable(folder / chunk.file, error) from None
     if length < chunk.length:
         raise Damaged(f"{chunk.file} is cut short")
     if zlib.crc32(content) != chunk.crc32:
@@ -165,11 +179,20 @@ def _checksum(values: dict[str, Any]) -> int:
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
-    except FileNotFoundError:
-        raise Damaged(f"{path.name} is missing") from None
+    except OSError as error:
+        raise _unreadable(path, error) from None
 
 
-def _write_durably(path: Path, content: bytes) -> None:
+def _unreadable(path: Path, error: OSError) -> Exception:
+    """A fault that may pass, or that the user can mend, must not cost a checkpoint."""
+    if error.errno == errno.ENOENT:
+        return Damaged(f"{path.name} is missing")
+    if error.errno in (errno.EIO, errno.EISDIR, errno.ENOTDIR):
+        return Damaged(f"{path.name} cannot be read ({error.strerror})")
+    return InputError(f"cannot read {path}: {error.strerror}. Mend that, and try again.")
+
+
+def write_durably(path: Path, content: bytes) -> None:
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         file.write(content)

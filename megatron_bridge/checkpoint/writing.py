@@ -42,13 +42,10 @@ from megatron_bridge.checkpoint.manifest import (
     write_manifest,
 )
 from megatron_bridge.checkpoint.pieces import Span, split_piece
+from megatron_bridge.core.failures import SaveError
 
 # A reader checks a whole chunk to use any of it, so this bounds its memory and its waste.
 _LARGEST_CHUNK = 32 << 20
-
-
-class SaveError(RuntimeError):
-    """A checkpoint could not be written. Earlier ones are intact."""
 
 
 def write_checkpoint(path: Path, spans: Iterable[Span], manifest: Manifest, group: Any) -> None:

@@ -25,15 +25,17 @@ RunOrCheckpoint = Annotated[
 ]
 
 
-def world_size(nproc: int | None) -> int:
+def world_size(nproc: int | None, max_restarts: int = 0) -> int:
     given = Placement.from_environment().world_size
-    if nproc is not None and given > 1:
-        raise InputError("--nproc starts ranks, but torchrun has done that. Remove --nproc.")
+    if (nproc is not None or max_restarts) and given > 1:
+        raise InputError(
+            "torchrun or srun has started the ranks. Remove --nproc and --max-restarts."
+        )
     return nproc or given
 
 
-def on_ranks(work: Callable[[Placement], T], nproc: int | None) -> T:
+def on_ranks(work: Callable[[Placement], T], nproc: int | None, max_restarts: int = 0) -> T:
     """Run `work` as this process's rank, or on `nproc` new ones. Returns the first's result."""
-    if nproc is None or nproc == 1:
+    if (nproc or 1) == 1 and not max_restarts:
         return work(Placement.from_environment())
-    return run_local(work, nproc)[0]
+    return run_local(work, nproc or 1, max_restarts=max_restarts)[0]

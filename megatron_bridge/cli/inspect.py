@@ -33,9 +33,14 @@ def inspect(
         checkpoints = folder.named_by(path)
         if status := read_status(path):
             reason = f" ({status['reason']})" if status.get("reason") else ""
-            print(f"{path}: {status.get('state')} at step {status.get('step')}{reason}")
+            when = "since" if status.get("state") == "running" else "at"
+            print(f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}")
         rows = [_describe(checkpoint, quick) for checkpoint in checkpoints]
-    for suffix, meaning in ((folder.PARTIAL, "not committed"), (folder.DAMAGED, "set aside")):
+    for suffix, meaning in (
+        (folder.PARTIAL, "not committed"),
+        (folder.DAMAGED, "set aside"),
+        (folder.ABANDONED, "left by a rollback"),
+    ):
         rows += [
             {"checkpoint": each.name, "integrity": meaning} for each in folder.marked(path, suffix)
         ]
@@ -70,5 +75,5 @@ def _describe(path: Path, quick: bool) -> dict[str, str]:
         if not quick:
             verify(path, index)
     except Damaged as damage:
-        return row | {"integrity": f"DAMAGED: {damage}"}
+        return row | {"integrity": f"DAMAGED: {damage}" if path.exists() else "pruned meanwhile"}
     return row | {"integrity": "not checked" if quick else "ok"}

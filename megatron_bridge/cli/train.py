@@ -8,6 +8,7 @@ import typer
 from megatron_bridge.cli.arguments import Nproc, Overrides, on_ranks, world_size
 from megatron_bridge.cli.reporting import reporting
 from megatron_bridge.config.placement import Placement
+from megatron_bridge.launch.local import RankError
 
 if TYPE_CHECKING:
     from megatron_bridge.config.recipe import Recipe
@@ -17,15 +18,24 @@ def train(
     recipe: Annotated[str, typer.Argument(help="A YAML file, or a bundled recipe's name: tiny.")],
     overrides: Overrides = None,
     nproc: Nproc = None,
+    max_restarts: Annotated[
+        int,
+        typer.Option(min=0, help="After a failure, restart from the last checkpoint this often."),
+    ] = 0,
 ) -> None:
     """Train a model from a recipe. The same command again resumes it."""
     from megatron_bridge.training.plan import load_recipe, make_plan
+    from megatron_bridge.training.run_folder import note_lost_rank
 
     with reporting():
-        checked = load_recipe(recipe, overrides or (), world_size(nproc))
-        if nproc is not None and nproc > 1:  # the rest of the checks, before any rank starts
-            checked = make_plan(checked, (), nproc).recipe
-        on_ranks(functools.partial(_fit, checked), nproc)
+        checked = load_recipe(recipe, overrides or (), world_size(nproc, max_restarts))
+        if (nproc or 1) > 1 or max_restarts:  # the rest of the checks, before any rank starts
+            checked = make_plan(checked, (), nproc or 1).recipe
+        try:
+            on_ranks(functools.partial(_fit, checked), nproc, max_restarts)
+        except RankError as error:
+            note_lost_rank(checked.run_dir, str(error))
+            raise
 
 
 def _fit(recipe: "Recipe", placement: Placement) -> None:

@@ -1,6 +1,8 @@
 """Which rank of which job this process is."""
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from megatron_bridge.config.errors import InputError
@@ -16,23 +18,54 @@ class Placement:
     on_one_machine: bool = True
     rendezvous: str = "env://"
     """Where the ranks meet, as a `torch.distributed` URL."""
+    sees_only_its_device: bool = False
+    """Whether the launcher hides the machine's other GPUs from each rank."""
 
     @classmethod
     def from_environment(cls) -> "Placement":
-        """What torchrun's variables say, or one rank without them."""
-        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            return cls()
+        """What torchrun's variables say, or else srun's, or else one rank."""
         try:
-            rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-            local_rank = int(os.environ.get("LOCAL_RANK", rank))
-        except ValueError as error:
-            raise InputError(f"RANK, WORLD_SIZE and LOCAL_RANK must be numbers: {error}.") from None
-        if world_size == 1:
-            return cls(local_rank=local_rank)
-        if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
-            raise InputError(
-                f"WORLD_SIZE is {world_size}, but MASTER_ADDR or MASTER_PORT is not set. "
-                "Start the job with torchrun, or unset RANK and WORLD_SIZE."
-            )
-        on_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
-        return cls(rank, world_size, local_rank, on_one_machine)
+            if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+                return _from_torchrun(os.environ)
+            # Not SLURM_NTASKS, which a batch script has too, though it is a single process.
+            if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+                return _from_srun(os.environ)
+        except (KeyError, ValueError) as error:
+            raise InputError(f"the launcher's variables are incomplete or wrong: {error}") from None
+        return cls()
+
+
+def _from_torchrun(variables: Mapping[str, str]) -> Placement:
+    rank, world_size = int(variables["RANK"]), int(variables["WORLD_SIZE"])
+    local_rank = int(variables.get("LOCAL_RANK", rank))
+    if world_size == 1:
+        return Placement(local_rank=local_rank)
+    if "MASTER_ADDR" not in variables or "MASTER_PORT" not in variables:
+        raise InputError(
+            f"WORLD_SIZE is {world_size}, but MASTER_ADDR or MASTER_PORT is not set. "
+            "Start the job with torchrun, or unset RANK and WORLD_SIZE."
+        )
+    on_one_machine = variables.get("LOCAL_WORLD_SIZE") == str(world_size)
+    return Placement(rank, world_size, local_rank, on_one_machine)
+
+
+def _from_srun(variables: Mapping[str, str]) -> Placement:
+    on_one_machine = variables["SLURM_STEP_NUM_NODES"] == "1"
+    first_node = "127.0.0.1" if on_one_machine else first_host(variables["SLURM_STEP_NODELIST"])
+    # Apart for jobs and steps that share a node, and below the ports that the system hands out.
+    port = 20000 + (int(variables["SLURM_JOB_ID"]) * 16 + int(variables["SLURM_STEP_ID"])) % 12000
+    address = f"{variables.get('MASTER_ADDR', first_node)}:{variables.get('MASTER_PORT', port)}"
+    return Placement(
+        rank=int(variables["SLURM_PROCID"]),
+        world_size=int(variables["SLURM_STEP_NUM_TASKS"]),
+        local_rank=int(variables["SLURM_LOCALID"]),
+        on_one_machine=on_one_machine,
+        rendezvous=f"tcp://{address}",
+        sees_only_its_device="SLURM_GPUS_PER_TASK" in variables
+        or "gpu" in variables.get("SLURM_TRES_PER_TASK", ""),
+    )
+
+
+def first_host(node_list: str) -> str:
+    """Of SLURM's `gpu[07-09,12],login`: `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]

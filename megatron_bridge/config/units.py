@@ -45,6 +45,17 @@ Count = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
 
 
+def parse_seconds(value: object) -> float:
+    """A number of seconds, or a time with its unit: `"30 min"`, `"4 h"`."""
+    parts = _split_amount(value)
+    if parts is None or parts[0] <= 0 or (parts[1] and _UNITS.get(parts[1], ("",))[0] != "seconds"):
+        raise ValueError(f'expected a time such as 90 (seconds), "30 min" or "4 h", not {value!r}')
+    return float(parts[0] * _UNITS[parts[1]][1])
+
+
+Seconds = Annotated[float, BeforeValidator(parse_seconds)]
+
+
 @dataclass(frozen=True)
 class Interval:
     """A stretch of training. As the type of an option it accepts what `parse` does."""

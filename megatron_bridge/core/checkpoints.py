@@ -1,4 +1,4 @@
-"""A checkpoint as a hook sees it."""
+"""Checkpoints and rollbacks as a hook sees them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,3 +18,12 @@ class SavedCheckpoint:
     @property
     def step(self) -> int:
         return self.progress.step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollback:
+    from_step: int
+    to_step: int
+    reason: str
+    skipped: tuple[int, int]
+    """The range of positions in the data order that the run leaves out since then."""

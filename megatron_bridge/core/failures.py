@@ -1,7 +1,22 @@
-"""Telling the rank that failed from those that only lost it."""
+"""Failures of a run, and telling the rank that failed from those that only lost it."""
 
+LOST_CONNECTION = "lost the connection to another rank"
+
+_ECHO = "Another rank met this failure, or its cause, first."
 _SIGNS = ("closed by peer", "reset by peer", "remote process exited", "Broken pipe")
 _TRANSPORTS = ("gloo", "nccl")
+
+
+class SaveError(RuntimeError):
+    """A checkpoint could not be written. Earlier ones are intact."""
+
+
+def mark_as_echo(error: BaseException) -> None:
+    error.add_note(_ECHO)
+
+
+def is_echo(error: BaseException) -> bool:
+    return _ECHO in getattr(error, "__notes__", ())
 
 
 def is_lost_connection(error: BaseException | None) -> bool:

@@ -60,6 +60,9 @@ class Hook(Options, metaclass=_HookType):
     needs_every_step: ClassVar[bool] = False
     """Set by a guard, to refuse `every`."""
 
+    rewinds: ClassVar[bool] = True
+    """Whether a rollback takes this hook's state back too."""
+
     def __init__(self, /, **options: Any) -> None:
         problems = list(_handler_problems(type(self)))
         try:
@@ -70,6 +73,9 @@ class Hook(Options, metaclass=_HookType):
             problems.append(f"every: {type(self).__name__} must see every step. Remove `every`.")
         if hasattr(self, ModuleOutput.handler) and not self.modules:
             problems.append('modules: on_module_output needs a pattern, such as "*.mlp".')
+        kind = type(self)
+        if kind.state_dict is not Hook.state_dict and kind.load_state_dict is Hook.load_state_dict:
+            problems.append(f"state_dict: {kind.__name__} also needs load_state_dict, to resume.")
         if problems:
             raise RecipeError(*problems)
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar
 
 if TYPE_CHECKING:
     import torch
 
     from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.config.sections import Split
-    from megatron_bridge.core.checkpoints import SavedCheckpoint
+    from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
     from megatron_bridge.core.events import Event
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.parameter_state import Initial, ParameterState
     from megatron_bridge.core.progress import Progress
 
+T = TypeVar("T")
 Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]
 State = Literal["running", "finished", "failed", "stopped", "interrupted"]
 
@@ -49,16 +50,22 @@ class Activity:
     phase: str | None = None
     hook: str | None = None
     event: str | None = None
+    evaluated: int = 0
+    """A count of evaluation microbatches, by which a long evaluation shows that it moves."""
 
 
 class Run(Protocol):
-    """What `event.run` offers. None of these calls waits for another rank."""
+    """What `event.run` offers. Only `gather` waits for other ranks."""
 
     @property
     def recipe(self) -> Recipe: ...
 
     @property
     def directory(self) -> Path: ...
+
+    @property
+    def job(self) -> str:
+        """Names this start of the run, the same on all its ranks."""
 
     @property
     def device(self) -> torch.device: ...
@@ -87,6 +94,10 @@ class Run(Protocol):
     @property
     def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
         """The run's committed checkpoints, oldest first."""
+
+    @property
+    def rollbacks(self) -> tuple[Rollback, ...]:
+        """All that the run has made, also in earlier jobs."""
 
     @property
     def engine(self) -> Any:
@@ -140,6 +151,21 @@ class Run(Protocol):
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         """Have one of `checkpoints` deleted when this step ends."""
+
+    def request_rollback(
+        self, reason: str, *, skip_data: bool = True, before: int | None = None
+    ) -> None:
+        """Have all ranks go back to the newest checkpoint before the step `before`, or this one.
+
+        Failing that it is the oldest checkpoint, and without any the run stops. With `skip_data`
+        the samples since then are not trained on again.
+        """
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank. A collective, and a slow one: call it on all ranks."""
+
+    def abort(self, reason: str) -> NoReturn:
+        """End this process at once as failed, from any thread: for when the loop is stuck."""
 
     def request_stop(self, reason: str, *, requeue: bool = False) -> None:
         """Have all ranks stop when this step ends. With `requeue` the run counts as interrupted."""

@@ -1,5 +1,7 @@
 """Which sample stands at each position of a run."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,6 +36,14 @@ class DataOrder:
             self._start, self._ids = position, self._shuffle(positions)
         return self._ids[position - self._start :][:count].copy()
 
+    def take_skipping(self, samples: int, count: int, skipped: Sequence[tuple[int, int]]) -> Ids:
+        """The ids of the `count` samples that a run takes after its first `samples`."""
+        first, last = position_of(samples, skipped), position_of(samples + count - 1, skipped)
+        if last - first == count - 1:
+            return self.take(first, count)
+        positions = [position_of(each, skipped) for each in range(samples, samples + count)]
+        return self._shuffle(np.array(positions, np.uint64))
+
     def _shuffle(self, positions: NDArray[np.uint64]) -> Ids:
         epochs, ids = np.divmod(positions, np.uint64(self._size))
         tweaks = _mix(epochs)
@@ -51,6 +61,16 @@ class DataOrder:
         for key in self._keys:
             left, right = right, (left + _mix(right + (tweaks ^ key))) & mask
         return np.asarray((left << bits) | right)
+
+
+def position_of(samples: int, skipped: Sequence[tuple[int, int]]) -> int:
+    """Where the run stands after `samples` samples, if it leaves out these ranges of positions."""
+    position, passed = samples, 0
+    for start, stop in sorted(skipped):
+        start = max(start, passed)
+        if start <= position and start < stop:
+            position, passed = position + stop - start, stop
+    return position
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

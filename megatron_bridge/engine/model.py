@@ -50,7 +50,8 @@ class Model:
         self.weight_names: set[str] = set()
         """The parameters and the buffers."""
         self.shards: list[Shard] = []
-        self.is_patched = False
+        self.patches: list[str] = []
+        """The names of the modules that hooks have replaced."""
         self._survey()
 
     def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -93,7 +94,7 @@ class Model:
                     self._check_replacement(name, replacement)
                     replacement.to(self._world.device, self.config.params_dtype)
                     chunk.set_submodule(local_name, replacement)
-        self.is_patched = True
+        self.patches += sorted(names)
         self._survey()
 
     def finish_edits(self) -> None:

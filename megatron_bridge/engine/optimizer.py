@@ -62,10 +62,11 @@ class Optimizer:
         self._counted = [slot for slot in self.slots if not slot.shard.is_copy]
         places = {name: place for place, name in enumerate(model.shapes)}
         self._places = torch.tensor(
-            [places[slot.shard.name] for slot in self._counted],
+            [places[slot.shard.name] for slot in self.slots],
             dtype=torch.long,
             device=world.device,
         )
+        self._counts = torch.tensor([not s.shard.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
 
     def schedule(self, lengths: RateLengths, updates: int) -> None:
@@ -106,9 +107,11 @@ class Optimizer:
 
     def squared_gradient_norms(self) -> torch.Tensor:
         """This rank's share of each whole parameter's, in the order of `Model.shapes`."""
-        if not self._counted:
+        if not self.slots:
             return self._zeros
-        return self._zeros.index_put((self._places,), squared_norms(self.gradients()))
+        squares = squared_norms([s.master.grad for s in self.slots if s.master.grad is not None])
+        # A copy counts zero times, which still lets its NaN or infinity through.
+        return self._zeros.index_put((self._places,), squares * self._counts)
 
     def multiply_gradients(self, factor: float) -> None:
         gradients = [slot.master.grad for slot in self.slots if slot.master.grad is not None]

@@ -1,8 +1,9 @@
 """This rank's device, its process groups, and our own few collectives."""
 
-import itertools
 import os
 import socket
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -28,8 +29,6 @@ from megatron_bridge.engine.cpu import TensorsPassAsCuda, megatron_on_cpu
 from megatron_bridge.engine.quiet import quiet_megatron
 
 T = TypeVar("T")
-
-_connections = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,13 @@ class World:
         values = [value] * self.ranks.world_size
         if self.ranks.world_size > 1:
             dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather_for_hook(self, value: T) -> list[T]:
+        """On the default group, like any collective of a hook's."""
+        values = [value] * self.ranks.world_size
+        if self.ranks.world_size > 1:
+            dist.all_gather_object(values, value)
         return values
 
     def from_main(self, value: T) -> T:
@@ -142,6 +148,8 @@ def _choose_device(recipe: Recipe, placement: Placement) -> torch.device:
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.version.cuda else "is a build without CUDA"
         raise RecipeError(f"device: cuda, but torch {torch.__version__} {cause}. Set device=cpu.")
+    if placement.sees_only_its_device:
+        return torch.device("cuda", 0)
     if placement.local_rank >= (count := torch.cuda.device_count()):
         raise RecipeError(
             f"device: each rank needs a GPU of its own, and this machine shows {count}. "
@@ -190,12 +198,10 @@ def _default_group(
             raise
         parallel_state.destroy_model_parallel()
         return
-    # Keys of an earlier run or attempt stay in the store, so each connection has its own prefix.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store: Store = HashStore()
     if placement.world_size > 1:
-        prefix = f"megatron_bridge/{attempt}/{next(_connections)}"
-        store = PrefixStore(prefix, _meet(placement, timeout))
+        shared = PrefixStore("megatron_bridge", _meet(placement, timeout))
+        store = PrefixStore(_fresh_prefix(shared, placement, timeout), shared)
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=store,
@@ -228,3 +234,25 @@ def _meet(placement: Placement, timeout: timedelta) -> Store:
         )
         _stores[placement] = next(meeting)[0]
     return _stores[placement]
+
+
+def _fresh_prefix(store: Store, placement: Placement, timeout: timedelta) -> str:
+    """A name that all ranks know, though the store may hold the keys of earlier attempts.
+
+    torchrun keeps its store over restarts, and its count of them differs between nodes. So each
+    rank draws a ticket that no attempt has had, and the main rank answers that very ticket.
+    """
+    if placement.rank > 0:
+        ticket = store.add(f"ticket/{placement.rank}", 1)
+        prefix = store.get(f"answer/{placement.rank}/{ticket}").decode()
+        store.set(f"{prefix}/heard/{placement.rank}", "")
+        return prefix
+    prefix, waiting = uuid.uuid4().hex, list(range(1, placement.world_size))
+    deadline = time.monotonic() + timeout.total_seconds()
+    while waiting := [rank for rank in waiting if not store.check([f"{prefix}/heard/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"ranks {waiting} have not joined in {timeout}")
+        for rank in waiting:
+            store.set(f"answer/{rank}/{store.add(f'ticket/{rank}', 0)}", prefix)
+        time.sleep(0.01)
+    return prefix

@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.hooks.checkpoint import Checkpoint
 from megatron_bridge.hooks.console import Console
+from megatron_bridge.hooks.early_stopping import EarlyStopping
 from megatron_bridge.hooks.ema import EMA
 from megatron_bridge.hooks.evaluation import Evaluation
+from megatron_bridge.hooks.exit_conditions import ExitConditions
+from megatron_bridge.hooks.fault_injection import FaultInjection
 from megatron_bridge.hooks.metrics_file import MetricsFile
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
+from megatron_bridge.hooks.preemption import Preemption
+from megatron_bridge.hooks.spike_guard import SpikeGuard
+from megatron_bridge.hooks.stragglers import Stragglers
+from megatron_bridge.hooks.watchdog import Watchdog
 
 BUILT_IN: Mapping[str, type[Hook]] = {
     "console": Console,
@@ -17,6 +24,13 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "checkpoint": Checkpoint,
     "mixed_precision": MixedPrecision,
     "ema": EMA,
+    "preemption": Preemption,
+    "exit_conditions": ExitConditions,
+    "watchdog": Watchdog,
+    "stragglers": Stragglers,
+    "spike_guard": SpikeGuard,
+    "early_stopping": EarlyStopping,
+    "fault_injection": FaultInjection,
 }
 """By their keys in a recipe."""
 
@@ -25,7 +39,14 @@ __all__ = [
     "EMA",
     "Checkpoint",
     "Console",
+    "EarlyStopping",
     "Evaluation",
+    "ExitConditions",
+    "FaultInjection",
     "MetricsFile",
     "MixedPrecision",
+    "Preemption",
+    "SpikeGuard",
+    "Stragglers",
+    "Watchdog",
 ]

@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from megatron_bridge.config.errors import suggest
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.units import Interval, PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.checkpoints import SavedCheckpoint
@@ -35,6 +36,10 @@ class Checkpoint(Hook):
     _has_evaluated: bool = False
     _has_warned: bool = False
 
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
+        if self.best is not None and not recipe.data.has("valid"):
+            yield "`best` needs validation data. Set data.valid or data.split."
+
     def score(self, value: float | None) -> float:
         """Lower is better."""
         if value is None or not math.isfinite(value):
@@ -53,9 +58,13 @@ class Checkpoint(Hook):
         return kept
 
     def on_train_start(self, event: events.TrainStart) -> None:
-        self._best_score = min(map(self._score_of, event.run.checkpoints), default=math.inf)
+        if not event.resumed:
+            self._best_score = math.inf
         if self.background and self._saves_before_the_end(event.run.progress):
             event.run.expect_saves()
+
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        self._best_score = min(map(self._score_of, event.run.checkpoints), default=math.inf)
 
     def on_step_end(self, event: events.StepEnd) -> None:
         if self.every is not None:

@@ -109,6 +109,9 @@ class Console(Hook):
             shown = "  ".join(f"{name} {value:.5g}" for name, value in results.items())
             self.write(run, f"{_step(run)}  {shown}")
 
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        self._start = None
+
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
         self.write(event.run, f"saved {event.path.relative_to(event.run.directory)}")
 

@@ -29,6 +29,7 @@ class EMA(Hook):
 
     _has_started: bool = False
     _updates: int = 0
+    _is_restored: bool = False
 
     def decay_at(self, updates: int) -> float:
         """The decay of the update that comes after `updates` earlier ones."""
@@ -39,9 +40,9 @@ class EMA(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         self._average(event.run)
-        if not event.resumed:
+        if not (event.resumed and self._is_restored):
             self._has_started, self._updates = False, 0
-        self._start_if_due(event.run)
+            self._start_if_due(event.run)
 
     def on_weights_updated(self, event: events.WeightsUpdated) -> None:
         if not self._has_started:
@@ -70,6 +71,7 @@ class EMA(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._has_started, self._updates = state["has_started"], state["updates"]
+        self._is_restored = True
 
     def _average(self, run: Run) -> ParameterState:
         return run.parameter_state(_name(run), initial="weights", on_host=self.on_host)

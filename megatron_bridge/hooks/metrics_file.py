@@ -14,7 +14,7 @@ from megatron_bridge.core.hook import Hook
 class MetricsFile(Hook):
     """Write each step's metrics as a line of `metrics.jsonl`, which reads as one unbroken run.
 
-    Lines of steps that a resume repeats move to `metrics.discarded.jsonl`.
+    Lines of steps that a resume or a rollback repeats move to `metrics.discarded.jsonl`.
     """
 
     _file: BinaryIO | None = None
@@ -28,6 +28,10 @@ class MetricsFile(Hook):
             path = event.run.directory / "metrics.jsonl"
             self._file = path.open("a+b")
             self._discard_after(event.run.progress.step if event.resumed else -1, self._file, path)
+
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        if self._file is not None:  # a rollback
+            self._discard_after(event.step, self._file, event.run.directory / "metrics.jsonl")
 
     def on_metrics_ready(self, event: events.MetricsReady) -> None:
         if self._file is None:

@@ -1,5 +1,6 @@
-"""Several ranks on this machine."""
+"""Several ranks on this machine, started again if they fail."""
 
+import logging
 import multiprocessing
 import os
 import pickle
@@ -9,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -17,16 +19,19 @@ from typing import Any, TypeVar
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
-from megatron_bridge.core.failures import is_lost_connection
+from megatron_bridge.core.failures import SaveError, is_lost_connection
+from megatron_bridge.launch.signals import Relay
 
 T = TypeVar("T")
 
 # After a failure, how long the other ranks have to notice it and clean up.
 _GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.2
+_log = logging.getLogger(__name__)
 
 
 class RankError(RuntimeError):
-    """A rank failed. The message holds its traceback."""
+    """A rank failed. The message holds its traceback, if it lived to give one."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +41,30 @@ class _Failure:
     """False for a rank that only lost its connection to another."""
 
 
-def run_local(work: Callable[[Placement], T], nproc: int, timeout: float | None = None) -> list[T]:
-    """Call `work` on `nproc` ranks, and return what each returned. No rank outlives the call.
+def run_local(
+    work: Callable[[Placement], T], nproc: int, timeout: float | None = None, max_restarts: int = 0
+) -> list[T]:
+    """Call `work` on `nproc` ranks, and return what each returned. No process outlives the call.
 
     `work` and its results are pickled. A failure is raised once, from the rank that caused it.
     """
+    # Not by multiprocessing's pickler, which passes a tensor as memory shared with its sender.
+    pickled, relay = pickle.dumps(work), Relay()
+    with relay.listening():
+        for restart in range(1, max_restarts + 1):
+            try:
+                return _attempt(pickled, nproc, timeout, relay)
+            except RankError as error:
+                if relay.received:
+                    raise
+                _log.warning("%s\nRestart %d of %d.", error, restart, max_restarts)
+        return _attempt(pickled, nproc, timeout, relay)
+
+
+def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> list[Any]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["megatron_bridge.launch.preload"])
     processes: list[BaseProcess] = []
-    # Not by multiprocessing's pickler, which passes a tensor as memory shared with its sender.
-    pickled = pickle.dumps(work)
     pipes: dict[Any, int] = {}
     with tempfile.TemporaryDirectory(prefix="megatron-hooks-") as folder:
         try:
@@ -55,20 +74,33 @@ def run_local(work: Callable[[Placement], T], nproc: int, timeout: float | None 
                 )
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(
-                    target=_rank, args=(pickled, placement, dict(os.environ), writer)
+                    target=_rank, args=(work, placement, dict(os.environ), writer)
                 )
-                process.start()
-                writer.close()
+                with writer:
+                    _start(process, relay)
                 processes.append(process)
                 pipes[reader] = rank
-            return _collect(processes, pipes, timeout)
-        except KeyboardInterrupt:  # the terminal sent it to the ranks too
+            results = _collect(processes, pipes, timeout)
             _join(processes, _GRACE_SECONDS)
+            return results
+        except KeyboardInterrupt:
+            _join(processes, _GRACE_SECONDS / 3)
             raise
         finally:
-            for each in processes:
-                each.kill()
-                each.join()
+            relay.kill_all()
+            _join(processes, None)
+
+
+def _start(process: BaseProcess, relay: Relay) -> None:
+    try:
+        process.start()
+    except (EOFError, OSError):
+        if not relay.received:
+            raise
+    if process.pid is not None:
+        relay.ranks.append(process.pid)
+    if relay.received:  # nothing has been trained yet, so there is nothing to save
+        raise KeyboardInterrupt
 
 
 def _collect(
@@ -76,9 +108,11 @@ def _collect(
 ) -> list[Any]:
     results: dict[int, Any] = {}
     failures: list[_Failure] = []
-    deadline = None if timeout is None else time.monotonic() + timeout
-    while pipes and (ready := wait(list(pipes), deadline and max(0, deadline - time.monotonic()))):
-        for pipe in ready:
+    deadline = time.monotonic() + (timeout or float("inf"))
+    while pipes and time.monotonic() < deadline:
+        wait(list(pipes), _POLL_SECONDS)
+        # A rank's own children may hold its pipe open after it has died.
+        for pipe in [p for p, rank in pipes.items() if not processes[rank].is_alive() or p.poll()]:
             rank = pipes.pop(pipe)
             results[rank] = _receive(pipe, processes[rank], rank)
             if isinstance(results[rank], _Failure):
@@ -88,23 +122,19 @@ def _collect(
         raise max(failures, key=lambda failure: failure.is_first_hand).error
     if pipes:
         raise TimeoutError(f"ranks {sorted(pipes.values())} did not finish in {timeout} s")
-    _join(processes, None)
     return [results[rank] for rank in range(len(processes))]
 
 
 def _receive(pipe: Any, process: BaseProcess, rank: int) -> Any:
-    try:
-        with pipe:
+    with pipe, suppress(EOFError, OSError):
+        if pipe.poll():
             return pickle.loads(pipe.recv_bytes())
-    except EOFError:
-        process.join()
-        code = process.exitcode or 0
-        how = (
-            f"was killed by {signal.Signals(-code).name}"
-            if code < 0
-            else f"exited with status {code}"
-        )
-        return _Failure(RankError(f"rank {rank} {how}."), is_first_hand=True)
+    process.join()
+    code = process.exitcode or 0
+    how = (
+        f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    )
+    return _Failure(RankError(f"rank {rank} {how}."), is_first_hand=True)
 
 
 def _join(processes: list[BaseProcess], timeout: float | None) -> None:
@@ -113,25 +143,26 @@ def _join(processes: list[BaseProcess], timeout: float | None) -> None:
         process.join(deadline and max(0, deadline - time.monotonic()))
 
 
-def _rank(
-    work: bytes,
-    placement: Placement,
-    environment: dict[str, str],
-    pipe: Connection,
-) -> None:
+def _rank(work: bytes, placement: Placement, environment: dict[str, str], pipe: Connection) -> None:
+    os.setpgid(0, 0)
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # which the fork server ignores
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # our group is not the terminal's foreground
     os.environ.clear()  # it is the fork server's, which may be long out of date
     os.environ.update(environment)
     threading.Thread(target=_follow_the_launcher, daemon=True).start()
     _share_the_cores(placement.world_size)
     try:
-        pipe.send_bytes(pickle.dumps(pickle.loads(work)(placement)))
+        outcome = pickle.dumps(pickle.loads(work)(placement))
     except InputError as error:
-        pipe.send(_Failure(InputError(str(error)), is_first_hand=True))
+        outcome = pickle.dumps(_Failure(InputError(str(error)), is_first_hand=True))
     except KeyboardInterrupt as error:
-        pipe.send(_Failure(error, is_first_hand=True))
+        outcome = pickle.dumps(_Failure(error, is_first_hand=True))
     except Exception as error:
-        report = RankError(f"rank {placement.rank} failed:\n{traceback.format_exc().rstrip()}")
-        pipe.send(_Failure(report, is_first_hand=not is_lost_connection(error)))
+        details = f"rank {placement.rank} failed:\n{traceback.format_exc().rstrip()}"
+        report = RankError(str(error) if isinstance(error, SaveError) else details)
+        outcome = pickle.dumps(_Failure(report, is_first_hand=not is_lost_connection(error)))
+    pipe.send_bytes(outcome)
 
 
 def _follow_the_launcher() -> None:
@@ -139,7 +170,7 @@ def _follow_the_launcher() -> None:
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     launcher.join()
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _share_the_cores(nproc: int) -> None:

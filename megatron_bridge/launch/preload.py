@@ -5,7 +5,11 @@ That process must run no tensor operation and must not initialise CUDA, or its f
 
 import importlib
 import os
+import signal
 
+# A scheduler signals every process of a job, and the launcher needs this one to the end.
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check initialises CUDA
 
 # Where there are GPUs, importing Megatron's optional packages may initialise it too.

@@ -42,12 +42,19 @@ class Delete:
 
 
 @dataclass(frozen=True)
+class RollBack:
+    reason: str
+    skip_data: bool
+    before: int
+
+
+@dataclass(frozen=True)
 class Stop:
     reason: str
     requeue: bool
 
 
-Request = Skip | Evaluate | Save | Collect | Delete | Stop
+Request = Skip | Evaluate | Save | Collect | Delete | RollBack | Stop
 R = TypeVar("R", bound=Request)
 
 _HAS_NEWS, _CLOCK, _FIRST_METRIC = range(3)
@@ -103,6 +110,9 @@ class Agreement:
             handed_out = set(taken)
             self._agreed = [each for each in self._agreed if each not in handed_out]
         return taken
+
+    def holds(self, kind: type[Request]) -> bool:
+        return any(isinstance(each, kind) for each in self._agreed)
 
     def take_metrics(self, prefix: str = "") -> dict[str, float]:
         names = [name for name in self._tallies if name.startswith(prefix)]

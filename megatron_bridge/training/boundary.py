@@ -5,8 +5,9 @@ from types import MappingProxyType
 
 from megatron_bridge.core import events
 from megatron_bridge.core.run import State
-from megatron_bridge.training.agreement import Stop
+from megatron_bridge.training.agreement import Evaluate, RollBack, Save, Stop
 from megatron_bridge.training.evaluation import evaluate_requested
+from megatron_bridge.training.rollback import roll_back
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.saving import Saver
 
@@ -25,7 +26,11 @@ class Boundary:
         self._run, self._saver = run, saver
 
     def settle(self, step_metrics: dict[str, float]) -> None:
-        """Agree, evaluate, publish the step's metrics, agree again if anything ran, and save."""
+        """Agree, evaluate, publish the step's metrics, agree again if anything ran, and save.
+
+        A rollback takes the place of the evaluations and the save that have not happened yet.
+        """
+        agreement = self._run.agreement
         if not step_metrics:  # a state that cannot be saved should show now, not in an hour
             self._saver.hook_states()
         self._saver.poll()
@@ -33,14 +38,29 @@ class Boundary:
         if self._saver.collect():
             self._agree()
         results: dict[str, float] = {}
-        for metrics in evaluate_requested(self._run):
+        for metrics in () if agreement.holds(RollBack) else evaluate_requested(self._run):
             results |= metrics
             self._agree()
         if step_metrics or results:  # there may be neither before the first step
             self._publish(step_metrics, results)
         if results:
             self._agree()
+        if requests := agreement.take(RollBack):
+            self._roll_back(min(requests, key=lambda each: (each.before, not each.skip_data)))
         self._saver.act(self.metrics, is_last=self.ending is not None)
+
+    def _roll_back(self, request: RollBack) -> None:
+        run = self._run
+        if roll_back(run, self._saver, request):
+            run.agreement.take(Evaluate)
+            run.agreement.take(Save)
+            self.metrics = {}
+            if self.ending is not None and self.ending.state == "finished":
+                self.ending = None
+        elif run.world.ranks.is_main:
+            reason = f"{request.reason}, and there is no checkpoint to roll back to"
+            run.agreement.ask(Stop(reason, requeue=False))
+        self._agree()
 
     def _publish(self, step_metrics: dict[str, float], results: dict[str, float]) -> None:
         run, progress = self._run, self._run.progress
@@ -53,7 +73,11 @@ class Boundary:
     def _agree(self) -> None:
         run = self._run
         run.agreement.exchange()
-        if self.ending is None and (ending := self._find_ending()):
+        if (
+            self.ending is None
+            and not run.agreement.holds(RollBack)
+            and (ending := self._find_ending())
+        ):
             self.ending = ending
             run.bus.wake_all()
             run.bus.emit(

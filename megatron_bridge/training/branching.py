@@ -1,14 +1,14 @@
 """Gives a new model the weights of a checkpoint, and nothing else of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
-from megatron_bridge.checkpoint import folder, layout
+from megatron_bridge.checkpoint import folder, hook_state, layout
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.training.restoring import load_parameter_state, on_all_ranks
+from megatron_bridge.training.restoring import check_patches, load_parameter_state, on_all_ranks
 from megatron_bridge.training.run import RunState
 
 
@@ -41,8 +41,21 @@ class WeightSource:
             self._together(lambda: self._stored.fill(self._fitting(layout.master_spans(optimizer))))
             optimizer.adopt_edits(optimizer.slots)
 
-    def load_parameter_state(self, name: str) -> None:
-        self._together(lambda: load_parameter_state(self._run, self._stored, self.manifest, name))
+    def load_states(self, names: Container[str]) -> None:
+        """For an evaluation: these parameter states, and all that belongs to the run's hooks."""
+        run, manifest = self._run, self.manifest
+        check_patches(run, self.path, manifest)
+
+        def load() -> None:
+            for name, described in manifest.parameter_states.items():
+                if name in names or described.owner in run.plan.hooks:
+                    load_parameter_state(run, self._stored, manifest, name)
+            for name, hook in run.plan.hooks.items():
+                if encoded := manifest.hooks.get(name):
+                    state = hook_state.decode(encoded, self._stored.whole, run.world.device)
+                    run.bus.call(name, hook.load_state_dict, state)
+
+        self._together(load)
 
     def _open(self) -> None:
         self._stored = StoredTensors(self.path, self.manifest)

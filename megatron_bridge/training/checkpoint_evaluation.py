@@ -15,6 +15,7 @@ from megatron_bridge.training.continuity import check_weights_fit
 from megatron_bridge.training.hook_setup import GivenHooks, default_hooks
 from megatron_bridge.training.notices import show_notices
 from megatron_bridge.training.plan import Plan, make_plan
+from megatron_bridge.training.run_folder import RunFolder
 
 
 def evaluate_checkpoint(
@@ -91,14 +92,15 @@ def _evaluate(
     from megatron_bridge.training.run import HookRun, RunState
 
     with connect(plan.recipe, placement) as world:
-        run = RunState(plan, world)
+        run = RunState(plan, world, RunFolder(plan.recipe.run_dir))
         source = WeightSource(run, *checkpoint)
         assemble(run, source)
         run.progress = source.manifest.progress
+        source.load_states(names)
         for name in names:
-            if name != LIVE:
-                source.load_parameter_state(name)
             HookRun(run).request_eval(split=split, samples=samples, weights=name)
         run.agreement.exchange()
         results = {name: value for each in evaluate_requested(run) for name, value in each.items()}
+        if errors := run.end("finished", "evaluated"):
+            raise errors[0]
     return {"step": run.progress.step} | results

@@ -33,6 +33,11 @@ def check_continuity(plan: "Plan") -> None:
                 "from this one's weights."
             )
         return
+    if not own and (damaged := folder.marked(recipe.run_dir, folder.DAMAGED)):
+        raise RecipeError(
+            f"run_dir: all that is left of this run's checkpoints is {damaged[-1]}. "
+            "Restore one from a copy, or choose another run_dir to start again."
+        )
     if not own and recipe.init_from is not None:
         try:
             check_weights_fit(plan, *folder.open_newest(recipe.init_from))

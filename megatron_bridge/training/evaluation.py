@@ -86,6 +86,7 @@ class _EvaluationPasses(Passes):
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
     ) -> torch.Tensor:
         hidden = model(batch)
+        self._run.bus.activity.evaluated += 1
         if not place.ends_model:
             return hidden
         layer = self._run.engine.model.output_layer()

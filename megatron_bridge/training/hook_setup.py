@@ -88,7 +88,15 @@ def _with_paths(written: Any, value: Any) -> Any:
 
 
 def default_hooks(can_evaluate: bool) -> list[str]:
-    return ["console", "metrics_file", *["evaluation"] * can_evaluate, "checkpoint"]
+    return [
+        "watchdog",
+        "console",
+        "metrics_file",
+        *["evaluation"] * can_evaluate,
+        "checkpoint",
+        "preemption",
+        "exit_conditions",
+    ]
 
 
 def _from_entry(name: str, entry: dict[Any, Any]) -> Hook:

@@ -1,6 +1,7 @@
 """One rank's run from connecting to leaving, however it ends."""
 
 import logging
+import traceback
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.sections import NumericChecksConfig
 from megatron_bridge.core import events
-from megatron_bridge.core.failures import is_lost_connection
+from megatron_bridge.core.failures import LOST_CONNECTION, is_lost_connection, mark_as_echo
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.world import connect
 from megatron_bridge.training.assembly import assemble
@@ -20,6 +21,7 @@ from megatron_bridge.training.numeric_checks import NumericChecks
 from megatron_bridge.training.plan import Plan
 from megatron_bridge.training.restoring import find_checkpoints, resume
 from megatron_bridge.training.result import Result
+from megatron_bridge.training.rollback import recall_rollbacks
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.run_folder import RunFolder, read_status
 from megatron_bridge.training.saving import Saver
@@ -39,27 +41,32 @@ def fit(plan: Plan, placement: Placement) -> Result:
                 f"{recipe.run_dir} is in use by {holder}. "
                 "Wait for that job to end, or choose another run_dir."
             )
-        run = RunState(plan, world)
-        with closing(Saver(run)) as saver:
-            try:
-                result = _build_and_train(run, folder, saver)
-            except BaseException as error:
-                _end_after(error, run, folder)
-                raise
+        run = RunState(plan, world, folder)
+        saver = Saver(run)
+        try:
+            result = _build_and_train(run, saver)
+            if errors := run.end(result.state, result.reason):
+                raise errors[0]
+        except BaseException as error:
+            _end_after(error, run)
+            saver.close(at_once=isinstance(error, KeyboardInterrupt))
+            raise
+        saver.close(at_once=False)
         world.gather_objects(None)  # no rank returns before the folder is complete
     return result
 
 
-def _build_and_train(run: RunState, folder: RunFolder, saver: Saver) -> Result:
-    recipe, is_main = run.recipe, run.world.ranks.is_main
+def _build_and_train(run: RunState, saver: Saver) -> Result:
+    recipe, folder, is_main = run.recipe, run.folder, run.world.ranks.is_main
     checkpoints = find_checkpoints(run)
     source = None
     if recipe.init_from is not None and not checkpoints:
         source = WeightSource(run, *run.world.from_main(open_newest(recipe.init_from)))
     assemble(run, source)
     step = Step(run)
-    if checkpoints:
-        manifest = resume(run, checkpoints)
+    manifest = resume(run, checkpoints) if checkpoints else None
+    recall_rollbacks(run, manifest)
+    if manifest is not None:
         if run.progress.step >= run.progress.total_steps:
             result = Result.already_finished(run.progress, dict(manifest.metrics), recipe.run_dir)
             if is_main and read_status(recipe.run_dir).get("state") != result.state:
@@ -77,8 +84,6 @@ def _build_and_train(run: RunState, folder: RunFolder, saver: Saver) -> Result:
     run.agreement.set_clock(run.progress.seconds)
     boundary = Boundary(run, saver)
     ending = train(run, step, boundary, resumed=bool(checkpoints))
-    if errors := run.end(ending.state, ending.reason):
-        raise errors[0]
     if is_main:
         folder.write_status(ending.state, run.progress.step, ending.reason)
     return Result(
@@ -90,22 +95,20 @@ def _build_and_train(run: RunState, folder: RunFolder, saver: Saver) -> Result:
     )
 
 
-def _end_after(error: BaseException, run: RunState, folder: RunFolder) -> None:
+def _end_after(error: BaseException, run: RunState) -> None:
     """Errors on the way out are reported, but never in place of the one that ended the run."""
     errors: list[Exception] = []
     if isinstance(error, KeyboardInterrupt):
-        ending = Ending("interrupted", "Ctrl-C")
-    elif is_lost_connection(error):
-        ending = Ending("failed", "lost the connection to another rank")
+        ending = Ending("interrupted", "Ctrl-C, without a save")
+        run.folder.write_status(ending.state, run.progress.step, ending.reason)
     else:
-        ending = Ending("failed", str(error) or type(error).__name__)
-    try:
-        # Whichever rank fails writes the status, since the main one may be stuck waiting for it.
-        if not is_lost_connection(error) or read_status(folder.path).get("state") == "running":
-            folder.write_status(ending.state, run.progress.step, ending.reason)
-    except OSError as late_error:
-        errors.append(late_error)
-    if ending.state == "failed" and not run.has_ended:
-        errors += run.bus.emit_despite_errors(events.Failure, error=error)
+        reason = LOST_CONNECTION if is_lost_connection(error) else str(error)
+        ending = Ending("failed", reason or type(error).__name__)
+        # Whichever rank fails first writes this, since the main one may be stuck waiting for it.
+        details = f"rank {run.world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
+        if not run.folder.record_failure(run.job, run.progress.step, ending.reason, details):
+            mark_as_echo(error)
+        if not run.has_ended:
+            errors += run.bus.emit_despite_errors(events.Failure, error=error)
     for each in errors + run.end(ending.state, ending.reason):
         _log.warning("While the run was ending: %s", each)

@@ -1,14 +1,16 @@
 """Checks a whole recipe before any rank starts, and without importing torch."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.config import layout
-from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.loading import Overrides, read_values
 from megatron_bridge.config.recipe import Recipe, sound_sections
+from megatron_bridge.config.sections import ParallelConfig, TrainConfig
 from megatron_bridge.config.timeline import Timeline, unit_problems
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.data.sources import source_problem
@@ -19,7 +21,7 @@ from megatron_bridge.training.hook_setup import (
     hooks_from_entries,
     self_contained,
 )
-from megatron_bridge.training.run_folder import folder_problems
+from megatron_bridge.training.run_folder import folder_problems, read_status
 
 if TYPE_CHECKING:
     from megatron_bridge.data.corpus import Corpus
@@ -79,6 +81,19 @@ def make_plan(
     return plan
 
 
+def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: ParallelConfig) -> bool:
+    """A run that comes back on another number of ranks keeps its batch, divisible or not."""
+
+    def cut(train: TrainConfig, parallel: ParallelConfig) -> tuple[object, ...]:
+        return train.batch_sizes, train.micro_batch_size, parallel.tp, parallel.pp, parallel.vpp
+
+    with suppress(InputError):
+        if run_dir is not None and read_status(run_dir):
+            before = Recipe.load(run_dir / "recipe.yaml")
+            return cut(before.train, before.parallel) == cut(train, parallel)
+    return False
+
+
 def _section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
     """What is wrong between sections, or between them and the world. Faulty ones are absent."""
     model, data, train, scheduler, parallel = map(
@@ -99,5 +114,5 @@ def _section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[
         yield from layout.rank_problems(parallel, world_size)
     if parallel and model:
         yield from layout.model_problems(model, parallel)
-    if parallel and train:
+    if parallel and train and not _has_trained_with(sections.get("run_dir"), train, parallel):
         yield from layout.batch_problems(train, parallel, world_size)

@@ -45,7 +45,7 @@ def resume(run: RunState, found: Found) -> Manifest:
     damaged: dict[Path, Damaged] = {}
     with run.bus.phase("load"):
         for path, manifest in reversed(found.items()):
-            damage = manifest if isinstance(manifest, Damaged) else _restore(run, path, manifest)
+            damage = manifest if isinstance(manifest, Damaged) else restore(run, path, manifest)
             if damage is None:
                 break
             damaged[path] = damage
@@ -95,16 +95,23 @@ def load_parameter_state(
     stored.fill(span for span in spans if span.key in stored.index)
 
 
-def _restore(run: RunState, path: Path, manifest: Manifest) -> Damaged | None:
+def restore(
+    run: RunState, path: Path, manifest: Manifest, rewinding: bool = False
+) -> Damaged | None:
+    """A collective. When `rewinding`, hooks with `rewinds = False` keep all their state."""
+    hooks = [name for name, hook in run.plan.hooks.items() if hook.rewinds or not rewinding]
     hook_states: dict[str, Any] = {}
 
     def read() -> None:
         stored = StoredTensors(path, manifest)
         _load_model_and_optimizer(run, stored, manifest)
         for name, described in manifest.parameter_states.items():
-            if described.owner in (None, *run.plan.hooks):
+            if described.owner in (None, *hooks):
                 load_parameter_state(run, stored, manifest, name)
-        for name in run.plan.hooks:
+        for name, younger in run.engine.states.items():
+            if name not in manifest.parameter_states and younger.owner in (None, *hooks):
+                younger.reset()
+        for name in hooks:
             if state := manifest.hooks.get(name):
                 hook_states[name] = hook_state.decode(state, stored.whole, run.world.device)
 
@@ -121,6 +128,14 @@ def _restore(run: RunState, path: Path, manifest: Manifest) -> Damaged | None:
     return None
 
 
+def check_patches(run: RunState, path: Path, manifest: Manifest) -> None:
+    """A patch without weights of its own would otherwise go missing unnoticed."""
+    if missing := [name for name in manifest.patches if name not in run.engine.model.patches]:
+        raise InputError(
+            f"{path} was trained with a patch on {missing[0]}. Add the hook that makes it."
+        )
+
+
 def _load_model_and_optimizer(run: RunState, stored: StoredTensors, manifest: Manifest) -> None:
     model, optimizer = run.engine.model, run.engine.optimizer
     if odd := sorted(layout.stored_weights(stored.index) ^ set(model.weight_names)):
@@ -133,6 +148,7 @@ def _load_model_and_optimizer(run: RunState, stored: StoredTensors, manifest: Ma
             f"{odd[0]} is in {where} {stored.path}. Keep the hooks that patch the model as they "
             "were, or start a new run with init_from."
         )
+    check_patches(run, stored.path, manifest)
     saved, updates = manifest.optimizer, manifest.progress.updates
     begun = {n for n in model.trainable_names if layout.moment_key(MOMENTS[0], n) in stored.index}
     starts = {

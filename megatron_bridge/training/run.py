@@ -1,11 +1,15 @@
 """The `Run` that hooks are given, and the state that the parts of the loop share."""
 
+import os
 import re
+import secrets
+import sys
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, get_args
+from typing import Any, NoReturn, TypeVar, get_args
 
 import torch
 
@@ -14,7 +18,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
 from megatron_bridge.config.units import parse_count
 from megatron_bridge.core.bus import Bus
-from megatron_bridge.core.checkpoints import SavedCheckpoint
+from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.events import LIVE, Event, TrainEnd
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.parameter_state import Initial
@@ -26,9 +30,12 @@ from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.parameter_state import ShardedState
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.world import World
-from megatron_bridge.training.agreement import Agreement, Delete, Evaluate, Save, Stop
+from megatron_bridge.training.agreement import Agreement, Delete, Evaluate, RollBack, Save, Stop
 from megatron_bridge.training.metrics import Logbook
 from megatron_bridge.training.plan import Plan
+from megatron_bridge.training.run_folder import RunFolder
+
+T = TypeVar("T")
 
 _LOOPS_OWN_METRICS = frozenset(
     (
@@ -65,8 +72,11 @@ class Engine:
 class RunState:
     """One rank's run, as the loop sees it."""
 
-    def __init__(self, plan: Plan, world: World) -> None:
+    def __init__(self, plan: Plan, world: World, folder: RunFolder) -> None:
         self.plan, self.recipe, self.world = plan, plan.recipe, world
+        self.folder = folder
+        self.job = world.from_main(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        self.rollbacks: list[Rollback] = []
         steps, samples = plan.timeline.end()
         self.progress = Progress(
             epoch_size=plan.timeline.epoch_size, total_steps=steps, total_samples=samples
@@ -77,6 +87,10 @@ class RunState:
         self.logbook = Logbook()
         self.agreement = Agreement(world, self.logbook)
         self.bus = Bus(HookRun(self), plan.hooks)
+
+    @property
+    def skipped_data(self) -> list[tuple[int, int]]:
+        return [each.skipped for each in self.rollbacks]
 
     def go_to(self, progress: Progress) -> None:
         """Stand where `progress` does, with the end and the rate's schedule of today's recipe."""
@@ -109,6 +123,7 @@ class HookRun:
         self._state = state
         self.recipe: Recipe = state.recipe
         self.directory: Path = state.recipe.run_dir
+        self.job: str = state.job
         self.device: torch.device = state.world.device
         self.ranks: Ranks = state.world.ranks
         self.engine: Engine = state.engine
@@ -128,6 +143,10 @@ class HookRun:
     @property
     def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
         return tuple(self._state.checkpoints)
+
+    @property
+    def rollbacks(self) -> tuple[Rollback, ...]:
+        return tuple(self._state.rollbacks)
 
     @property
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -203,6 +222,24 @@ class HookRun:
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         self._state.agreement.ask(Delete(checkpoint.step))
+
+    def request_rollback(
+        self, reason: str, *, skip_data: bool = True, before: int | None = None
+    ) -> None:
+        before = self.progress.step if before is None else min(before, self.progress.step)
+        self._state.agreement.ask(RollBack(self._state.attribute(reason), skip_data, before))
+
+    def gather(self, value: T) -> list[T]:
+        return self._state.world.gather_for_hook(value)
+
+    def abort(self, reason: str) -> NoReturn:
+        try:
+            if self._state.folder.record_failure(self.job, self.progress.step, reason, reason):
+                print(f"error: {reason}", file=sys.stderr, flush=True)
+            else:
+                time.sleep(1)  # our exit could end the rank that is to speak
+        finally:
+            os._exit(1)
 
     def request_stop(self, reason: str, *, requeue: bool = False) -> None:
         self._state.agreement.ask(Stop(self._state.attribute(reason), requeue))

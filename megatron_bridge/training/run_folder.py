@@ -7,19 +7,23 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.failures import LOST_CONNECTION
 from megatron_bridge.core.run import State
 
 _log = logging.getLogger(__name__)
 
 
 def folder_problems(folder: Path) -> Iterator[str]:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not nearest.is_dir():
+    places = folder / "checkpoints", folder, *folder.parents
+    nearest = next(path for path in places if os.path.lexists(path))
+    if not nearest.exists():
+        yield f"run_dir: {nearest} is a link that leads nowhere. Mount what it points to."
+    elif not nearest.is_dir():
         yield f"run_dir: {nearest} is a file, not a folder. Choose another run_dir."
     elif not os.access(nearest, os.W_OK | os.X_OK):
         yield f"run_dir: you may not write in {nearest}. Choose another run_dir."
@@ -32,6 +36,19 @@ def read_status(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / "status.json").read_bytes()))
     return {}
+
+
+def note_lost_rank(folder: Path, reason: str) -> None:
+    """For a launcher, which knows what a rank that was killed could not write."""
+    status, run = read_status(folder), RunFolder(folder)
+    if status.get("state") == "running" or status.get("reason") == LOST_CONNECTION:
+        with closing(run):
+            if run.claim() is None:
+                run.write("status.json", _status_text("failed", status["step"], reason))
+
+
+def _status_text(state: State, step: int, reason: str) -> str:
+    return json.dumps({"state": state, "step": step, "reason": reason}, indent=2) + "\n"
 
 
 class RunFolder:
@@ -68,12 +85,25 @@ class RunFolder:
         self._has_begun = True
         if self._lock is not None:
             self.write_status("running", step, "")
-            self._write("recipe.yaml", recipe.to_yaml())
+            self.write("recipe.yaml", recipe.to_yaml())
 
     def write_status(self, state: State, step: int, reason: str) -> None:
         if self._has_begun:
-            status = {"state": state, "step": step, "reason": reason}
-            self._write("status.json", json.dumps(status, indent=2) + "\n")
+            self.write("status.json", _status_text(state, step, reason))
+
+    def record_failure(self, job: str, step: int, reason: str, details: str) -> bool:
+        """Whether this is the job's first, which is then the one to report. From any rank."""
+        if self._has_begun:
+            with suppress(OSError):
+                (self.path / "failures").mkdir(exist_ok=True)
+                try:
+                    with (self.path / "failures" / f"{job}.txt").open("xb") as file:
+                        file.write(details.encode(errors="backslashreplace"))
+                except FileExistsError:
+                    return False
+            with suppress(OSError):
+                self.write_status("failed", step, reason)
+        return True
 
     def close(self) -> None:
         """A run that never began leaves nothing behind."""
@@ -86,7 +116,7 @@ class RunFolder:
                     folder.rmdir()
         self._lock.close()
 
-    def _write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str) -> None:
         partial = self.path / f".{name}.{socket.gethostname()}.{os.getpid()}"
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(self.path / name)

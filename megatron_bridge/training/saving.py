@@ -20,9 +20,10 @@ from megatron_bridge.checkpoint.manifest import (
 )
 from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.checkpoint.staging import Staging
-from megatron_bridge.checkpoint.writing import SaveError, write_checkpoint
+from megatron_bridge.checkpoint.writing import write_checkpoint
 from megatron_bridge.core import events
 from megatron_bridge.core.checkpoints import SavedCheckpoint
+from megatron_bridge.core.failures import SaveError
 from megatron_bridge.training.agreement import Collect, Delete, Save
 from megatron_bridge.training.run import RunState
 
@@ -66,7 +67,7 @@ class Saver:
             if self._write is None:
                 self._staging.reserve(self._engine_spans())
         if is_last:
-            announced |= self._finish()
+            announced |= self.finish()
         if announced:
             agreement.exchange()  # for what hooks asked in CheckpointSaved
         for request in agreement.take(Delete):
@@ -74,9 +75,24 @@ class Saver:
         if is_last:
             wait(self._deletions)
 
-    def close(self) -> None:
-        if self._write is None or wait([self._write.done], _LAST_CHANCE_SECONDS).done:
+    def abandon_after(self, step: int) -> None:
+        """Take the later checkpoints out of the run. Those with a tag are renamed, not deleted."""
+        for checkpoint in [each for each in self._run.checkpoints if each.step > step]:
+            if checkpoint.tags and self._is_main and checkpoint.path.exists():
+                folder.set_aside(checkpoint.path, folder.ABANDONED)
+            self._delete(checkpoint.step)
+
+    def close(self, at_once: bool) -> None:
+        patience = 0 if at_once else _LAST_CHANCE_SECONDS
+        if self._write is None or wait([self._write.done], patience).done:
             self._staging.release()
+
+    def finish(self) -> bool:
+        """Wait for the save under way, if there is one."""
+        if self._write is None:
+            return False
+        with self._run.bus.phase("save"):
+            return self._finish()
 
     def hook_states(self) -> tuple[dict[str, Any], list[Span]]:
         """Every hook's state as JSON, and the tensors in it."""
@@ -148,6 +164,8 @@ class Saver:
                 for name, state in engine.states.items()
             },
             hooks=hooks,
+            patches=tuple(engine.model.patches),
+            rollbacks=tuple(run.rollbacks),
         )
         return spans + hook_spans if self._is_main else spans, manifest
 

@@ -4,13 +4,14 @@ import math
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.batches import load_microbatches
-from megatron_bridge.data.order import DataOrder, Ids
+from megatron_bridge.data.order import PADDING, DataOrder, Ids
 from megatron_bridge.training.agreement import Skip
 from megatron_bridge.training.microbatches import TrainingPasses
 from megatron_bridge.training.run import RunState
@@ -47,10 +48,15 @@ class Step:
         self._tokens = self._size * run.recipe.model.seq_length
         run.progress = run.progress.after_batch(self._size, self._tokens, run.agreement.seconds)
         self._reseed("step")
-        return self._order.take(position, self._size)
+        return self._order.take_skipping(position, self._size, run.skipped_data)
 
     def load(self, ids: Ids) -> list[Batch]:
         world, size = self._run.world, self._run.recipe.train.micro_batch_size
+        # A run that came back on other ranks keeps its batch size, and masked rows fill the rest.
+        unit = size * world.ranks.dp_size
+        rows = unit * max(-(-len(ids) // unit), self._run.engine.pipeline.fewest_microbatches)
+        if rows > len(ids):
+            ids = np.pad(ids, (0, rows - len(ids)), constant_values=PADDING)
         return load_microbatches(self._samples, ids, size, world.ranks, world.device)
 
     def forward_backward(self, microbatches: list[Batch]) -> Gradients:

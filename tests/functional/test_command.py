@@ -95,7 +95,9 @@ def test_tiny_prints_a_summary_and_plain_lines_and_no_warning(tmp_path):
     assert finished.returncode == 0, finished.stderr
     assert finished.stderr in ("", "Tokenising builtin:python\n")
     assert "llama, 771.3k parameters" in finished.stdout
-    assert re.search(r"^hooks +console, metrics_file, .*evaluation", finished.stdout, re.MULTILINE)
+    assert re.search(
+        r"^hooks +watchdog, console, metrics_file, .*evaluation", finished.stdout, re.MULTILINE
+    )
     assert re.search(
         r"^step 6/6  loss \S+  lr \S+  \S+ tokens/s  0:00:00 left$", finished.stdout, re.MULTILINE
     )

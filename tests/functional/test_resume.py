@@ -64,8 +64,10 @@ def assert_same_checkpoint(left, right):
     assert same_weights(read_tensors(left), read_tensors(right))
     left, right = (json.loads((each / "manifest.json").read_text()) for each in (left, right))
     assert left["progress"] | {"seconds": 0} == right["progress"] | {"seconds": 0}
-    for key in ("optimizer", "hooks"):
-        assert left[key] == right[key]
+    assert left["optimizer"] == right["optimizer"]
+    assert left["hooks"] | {"watchdog": "by the clock"} == right["hooks"] | {
+        "watchdog": "by the clock"
+    }
 
 
 def check_five_and_five(workspace, here, layout, dtype, **changes):
@@ -154,6 +156,24 @@ def test_resuming_mid_epoch_at_its_edge_and_again(workspace, here):
     assert story(recorder) == story(unbroken)
     assert recorder.fields("TrainStart", "resumed") == [False, True, True, True, True]
     assert recorder.fields("CheckpointLoaded", "step") == [2, 3, 4, 6]
+
+
+def test_a_thinned_average_starts_at_the_same_step_after_a_resume(workspace, here):
+    settings = {"hooks.ema": {"decay": 0.9, "every": 4, "start": 2}, "train.train_iters": 8}
+    workspace.fit(settings, here, hooks=[Interrupt(at=3)])
+    assert_same_checkpoint(*(workspace.fit(settings, each)[0].checkpoint() for each in (here, {})))
+
+
+def test_checkpoints_out_of_reach_are_no_reason_to_start_again(workspace, here):
+    workspace.fit(here, hooks=[Interrupt(at=2)])
+    checkpoints = here["run_dir"] / "checkpoints"
+    (checkpoints / "step_00000002").rename(checkpoints / "step_00000002.damaged")
+    with pytest.raises(RecipeError, match="all that is left"):
+        workspace.fit(here)
+    shutil.rmtree(checkpoints)
+    checkpoints.symlink_to(workspace.folder / "unmounted")
+    with pytest.raises(RecipeError, match="a link that leads nowhere"):
+        workspace.fit(here)
 
 
 def test_the_loss_scale_goes_on_from_inside_its_window(workspace, here):
@@ -268,6 +288,10 @@ DAMAGES = {
     "a missing file": lambda path: (path / "rank_00001.bin").unlink(),
     "a flipped byte in the index": lambda path: flip_a_byte(path / "index.json"),
     "a flipped byte in the manifest": lambda path: flip_a_byte(path / "manifest.json"),
+    "a file that cannot be read": lambda path: [
+        (file := path / "rank_00001.bin").unlink(),
+        file.mkdir(),
+    ],
     "no manifest": lambda path: (path / "manifest.json").unlink(),
 }
 

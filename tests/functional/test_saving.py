@@ -115,7 +115,10 @@ class Counts(Hook):
         self._total += event.loss
 
     def state_dict(self):
-        return {"steps": self._steps, "total": self._total}
+        return {"steps": self._steps, "total": self._total, "strided": torch.ones(1, 3)[:, 0]}
+
+    def load_state_dict(self, state):
+        self._steps, self._total = state["steps"], state["total"]
 
 
 @pytest.mark.engine
@@ -210,6 +213,8 @@ def test_a_state_that_cannot_be_saved_is_refused_before_the_first_step(workspace
         def state_dict(self):
             return {"recent": [collections.deque()]}
 
+        def load_state_dict(self, state): ...
+
     with pytest.raises(InputError, match=r"'window': state_dict\(\)\['recent'\]\[0\] is a deque"):
         workspace.fit(hooks=[Window(), recorder := Recorder()])
     assert recorder.names("StepStart") == []
@@ -240,6 +245,24 @@ def test_eval_repeats_the_runs_figures_in_another_layout_and_writes_nothing(eval
     older = evaluate_checkpoint(evaluated_run / "checkpoints/step_00000002")
     assert older == pytest.approx(results(lines[1]), rel=1e-5)
     assert files == {path: path.stat().st_mtime_ns for path in evaluated_run.rglob("*")}
+
+
+def test_eval_with_the_ema_hook_named_still_reports_the_stored_average(evaluated_run):
+    metrics = evaluate_checkpoint(evaluated_run, ["hooks.ema.decay=0.9"], weights="live")
+    assert results(metrics) == pytest.approx(results(read_metrics(evaluated_run)[3]), rel=1e-5)
+
+
+class Wraps(Hook):
+    def on_model_built(self, event):
+        event.patch("embedding.embedding_dropout", lambda _: torch.nn.Tanh())
+
+
+def test_a_patch_without_weights_cannot_be_forgotten(workspace):
+    (outcome,) = workspace.fit({"data.split": [99, 1]}, hooks=[Wraps()])
+    with pytest.raises(InputError, match=r"trained with a patch on embedding\.embedding_dropout"):
+        evaluate_checkpoint(outcome.result.directory)
+    metrics = evaluate_checkpoint(outcome.result.directory, hooks=[Wraps()])
+    assert metrics["val/loss"] == outcome.result.metrics["val/loss"]
 
 
 def test_eval_on_other_data_and_its_errors(evaluated_run, workspace):

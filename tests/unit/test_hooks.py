@@ -65,7 +65,7 @@ def test_the_order_is_defaults_then_the_recipe_then_the_caller(workspace):
     entry = {"type": f"{__name__}:Limit"}
     recipe = workspace.recipe({"hooks": {"b": entry, "a": entry, "gone": False}})
     names = list(build_hooks(recipe, [Limit(), Limit()]))
-    assert names[0] == "metrics_file"
+    assert names[:2] == ["watchdog", "metrics_file"]
     assert names[-4:] == ["b", "a", "limit", "limit_2"]
 
 
@@ -141,6 +141,7 @@ def test_an_event_without_subscribers_is_never_built():
         ("def on_step_end(self, event): yield", "would never run"),
         ("async def on_step_end(self, event): pass", "would never run"),
         ("def recipe_problems(self, recipe): return 'needs more'", "^hooks.mine: needs more$"),
+        ("def state_dict(self): return {}", "also needs load_state_dict"),
         ("def broken(", r"cannot import .*mine\.py: SyntaxError"),
     ],
 )

@@ -32,3 +32,14 @@ def test_epochs_and_seeds_are_unrelated_shuffles():
 def test_the_order_never_changes_between_releases():
     assert DataOrder(1234, 10).take(0, 12).tolist() == [9, 7, 1, 5, 2, 3, 4, 8, 6, 0, 7, 8]
     assert DataOrder(1234, 10**12).take(10**15, 2).tolist() == [906690800642, 95186158885]
+
+
+@given(
+    skipped=st.lists(st.tuples(st.integers(0, 60), st.integers(0, 20)), max_size=5),
+    samples=st.integers(0, 50),
+    count=st.integers(1, 30),
+)
+def test_skipped_ranges_drop_out_of_the_order_however_they_overlap(skipped, samples, count):
+    ranges, order = [(start, start + length) for start, length in skipped], DataOrder(3, 17)
+    kept = [i for at, i in enumerate(order.take(0, 200)) if not any(a <= at < b for a, b in ranges)]
+    assert order.take_skipping(samples, count, ranges).tolist() == kept[samples : samples + count]

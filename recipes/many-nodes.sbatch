@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# sbatch --nodes=4 --gpus-per-node=8 --time=4:00:00 many-nodes.sbatch RUN_DIR RECIPE [key=value ...]
+#   NPROC         ranks on a node (default: its GPUs, or 1)
+#   MAX_RESTARTS  after a failure, within one job (default: 3)
+#   CONTAINER     an image to run in, through Pyxis, with the folders in CONTAINER_MOUNTS
+#   TORCHRUN_ARGS more options for torchrun
+#SBATCH --job-name=megatron-hooks
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+run_dir=${1:?give the folder of the run, then a recipe}
+shift
+
+options=(--cpus-per-task "$SLURM_CPUS_ON_NODE")
+if [ -n "${CONTAINER:-}" ]; then
+  options+=(--container-image "$CONTAINER" --container-workdir "$PWD")
+  options+=(--container-mounts "${CONTAINER_MOUNTS:-$PWD:$PWD}")
+fi
+status_stamp() { stat --format=%y "$run_dir/status.json" 2>/dev/null; }
+stamp_before=$(status_stamp)
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+read -ra more <<< "${TORCHRUN_ARGS:-}"
+srun "${options[@]}" torchrun \
+  --rdzv-backend c10d --rdzv-endpoint "$first_node:$((20000 + SLURM_JOB_ID % 12000))" \
+  --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${NPROC:-${SLURM_GPUS_ON_NODE:-1}}" \
+  --max-restarts "${MAX_RESTARTS:-3}" \
+  --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 --shutdown-timeout 300 \
+  ${more[@]+"${more[@]}"} -m megatron_bridge train "$@" "run_dir=$run_dir"
+code=$?
+
+# An exit status cannot tell a finished run from an interrupted one, so ask the run. A status that
+# an earlier job left does not count, or a job that cannot start would be requeued for ever.
+if [ "$(status_stamp)" != "$stamp_before" ] && grep -q '"state": "interrupted"' "$run_dir/status.json"; then
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$code"
