@@ -84,6 +84,11 @@ class Optimizer:
     def loss_scale(self) -> float:
         return float(self.megatron.get_loss_scale()) if self.precision.dtype == "fp16" else 1.0
 
+    def close(self) -> None:
+        """Autograd's nodes hold DDP from C++, in cycles that the collector cannot see."""
+        for replica in self.replicas:
+            vars(replica).clear()
+
     def zero_gradients(self) -> None:
         for replica in self.replicas:
             replica.zero_grad_buffer()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from numpy.typing import NDArray
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
@@ -106,6 +107,7 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
     timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
     with ExitStack() as stack:
         stack.enter_context(quiet_megatron())
+        stack.callback(RotaryEmbedding.forward.cache_clear)  # it would keep a process group
         if device.type == "cuda":
             torch.cuda.set_device(device)
         else:

@@ -101,6 +101,7 @@ def _evaluate(
             HookRun(run).request_eval(split=split, samples=samples, weights=name)
         run.agreement.exchange()
         results = {name: value for each in evaluate_requested(run) for name, value in each.items()}
+        run.engine.close()
         if errors := run.end("finished", "evaluated"):
             raise errors[0]
     return {"step": run.progress.step} | results

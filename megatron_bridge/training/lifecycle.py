@@ -1,5 +1,6 @@
 """One rank's run from connecting to leaving, however it ends."""
 
+import gc
 import logging
 import traceback
 from contextlib import closing
@@ -31,6 +32,12 @@ _log = logging.getLogger(__name__)
 
 
 def fit(plan: Plan, placement: Placement) -> Result:
+    result = _fit(plan, placement)
+    gc.collect()  # the run is a web of cycles that holds the model
+    return result
+
+
+def _fit(plan: Plan, placement: Placement) -> Result:
     recipe = plan.recipe
     if recipe.numeric_checks != NumericChecksConfig():
         checks = {"numeric_checks": NumericChecks(checks=recipe.numeric_checks)}
@@ -51,6 +58,8 @@ def fit(plan: Plan, placement: Placement) -> Result:
             _end_after(error, run)
             saver.close(at_once=isinstance(error, KeyboardInterrupt))
             raise
+        finally:
+            run.engine.close()
         saver.close(at_once=False)
         world.gather_objects(None)  # no rank returns before the folder is complete
     return result

@@ -68,6 +68,11 @@ class Engine:
         self.exposed: set[str] = set()
         """The parameters that hooks have been handed."""
 
+    def close(self) -> None:
+        """Let the model's memory and the groups' threads go, since the process may live on."""
+        if hasattr(self, "optimizer"):
+            self.optimizer.close()
+
 
 class RunState:
     """One rank's run, as the loop sees it."""

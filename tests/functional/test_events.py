@@ -1,5 +1,6 @@
 """Which events a run emits, when, and with what."""
 
+import weakref
 from dataclasses import FrozenInstanceError, dataclass
 
 import pytest
@@ -169,6 +170,19 @@ def test_after_an_error_every_hook_still_hears_of_the_end(workspace):
     status = read_status(recipe.run_dir)
     assert (status["state"], status["step"]) == ("failed", 2)
     assert "'first'" in status["reason"]
+
+
+@pytest.mark.engine
+def test_a_run_lets_go_of_its_model_and_its_groups(workspace):
+    class Points(WatchesModules):
+        def on_last_step(self, event):
+            engine = event.run.engine
+            self._seen = [
+                weakref.ref(each) for each in (engine.model.chunks[0], engine.world.groups.tp)
+            ]
+
+    (outcome,) = workspace.fit({"hooks.ema": True}, hooks=[Points()])
+    assert [each() for each in outcome.seen] == [None, None]
 
 
 def test_a_run_leaves_the_process_as_it_found_it(workspace):

@@ -164,12 +164,14 @@ class CountsCollectives(Probe):
         sys.setprofile(self.count)
 
     def count(self, frame, kind, argument):
-        if kind == "call" and frame.f_globals["__name__"].startswith(dist.__name__):
+        if kind == "call" and frame.f_globals.get("__name__", "").startswith(dist.__name__):
             self._count += frame.f_back.f_globals["__name__"].startswith("megatron_bridge")
 
     def on_step_start(self, event):
         self._seen.append(self._count)
         self._count = 0
+        if event.step == 4:
+            sys.setprofile(None)
 
     def on_gradients_ready(self, event):
         event.run.log("mlp_norm", sum(event.norms("*.mlp.*").values()))
