@@ -8,6 +8,7 @@ from support import Workspace
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models gain nothing from more, and crawl when the cores are busy
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -121,7 +121,8 @@ def test_two_torchrun_agents_are_signalled_and_then_carry_on_when_one_is_lost(wo
     port = free_port()
     with agent(port, "2", True) as host, agent(port, "2", False) as other:
         wait_until(lambda: steps_done(run_dir) >= 2)
-        other.process.send_signal(signal.SIGUSR1)
+        for each in (host, other):  # as SLURM does
+            each.process.send_signal(signal.SIGUSR1)
         host.wait(), other.wait()
     assert state_of(run_dir) == "interrupted"
 
