@@ -88,6 +88,8 @@ class Optimizer:
         """Autograd's nodes hold DDP from C++, in cycles that the collector cannot see."""
         for replica in self.replicas:
             vars(replica).clear()
+            # After an error, a schedule's `no_sync` still looks at these as it unwinds.
+            vars(replica).update(bucket_groups=[], expert_parallel_bucket_groups=[])
 
     def zero_gradients(self) -> None:
         for replica in self.replicas:
