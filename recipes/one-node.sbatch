@@ -20,7 +20,9 @@ if [ -n "${CONTAINER:-}" ]; then
   options+=(--container-mounts "${CONTAINER_MOUNTS:-$PWD:$PWD}")
 fi
 status_stamp() { stat --format=%y "$run_dir/status.json" 2>/dev/null; }
-stamp_before=$(status_stamp)
+newest_checkpoint() { printf '%s\n' "$run_dir"/checkpoints/step_*[0-9] | tail -n 1; }
+state_is() { grep -Eq "\"state\": \"($1)\"" "$run_dir/status.json"; }
+stamp_before=$(status_stamp) checkpoint_before=$(newest_checkpoint)
 
 srun "${options[@]}" megatron-hooks train "$@" "run_dir=$run_dir" \
   --nproc "${NPROC:-${SLURM_GPUS_ON_NODE:-1}}" --max-restarts "${MAX_RESTARTS:-3}"
@@ -28,7 +30,12 @@ code=$?
 
 # An exit status cannot tell a finished run from an interrupted one, so ask the run. A status that
 # an earlier job left does not count, or a job that cannot start would be requeued for ever.
-if [ "$(status_stamp)" != "$stamp_before" ] && grep -q '"state": "interrupted"' "$run_dir/status.json"; then
+if [ "$(status_stamp)" != "$stamp_before" ] && state_is interrupted; then
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+# The warning may have struck during a restart. A job that got somewhere in its time goes on too.
+if [ "$(newest_checkpoint)" != "$checkpoint_before" ] && state_is 'running|failed' &&
+  squeue --noheader --jobs="$SLURM_JOB_ID" --format=%L | grep -qx '[0-5]:[0-9][0-9]'; then
   exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$code"

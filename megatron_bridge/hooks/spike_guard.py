@@ -9,6 +9,7 @@ from megatron_bridge.config.sections import Positive
 from megatron_bridge.config.units import Count, PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.precision import LossScaling
 
 # The median absolute deviation of a normal distribution, in standard deviations.
 _MAD_PER_SIGMA = 0.6745
@@ -67,8 +68,7 @@ class SpikeGuard(Hook):
 
     def on_step_end(self, event: events.StepEnd) -> None:
         is_spike, self._is_spike = self._is_spike, False
-        # Above a scale of 1, an overflow is fp16 finding its range.
-        overflowed = not math.isfinite(event.grad_norm) and event.loss_scale <= 1
+        overflowed = not math.isfinite(event.grad_norm) and not _scale_can_fall(event)
         if is_spike or overflowed or not math.isfinite(event.loss):
             self._bad_steps += 1
         elif not event.skipped:
@@ -94,6 +94,13 @@ class SpikeGuard(Hook):
             run.request_stop(f"{reason}, and {len(recent)} rollbacks have not helped")
         else:
             run.request_rollback(reason, before=event.step - self._bad_steps + 1)
+
+
+def _scale_can_fall(event: events.StepEnd) -> bool:
+    """Until it cannot, an overflow is fp16 finding its range."""
+    scalings = [hook for hook in event.run.hooks.values() if isinstance(hook, LossScaling)]
+    floors = [each.loss_scale or each.min_loss_scale for each in scalings]
+    return event.loss_scale > 1.001 * max(floors, default=1.0) and event.loss_scale != 1
 
 
 def _log(norm: float) -> float:

@@ -49,10 +49,12 @@ class Watchdog(Hook):
         stated: float | None = getattr(self, section)
         if stated is not None:
             return stated
-        if section not in self._longest:  # just ahead of the collectives' nameless timeout
-            return 0.9 * 60 * run.recipe.parallel.distributed_timeout_minutes
+        # Just ahead of the collectives' own timeout, which would blame a rank that only waits.
+        most = 0.9 * 60 * run.recipe.parallel.distributed_timeout_minutes
+        if section not in self._longest:
+            return most
         longest = self._longest[section] * (self._batch_size if section == "step" else 1)
-        return max(self.least, self.factor * longest)
+        return min(max(self.least, self.factor * longest), max(most, 2 * longest))
 
     def verdict(self, reports: Mapping[int, Mapping[str, Any]], world_size: int) -> str:
         """Whom to blame. A rank that is in no hook is most likely just waiting for another."""

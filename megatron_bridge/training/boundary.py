@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from megatron_bridge.core import events
 from megatron_bridge.core.run import State
-from megatron_bridge.training.agreement import Evaluate, RollBack, Save, Stop
+from megatron_bridge.training.agreement import Delete, RollBack, Stop
 from megatron_bridge.training.evaluation import evaluate_requested
 from megatron_bridge.training.rollback import roll_back
 from megatron_bridge.training.run import RunState
@@ -52,8 +52,9 @@ class Boundary:
     def _roll_back(self, request: RollBack) -> None:
         run = self._run
         if roll_back(run, self._saver, request):
-            run.agreement.take(Evaluate)
-            run.agreement.take(Save)
+            # Above all the deletions, which were asked for in view of checkpoints that are gone.
+            run.agreement.exchange()
+            run.agreement.take(Delete)
             self.metrics = {}
             if self.ending is not None and self.ending.state == "finished":
                 self.ending = None
@@ -84,6 +85,10 @@ class Boundary:
                 events.LastStep, step=run.progress.step, state=ending.state, reason=ending.reason
             )
             run.agreement.exchange()
+
+        if self.ending is not None and self.ending.state == "interrupted":
+            for stop in run.agreement.take(Stop, lambda stop: not stop.requeue)[:1]:
+                self.ending = Ending("stopped", stop.reason)  # from an evaluation, say
 
     def _find_ending(self) -> Ending | None:
         stops = self._run.agreement.take(Stop)

@@ -115,7 +115,11 @@ def _end_after(error: BaseException, run: RunState) -> None:
         ending = Ending("failed", reason or type(error).__name__)
         # Whichever rank fails first writes this, since the main one may be stuck waiting for it.
         details = f"rank {run.world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
-        if not run.folder.record_failure(run.job, run.progress.step, ending.reason, details):
+        leaves_no_trace = isinstance(error, InputError) and not run.folder.has_begun
+        if not (
+            leaves_no_trace
+            or run.folder.record_failure(run.job, run.progress.step, ending.reason, details)
+        ):
             mark_as_echo(error)
         if not run.has_ended:
             errors += run.bus.emit_despite_errors(events.Failure, error=error)

@@ -11,7 +11,7 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.checkpoints import Rollback
 from megatron_bridge.data.order import position_of
-from megatron_bridge.training.agreement import RollBack
+from megatron_bridge.training.agreement import Evaluate, RollBack, Save
 from megatron_bridge.training.restoring import restore
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.saving import Saver
@@ -64,6 +64,8 @@ def roll_back(run: RunState, saver: Saver, request: RollBack) -> bool:
         _log.warning(
             "Rolled back from step %d to %d%s: %s", now.step, target.step, skipping, request.reason
         )
+    run.agreement.take(Evaluate)
+    run.agreement.take(Save)
     run.bus.emit(events.CheckpointLoaded, path=target.path, step=target.step)
     return True
 

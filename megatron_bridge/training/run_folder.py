@@ -56,7 +56,7 @@ class RunFolder:
         self.path = path
         self._created: list[Path] = []
         self._lock: TextIO | None = None
-        self._has_begun = False
+        self.has_begun = False
 
     def claim(self) -> str | None:
         """On the main rank: make the folder and lock it, or say who holds it.
@@ -82,34 +82,36 @@ class RunFolder:
         return None
 
     def begin(self, recipe: Recipe, step: int) -> None:
-        self._has_begun = True
+        self.has_begun = True
         if self._lock is not None:
             self.write_status("running", step, "")
             self.write("recipe.yaml", recipe.to_yaml())
 
     def write_status(self, state: State, step: int, reason: str) -> None:
-        if self._has_begun:
+        if self.has_begun:
             self.write("status.json", _status_text(state, step, reason))
 
     def record_failure(self, job: str, step: int, reason: str, details: str) -> bool:
         """Whether this is the job's first, which is then the one to report. From any rank."""
-        if self._has_begun:
-            with suppress(OSError):
-                (self.path / "failures").mkdir(exist_ok=True)
-                try:
-                    with (self.path / "failures" / f"{job}.txt").open("xb") as file:
-                        file.write(details.encode(errors="backslashreplace"))
-                except FileExistsError:
-                    return False
-            with suppress(OSError):
+        with suppress(OSError):
+            (self.path / "failures").mkdir(exist_ok=True)
+            try:
+                with (self.path / "failures" / f"{job}.txt").open("xb") as file:
+                    file.write(details.encode(errors="backslashreplace"))
+            except FileExistsError:
+                return False
+        with suppress(OSError):
+            if self.has_begun:
                 self.write_status("failed", step, reason)
+            elif (earlier := read_status(self.path)) and earlier.get("state") != "finished":
+                self.write("status.json", _status_text("failed", earlier.get("step", 0), reason))
         return True
 
     def close(self) -> None:
         """A run that never began leaves nothing behind."""
         if self._lock is None:
             return
-        if self._created and not self._has_begun:
+        if self._created and not self.has_begun:
             with suppress(OSError):
                 (self.path / ".lock").unlink()
                 for folder in self._created:

@@ -3,13 +3,15 @@
 import re
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 from jobs import ROOT, TRAIN, Job
 from support import DP2, PP2_DP2, TP2, Probe, Recorder, fit, read_metrics, read_status
 
-from megatron_bridge import Hook
+from megatron_bridge import Hook, HookError
+from megatron_bridge.hooks import Watchdog
 from megatron_bridge.launch.local import RankError
 
 
@@ -72,6 +74,28 @@ def test_a_limit_that_is_not_set_is_learned(workspace):
     settings = {"hooks.watchdog": {"step": None, "least": 2, "factor": 3}}
     reason, _ = failure_of(workspace, settings, [Dawdles(phase="update", from_step=4)])
     assert re.search(r"at step 4, past the step limit of \d\d?(\.\d+)? s", reason)
+
+
+def test_a_learned_limit_stays_ahead_of_the_collectives_timeout(workspace):
+    recipe = workspace.recipe({"parallel.distributed_timeout_minutes": 5})
+    watchdog = Watchdog()
+    watchdog.load_state_dict({"longest": {"setup": 60.0}})
+    assert watchdog.limit("setup", SimpleNamespace(recipe=recipe)) == 270
+
+
+def test_a_failure_in_the_set_up_of_a_later_job_is_recorded(workspace):
+    class Breaks(Hook):
+        def on_model_built(self, event):
+            raise MemoryError("planted")
+
+    settings = {"run_dir": workspace.folder / "run", "hooks.exit_conditions.interval": 2}
+    workspace.fit(settings)
+    with pytest.raises(HookError):
+        workspace.fit(settings, hooks=[Breaks()])
+    status = read_status(settings["run_dir"])
+    assert (status["state"], status["step"], "planted" in status["reason"]) == ("failed", 2, True)
+    (record,) = settings["run_dir"].glob("failures/*.txt")
+    assert "MemoryError: planted" in record.read_text()
 
 
 class SlowEvaluation(Hook):

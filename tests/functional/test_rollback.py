@@ -88,6 +88,20 @@ def test_the_skip_is_recorded_so_that_a_resume_repeats_it(workspace):
     assert workspace.fit(SAVING, here)[0].history == expected.history
 
 
+def test_pruning_that_was_under_way_spares_the_checkpoint_rolled_back_to(workspace):
+    class GoesBack(Probe):
+        def on_step_end(self, event):
+            if event.step == 5 and not event.run.rollbacks:
+                event.run.request_rollback("planned", before=3)
+
+        def on_step_start(self, event):
+            if event.run.rollbacks:
+                self._seen.append([each.step for each in event.run.checkpoints])
+
+    (outcome,) = workspace.fit(SAVING, {"hooks.checkpoint.keep": 1}, hooks=[GoesBack()])
+    assert outcome.seen[0] == [2]
+
+
 def test_without_a_checkpoint_the_run_stops(workspace):
     result = workspace.fit(hooks=[RollsBackOnce(at=2)])[0].result
     assert (result.state, result.step) == ("stopped", 2)
@@ -150,3 +164,6 @@ def test_fp16_finding_its_range_is_no_reason_to_roll_back(workspace):
         {"hooks": {"spike_guard": {"patience": 2}, "mixed_precision": scaling}}
     )
     assert (outcome.column("skipped"), outcome.result.state) == ([True] * 4, "finished")
+    guard, fixed = {"patience": 2, "max_rollbacks": 0}, {"dtype": "fp16", "loss_scale": 2**30}
+    (outcome,) = workspace.fit({"hooks": {"spike_guard": guard, "mixed_precision": fixed}})
+    assert (outcome.result.state, outcome.result.step) == ("stopped", 2)

@@ -142,6 +142,13 @@ class Scores(Hook):
         event.run.log("score", [1, 2, 1.5, 3, 3.05, 2, 3.09, 9, 9][event.run.progress.step - 1])
 
 
+def test_an_early_stop_wins_over_an_interruption_at_the_same_step(workspace):
+    hooks = {"early_stopping": {"patience": 1, "min_delta": 99}, "evaluation": {"every": 1}}
+    settings = {"data.split": [99, 1], "hooks": hooks, "hooks.exit_conditions.interval": 2}
+    result = workspace.fit(settings)[0].result
+    assert (result.state, result.step) == ("stopped", 2)
+
+
 def test_early_stopping_counts_across_a_resume(workspace):
     stopping = {"metric": "val/score", "mode": "max", "patience": 3, "min_delta": 0.1}
     hooks = {
