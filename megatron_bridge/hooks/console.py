@@ -87,6 +87,7 @@ class Console(Hook):
             )
             self._bar.add_task("", total=run.progress.total_steps, completed=run.progress.step)
             self._bar.start()
+            self._bar.console.show_cursor()  # a rank that is killed could not give it back
 
     def on_update_skipped(self, event: events.UpdateSkipped) -> None:
         self.write(event.run, f"{_step(event.run)}  update skipped: {event.reason}")

@@ -85,7 +85,7 @@ def _evaluate(
     names: list[str],
 ) -> dict[str, float]:
     # Bad input need not wait for torch.
-    from megatron_bridge.engine.world import connect
+    from megatron_bridge.engine.connection import connect
     from megatron_bridge.training.assembly import assemble
     from megatron_bridge.training.branching import WeightSource
     from megatron_bridge.training.evaluation import evaluate_requested

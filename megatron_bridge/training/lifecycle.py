@@ -13,7 +13,7 @@ from megatron_bridge.config.sections import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.failures import LOST_CONNECTION, is_lost_connection, mark_as_echo
 from megatron_bridge.core.seeds import derive_seed
-from megatron_bridge.engine.world import connect
+from megatron_bridge.engine.connection import connect
 from megatron_bridge.training.assembly import assemble
 from megatron_bridge.training.boundary import Boundary, Ending
 from megatron_bridge.training.branching import WeightSource

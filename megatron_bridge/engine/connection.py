@@ -1,0 +1,187 @@
+"""Chooses this rank's device and joins the other ranks."""
+
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.placement import Placement
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.run import Ranks
+from megatron_bridge.engine.cpu import megatron_on_cpu
+from megatron_bridge.engine.quiet import quiet_megatron
+from megatron_bridge.engine.world import World, fork_rng
+
+
+@contextmanager
+def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
+    """Join the other ranks. Leaving undoes it all, so a process can hold one run after another."""
+    device, parallel = _choose_device(recipe, placement), recipe.parallel
+    timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
+    with ExitStack() as stack:
+        stack.enter_context(quiet_megatron())
+        stack.callback(RotaryEmbedding.forward.cache_clear)  # it would keep a process group
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        else:
+            stack.enter_context(megatron_on_cpu())
+        stack.enter_context(fork_rng(device))
+        if recipe.deterministic:
+            stack.enter_context(_deterministic_kernels())
+        with _stay_on_loopback(placement):
+            stack.enter_context(_default_group(device, placement, timeout))
+            parallel_state.initialize_model_parallel(
+                parallel.tp,
+                parallel.pp,
+                parallel.vpp if parallel.vpp > 1 else None,
+                distributed_timeout_minutes=parallel.distributed_timeout_minutes,
+                create_gloo_process_groups=False,
+            )
+            own_group = dist.new_group(timeout=timeout) if placement.world_size > 1 else None
+            background_group = dist.new_group(timeout=timeout, backend="gloo")
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        ranks = Ranks(
+            rank=placement.rank,
+            world_size=placement.world_size,
+            local_rank=placement.local_rank,
+            dp_rank=groups.dp.rank(),
+            dp_size=groups.dp.size(),
+            tp_rank=groups.tp.rank(),
+            tp_size=parallel.tp,
+            pp_rank=groups.pp.rank(),
+            pp_size=parallel.pp,
+            vpp_size=parallel.vpp,
+        )
+        world = World(device, ranks, groups, own_group, background_group)
+        world.reseed(recipe.seed, tensor_parallel_stream=True)
+        yield world
+
+
+def _choose_device(recipe: Recipe, placement: Placement) -> torch.device:
+    if recipe.device == "cpu" or (recipe.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "is a build without CUDA"
+        raise RecipeError(f"device: cuda, but torch {torch.__version__} {cause}. Set device=cpu.")
+    if placement.sees_only_its_device:
+        return torch.device("cuda", 0)
+    if placement.local_rank >= (count := torch.cuda.device_count()):
+        raise RecipeError(
+            f"device: each rank needs a GPU of its own, and this machine shows {count}. "
+            f"Start at most {count} ranks on it, or set device=cpu."
+        )
+    return torch.device("cuda", placement.local_rank)
+
+
+@contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    """cuBLAS and NCCL read their variables when first used, so these must come before that."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def _stay_on_loopback(placement: Placement) -> AbstractContextManager[Any]:
+    """Gloo listens on the host's address, which a laptop may be unable to resolve or reach."""
+    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    if not placement.on_one_machine or not loopback or "GLOO_SOCKET_IFNAME" in os.environ:
+        return nullcontext()
+    return patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback[0])
+
+
+@contextmanager
+def _default_group(
+    device: torch.device, placement: Placement, timeout: timedelta
+) -> Iterator[None]:
+    if dist.is_initialized():  # by the caller's script, which will also end it
+        if (dist.get_rank(), dist.get_world_size()) != (placement.rank, placement.world_size):
+            raise InputError(
+                f"torch.distributed has {dist.get_world_size()} ranks, but RANK and WORLD_SIZE "
+                "say otherwise. Set them, or give Trainer a `placement`."
+            )
+        try:
+            yield
+        except BaseException:
+            if device.type == "cpu":  # ending NCCL's groups could wait for ranks that are gone
+                parallel_state.destroy_model_parallel()
+            raise
+        parallel_state.destroy_model_parallel()
+        return
+    store: Store = HashStore()
+    if placement.world_size > 1:
+        shared = PrefixStore("megatron_bridge", _meet(placement, timeout))
+        store = PrefixStore(_fresh_prefix(shared, placement, timeout), shared)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        timeout=timeout,
+    )
+    try:
+        yield
+    except BaseException:
+        if device.type == "cuda":  # an orderly end would wait for ranks that may be gone
+            dist.distributed_c10d._abort_process_group()
+        raise
+    finally:
+        # Some versions end their groups here, and complain of those that are aborted already.
+        with nullcontext() if dist.is_initialized() else suppress(Exception):
+            parallel_state.destroy_model_parallel()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+_stores: dict[Placement, Store] = {}
+
+
+def _meet(placement: Placement, timeout: timedelta) -> Store:
+    """Once a process: a store that closed between two runs could strand a slower rank."""
+    if placement not in _stores:
+        meeting = rendezvous(
+            placement.rendezvous, placement.rank, placement.world_size, timeout=timeout
+        )
+        _stores[placement] = next(meeting)[0]
+    return _stores[placement]
+
+
+def _fresh_prefix(store: Store, placement: Placement, timeout: timedelta) -> str:
+    """A name that all ranks know, though the store may hold the keys of earlier attempts.
+
+    torchrun keeps its store over restarts, and its count of them differs between nodes. So each
+    rank draws a ticket that no attempt has had, and the main rank answers that very ticket.
+    """
+    if placement.rank > 0:
+        ticket = store.add(f"ticket/{placement.rank}", 1)
+        prefix = store.get(f"answer/{placement.rank}/{ticket}").decode()
+        store.set(f"{prefix}/heard/{placement.rank}", "")
+        return prefix
+    prefix, waiting = uuid.uuid4().hex, list(range(1, placement.world_size))
+    deadline = time.monotonic() + timeout.total_seconds()
+    while waiting := [rank for rank in waiting if not store.check([f"{prefix}/heard/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"ranks {waiting} have not joined in {timeout}")
+        for rank in waiting:
+            store.set(f"answer/{rank}/{store.add(f'ticket/{rank}', 0)}", prefix)
+        time.sleep(0.01)
+    return prefix
