@@ -70,7 +70,7 @@ class Watchdog(Hook):
 
     def on_setup(self, event: events.Setup) -> None:
         self._is_training, self._save_began = False, {}
-        self._enter("setup")
+        self._enter("setup", event.run)
         done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(event.run, done), daemon=True)
         self._watcher = thread, done
@@ -80,7 +80,7 @@ class Watchdog(Hook):
         if not self._is_training:
             self._learn("setup", time.monotonic() - self._watched[1])
         self._is_training, self._batch_size = True, len(event.sample_ids)
-        self._enter("step")
+        self._enter("step", event.run)
 
     def on_step_end(self, event: events.StepEnd) -> None:
         self._learn("step", (time.monotonic() - self._watched[1]) / self._batch_size)
@@ -88,13 +88,13 @@ class Watchdog(Hook):
     def on_phase_start(self, event: events.PhaseStart) -> None:
         if event.name == "save":
             self._save_began[event.run.progress.step] = time.monotonic()
-            self._enter("save")
+            self._enter("save", event.run)
         elif event.name == "load" and self._is_training:
-            self._enter("setup")
+            self._enter("setup", event.run)
 
     def on_phase_end(self, event: events.PhaseEnd) -> None:
         if event.name in ("save", "evaluation"):
-            self._enter("step" if self._is_training else "setup")
+            self._enter("step" if self._is_training else "setup", event.run)
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
         # To the commit, since a later save may have to wait that long.
@@ -112,8 +112,10 @@ class Watchdog(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._longest = {k: v for k, v in state["longest"].items() if k == "setup"}
 
-    def _enter(self, section: Section) -> None:
-        self._watched = section, time.monotonic()
+    def _enter(self, section: Section, run: Run) -> None:
+        previous, self._watched = self._watched[0], (section, time.monotonic())
+        if section != previous:  # the watcher may be starved before it sees the new limit
+            _end_if_starved(self.limit(section, run))
 
     def _learn(self, section: Section, seconds: float) -> None:
         self._longest[section] = max(seconds, self._longest.get(section, 0.0))
@@ -127,10 +129,7 @@ class Watchdog(Hook):
                 if evaluated != run.activity.evaluated:
                     evaluated, moved = run.activity.evaluated, now
                 waited, limit = now - max(since, moved), self.limit(section, run)
-                # Code that hangs holding the GIL starves this thread, but not faulthandler's.
-                faulthandler.dump_traceback_later(
-                    max(0.0, limit - waited) + _STARVED_SECONDS, file=2, exit=True
-                )
+                _end_if_starved(limit - waited)
                 is_slow = waited > min(limit, self.limit("step", run)) / 2
                 if waited > limit or (is_slow and folder.exists()):
                     faulthandler.cancel_dump_traceback_later()
@@ -157,6 +156,11 @@ class Watchdog(Hook):
             f"{self.verdict(reports, ranks.world_size)}. Each rank's stacks are in {folder}."
         )
         run.abort(reason)
+
+
+def _end_if_starved(seconds_left: float) -> None:
+    """Code that hangs holding the GIL starves the watcher, but not faulthandler's thread."""
+    faulthandler.dump_traceback_later(max(0.0, seconds_left) + _STARVED_SECONDS, file=2, exit=True)
 
 
 def _ranks(ranks: list[int]) -> str:
