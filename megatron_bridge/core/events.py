@@ -175,6 +175,18 @@ class LossComputed(_Predictions, _MicrobatchEvent):
 
 
 @dataclass(frozen=True)
+class LossReady(_MicrobatchEvent):
+    """A training microbatch's loss is final. On the last pipeline stage only.
+
+    Unlike `LossComputed`, it costs a subscriber no matrix product.
+    """
+
+    batch: Batch
+    token_losses: Tensor
+    """The cross-entropy of each token, `[samples, seq_length]`, before the mask. Detached."""
+
+
+@dataclass(frozen=True)
 class ForwardEnd(_MicrobatchEvent):
     """A training microbatch has left a chunk."""
 

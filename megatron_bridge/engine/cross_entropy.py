@@ -43,18 +43,21 @@ class OutputLayer:
         labels: Tensor,
         mask: Tensor,
         known: tuple[Tensor, Tensor] | None = None,
-    ) -> Tensor:
-        """The sum of the losses under `mask`, at three matrix products in place of four.
+    ) -> tuple[Tensor, Tensor]:
+        """The sum of the losses under `mask`, and each token's loss, detached.
 
-        With the results of `token_losses` as `known` it is no collective, and equal to the bit.
+        It takes three matrix products in place of four. With the results of `token_losses` as
+        `known` it is no collective, and equal to the bit.
         """
         # Gradients formed ahead of the backward pass miss the loss scale that fp16 needs.
         if hidden.dtype == torch.float16 or not torch.is_grad_enabled():
-            return masked_sum((known or self.token_losses(hidden, labels))[0], mask)
+            losses, _ = known or self.token_losses(hidden, labels)
+            return masked_sum(losses, mask), losses.detach()
         flat = None if known is None else [_flat(each.detach()) for each in known]
-        return _loss_sum(
+        total, losses = _loss_sum(
             self._rows(hidden), self.weight, _flat(labels), _flat(mask.float()), self, flat
         )
+        return total, losses.view(hidden.shape[:2]).T
 
     def logits(self, hidden: Tensor) -> Tensor:
         """All the logits, in fp32."""
@@ -171,7 +174,7 @@ class _LossSum(torch.autograd.Function):
         mask: Tensor,
         layer: OutputLayer,
         known: list[Tensor] | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         gradients, parts = _Gradients(hidden, weight, ctx.needs_input_grad), []
         for rows in _row_slices(hidden, weight):
             chunk = _Chunk(layer, hidden[rows], labels[rows])
@@ -183,14 +186,16 @@ class _LossSum(torch.autograd.Function):
             gradients.add(rows, chunk.gradient(logsumexp, mask[rows], mask[rows]))
             parts.append(losses)
         ctx.gradients = gradients.hidden, gradients.weight
-        return masked_sum(torch.cat(parts), mask)
+        losses = torch.cat(parts)
+        ctx.mark_non_differentiable(losses)
+        return masked_sum(losses, mask), losses
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         scaled = [None if each is None else each.mul_(factor) for each in ctx.gradients]
         del ctx.gradients
         return *scaled, None, None, None, None
 
 
 _token_losses: Callable[..., tuple[Tensor, Tensor]] = _TokenLosses.apply
-_loss_sum: Callable[..., Tensor] = _LossSum.apply
+_loss_sum: Callable[..., tuple[Tensor, Tensor]] = _LossSum.apply

@@ -48,8 +48,9 @@ class TrainingPasses(Passes):
         output = model(batch)
         self._running = None
         if place.ends_model:
-            output = self._loss(output, batch, where)
+            output, token_losses = self._loss(output, batch, where)
             self._sums += output.detach(), batch.loss_mask.sum(dtype=output.dtype)
+            self._bus.emit(events.LossReady, batch=batch, token_losses=token_losses, **where)
         self._bus.emit(events.ForwardEnd, batch=batch, **where)
         return output
 
@@ -93,7 +94,10 @@ class TrainingPasses(Passes):
         seed = derive_seed(run.recipe.seed, "dropout", *where)
         run.world.reseed(seed, tensor_parallel_stream=run.recipe.model.dropout > 0)
 
-    def _loss(self, hidden: torch.Tensor, batch: Batch, where: dict[str, int]) -> torch.Tensor:
+    def _loss(
+        self, hidden: torch.Tensor, batch: Batch, where: dict[str, int]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The sum to differentiate, and each token's cross-entropy, detached."""
         layer = self._run.engine.model.output_layer()
         if not self._bus.subscribers(events.LossComputed):
             return layer.loss_sum(hidden, batch.labels, batch.loss_mask)
@@ -124,7 +128,7 @@ class TrainingPasses(Passes):
             term = masked_sum(per_token.float(), batch.loss_mask)
             total = total + weight * term
             self._run.logbook.add(f"loss/{name}", term / count, "mean", count)
-        return total
+        return total, token_losses.detach()
 
     def _watch_modules(self) -> None:
         model = self._run.engine.model

@@ -6,6 +6,7 @@ from dataclasses import FrozenInstanceError, dataclass
 import pytest
 import torch
 from support import ONE_RANK, PP2, PP2_VPP2, Probe, Recorder, read_status
+from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_bridge import Hook, HookError, InputError, Trainer, events
 
@@ -22,7 +23,8 @@ def test_the_events_of_a_run_in_order(workspace):
     assert [f"{name} {fields.get('name', '')}".strip() for name, fields in recorder.seen] == [
         *["Setup", "ModelBuilt", "TrainStart", "EpochStart", "StepStart"],
         *["PhaseStart data", "PhaseEnd data", "PhaseStart forward_backward"],
-        *["ForwardStart", "LossComputed", "ForwardEnd", "BackwardStart", "BackwardEnd"],
+        *["ForwardStart", "LossComputed", "LossReady", "ForwardEnd"],
+        *["BackwardStart", "BackwardEnd"],
         *["PhaseStart gradient_sync", "PhaseEnd gradient_sync", "PhaseEnd forward_backward"],
         *["GradientsReady", "PhaseStart update", "PhaseEnd update", "WeightsUpdated"],
         *["StepEnd", "EpochEnd", "LastStep"],
@@ -65,8 +67,56 @@ def test_microbatch_events_under_each_schedule(workspace, layout, chunks):
         for microbatch, rows in recorder.fields("ForwardStart", "microbatch", "sample_ids"):
             assert rows == ids[2 * microbatch :][:2]
         holds_the_loss = outcome is outcomes[-1]
-        assert recorder.fields("LossComputed", "microbatch") == [0, 1, 2, 3, 4] * holds_the_loss
+        for name in ("LossComputed", "LossReady"):
+            assert recorder.fields(name, "microbatch") == [0, 1, 2, 3, 4] * holds_the_loss
         assert recorder.fields("StepEnd", "loss") == outcomes[0].column("loss")
+
+
+class CountsProducts(Probe):
+    def on_forward_start(self, event):
+        self._counter = FlopCounterMode(display=False).__enter__()
+
+    def on_backward_end(self, event):
+        self._counter.__exit__(None, None, None)
+        self._seen.append(self._counter.get_total_flops())
+
+
+class ReadsLosses(Probe):
+    def on_loss_ready(self, event):
+        assert not event.token_losses.requires_grad
+        self._seen.append(event.token_losses.clone())
+        event.token_losses.zero_()
+
+
+class MasksHalf(Hook):
+    def on_forward_start(self, event):
+        event.batch.loss_mask[:, ::2] = 0
+
+
+class AddsLoss(Probe):
+    def on_loss_computed(self, event):
+        self._seen.append(event.token_losses.detach().clone())
+        event.add_loss("z", event.logsumexp.square())
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_loss_ready_gives_each_tokens_cross_entropy_at_no_cost(workspace, dtype):
+    def fit(*hooks):
+        settings = {"train.train_iters": 2, "hooks.mixed_precision": {"dtype": dtype}}
+        return workspace.fit(settings, hooks=[MasksHalf(), *hooks])[0]
+
+    plain, read = fit(CountsProducts()), fit(reader := ReadsLosses(), CountsProducts())
+    assert read.history == plain.history
+    assert read.seen == plain.seen
+    assert min(plain.seen) > 0
+    first_step = torch.cat(reader.seen[:4])
+    assert first_step.shape == (8, 16)
+    assert first_step[:, 1::2].mean().item() == pytest.approx(plain.column("loss")[0])
+
+    added = fit(adder := AddsLoss(), ReadsLosses())
+    assert torch.equal(torch.cat(added.seen), torch.cat(adder.seen))
+    assert torch.equal(torch.cat(adder.seen[:4]), first_step)
 
 
 class WatchesModules(Probe):

@@ -62,7 +62,7 @@ def check_cross_entropy(placement):
             return (losses * mask).sum() + logsumexp.square().mean()
 
         for compute, expected in [
-            (lambda: 0.3 * layer.loss_sum(hidden, labels, mask), 0.3 * (losses * mask).sum()),  # noqa: B023
+            (lambda: 0.3 * layer.loss_sum(hidden, labels, mask)[0], 0.3 * (losses * mask).sum()),  # noqa: B023
             (through_tokens, (losses * mask).sum() + logits.logsumexp(1).square().mean()),
         ]:
             with LargestTensor() as largest:
@@ -76,6 +76,9 @@ def check_cross_entropy(placement):
             )
             for got, want in zip((ours, of_hidden, of_weight), reference, strict=True):
                 errors.append(((got - want).norm() / want.norm()).item())
+        errors.append(
+            ((layer.loss_sum(hidden, labels, mask)[1] - losses).norm() / losses.norm()).item()
+        )
     return errors
 
 
@@ -83,7 +86,7 @@ def check_cross_entropy(placement):
 def test_the_chunked_loss_equals_the_plain_formula_and_never_holds_all_logits(ranks, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     for errors in on_ranks(check_cross_entropy, ranks):
-        assert len(errors) == 18
+        assert len(errors) == 21
         assert all(error < 1e-5 for error in errors)
 
 
