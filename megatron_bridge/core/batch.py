@@ -33,12 +33,28 @@ class Batch(dict[str, "Tensor"]):
 
     @property
     def position_ids(self) -> Tensor:
+        """Each token's position. In a packed row it restarts at 0 with each document."""
         return self["position_ids"]
+
+    @property
+    def document_lengths(self) -> Tensor | None:
+        """The lengths of the documents in each packed row, or None. No attention crosses them.
+
+        It is int64, `[samples, most documents in a row]` with zeros on the right, and stays on the
+        CPU. Each row sums to `seq_length`: a padded tail counts as a document. In `ForwardStart` a
+        hook may add, reshape or remove it.
+        """
+        return self.get("document_lengths")
 
     @property
     def sample_ids(self) -> Tensor:
         """Each row's index in its split. A row that only pads an evaluation has -1."""
         return self["sample_ids"]
+
+    @property
+    def source_ids(self) -> Tensor:
+        """Each row's index among its split's sources. A row that only pads has -1."""
+        return self["source_ids"]
 
     def clone(self) -> Batch:
         return Batch({name: tensor.clone() for name, tensor in self.items()})

@@ -1,46 +1,13 @@
 """Megatron's transformer layer, with torch's fused attention and norms."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from megatron.core import tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-
-class FusedAttention(torch.nn.Module):
-    """Core attention through SDPA. Megatron's local one holds every attention score in memory."""
-
-    def __init__(self, config: TransformerConfig, attn_mask_type: AttnMaskType, **_: Any) -> None:
-        super().__init__()
-        self.dropout: float = config.attention_dropout
-        self.causal = attn_mask_type == AttnMaskType.causal
-
-    def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any
-    ) -> torch.Tensor:
-        """From `[sequence, batch, heads, head size]` to `[sequence, batch, features]`."""
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        sharing = query.size(1) // key.size(1)
-        if sharing > 1 and query.is_cuda and query.dtype == torch.float32:
-            # CUDA's only fused kernel for fp32 does not take grouped queries.
-            key, value = (tensor.repeat_interleave(sharing, dim=1) for tensor in (key, value))
-        dropout = self.dropout if self.training else 0.0
-        # Tensor-parallel ranks hold different heads, which must not share one dropout mask.
-        with tensor_parallel.get_cuda_rng_tracker().fork() if dropout else nullcontext():
-            context = F.scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                dropout_p=dropout,
-                is_causal=self.causal,
-                enable_gqa=query.size(1) != key.size(1),
-            )
-        return context.permute(2, 0, 1, 3).flatten(2)
+from megatron_bridge.engine.attention import FusedAttention
 
 
 class Norm:

@@ -33,8 +33,21 @@ class Chunk(GPTModel):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self.first_layer: int = self.decoder.layers[0].layer_number - 1
 
-    def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
-        return hidden_states
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        position_ids: torch.Tensor,
+        document_lengths: torch.Tensor | None,
+    ) -> torch.Tensor:
+        embedded, angles, *_ = self._preprocess(tokens, position_ids)
+        if angles is not None and document_lengths is not None:
+            # Megatron's rotary angles count along the row, whatever `position_ids` says.
+            angles_per_position = self.rotary_pos_emb(2)[1]
+            angles = position_ids.T[:, :, None, None] * angles_per_position
+        hidden: torch.Tensor = self.decoder(
+            hidden_states=embedded, attention_mask=document_lengths, rotary_pos_emb=angles
+        )
+        return hidden
 
 
 class Model:

@@ -163,7 +163,7 @@ class _Tracker:
         self._backwards.append((place.microbatch, last - chunk))
 
         def model(batch: Batch) -> torch.Tensor:
-            hidden: torch.Tensor = replica(batch.tokens, batch.position_ids, None)
+            hidden: torch.Tensor = replica(batch.tokens, batch.position_ids, batch.document_lengths)
             return hidden
 
         # Three results tell the schedule that the loss is a sum, which it then leaves as it is.

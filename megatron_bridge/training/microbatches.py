@@ -72,15 +72,11 @@ class TrainingPasses(Passes):
         rows = run.progress.step, run.world.ranks.dp_rank, place.microbatch
         run.world.reseed(derive_seed(run.recipe.seed, "batch", *rows))
         before = {name: (tensor.shape, tensor.device) for name, tensor in batch.items()}
+        before.pop("document_lengths", None)  # its width is only a count of documents
         self._bus.emit(events.ForwardStart, batch=batch, **where)
-        for name, (shape, device) in before.items():
-            now = batch.get(name)
-            if not isinstance(now, torch.Tensor) or (now.shape, now.device) != (shape, device):
-                hooks = " or ".join(hook for hook, _ in self._bus.subscribers(events.ForwardStart))
-                raise InputError(
-                    f"hook {hooks}, in on_forward_start: batch[{name!r}] must stay a tensor of "
-                    f"shape {tuple(shape)} on {device}. To leave tokens out, use loss_mask."
-                )
+        if problem := _changed_shape(batch, before) or _bad_document_lengths(batch):
+            hooks = " or ".join(hook for hook, _ in self._bus.subscribers(events.ForwardStart))
+            raise InputError(f"hook {hooks}, in on_forward_start: {problem}")
         if place.ends_model:
             # As in transformers, a negative label is no label.
             batch["loss_mask"] = batch.loss_mask.float() * (batch.labels >= 0)
@@ -157,6 +153,40 @@ class TrainingPasses(Passes):
             self._bus.emit_to(
                 hooks, events.ModuleOutput, name=name, output=output.detach(), **self._running
             )
+
+
+def _changed_shape(batch: Batch, before: dict[str, tuple[torch.Size, torch.device]]) -> str | None:
+    for name, (shape, device) in before.items():
+        now = batch.get(name)
+        if not isinstance(now, torch.Tensor) or (now.shape, now.device) != (shape, device):
+            return (
+                f"batch[{name!r}] must stay a tensor of shape {tuple(shape)} on {device}. "
+                "To leave tokens out, use loss_mask."
+            )
+    return None
+
+
+def _bad_document_lengths(batch: Batch) -> str | None:
+    if "document_lengths" not in batch:
+        return None
+    lengths, (samples, seq_length) = batch.document_lengths, batch.tokens.shape
+    if not (
+        isinstance(lengths, torch.Tensor)
+        and lengths.is_cpu
+        and lengths.dtype == torch.int64
+        and lengths.shape[:-1] == (samples,)
+    ):
+        return (
+            "batch['document_lengths'] must be an int64 tensor on the CPU, "
+            f"of shape ({samples}, documents)."
+        )
+    for index, row in enumerate(lengths.tolist()):
+        if sum(row) != seq_length or min(row) < 0:
+            return (
+                f"row {index} of batch['document_lengths'] is {row}, but must be lengths that "
+                f"sum to seq_length, {seq_length}. Count a padded tail as a document."
+            )
+    return None
 
 
 def _check_term(name: str, per_token: object, shape: torch.Size, taken: list[str]) -> None:
