@@ -1,13 +1,20 @@
-"""Reading text as people save it: UTF-8, -16 or -32, with any mark and any line ending."""
+"""Reading text as people save it: UTF-8, -16 or -32, any mark and line ending, any compression."""
 
 import codecs
 import io
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from megatron_bridge.config.errors import InputError
 
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+
+_BLOCK_BYTES = 1 << 16
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -20,22 +27,105 @@ _MARKS = (
 @contextmanager
 def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     """Open a user's text file. Lines end in a plain newline, and no mark is left."""
+    with _open_decompressed(path) as raw:
+        encoding = _detect_encoding(path, raw.peek(4096)[:4096])
+        try:
+            yield io.TextIOWrapper(raw, encoding=encoding)
+        except UnicodeDecodeError:
+            line = _first_undecodable_line(path, encoding)
+            name = encoding.removesuffix("-sig").upper()
+            raise InputError(
+                f"{path}, line {line}: this is not {name} text. Save the file as UTF-8."
+            ) from None
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Open a user's file as it is stored."""
     try:
-        with path.open("rb") as raw:
-            encoding = _detect_encoding(path, raw.read(4096))
-            raw.seek(0)
-            try:
-                yield io.TextIOWrapper(raw, encoding=encoding)
-            except UnicodeDecodeError:
-                line = _first_undecodable_line(path, encoding)
-                name = encoding.removesuffix("-sig").upper()
+        with path.open("rb") as file:
+            if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
                 raise InputError(
-                    f"{path}, line {line}: this is not {name} text. Save the file as UTF-8."
-                ) from None
+                    f"{path} is a Git LFS pointer, not the data. "
+                    "Run `git lfs pull` in its repository."
+                )
+            yield file
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         if error.filename != str(path):
             raise
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def _open_decompressed(path: Path) -> Iterator[io.BufferedReader]:
+    with open_bytes(path) as file:
+        if path.suffix.lower() in COMPRESSIONS:
+            yield io.BufferedReader(_Decompressed(path, file), _BLOCK_BYTES)
+        else:
+            yield file
+
+
+class _Decompressed(io.RawIOBase):
+    """An archive's content. The libraries' own readers take a damaged later frame for the end."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._blocks = _decompress(path, file)
+        self._left = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        filled = 0
+        while filled < len(buffer):
+            self._left = self._left or memoryview(next(self._blocks, b""))
+            if not (count := min(len(self._left), len(buffer) - filled)):
+                break
+            buffer[filled : filled + count] = self._left[:count]
+            self._left, filled = self._left[count:], filled + count
+        return filled
+
+
+def _decompress(path: Path, file: BinaryIO) -> Iterator[bytes]:
+    suffix, data = path.suffix.lower(), b""
+    for_each_frame = _decompressor_factory(suffix)
+    while True:
+        frame = for_each_frame()
+        # bzip2 and xz can hold output back. The others are bounded by feeding them little.
+        limit = (_BLOCK_BYTES,) if hasattr(frame, "needs_input") else ()
+        while not frame.eof:
+            if not data and getattr(frame, "needs_input", True) and not (data := file.read(2048)):
+                raise InputError(f"{path} is cut short. Download or compress it again.")
+            try:
+                block, data = frame.decompress(data, *limit), b""
+            except Exception as error:  # each library has its own
+                raise InputError(
+                    f"{path} is damaged, or not a {suffix} file ({error}). "
+                    "Download or compress it again, or correct its name."
+                ) from None
+            if block:
+                yield block
+        data = frame.unused_data
+        while not (data := data.lstrip(b"\0")):  # padding, which gzip and xz allow
+            if not (data := file.read(2048)):
+                return
+
+
+def _decompressor_factory(suffix: str) -> Any:
+    # Imported late, because Python can be built without bz2 and lzma.
+    if suffix == ".gz":
+        return lambda: zlib.decompressobj(wbits=31)
+    if suffix == ".bz2":
+        import bz2
+
+        return bz2.BZ2Decompressor
+    if suffix == ".xz":
+        import lzma
+
+        return lzma.LZMADecompressor
+    import zstandard
+
+    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj
 
 
 def _detect_encoding(path: Path, start: bytes) -> str:
@@ -54,11 +144,14 @@ def _detect_encoding(path: Path, start: bytes) -> str:
 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int:
+    # Scraped text has replacement characters of its own, so escapes are used where they work.
+    escapes = encoding == "utf-8-sig"
+    undecodable = re.compile("[\udc80-\udcff]" if escapes else "\ufffd")
     line = 1
-    with path.open(encoding=encoding, errors="replace") as text:
+    with _open_decompressed(path) as raw:
+        text = io.TextIOWrapper(raw, encoding, "surrogateescape" if escapes else "replace")
         while block := text.read(1 << 20):
-            before, found, _ = block.partition("\N{REPLACEMENT CHARACTER}")
-            line += before.count("\n")
-            if found:
-                break
+            if found := undecodable.search(block):
+                return line + block.count("\n", 0, found.start())
+            line += block.count("\n")
     return line
