@@ -1,0 +1,35 @@
+"""Finding users' files, and reading the records of those that hold text, in bounded memory."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from megatron_bridge.data.formats.arrow import read_arrow
+from megatron_bridge.data.formats.delimited import read_delimited
+from megatron_bridge.data.formats.fasta import read_fasta
+from megatron_bridge.data.formats.finding import find_files
+from megatron_bridge.data.formats.json_lines import read_json
+from megatron_bridge.data.formats.names import Format
+from megatron_bridge.data.formats.parquet import read_parquet
+from megatron_bridge.data.formats.plain_text import read_plain_text
+from megatron_bridge.data.formats.python_text import read_python_text
+from megatron_bridge.data.records import Record
+
+__all__ = ["Format", "find_files", "read_python_text", "read_records"]
+
+
+def read_records(path: Path, format: Format, wanted: Sequence[str]) -> Iterator[Record]:
+    """A file's records. `wanted` names the fields that may be used, best first."""
+    match format:
+        case "text":
+            return read_plain_text(path)
+        case "jsonl":
+            return read_json(path, wanted)
+        case "csv":
+            return read_delimited(path, wanted)
+        case "fasta":
+            return read_fasta(path)
+        case "parquet":
+            return read_parquet(path, wanted)
+        case "arrow":
+            return read_arrow(path, wanted)
+    raise ValueError(f"{format} files hold arrays of tokens, not records")

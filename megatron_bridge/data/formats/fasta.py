@@ -1,0 +1,43 @@
+"""FASTA: each sequence is a document, in upper case and without its header."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.text import open_text
+from megatron_bridge.data import records
+from megatron_bridge.data.formats.checks import numbered_lines, too_long
+from megatron_bridge.data.records import Record
+
+_NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.\-]")
+
+
+def read_fasta(path: Path) -> Iterator[Record]:
+    where, sequence = "", bytearray()
+    with open_text(path) as file:
+        for number, line in numbered_lines(path, file):
+            line = line.lstrip("\ufeff").strip()  # joining files leaves their marks inside
+            if line.startswith(">"):
+                yield from _unless_empty(sequence, where)
+                where, sequence = f"{path}, line {number}", bytearray()
+            elif residues := "".join(line.partition(";")[0].split()):
+                if not where:
+                    raise InputError(
+                        f"{path}, line {number}: this comes before any header. "
+                        "Start each sequence with a line such as >name."
+                    )
+                if stray := _NOT_A_RESIDUE.search(residues):
+                    raise InputError(
+                        f"{path}, line {number}: a sequence cannot hold {stray[0]!r}. "
+                        "Leave only letters, *, - and ., and give each >header its own line."
+                    )
+                sequence += residues.encode()
+                if len(sequence) > records.MAX_RECORD_CHARACTERS:
+                    raise too_long(where)
+    yield from _unless_empty(sequence, where)
+
+
+def _unless_empty(sequence: bytearray, where: str) -> Iterator[Record]:
+    if text := sequence.rstrip(b"*").upper().decode():
+        yield Record(text, where)

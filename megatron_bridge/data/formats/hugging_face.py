@@ -1,0 +1,105 @@
+"""Datasets of the `datasets` library: on the hub, in a folder, or made in Python."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.data import records
+from megatron_bridge.data.formats.batches import BATCH_ROWS
+from megatron_bridge.data.formats.checks import import_optional, one_line, too_long, wanted_columns
+from megatron_bridge.data.records import Record
+
+
+def open_dataset(
+    name: str, *, subset: str | None, split: str, revision: str | None, streaming: bool
+) -> Any:
+    datasets = import_optional("datasets", f"the dataset {name}")
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise InputError(f"there is no folder {name}. Give a dataset's folder, or its hub id.")
+    if any(os.path.isfile(f"{name}/{file}") for file in ("state.json", "dataset_dict.json")):
+        raise InputError(f"save_to_disk wrote {name}. Give it as a folder of files.")
+    try:
+        with _without_progress_bars(datasets):
+            return datasets.load_dataset(
+                name, subset, split=split, revision=revision, streaming=streaming
+            )
+    except Exception as error:  # the hub, the file system and each parser have their own
+        # An unknown split's error lists the splits, and an unknown subset's the subsets.
+        cause = f": {one_line(error.__cause__)}" if error.__cause__ else ""
+        raise InputError(
+            f"cannot open the dataset {name} ({one_line(error)}{cause}). "
+            "Check its name, subset, split and revision, and that its files can be read."
+        ) from None
+
+
+def shard_count(dataset: Any) -> int:
+    """How many parts can be read on their own. A dataset that is not streamed is one."""
+    return int(getattr(dataset, "num_shards", 1))
+
+
+def dataset_records(
+    dataset: Any, name: str, wanted: Sequence[str], shard: int | None = None
+) -> Iterator[Record]:
+    shards = shard_count(dataset)
+    if shard is not None and not 0 <= shard < shards:
+        raise ValueError(f"{name} has {shards} shards, so there is no shard {shard}")
+    if shard is not None and shards > 1:
+        dataset, name = dataset.shard(shards, shard), f"{name}, shard {shard}"
+    number = 1
+    try:
+        for batch in _narrowed(dataset, name, wanted).iter(BATCH_ROWS):
+            for values in zip(*batch.values(), strict=True):
+                where = f"{name}, record {number}"
+                fields = dict(zip(batch, map(_plain, values), strict=True))
+                if _length(fields) > records.MAX_RECORD_CHARACTERS:
+                    raise too_long(where)
+                yield Record(fields, where)
+                number += 1
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name}, record {number}: reading failed here or soon after ({one_line(error)}). "
+            "Check the dataset's files and the connection to them."
+        ) from error
+
+
+def _narrowed(dataset: Any, name: str, wanted: Sequence[str]) -> Any:
+    if getattr(dataset, "format", {}).get("type") == "custom":
+        return dataset  # its transform may make the wanted columns from any of the others
+    dataset = dataset.with_format(None)
+    if dataset.column_names is None:
+        return dataset
+    return dataset.select_columns(wanted_columns(name, dataset.column_names, wanted))
+
+
+def _plain(value: Any) -> Any:
+    """A user's `map` or transform may give arrays and tensors in any format."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and value and type(value[0]) is not int:
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_length, value.values()))
+    if isinstance(value, list) and value and type(value[0]) is not int:
+        return sum(map(_length, value))
+    return len(value) if isinstance(value, str | list) else 1
+
+
+@contextmanager
+def _without_progress_bars(datasets: Any) -> Iterator[None]:
+    """Downloads keep theirs, which are huggingface_hub's."""
+    shown = not datasets.are_progress_bars_disabled()
+    if shown:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            datasets.enable_progress_bars()

@@ -1,0 +1,27 @@
+"""Plain text: a file is one document."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_bridge.config.text import open_text
+from megatron_bridge.data.records import Record
+
+_BLOCK_CHARACTERS = 1 << 20
+# Tokenizers keep a lone line break apart from its neighbours, so a cut there changes no token.
+_CUTS = (re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
+
+
+def read_plain_text(path: Path) -> Iterator[Record]:
+    """Whether an editor ended the file with a newline makes no difference."""
+    text, started, line = "", False, 1
+    with open_text(path) as file:
+        while block := file.read(_BLOCK_CHARACTERS):
+            if len(text) >= _BLOCK_CHARACTERS // 2:
+                found = (cut.match(text, len(text) * 3 // 4) for cut in _CUTS)
+                end = next((match.end() for match in found if match), len(text))
+                yield Record(text[:end], f"{path}, line {line}", ends_document=False)
+                text, started, line = text[end:], True, line + text.count("\n", 0, end)
+            text += block
+    if started or text.strip():
+        yield Record(text.rstrip("\n"), f"{path}, line {line}")
