@@ -1,15 +1,25 @@
 """Text to token ids: plain bytes, or a Hugging Face tokenizer."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.errors import InputError, RecipeError
+
+
+class Located(NamedTuple):
+    """Token ids, with the range of characters that each came from."""
+
+    ids: NDArray[np.uint32]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
 
 
 class Tokenizer(Protocol):
@@ -18,9 +28,21 @@ class Tokenizer(Protocol):
     document_end: Sequence[int]
     fingerprint: str
     """Changes whenever the ids of some text would."""
+    chat_templates: Mapping[str, str]
+    """Jinja texts by name. A lone one is named `default`."""
+    named_tokens: Mapping[str, str]
+    """What templates refer to, such as `eos_token`."""
+    added_tokens: Sequence[str]
+    """Texts that always make a token of their own."""
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         """The ids of each text, with no special token added."""
+
+    def locate(self, texts: list[str]) -> list[Located]:
+        """The same ids as `encode`, with their places."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Text for people to read, which shows special tokens and unknown ids too."""
 
 
 class ByteTokenizer:
@@ -30,14 +52,34 @@ class ByteTokenizer:
     document_start: Sequence[int] = ()
     document_end: Sequence[int] = (256,)
     fingerprint = "bytes"
+    chat_templates: Mapping[str, str] = MappingProxyType({})
+    named_tokens: Mapping[str, str] = MappingProxyType({"bos_token": "", "eos_token": ""})
+    added_tokens: Sequence[str] = ()
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
+    def locate(self, texts: list[str]) -> list[Located]:
+        located = []
+        for ids in map(np.asarray, self.encode(texts)):
+            ends = np.cumsum(ids & 0xC0 != 0x80, dtype=np.int64)  # counts characters' first bytes
+            located.append(Located(ids.astype(np.uint32), ends - 1, ends))
+        return located
+
+    def decode(self, ids: Sequence[int]) -> str:
+        parts = []
+        for are_bytes, run in itertools.groupby(map(int, ids), lambda each: 0 <= each < 256):
+            if are_bytes:
+                parts.append(bytes(run).decode(errors="replace"))
+            else:
+                parts.extend("<eod>" if each == 256 else f"<id {each}>" for each in run)
+        return "".join(parts)
+
 
 class HuggingFaceTokenizer:
-    def __init__(self, name: str) -> None:
-        self._tokenizer = tokenizer = _load_pretrained(name)
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        advice = "Give bytes, a Hugging Face id, or a folder that `save_pretrained` wrote."
+        self._tokenizer = tokenizer = load_pretrained(name, revision, "data.tokenizer", advice)
         vocabulary = tokenizer.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
         first = tokenizer("a")["input_ids"][:1]
@@ -49,6 +91,9 @@ class HuggingFaceTokenizer:
         rules = json.loads(backend.to_str()) if backend is not None else vocabulary
         described = json.dumps([rules, self.document_start, self.document_end], sort_keys=True)
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
+        self.chat_templates: Mapping[str, str] = chat_templates_of(tokenizer)
+        self.named_tokens: Mapping[str, str] = dict(tokenizer.special_tokens_map)
+        self.added_tokens: Sequence[str] = sorted(tokenizer.get_added_vocab())
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         encoded = self._tokenizer(
@@ -57,22 +102,54 @@ class HuggingFaceTokenizer:
         ids: list[list[int]] = encoded["input_ids"]
         return ids
 
+    def locate(self, texts: list[str]) -> list[Located]:
+        if not self._tokenizer.is_fast:
+            raise InputError(
+                "this tokenizer does not tell where its tokens lie, so answers cannot be marked. "
+                "Set data.tokenizer to one that has a tokenizer.json."
+            )
+        encoded = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        located = []
+        for each in encoded.encodings:
+            starts, ends = np.array(each.offsets, np.int64).reshape(-1, 2).T
+            # Tokenizers that trim spaces from offsets leave a token of spaces an empty range.
+            located.append(
+                Located(np.array(each.ids, np.uint32), np.minimum(starts, ends - 1), ends)
+            )
+        return located
 
-def _load_pretrained(name: str) -> Any:
-    advice = "Give bytes, a Hugging Face id, or a folder that `save_pretrained` wrote."
+    def decode(self, ids: Sequence[int]) -> str:
+        parts = []
+        for known, run in itertools.groupby(map(int, ids), lambda id_: 0 <= id_ < self.vocab_size):
+            if known:
+                parts.append(self._tokenizer.decode(list(run), clean_up_tokenization_spaces=False))
+            else:
+                parts.extend(f"<id {each}>" for each in run)
+        return "".join(parts)
+
+
+def load_pretrained(name: str, revision: str | None, key: str, advice: str) -> Any:
+    """transformers' tokenizer. A failure is blamed on the recipe's `key`."""
     if Path(name).is_absolute() and not Path(name).is_dir():
-        raise RecipeError(f"data.tokenizer: there is no folder {name}. {advice}")
+        raise RecipeError(f"{key}: there is no folder {name}. {advice}")
     from transformers import AutoTokenizer  # takes seconds, so not before it is needed
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # the hub, the files and the Rust core each raise their own kinds
         cause = str(error).strip().partition("\n")[0]
-        raise RecipeError(f"data.tokenizer: cannot load {name} ({cause}). {advice}") from None
+        raise RecipeError(f"{key}: cannot load {name} ({cause}). {advice}") from None
     if len(tokenizer.get_vocab()) <= len(tokenizer.all_special_ids):
-        raise RecipeError(f"data.tokenizer: {name} holds no vocabulary. {advice}")
+        raise RecipeError(f"{key}: {name} holds no vocabulary. {advice}")
     return tokenizer
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+def chat_templates_of(pretrained: Any) -> dict[str, str]:
+    templates = pretrained.chat_template or {}
+    return {"default": templates} if isinstance(templates, str) else dict(templates)
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name, revision)
