@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from megatron_bridge.core.parameter_state import ParameterState
     from megatron_bridge.core.progress import Progress
     from megatron_bridge.core.run import Ranks, Run
+    from megatron_bridge.core.sources import Source
     from megatron_bridge.training.checkpoint_evaluation import evaluate_checkpoint
     from megatron_bridge.training.result import Result
     from megatron_bridge.training.trainer import Trainer
@@ -43,6 +44,7 @@ _HOMES = {
     "Run": "core.run",
     "SaveError": "core.failures",
     "SavedCheckpoint": "core.checkpoints",
+    "Source": "core.sources",
     "Trainer": "training.trainer",
     "evaluate_checkpoint": "training.checkpoint_evaluation",
 }
@@ -64,6 +66,7 @@ __all__ = [
     "Run",
     "SaveError",
     "SavedCheckpoint",
+    "Source",
     "Trainer",
     "evaluate_checkpoint",
     "events",

@@ -3,13 +3,20 @@
 import dataclasses
 import functools
 import json
+import random
+import string
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from megatron_bridge import Hook, Recipe, Trainer, events
+from megatron_bridge.data.batches import Collator
+from megatron_bridge.data.corpus import open_corpus
+from megatron_bridge.data.feed import read_rows
+from megatron_bridge.data.sampler import Draw
 from megatron_bridge.launch.local import run_local
 
 TINY = """
@@ -30,6 +37,9 @@ parallel: {distributed_timeout_minutes: 2}
 hooks: {console: false}
 """
 
+END = 256
+CLOCKS = ("tokens_per_second", "data_wait_seconds")
+
 DP2 = (2, {})
 TP2 = (2, {"parallel.tp": 2})
 PP2 = (2, {"parallel.pp": 2})
@@ -44,6 +54,27 @@ def prose(characters):
 
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     return text.encode("ascii", "ignore").decode()[:characters]
+
+
+def documents(count, seed=0):
+    """Texts of 1 to 40 letters, most of them short."""
+    draw = random.Random(seed)
+    lengths = [1 + int(40 * draw.random() ** 3) for _ in range(count)]
+    return ["".join(draw.choices(string.ascii_letters, k=length)) for length in lengths]
+
+
+def json_lines(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts)
+
+
+def samples_of(workspace, source, *overrides, of="train", datasets=None, **data):
+    """Every sample of a split's first source, as the fields of a batch's row."""
+    recipe = workspace.recipe({"data": {"train": source, **data}}, *overrides)
+    parts = open_corpus(recipe, datasets).splits[of]
+    draw = Draw.of_ids(np.arange(parts[0].size), [parts[0].size])
+    collator = Collator(1, recipe.model.seq_length, recipe.data.packing, torch.device("cpu"))
+    batches = collator.collate(draw, read_rows(parts, draw))
+    return [{name: values[0].tolist() for name, values in each.items()} for each in batches]
 
 
 @dataclasses.dataclass
@@ -95,7 +126,7 @@ class Outcome:
     @property
     def history(self):
         """The metrics, less those that depend on the clock."""
-        return [{k: v for k, v in line.items() if k != "tokens_per_second"} for line in self.lines]
+        return [{k: v for k, v in line.items() if k not in CLOCKS} for line in self.lines]
 
     def column(self, name):
         return [line[name] for line in self.lines if name in line]

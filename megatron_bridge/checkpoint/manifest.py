@@ -66,6 +66,15 @@ class StoredOptimizer(_Record):
     loss_scaler: dict[str, float] | None
 
 
+class StoredFeed(_Record):
+    """Where the run stands in its data."""
+
+    position: int
+    source_samples: tuple[int, ...]
+    """What the blend had taken from each source by then, to notice weights that were changed."""
+    streams: dict[int, Any]
+
+
 class Manifest(_Record):
     format: int = FORMAT
     progress: Progress
@@ -83,6 +92,7 @@ class Manifest(_Record):
     """Every hook of the run, with its encoded state."""
     patches: tuple[str, ...] = ()
     rollbacks: tuple[Rollback, ...] = ()
+    feed: StoredFeed | None = None
     index_crc32: int = 0
 
     def summary(self, path: Path) -> SavedCheckpoint:

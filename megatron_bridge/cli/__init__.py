@@ -2,8 +2,10 @@
 
 import typer
 
+from megatron_bridge.cli.data import data
 from megatron_bridge.cli.evaluate import evaluate
 from megatron_bridge.cli.inspect import inspect
+from megatron_bridge.cli.prepare import prepare
 from megatron_bridge.cli.train import train
 
 app = typer.Typer(
@@ -16,6 +18,8 @@ app = typer.Typer(
 app.command(no_args_is_help=True)(train)
 app.command("eval", no_args_is_help=True)(evaluate)
 app.command(no_args_is_help=True)(inspect)
+app.command(no_args_is_help=True)(prepare)
+app.command(no_args_is_help=True)(data)
 
 
 @app.callback()

@@ -16,6 +16,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe: optimizer.lr=1e-3."),
 ]
+RecipeName = Annotated[str, typer.Argument(help="A YAML file, or a bundled recipe's name: tiny.")]
 Nproc = Annotated[
     int | None,
     typer.Option(min=1, help="Start this many ranks on this machine. Not under torchrun."),

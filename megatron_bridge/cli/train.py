@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import Nproc, Overrides, on_ranks, world_size
+from megatron_bridge.cli.arguments import Nproc, Overrides, RecipeName, on_ranks, world_size
 from megatron_bridge.cli.reporting import reporting
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.launch.local import RankError
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def train(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or a bundled recipe's name: tiny.")],
+    recipe: RecipeName,
     overrides: Overrides = None,
     nproc: Nproc = None,
     max_restarts: Annotated[

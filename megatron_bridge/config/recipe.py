@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
+from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.loading import Overrides, read_values, to_yaml
 from megatron_bridge.config.options import explain, unresolved_problems
 from megatron_bridge.config.sections import (
-    DataConfig,
     ModelConfig,
     NumericChecksConfig,
     OptimizerConfig,

@@ -1,8 +1,6 @@
 """The sections of a recipe, each with the checks that need no other section."""
 
 import math
-import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,15 +14,12 @@ from pydantic import (
 
 from megatron_bridge.config.options import Options
 from megatron_bridge.config.units import Count, PositiveCount, parse_count
-from megatron_bridge.config.values import anchor
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Split = Literal["train", "valid", "test"]
-
-PYTHON_TEXT = "builtin:python"
 
 
 class Section(Options):
@@ -35,7 +30,7 @@ class Section(Options):
         return [name for name in names if getattr(self, name) is not None]
 
 
-def _refuse(problems: list[str]) -> None:
+def refuse(problems: list[str]) -> None:
     if problems:
         raise ValueError("\n".join(problems))
 
@@ -88,75 +83,7 @@ class ModelConfig(Section):
                 f"num_attention_heads ({heads}) must be a multiple of "
                 f"num_query_groups ({self.query_groups}). Change one of them."
             )
-        _refuse(problems)
-        return self
-
-
-def _read_source(written: object) -> str:
-    if not isinstance(written, str | Path) or written == "":
-        raise ValueError(f"expected the path of one text or JSON Lines file, not {written!r}")
-    return PYTHON_TEXT if written == PYTHON_TEXT else str(anchor(written, written))
-
-
-def _read_tokenizer(written: object) -> str:
-    if not isinstance(written, str | Path) or written == "":
-        raise ValueError(f"expected bytes, a Hugging Face id or a folder, not {written!r}")
-    folder = anchor(written, written)
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(written)) and not folder.exists()
-    return str(written if written == "bytes" or is_hub_id else folder)
-
-
-def _read_shares(written: object) -> object:
-    return written.split(",") if isinstance(written, str) else written  # Megatron's "90,5,5"
-
-
-Source = Annotated[str, BeforeValidator(_read_source)]
-
-
-class DataConfig(Section):
-    tokenizer: Annotated[str, BeforeValidator(_read_tokenizer)] = "bytes"
-    train: Source
-    valid: Source | None = None
-    test: Source | None = None
-    split: Annotated[tuple[NonNegative, ...], BeforeValidator(_read_shares)] | None = None
-    text_field: str = "text"
-    cache_dir: Path | None = None
-
-    @property
-    def sources(self) -> dict[Split, str]:
-        """The files that are named, by split."""
-        named: dict[Split, str | None] = {
-            "train": self.train,
-            "valid": self.valid,
-            "test": self.test,
-        }
-        return {split: source for split, source in named.items() if source is not None}
-
-    @property
-    def shares(self) -> dict[Split, float]:
-        """The splits that are cut from `train`, in order, each with its weight."""
-        names: tuple[Split, ...] = ("train", "valid", "test")
-        return {
-            name: share for name, share in zip(names, self.split or (1,), strict=False) if share
-        }
-
-    def has(self, split: Split) -> bool:
-        return split in self.sources or split in self.shares
-
-    @model_validator(mode="after")
-    def _split_fits(self) -> Self:
-        if self.split is not None and (len(self.split) not in (2, 3) or self.split[0] == 0):
-            raise ValueError(
-                "split takes the shares of train, valid and (optionally) test, such as [90, 10]. "
-                "The first must be above 0."
-            )
-        _refuse(
-            [
-                f"both {name} and split give the {name} data. Set one of them to null."
-                for name in self.shares
-                if name != "train" and name in self.sources
-            ]
-        )
+        refuse(problems)
         return self
 
 
@@ -277,7 +204,7 @@ class SchedulerConfig(Section):
             )
         if self.lr_decay_style != "WSD" and wsd:
             problems.append(f"{wsd[0]} needs lr_decay_style: WSD. Set that, or remove it.")
-        _refuse(problems)
+        refuse(problems)
         return self
 
 

@@ -4,8 +4,9 @@ import codecs
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_watcher: ContextVar[Callable[[BinaryIO], None] | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
@@ -49,11 +51,23 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
                     f"{path} is a Git LFS pointer, not the data. "
                     "Run `git lfs pull` in its repository."
                 )
+            if watcher := _watcher.get():
+                watcher(file)
             yield file
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         if error.filename != str(path):
             raise
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def watching_files(watcher: Callable[[BinaryIO], None]) -> Iterator[None]:
+    """Be told of each file that this thread opens, whose position shows how much has been read."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ class Timeline:
 
     train: TrainConfig
     seq_length: int
-    epoch_size: int
+    epoch_size: int | None
 
     def batch_size(self, samples: int) -> int:
         """The global batch size of the step that starts after `samples` samples."""
@@ -40,6 +40,11 @@ class Timeline:
         if train.train_tokens is not None:
             return -(-train.train_tokens // self.seq_length)
         if train.train_epochs is not None:
+            if self.epoch_size is None:
+                raise RecipeError(
+                    "train.train_epochs: the length of a stream is unknown. "
+                    "Use train_iters, train_samples or train_tokens."
+                )
             return math.ceil(Fraction(str(train.train_epochs)) * self.epoch_size)
         return train.train_samples
 

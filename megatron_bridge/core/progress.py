@@ -17,14 +17,20 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0
     """Training time by the main rank's clock, as agreed before this step began."""
-    epoch_size: int
+    epoch_size: int | None
+    """In samples. With a stream it is unknown, and the first epoch never ends."""
     total_steps: int
     total_samples: int
 
     @property
     def epoch(self) -> int:
         """How many epochs are complete, which is also the number of the one under way."""
-        return self.samples // self.epoch_size
+        return self.samples // self.epoch_size if self.epoch_size else 0
+
+    @property
+    def is_between_epochs(self) -> bool:
+        """Whether the next sample is the first of an epoch."""
+        return self.samples == self.epoch * (self.epoch_size or 0)
 
     @property
     def fraction(self) -> float:
@@ -46,6 +52,7 @@ class Progress:
     def intervals(self, interval: Interval) -> int:
         """How many whole intervals have passed."""
         if interval.unit == "epochs":
-            return self.samples // (Fraction(str(interval.amount)) * self.epoch_size)
+            size = self.epoch_size
+            return self.samples // (Fraction(str(interval.amount)) * size) if size else 0
         passed = self.step if interval.unit == "steps" else getattr(self, interval.unit)
         return int(passed // interval.amount)

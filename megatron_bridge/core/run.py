@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.parameter_state import Initial, ParameterState
     from megatron_bridge.core.progress import Progress
+    from megatron_bridge.core.sources import Source
 
 T = TypeVar("T")
 Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]
@@ -84,8 +85,8 @@ class Run(Protocol):
         """This rank's hooks by name, in the order in which they run."""
 
     @property
-    def split_sizes(self) -> Mapping[Split, int]:
-        """The number of samples in each split that the run has."""
+    def split_sizes(self) -> Mapping[Split, int | None]:
+        """The number of samples in each split that the run has. With a stream, None."""
 
     @property
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -102,6 +103,9 @@ class Run(Protocol):
     @property
     def engine(self) -> Any:
         """The way to Megatron's own objects. Unstable: it may change in any release."""
+
+    def sources(self, split: Split = "train") -> tuple[Source, ...]:
+        """A split's sources, which `batch.source_ids` count through."""
 
     def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
         """This rank's slices of the parameters whose names match a glob. From `ModelBuilt` on.

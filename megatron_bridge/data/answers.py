@@ -13,7 +13,7 @@ from typing import NamedTuple
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.data.chat import ChatTemplate, Span
 from megatron_bridge.data.messages import Message
-from megatron_bridge.data.shapes import Chat
+from megatron_bridge.data.record_shapes import Chat
 
 _PLACEHOLDER = "90417356280193746582"  # digits pass through every filter unchanged
 

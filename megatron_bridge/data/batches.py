@@ -1,23 +1,91 @@
-"""This rank's part of a global batch, as microbatches on its device."""
+"""From samples to microbatches on a device."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.run import Ranks
-from megatron_bridge.data.corpus import Samples
-from megatron_bridge.data.order import Ids
+from megatron_bridge.data.sampler import Draw
+from megatron_bridge.data.samples import Sample
+
+# Attention needs these as Python numbers, which from a GPU would mean a wait in every layer.
+_STAYS_ON_THE_HOST = "document_lengths"
 
 
-def load_microbatches(
-    samples: Samples, ids: Ids, micro_batch_size: int, ranks: Ranks, device: torch.device
-) -> list[Batch]:
-    """Data-parallel ranks take consecutive slices of `ids`."""
-    fields = {}
-    for name, array in samples.read(ids.reshape(ranks.dp_size, -1)[ranks.dp_rank]).items():
-        tensor = torch.from_numpy(array)
-        if device.type == "cuda":
-            tensor = tensor.pin_memory().to(device, non_blocking=True)
-        # Slices of one tensor share autograd's version counter, so editing one microbatch would
-        # invalidate the pending backward pass of another.
-        fields[name] = [part.clone() for part in tensor.split(micro_batch_size)]
-    return [Batch(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+@dataclass(frozen=True)
+class Collator:
+    micro_batch_size: int
+    seq_length: int
+    packing: bool
+    device: torch.device
+
+    def collate(self, draw: Draw, rows: Sequence[Sample | None]) -> list[Batch]:
+        """On the host, and pinned for CUDA. A row that is None is all padding.
+
+        Slices of one tensor would share autograd's version counter, so that editing one
+        microbatch invalidated the pending backward pass of another.
+        """
+        batches, extras = [], _extras(rows)
+        for start in range(0, len(rows), self.micro_batch_size):
+            part = slice(start, start + self.micro_batch_size)
+            arrays = self._arrays(rows[part])
+            arrays |= {"sample_ids": draw.sample_ids[part], "source_ids": draw.sources[part]}
+            arrays |= {name: values[part] for name, values in extras.items()}
+            batches.append(Batch({name: self._tensor(each) for name, each in arrays.items()}))
+        return batches
+
+    def to_device(self, batches: list[Batch]) -> list[Batch]:
+        for batch in batches if self.device.type != "cpu" else ():
+            for name in batch.keys() - {_STAYS_ON_THE_HOST}:
+                batch[name] = batch[name].to(self.device, non_blocking=True)
+        return batches
+
+    def _tensor(self, array: NDArray[Any]) -> torch.Tensor:
+        tensor = torch.from_numpy(array if array.base is None else array.copy())
+        if self.device.type != "cuda":
+            return tensor
+        with torch.cuda.device(self.device):  # a new thread would pin through the first GPU
+            return tensor.pin_memory()
+
+    def _arrays(self, rows: Sequence[Sample | None]) -> dict[str, NDArray[Any]]:
+        shape = len(rows), self.seq_length
+        tokens, labels = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        mask, positions = np.zeros(shape, np.float32), np.empty(shape, np.int64)
+        positions[:] = np.arange(self.seq_length)
+        for row, sample in enumerate(rows):
+            if sample is not None:
+                filled = row, slice(len(sample.tokens))
+                tokens[filled], labels[filled] = sample.tokens, sample.labels
+                mask[filled] = 1 if sample.loss_mask is None else sample.loss_mask
+        arrays: dict[str, NDArray[Any]] = {"tokens": tokens, "labels": labels}
+        arrays |= {"loss_mask": mask, "position_ids": positions}
+        if not self.packing:
+            return arrays
+        documents = [list(sample.document_lengths) if sample else [] for sample in rows]
+        documents = [[n for n in (*each, self.seq_length - sum(each)) if n] for each in documents]
+        lengths = np.zeros((len(rows), max(map(len, documents))), np.int64)
+        for row, each in enumerate(documents):
+            lengths[row, : len(each)] = each
+        positions -= np.repeat(lengths.cumsum(1) - lengths, lengths.ravel()).reshape(shape)
+        return arrays | {_STAYS_ON_THE_HOST: lengths}
+
+
+def _extras(rows: Sequence[Sample | None]) -> dict[str, NDArray[Any]]:
+    """A Python dataset's own fields. A row that lacks one has zeros."""
+    stacked: dict[str, NDArray[Any]] = {}
+    for row, sample in enumerate(rows):
+        for name, value in (sample.extras if sample and sample.extras else {}).items():
+            if name not in stacked:
+                stacked[name] = np.zeros((len(rows), *value.shape), value.dtype)
+            if value.shape != stacked[name].shape[1:]:
+                raise InputError(
+                    f"the dataset's field {name!r} has the shapes {stacked[name].shape[1:]} and "
+                    f"{value.shape}. Pad it to one shape, or leave it out."
+                )
+            stacked[name][row] = value
+    return stacked

@@ -1,84 +1,200 @@
-"""A run's splits, cut into samples."""
+"""A run's splits, each made of sources that are cut into samples."""
 
+import hashlib
 import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from megatron_bridge.config.data import SourceConfig, source_names
 from megatron_bridge.config.errors import InputError, RecipeError
-from megatron_bridge.config.sections import DataConfig, Split
-from megatron_bridge.data.cache import Tokens, cached_tokens, default_cache_dir
-from megatron_bridge.data.order import PADDING, Ids
-from megatron_bridge.data.tokenizers import load_tokenizer
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections import Split
+from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.core.sources import Source
+from megatron_bridge.data.blend import Blend
+from megatron_bridge.data.packing import arrange_in_cache
+from megatron_bridge.data.samples import Samples, Windows
+from megatron_bridge.data.sources import Items, Opener
+from megatron_bridge.data.stores.base import Range, TokenStore
+from megatron_bridge.data.strategies import make_blend
+from megatron_bridge.data.streams import Stream
+from megatron_bridge.data.tokenizers import Tokenizer, load_tokenizer
+from megatron_bridge.data.workers import usable_cores
+
+# Every rank of a node may be tokenising a part of its own.
+_MOST_WORKERS_UNASKED = 16
 
 
 @dataclass(frozen=True)
-class Samples:
-    """Sample `i` is the `seq_length` tokens from `i * seq_length` on, each with its successor."""
+class Part:
+    """What one source gives to one split."""
 
-    tokens: NDArray[np.unsignedinteger[Any]]
-    seq_length: int
+    name: str
+    content: Samples | Stream
+    fingerprint: str
+    """Of its samples, wherever its files now lie."""
+    store: TokenStore | None = None
+    """All the source's tokens, if it has them in a row."""
 
-    def __len__(self) -> int:
-        return max(0, len(self.tokens) - 1) // self.seq_length
-
-    def read(self, ids: Ids) -> dict[str, NDArray[Any]]:
-        """The fields of a `Batch`. Padding repeats sample 0 under a mask of zeros."""
-        real = ids != PADDING
-        positions = np.arange(self.seq_length + 1)
-        windows = self.tokens[(ids * real * self.seq_length)[:, None] + positions]
-        return {
-            "tokens": windows[:, :-1].astype(np.int64),
-            "labels": windows[:, 1:].astype(np.int64),
-            "loss_mask": np.repeat(real[:, None], self.seq_length, axis=1).astype(np.float32),
-            "position_ids": np.tile(positions[:-1], (len(ids), 1)),
-            "sample_ids": ids.copy(),
-        }
+    @property
+    def size(self) -> int | None:
+        return None if isinstance(self.content, Stream) else len(self.content)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    splits: dict[Split, Samples]
+    splits: dict[Split, tuple[Part, ...]]
+    blend: Blend
+    tokenizer: Tokenizer
     vocab_size: int
-    tokenizer: str
-    """Its fingerprint."""
-    fingerprints: dict[Split, str]
-    """Of each split's tokens, wherever its file now lies."""
+    """The model's."""
+
+    def size(self, split: Split) -> int | None:
+        """In samples. With a stream it is unknown."""
+        sizes = [part.size for part in self.splits[split]]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    @property
+    def fingerprints(self) -> dict[Split, str]:
+        return {s: "; ".join(p.fingerprint for p in parts) for s, parts in self.splits.items()}
+
+    @contextmanager
+    def read_by_workers(self, count: int) -> Iterator[None]:
+        """Enter this before there are threads or a CUDA context, which forks cannot inherit."""
+        with ExitStack() as stack:
+            for part in itertools.chain(*self.splits.values()) if count else ():
+                if isinstance(part.content, Samples):
+                    stack.enter_context(part.content.read_by_workers(count))
+            yield
 
 
-def open_corpus(config: DataConfig, seq_length: int) -> Corpus:
-    """Tokenise what is not cached yet, and check that every split holds a sample."""
-    tokenizer = load_tokenizer(config.tokenizer)
-    cache_dir = config.cache_dir or default_cache_dir()
-    splits: dict[Split, Samples] = {}
-    fingerprints: dict[Split, str] = {}
+def open_corpus(
+    recipe: Recipe, datasets: Mapping[str, Any] | None = None, workers: int | None = None
+) -> Corpus:
+    """Tokenise what is not cached yet, and check that every source holds a sample."""
+    config = recipe.data
+    tokenizer = load_tokenizer(config.tokenizer, config.tokenizer_revision)
+    vocab_size = recipe.model.vocab_size or tokenizer.vocab_size
+    if vocab_size < tokenizer.vocab_size:
+        raise RecipeError(
+            f"model.vocab_size: {vocab_size} is less than the tokenizer's "
+            f"{tokenizer.vocab_size}. Raise it, or remove it."
+        )
+    opener = Opener(
+        config,
+        tokenizer,
+        seq_length=recipe.model.seq_length,
+        vocab_size=vocab_size,
+        datasets=datasets or {},
+        workers=workers or min(usable_cores(), _MOST_WORKERS_UNASKED),
+    )
+    splits: dict[Split, tuple[Part, ...]] = {}
     problems = []
-    for name, source in config.sources.items():
-        try:
-            tokens = cached_tokens(source, tokenizer, config.text_field, cache_dir)
-        except InputError as error:
-            problems.append(f"data.{name}: {error}")
-            continue
-        parts = _cut(tokens, config.shares) if name == "train" else {name: (0, len(tokens.ids))}
-        for split, (start, stop) in parts.items():
-            ids = tokens.ids[start:stop]
-            fingerprints[split] = f"tokens {start} to {stop} of {tokens.digest[:16]}"
-            splits[split] = Samples(ids, seq_length)
-            if not splits[split]:
-                share = f"the {split} share (data.split) of " if len(parts) > 1 else ""
-                problems.append(
-                    f"data.{name}: {share}{source} has {len(ids)} tokens, but one sample takes "
-                    f"{seq_length + 1}. Give more text, or lower model.seq_length."
-                )
+    for named, sources in config.sources.items():
+        for index, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
+            shares: dict[Split, float] = config.shares if named == "train" else {named: 1.0}
+            try:
+                cutter = _Cutter(recipe, opener, vocab_size, source, name, shares)
+                for split, part in cutter.parts(may_stream=named == "train"):
+                    splits[split] = (*splits.get(split, ()), part)
+            except InputError as error:
+                problems.append(f"{config.key_of(named, index)}: {error}")
     if problems:
         raise RecipeError(*problems)
-    return Corpus(splits, tokenizer.vocab_size, tokenizer.fingerprint, fingerprints)
+    sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
+    blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()))
+    return Corpus(splits, blend, tokenizer, vocab_size)
 
 
-def _cut(tokens: Tokens, shares: dict[Split, float]) -> dict[Split, tuple[int, int]]:
-    totals = list(itertools.accumulate(Fraction(str(share)) for share in shares.values()))
-    ends = [len(tokens.ids) * total // totals[-1] for total in totals]
-    return dict(zip(shares, itertools.pairwise([0, *ends]), strict=True))
+@dataclass(frozen=True)
+class _Cutter:
+    """Divides one source among the splits, and into samples."""
+
+    recipe: Recipe
+    opener: Opener
+    vocab_size: int
+    source: SourceConfig
+    name: str
+    shares: dict[Split, float]
+
+    def parts(self, may_stream: bool) -> Iterator[tuple[Split, Part]]:
+        opened = self.opener.open(self.source, may_stream)
+        if isinstance(opened, Stream):
+            if len(self.shares) > 1:
+                raise InputError(
+                    "data.split cannot divide a stream, whose length is unknown. Give data.valid."
+                )
+            yield "train", Part(self.name, opened, _describe(opened))
+        elif isinstance(opened, Items):
+            yield from self._items(opened.dataset)
+        else:
+            yield from self._tokens(opened)
+
+    def _items(self, dataset: Any) -> Iterator[tuple[Split, Part]]:
+        from megatron_bridge.data.python_datasets import DatasetSamples  # imports torch
+
+        size = min(len(dataset), self.source.max_records or len(dataset))
+        for split, (start, stop) in self._ranges(self._edges(size)):
+            if start == stop:
+                raise InputError(f"{self._share(split)} has no items. Give more of them.")
+            seed, length = derive_seed(self.recipe.seed, split), self.recipe.model.seq_length
+            items = range(start, stop)
+            samples = DatasetSamples(
+                dataset, self.source.path, items, length, self.vocab_size, seed
+            )
+            yield split, Part(self.name, samples, f"items {start} to {stop} of {size}")
+
+    def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, Part]]:
+        config, length = self.recipe.data, self.recipe.model.seq_length
+        whole, edges = config.whole_documents, self._edges(store.length)
+        if whole is None:
+            whole = config.packing or store.prefers_whole_documents
+        if whole:
+            edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
+        for split, (start, stop) in self._ranges(edges):
+            samples: Samples = (
+                arrange_in_cache(store, (start, stop), length, config.packing, self.opener.cache)
+                if whole
+                else Windows(store, (start, stop), length, config.packing)
+            )
+            if not samples:
+                raise InputError(
+                    f"{self._share(split)} has {stop - start} tokens, but one sample takes "
+                    f"{2 if whole else length + 1}. Give more text, or lower model.seq_length."
+                )
+            described = f"tokens {start} to {stop} of {store.digest[:16]}"
+            described += ", packed" * config.packing + f", whole in {len(samples)} samples" * whole
+            yield split, Part(self.name, samples, described, store)
+
+    def _edges(self, size: int) -> list[int]:
+        totals = list(itertools.accumulate(Fraction(str(each)) for each in self.shares.values()))
+        return [0, *(size * total // totals[-1] for total in totals)]
+
+    def _ranges(self, edges: list[int]) -> Iterator[tuple[Split, Range]]:
+        return zip(self.shares, itertools.pairwise(edges), strict=True)
+
+    def _share(self, split: Split) -> str:
+        return f"the {split} share (data.split) of " * (len(self.shares) > 1) + self.source.path
+
+
+def _document_start_near(store: TokenStore, offset: int, seq_length: int) -> int:
+    """Any document that fits in a sample then lies in one split."""
+    starts = store.document_starts(max(0, offset - seq_length - 1), offset + 1)
+    return int(starts[-1]) if len(starts) else offset
+
+
+def _describe(stream: Stream) -> str:
+    """A changed middle of a file shows by its size, if at all."""
+    first = stream.encoder.encode(list(itertools.islice(stream.shards[0].records(), 16)))
+    digest = hashlib.sha256(str([shard.size for shard in stream.shards]).encode())
+    for each in first:
+        digest.update(each.ids.astype("<u4").tobytes())
+        digest.update(b"" if each.trained is None else each.trained.tobytes())
+    whole = {None: "", True: ", whole", False: ", cut"}[stream.whole_documents]
+    return (
+        f"a stream of {len(stream.shards)} shards of {digest.hexdigest()[:16]}, {stream.readers} "
+        f"readers, a buffer of {stream.shuffle_buffer}{', packed' * stream.packing}{whole}"
+    )

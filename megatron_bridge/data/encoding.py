@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.data.answers import AnswerFinder, Rendered
 from megatron_bridge.data.chat import ChatTemplate, load_chat_template
+from megatron_bridge.data.record_shapes import Ids, Pair, Shape, ShapeReader
 from megatron_bridge.data.records import Record
-from megatron_bridge.data.shapes import Chat, Ids, Pair, Shape, ShapeReader
 from megatron_bridge.data.tokenizers import ByteTokenizer, Located, Tokenizer
 
 RULES = 1
@@ -25,12 +25,14 @@ class Encoded(NamedTuple):
     trained: NDArray[np.bool_] | None
     """For each token, whether it counts when it is the label. None if all do."""
     ends_document: bool
+    where: str
 
 
 class _Text(NamedTuple):
     text: str
     starts_document: bool
     ends_document: bool
+    where: str
 
 
 class _Conversation(NamedTuple):
@@ -67,13 +69,6 @@ class Encoder:
         ).hexdigest()
         """Changes whenever the output could."""
 
-    def is_conversation(self, record: Record) -> bool:
-        """Whether it is a chat, or a prompt with its completion."""
-        try:
-            return isinstance(self._shapes.read(record.content), Chat | Pair)
-        except InputError as error:
-            raise InputError(f"{record.where}: {error}") from None
-
     def encode(self, records: Sequence[Record], continues: bool = False) -> list[Encoded]:
         """Empty documents are left out. With `continues`, the first is not a beginning."""
         prepared = []
@@ -103,9 +98,9 @@ class Encoder:
         if isinstance(shape, str):
             if record.ends_document and not continues and (not shape or shape.isspace()):
                 return None
-            return _Text(shape, not continues, record.ends_document)
+            return _Text(shape, not continues, record.ends_document, record.where)
         if isinstance(shape, Ids):
-            return Encoded(shape.ids, shape.trained, record.ends_document)
+            return Encoded(shape.ids, shape.trained, record.ends_document, record.where)
         if isinstance(shape, Pair) and not self._pairs_are_chats:
             text = shape.prompt + shape.completion
             joined = Rendered(text, [(len(shape.prompt), len(text))], left_open=True)
@@ -129,7 +124,7 @@ class Encoder:
         start = self._start if text.starts_document else self._start[:0]
         end = self._end if text.ends_document else self._end[:0]
         whole = np.concatenate([start, np.asarray(ids, np.uint32), end])
-        return Encoded(whole, None, text.ends_document)
+        return Encoded(whole, None, text.ends_document, text.where)
 
     def _finish_conversation(self, conversation: _Conversation, tokens: Located) -> Encoded:
         text, answers, left_open = conversation.rendered
@@ -145,4 +140,4 @@ class Encoder:
                 end = end[:0]
         ids = np.concatenate([start, tokens.ids, end])
         before, after = np.zeros(len(start), np.bool_), np.full(len(end), left_open)
-        return Encoded(ids, np.concatenate([before, trained, after]), True)
+        return Encoded(ids, np.concatenate([before, trained, after]), True, conversation.where)

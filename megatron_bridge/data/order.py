@@ -1,6 +1,6 @@
 """Which sample stands at each position of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from megatron_bridge.core.seeds import derive_seed
 
 Ids = NDArray[np.int64]
+Skipped = Sequence[tuple[int, int]]
 
 PADDING = -1
 """The id of a row that only fills a microbatch."""
@@ -36,14 +37,6 @@ class DataOrder:
             self._start, self._ids = position, self._shuffle(positions)
         return self._ids[position - self._start :][:count].copy()
 
-    def take_skipping(self, samples: int, count: int, skipped: Sequence[tuple[int, int]]) -> Ids:
-        """The ids of the `count` samples that a run takes after its first `samples`."""
-        first, last = position_of(samples, skipped), position_of(samples + count - 1, skipped)
-        if last - first == count - 1:
-            return self.take(first, count)
-        positions = [position_of(each, skipped) for each in range(samples, samples + count)]
-        return self._shuffle(np.array(positions, np.uint64))
-
     def _shuffle(self, positions: NDArray[np.uint64]) -> Ids:
         epochs, ids = np.divmod(positions, np.uint64(self._size))
         tweaks = _mix(epochs)
@@ -63,7 +56,7 @@ class DataOrder:
         return np.asarray((left << bits) | right)
 
 
-def position_of(samples: int, skipped: Sequence[tuple[int, int]]) -> int:
+def position_of(samples: int, skipped: Skipped) -> int:
     """Where the run stands after `samples` samples, if it leaves out these ranges of positions."""
     position, passed = samples, 0
     for start, stop in sorted(skipped):
@@ -71,6 +64,15 @@ def position_of(samples: int, skipped: Sequence[tuple[int, int]]) -> int:
         if start <= position and start < stop:
             position, passed = position + stop - start, stop
     return position
+
+
+def kept_ranges(samples: int, count: int, skipped: Skipped) -> Iterator[tuple[int, int]]:
+    """The positions of the `count` samples after a run's first `samples`, as starts and counts."""
+    while count:
+        position = position_of(samples, skipped)
+        length = min([count, *(a - position for a, b in skipped if position < a < b)])
+        yield position, length
+        samples, count = samples + length, count - length
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

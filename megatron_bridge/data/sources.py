@@ -1,137 +1,201 @@
-"""Reading documents from plain text and JSON Lines, in bounded memory."""
+"""From one source of a recipe to tokens, a stream or a Python dataset."""
 
+import functools
+import hashlib
 import itertools
-import json
-import re
 import sys
-import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+from megatron_bridge.config.data import GIVEN, HUB, DataConfig, Format, SourceConfig
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.sections import PYTHON_TEXT
-from megatron_bridge.config.text import open_text
+from megatron_bridge.config.imports import import_reference
+from megatron_bridge.data import formats
+from megatron_bridge.data.cache import Cache
+from megatron_bridge.data.chat import load_chat_template
+from megatron_bridge.data.encoding import Encoder
+from megatron_bridge.data.formats import hugging_face
+from megatron_bridge.data.prepare import Preparer
+from megatron_bridge.data.records import Record, Shard
+from megatron_bridge.data.stores.arrays import NumpyTokens, ZarrTokens
+from megatron_bridge.data.stores.base import TokenStore, file_version, join
+from megatron_bridge.data.streams import Stream
+from megatron_bridge.data.tokenizers import Tokenizer
 
-MAX_RECORD_CHARACTERS = 1 << 27
-
-_BLOCK_CHARACTERS = 1 << 20
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-# Read as plain text, these would train on their markup or their bytes without a complaint.
-_NOT_TEXT = (
-    *(".csv", ".tsv", ".xlsx", ".docx", ".pdf", ".parquet", ".arrow", ".npy", ".bin", ".idx"),
-    *(".gz", ".zst", ".bz2", ".xz", ".zip", ".tar"),
-)
-# Tokenizers keep a lone line break apart from its neighbours, so a cut there changes no token.
-_CUTS = (re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
-
-
-class Passage(NamedTuple):
-    """A document, or a part of a long one."""
-
-    text: str
-    ends_document: bool = True
+_TOKEN_FORMATS = ("megatron", "numpy", "zarr")
 
 
-def source_problem(source: str) -> str | None:
-    """What is wrong with a source, as far as that shows without reading it."""
-    if source == PYTHON_TEXT:
-        return None
-    path = Path(source)
-    if path.is_dir():
-        return f"{path} is a folder. Give one text or JSON Lines file."
-    if not path.is_file():
-        return f"there is no file {path}. Correct the path."
-    if path.suffix.lower() in _NOT_TEXT:
-        return f"cannot read {path.suffix} files ({path}). Give plain text or JSON Lines (.jsonl)."
-    if path.stat().st_size == 0:
-        return f"{path} is empty. Give a file with text in it."
-    return None
+@dataclass(frozen=True)
+class Items:
+    """A map-style dataset whose items are samples already."""
+
+    dataset: Any
 
 
-def source_version(source: str) -> list[object]:
-    """Changes whenever the source's text may have."""
-    if source == PYTHON_TEXT:
-        return [source, sys.version]
-    status = Path(source).stat()
-    return [source, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+class Opener:
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        *,
+        seq_length: int,
+        vocab_size: int,
+        datasets: Mapping[str, Any],
+        workers: int,
+    ) -> None:
+        self._config, self._tokenizer, self._datasets = config, tokenizer, datasets
+        self._seq_length, self._vocab_size, self._workers = seq_length, vocab_size, workers
+        self._template = load_chat_template(config.chat_template, tokenizer)
+        self.cache = Cache(config.cache_dir)
 
+    def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Items:
+        """What may not stream is read once and kept, since an evaluation must repeat."""
+        encoder, is_stream, whole = self._encoder(source), source.streaming, False
+        if source.kind == "files":
+            format, files = formats.find_files(source.path, source.format)
+            if format in _TOKEN_FORMATS:
+                return join([self._token_file(source, format, path) for path in files])
+            shards = [_file_shard(path, format, encoder) for path in files]
+            whole = format == "fasta"
+        elif source.kind == "builtin":
+            shards = [Shard(formats.read_python_text, [source.path, sys.version])]
+        else:
+            dataset = self._dataset(source)
+            is_stream = not hasattr(dataset, "__len__")
+            if not is_stream and not _holds_documents(dataset, encoder):
+                return Items(dataset)
+            shards = _dataset_shards(dataset, source, encoder, is_stream)
+        if is_stream and may_stream and source.max_records is None:
+            return self._stream(shards, encoder, whole)
+        preparer = Preparer(encoder, self._vocab_size, self.cache, self._workers)
+        store = preparer.tokens(source.path, shards, source.max_records)
+        if not store.length:
+            raise InputError(f"{source.path} holds no text. Give a file with text in it.")
+        store.prefers_whole_documents |= whole
+        return store
 
-def read_passages(source: str, text_field: str) -> Iterator[Passage]:
-    if source == PYTHON_TEXT:
-        return _read_python_text()
-    path = Path(source)
-    if path.suffix.lower() in _JSON_LINES:
-        return _read_json_lines(path, text_field)
-    return _read_plain_text(path)
-
-
-def _read_plain_text(path: Path) -> Iterator[Passage]:
-    """The file is one document. Whether an editor ended it with a newline makes no difference."""
-    text, started = "", False
-    with open_text(path) as file:
-        while block := file.read(_BLOCK_CHARACTERS):
-            if len(text) >= _BLOCK_CHARACTERS // 2:
-                found = (cut.match(text, len(text) * 3 // 4) for cut in _CUTS)
-                end = next((match.end() for match in found if match), len(text))
-                yield Passage(text[:end], ends_document=False)
-                text, started = text[end:], True
-            text += block
-    if started or text.strip():
-        yield Passage(text.rstrip("\n"))
-
-
-def _read_json_lines(path: Path, text_field: str) -> Iterator[Passage]:
-    with open_text(path) as file:
-        for number in itertools.count(1):
-            line = file.readline(MAX_RECORD_CHARACTERS + 1)
-            if not line:
-                return
-            try:
-                text = _text_of_record(line, text_field)
-            except InputError as error:
-                raise InputError(f"{path}, line {number}: {error}") from None
-            if text.strip():
-                yield Passage(text)
-
-
-def _text_of_record(line: str, text_field: str) -> str:
-    if len(line) > MAX_RECORD_CHARACTERS:
-        raise InputError(f"a record is limited to {MAX_RECORD_CHARACTERS:,} characters. Split it.")
-    line = line.lstrip("\ufeff").strip()  # joining files leaves their marks inside
-    if not line:
-        return ""
-    shape = f'Each line must be one JSON object, such as {{"{text_field}": "..."}}.'
-    try:
-        record = json.loads(line, strict=False)
-    except json.JSONDecodeError as error:
-        raise InputError(f"broken JSON at column {error.colno} ({error.msg}). {shape}") from None
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"unreadable JSON ({error}). {shape}") from None
-    if not isinstance(record, dict):
-        raise InputError(f"this is not an object. {shape}")
-    if text_field not in record:
-        fields = ", ".join(map(repr, itertools.islice(record, 10))) or "no fields"
-        raise InputError(
-            f"there is no field {text_field!r}; the record has {fields}. Set data.text_field."
+    def _encoder(self, source: SourceConfig) -> Encoder:
+        config = self._config
+        inherits = not source.given("text_field", "prompt_field", "completion_field")
+        return Encoder(
+            self._tokenizer,
+            self._template,
+            text_field=source.text_field or config.text_field,
+            prompt_field=config.prompt_field if inherits else source.prompt_field,
+            completion_field=config.completion_field if inherits else source.completion_field,
+            vocab_size=self._vocab_size,
         )
-    text = record[text_field]
-    if text is None:
-        return ""
-    if not isinstance(text, str):
-        raise InputError(
-            f"the field {text_field!r} holds {type(text).__name__}, not text. Set data.text_field."
+
+    def _token_file(self, source: SourceConfig, format: Format, path: Path) -> TokenStore:
+        if source.streaming or source.max_records:
+            raise InputError(
+                f"{source.path} holds tokens, which are read where they lie. "
+                "Remove streaming and max_records."
+            )
+        end = next(iter(self._tokenizer.document_end), None)
+        if format == "numpy":
+            return NumpyTokens(path, self._vocab_size, end)
+        if format == "zarr":
+            field = source.text_field or self._config.text_field
+            return ZarrTokens(path, self._vocab_size, end, field)
+        from megatron_bridge.data.stores.indexed import IndexedTokens  # Megatron takes seconds
+
+        return IndexedTokens(path, self._vocab_size)
+
+    def _dataset(self, source: SourceConfig) -> Any:
+        if source.kind == "hub":
+            return hugging_face.open_dataset(
+                source.path.removeprefix(HUB),
+                subset=source.subset,
+                split=source.split or "train",
+                revision=source.revision,
+                streaming=source.streaming,
+            )
+        if source.kind == "given":
+            dataset = self._datasets[source.path.removeprefix(GIVEN)]
+        elif callable(dataset := import_reference(source.path)):
+            from megatron_bridge.data.python_datasets import generators_restored, seed_generators
+
+            with generators_restored():
+                seed_generators(0)  # every rank, and every resume, must build the same one
+                dataset = dataset()
+        is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, str | Mapping) or not (is_map or _is_hugging_face(dataset)):
+            raise InputError(
+                f"{source.path} is a {type(dataset).__name__}. Give a dataset with __len__ and "
+                "__getitem__, or a Hugging Face IterableDataset (see its from_generator)."
+            )
+        if is_map and not len(dataset):
+            raise InputError(f"{source.path} is empty. Give a dataset with items in it.")
+        return dataset
+
+    def _stream(self, shards: list[Shard], encoder: Encoder, whole: bool) -> Stream:
+        config = self._config
+        return Stream(
+            shards,
+            encoder,
+            readers=min(config.readers, len(shards)),
+            shuffle_buffer=config.shuffle_buffer,
+            seq_length=self._seq_length,
+            packing=config.packing,
+            whole_documents=(whole or None)
+            if config.whole_documents is None
+            else config.whole_documents,
         )
-    # Scraped text has emoji that were cut in half, which no tokenizer accepts.
-    return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
-def _read_python_text() -> Iterator[Passage]:
-    """Real text that every machine has: Python's documentation topics and its library's source."""
-    from pydoc_data.topics import topics
+def _file_shard(path: Path, format: Format, encoder: Encoder) -> Shard:
+    records = functools.partial(formats.read_records, path, format, encoder.wanted)
+    return Shard(records, [*file_version(path), format], path.stat().st_size)
 
-    for name in sorted(topics):
-        yield Passage(topics[name])
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
-        if text := path.read_text(encoding="utf-8", errors="replace"):
-            yield Passage(text)
+
+def _is_hugging_face(dataset: Any) -> bool:
+    library = sys.modules.get("datasets")
+    kinds = tuple(filter(None, (getattr(library, n, None) for n in ("Dataset", "IterableDataset"))))
+    return isinstance(dataset, kinds)
+
+
+def _holds_documents(dataset: Any, encoder: Encoder) -> bool:
+    """Text and chats are tokenised ahead, as a file is, and so is any Hugging Face table."""
+    if _is_hugging_face(dataset):
+        return True
+    item = dataset[0]
+    if isinstance(item, Mapping):
+        return not item.keys() & {"input_ids", "tokens"} and any(
+            isinstance(value, str | list) for value in item.values()
+        )
+    return isinstance(item, str)
+
+
+def _dataset_shards(
+    dataset: Any, source: SourceConfig, encoder: Encoder, is_stream: bool
+) -> list[Shard]:
+    if not _is_hugging_face(dataset):
+        records = functools.partial(_item_records, dataset, source.path)
+        return [Shard(records, _digest(records()))]
+    read = functools.partial(hugging_face.dataset_records, dataset, source.path, encoder.wanted)
+    if not is_stream:
+        return [Shard(read, dataset._fingerprint)]
+    # Nothing cheap tells a stream's version, so its first records stand for it.
+    first = _digest(itertools.islice(read(0), 16))
+    version = [source.path, source.subset, source.split, source.revision, first]
+    count = hugging_face.shard_count(dataset)
+    return [Shard(functools.partial(read, index), [*version, index]) for index in range(count)]
+
+
+def _item_records(dataset: Any, name: str) -> Iterator[Record]:
+    for index in range(len(dataset)):
+        if not isinstance(item := dataset[index], str | Mapping):
+            raise InputError(
+                f"{name}, item {index}: expected text, as in item 0, not {item!r:.60}."
+            )
+        yield Record(item, f"{name}, item {index}")
+
+
+def _digest(records: Iterator[Record]) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(ascii(record.content).encode())
+    return digest.hexdigest()

@@ -61,9 +61,12 @@ class World:
 
     def from_main(self, value: T) -> T:
         """The main rank's value. Slow, too."""
+        return self.from_rank(value, 0)
+
+    def from_rank(self, value: T, rank: int) -> T:
         box = [value]
         if self.ranks.world_size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._group)
+            dist.broadcast_object_list(box, src=rank, group=self._group)
         return box[0]
 
     def constructing(self) -> AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ from megatron_bridge.hooks.fault_injection import FaultInjection
 from megatron_bridge.hooks.metrics_file import MetricsFile
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
 from megatron_bridge.hooks.preemption import Preemption
+from megatron_bridge.hooks.source_metrics import SourceMetrics
 from megatron_bridge.hooks.spike_guard import SpikeGuard
 from megatron_bridge.hooks.stragglers import Stragglers
 from megatron_bridge.hooks.watchdog import Watchdog
@@ -21,6 +22,7 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "console": Console,
     "metrics_file": MetricsFile,
     "evaluation": Evaluation,
+    "source_metrics": SourceMetrics,
     "checkpoint": Checkpoint,
     "mixed_precision": MixedPrecision,
     "ema": EMA,
@@ -46,6 +48,7 @@ __all__ = [
     "MetricsFile",
     "MixedPrecision",
     "Preemption",
+    "SourceMetrics",
     "SpikeGuard",
     "Stragglers",
     "Watchdog",

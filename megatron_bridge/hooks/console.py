@@ -2,6 +2,7 @@
 
 import math
 import sys
+import textwrap
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -31,15 +32,19 @@ class Console(Hook):
         model, ranks, progress = run.recipe.model, run.ranks, run.progress
         parameters = sum(math.prod(shape) for shape in run.parameter_shapes.values())
         sizes = " -> ".join(map(str, run.recipe.train.batch_sizes.values()))
-        splits = ", ".join(f"{size:,} {split}" for split, size in run.split_sizes.items())
+        splits = ", ".join(f"{_count(size)} {split}" for split, size in run.split_sizes.items())
+        sources = [f"{source.name} ({_count(source.size)})" for source in run.sources()]
+        epochs = progress.total_samples / progress.epoch_size if progress.epoch_size else 0
         rows = {
             "run": str(run.directory),
             "model": f"{model.family}, {_short(parameters)} parameters, {model.num_layers} layers, "
             f"hidden size {model.hidden_size}",
             "data": f"{splits} samples of {model.seq_length} tokens",
+            **({"blend": textwrap.shorten(", ".join(sources), 300)} if len(sources) > 1 else {}),
             "plan": f"{progress.total_steps:,} steps of {sizes} samples, "
-            f"{_short(progress.total_samples * model.seq_length)} tokens, "
-            f"{progress.total_samples / progress.epoch_size:.3g} epochs",
+            f"{_short(progress.total_samples * model.seq_length)} tokens"
+            + f", {epochs:.3g} epochs"
+            * (epochs > 0),
             "ranks": f"{ranks.world_size} on {run.device.type} (dp {ranks.dp_size}, "
             f"tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size})",
             "hooks": ", ".join(run.hooks),
@@ -138,6 +143,10 @@ class Console(Hook):
 def _step(run: Run) -> str:
     total = str(run.progress.total_steps)
     return f"step {run.progress.step:>{len(total)}}/{total}"
+
+
+def _count(samples: int | None) -> str:
+    return "streamed" if samples is None else f"{samples:,}"
 
 
 def _short(count: float) -> str:

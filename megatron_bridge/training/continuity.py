@@ -1,13 +1,16 @@
 """What a recipe may change about a run that exists, or about the weights that it starts from."""
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint import folder
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
+from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError
-from megatron_bridge.config.sections import ModelConfig
+from megatron_bridge.config.sections import ModelConfig, Split, TrainConfig
 
 if TYPE_CHECKING:
     from megatron_bridge.training.plan import Plan
@@ -79,14 +82,36 @@ def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[s
 def _changes_refused_at_resume(plan: "Plan", manifest: Manifest) -> Iterator[str]:
     yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": plan.recipe.seed})
     yield from _model_changes(plan, manifest, free=[])
-    if manifest.tokenizer != plan.corpus.tokenizer:
-        return  # of course the tokens differ too
-    for split, fingerprint in plan.corpus.fingerprints.items():
-        if (before := manifest.data.get(split, fingerprint)) != fingerprint:
-            data = manifest.recipe["data"]
-            was, sources = data[split] or data["train"], plan.recipe.data.sources
-            source = sources.get(split, sources["train"])
-            yield f"data.{split}: {was} ({before}) -> {source} ({fingerprint})"
+    if manifest.tokenizer == plan.corpus.tokenizer.fingerprint:  # or of course the tokens differ
+        yield from list(_data_changes(plan, manifest)) or _blend_changes(plan, manifest)
+
+
+def _data_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+    def described(config: DataConfig, split: Split, fingerprints: str) -> list[str]:
+        sources = config.sources.get(split, config.train)
+        return [f"{s.path} ({f})" for s, f in zip(sources, fingerprints.split("; "), strict=False)]
+
+    for split, fingerprints in plan.corpus.fingerprints.items():
+        if (stored := manifest.data.get(split, fingerprints)) != fingerprints:
+            was = described(DataConfig.model_validate(manifest.recipe["data"]), split, stored)
+            now = described(plan.recipe.data, split, fingerprints)
+            for before, after in itertools.zip_longest(was, now, fillvalue="no source"):
+                if before.rpartition(" (")[2] != after.rpartition(" (")[2]:
+                    yield f"data.{split}: {before} -> {after}"
+
+
+def _blend_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+    """Other weights are fine if they lead to the same place: no sample is repeated or lost."""
+    feed = manifest.feed
+    if feed and (now := plan.corpus.blend.counts(feed.position)) != list(feed.source_samples):
+        advice = f"To change weights from here on, use a schedule: {{0: OLD, {feed.position}: NEW}}"
+        if plan.recipe.data.fixed_shares is True:
+            sizes = TrainConfig.model_validate(manifest.recipe["train"]).batch_sizes.values()
+            advice += f". To change the batch size, set data.fixed_shares={math.gcd(*sizes)}"
+        yield (
+            f"data.train: its sources have given {list(feed.source_samples)} samples, and under "
+            f"this blend it would be {now}. {advice}."
+        )
 
 
 def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterator[str]:
@@ -99,7 +124,7 @@ def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterato
 
     before = settings(ModelConfig.model_validate(manifest.recipe["model"]), manifest.vocab_size)
     yield from _differences(before, settings(plan.recipe.model, plan.vocab_size))
-    if manifest.tokenizer != plan.corpus.tokenizer:
+    if manifest.tokenizer != plan.corpus.tokenizer.fingerprint:
         was, now = manifest.recipe["data"]["tokenizer"], plan.recipe.data.tokenizer
         yield f"data.tokenizer: {was} -> {now}" + ", whose files have changed" * (was == now)
 

@@ -11,8 +11,9 @@ from megatron_bridge.config.sections import Split
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.events import LIVE
-from megatron_bridge.data.batches import load_microbatches
+from megatron_bridge.data.feed import read_rows
 from megatron_bridge.data.order import spread_evenly
+from megatron_bridge.data.sampler import Draw
 from megatron_bridge.engine.cross_entropy import masked_sum
 from megatron_bridge.engine.pipeline import Passes, Place
 from megatron_bridge.training.agreement import Evaluate
@@ -67,14 +68,16 @@ def _run_through(run: RunState, request: Evaluate) -> None:
 
 def _rounds(run: RunState, request: Evaluate) -> Iterator[list[Batch]]:
     """A short microbatch would crash a pipeline, so masked rows fill the last round."""
-    world, samples = run.world, run.plan.corpus.splits[request.split]
+    world, parts = run.world, run.plan.corpus.splits[request.split]
+    sizes = [part.size or 0 for part in parts]
     size, fewest = run.recipe.train.micro_batch_size, run.engine.pipeline.fewest_microbatches
     across_ranks, start = size * world.ranks.dp_size, 0
     while start < request.samples:
         remaining = -((start - request.samples) // across_ranks)
         stop = start + across_ranks * max(fewest, min(remaining, _MICROBATCHES_PER_ROUND))
-        ids = spread_evenly(start, stop, request.samples, len(samples))
-        yield load_microbatches(samples, ids, size, world.ranks, world.device)
+        ids = spread_evenly(start, stop, request.samples, sum(sizes))
+        mine = Draw.of_ids(ids.reshape(world.ranks.dp_size, -1)[world.ranks.dp_rank], sizes)
+        yield run.collator.to_device(run.collator.collate(mine, read_rows(parts, mine)))
         start = stop
 
 

@@ -1,10 +1,7 @@
 """A run that reached its end with checkpoints switched off: it has only its records to show."""
 
-import json
 import math
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 from megatron_bridge.checkpoint import folder
 from megatron_bridge.config.errors import InputError
@@ -12,7 +9,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.training.plan import Plan
 from megatron_bridge.training.result import Result
-from megatron_bridge.training.run_folder import read_status
+from megatron_bridge.training.run_folder import read_metrics, read_status
 
 
 def result_without_checkpoint(plan: Plan) -> Result | None:
@@ -33,7 +30,7 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
         )
     if folder.committed(run_dir) and "checkpoint" in plan.hooks:
         return None  # its last checkpoint was removed, so that the run would go back
-    lines = _read_lines(run_dir / "metrics.jsonl")
+    lines = read_metrics(run_dir)
     steps, samples = plan.timeline.end()
     progress = Progress(
         step=steps,
@@ -53,9 +50,3 @@ def _is_stored_recipe(recipe: Recipe) -> bool:
         stored = Recipe.load(recipe.run_dir / "recipe.yaml", {"run_dir": recipe.run_dir})
         return stored.to_dict() == recipe.to_dict()
     return False
-
-
-def _read_lines(path: Path) -> list[dict[str, Any]]:
-    with suppress(OSError, ValueError):
-        return [json.loads(line) for line in path.read_bytes().splitlines()]
-    return []

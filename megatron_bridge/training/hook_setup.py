@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError, closest, suggest
 from megatron_bridge.config.imports import absolute_reference, import_reference
 from megatron_bridge.config.recipe import Recipe
@@ -19,7 +20,7 @@ GivenHooks = Iterable[Hook] | Mapping[str, Hook]
 
 def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
     """The defaults that the recipe leaves unmentioned, then its own hooks, then the caller's."""
-    defaults = default_hooks(can_evaluate=recipe.data.has("valid") or recipe.data.has("test"))
+    defaults = default_hooks(recipe.data)
     entries: dict[str, Any] = {name: {} for name in defaults if name not in recipe.hooks}
     entries |= recipe.hooks
     hooks, problems = hooks_from_entries(entries)
@@ -87,12 +88,15 @@ def _with_paths(written: Any, value: Any) -> Any:
     return written
 
 
-def default_hooks(can_evaluate: bool) -> list[str]:
+def default_hooks(data: DataConfig) -> list[str]:
+    can_evaluate = data.has("valid") or data.has("test")
+    is_blended = any(len(sources) > 1 for sources in data.sources.values())
     return [
         "watchdog",
         "console",
         "metrics_file",
         *["evaluation"] * can_evaluate,
+        *["source_metrics"] * is_blended,
         "checkpoint",
         "preemption",
         "exit_conditions",

@@ -42,7 +42,11 @@ def _fit(plan: Plan, placement: Placement) -> Result:
     if recipe.numeric_checks != NumericChecksConfig():
         checks = {"numeric_checks": NumericChecks(checks=recipe.numeric_checks)}
         plan = replace(plan, hooks=plan.hooks | checks)
-    with connect(recipe, placement) as world, closing(RunFolder(recipe.run_dir)) as folder:
+    with (
+        plan.corpus.read_by_workers(recipe.data.workers),
+        connect(recipe, placement) as world,
+        closing(RunFolder(recipe.run_dir)) as folder,
+    ):
         if holder := world.from_main(folder.claim() if world.ranks.is_main else None):
             raise InputError(
                 f"{recipe.run_dir} is in use by {holder}. "
@@ -59,6 +63,7 @@ def _fit(plan: Plan, placement: Placement) -> Result:
             saver.close(at_once=isinstance(error, KeyboardInterrupt))
             raise
         finally:
+            run.feed.close()
             run.engine.close()
         saver.close(at_once=False)
         world.gather_objects(None)  # no rank returns before the folder is complete
@@ -92,7 +97,8 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     run.world.reseed(derive_seed(recipe.seed, "train start", run.progress.step))
     run.agreement.set_clock(run.progress.seconds)
     boundary = Boundary(run, saver)
-    ending = train(run, step, boundary, resumed=bool(checkpoints))
+    with closing(step):
+        ending = train(run, step, boundary, resumed=bool(checkpoints))
     if is_main:
         folder.write_status(ending.state, run.progress.step, ending.reason)
     return Result(

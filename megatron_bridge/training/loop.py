@@ -13,7 +13,7 @@ def train(run: RunState, step: Step, boundary: Boundary, resumed: bool) -> Endin
 
     while boundary.ending is None:
         before = run.progress
-        if before.samples % before.epoch_size == 0:
+        if before.is_between_epochs:
             emit(events.EpochStart, epoch=before.epoch)
 
         sample_ids = step.draw()
@@ -22,7 +22,7 @@ def train(run: RunState, step: Step, boundary: Boundary, resumed: bool) -> Endin
         emit(events.StepStart, step=now.step, sample_ids=tuple(sample_ids.tolist()))
 
         with phase("data"):
-            microbatches = step.load(sample_ids)
+            microbatches = step.load()
         with phase("forward_backward"):
             gradients = step.forward_backward(microbatches)
         figures = {"step": now.step, "loss": gradients.loss, "grad_norm": gradients.norm}
@@ -43,7 +43,7 @@ def train(run: RunState, step: Step, boundary: Boundary, resumed: bool) -> Endin
         emit(events.StepEnd, **figures, loss_scale=scale, skipped=skipped, is_last=is_last)
         for epoch in range(before.epoch, now.epoch):
             emit(events.EpochEnd, epoch=epoch)
-            if now.samples > (epoch + 1) * now.epoch_size:  # the batch reached into the next one
+            if epoch + 1 < now.epoch or not now.is_between_epochs:  # the batch is in the next too
                 emit(events.EpochStart, epoch=epoch + 1)
 
         boundary.settle(step.metrics(gradients, skipped))

@@ -12,9 +12,11 @@ from megatron_bridge.config.loading import Overrides, read_values
 from megatron_bridge.config.recipe import Recipe, sound_sections
 from megatron_bridge.config.sections import ParallelConfig, TrainConfig
 from megatron_bridge.config.timeline import Timeline, unit_problems
+from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.data.sources import source_problem
+from megatron_bridge.data.source_checks import source_problems
 from megatron_bridge.training.continuity import check_continuity
+from megatron_bridge.training.given_datasets import Datasets, with_datasets
 from megatron_bridge.training.hook_setup import (
     GivenHooks,
     build_hooks,
@@ -38,7 +40,7 @@ class Plan:
 
     @property
     def vocab_size(self) -> int:
-        return self.recipe.model.vocab_size or self.corpus.vocab_size
+        return self.corpus.vocab_size
 
 
 def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Recipe:
@@ -48,15 +50,34 @@ def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Re
         return Recipe.from_dict(values)
     except RecipeError as error:
         sections = sound_sections(values)
-        more = [*_section_problems(sections, world_size), *hooks_from_entries(sections["hooks"])[1]]
+        more = [*_section_problems(sections, world_size, {})]
+        more += hooks_from_entries(sections["hooks"])[1]
         raise RecipeError(*dict.fromkeys([*error.problems, *more])) from None
 
 
+def open_data(
+    source: str | Path, overrides: Overrides, workers: int | None = None
+) -> tuple[Recipe, "Corpus"]:
+    """A recipe's data alone, whatever its layout and hooks."""
+    recipe = Recipe.load(source, overrides)
+    if problems := list(source_problems(recipe.data, ())):
+        raise RecipeError(*problems)
+    from megatron_bridge.data.corpus import open_corpus
+
+    return recipe, open_corpus(recipe, workers=workers)
+
+
 def make_plan(
-    recipe: Recipe, given_hooks: GivenHooks, world_size: int, *, to_train: bool = True
+    recipe: Recipe,
+    given_hooks: GivenHooks,
+    world_size: int,
+    *,
+    datasets: Datasets | None = None,
+    to_train: bool = True,
 ) -> Plan:
     """Tokenises the data if that is still to do. Writes nothing in the run's folder."""
-    problems = list(_section_problems(dict(recipe), world_size))
+    recipe = with_datasets(recipe, datasets := datasets or {})
+    problems = list(_section_problems(dict(recipe), world_size, datasets))
     if to_train:
         problems += folder_problems(recipe.run_dir)
     try:
@@ -67,18 +88,22 @@ def make_plan(
         raise RecipeError(*problems)
     from megatron_bridge.data.corpus import open_corpus  # a bad recipe need not wait for NumPy
 
-    corpus = open_corpus(recipe.data, recipe.model.seq_length)
-    if (recipe.model.vocab_size or corpus.vocab_size) < corpus.vocab_size:
-        raise RecipeError(
-            f"model.vocab_size: {recipe.model.vocab_size} is less than the tokenizer's "
-            f"{corpus.vocab_size}. Raise it, or remove it."
-        )
-    timeline = Timeline(recipe.train, recipe.model.seq_length, len(corpus.splits["train"]))
+    corpus = open_corpus(recipe, datasets)
+    timeline = Timeline(recipe.train, recipe.model.seq_length, corpus.size("train"))
+    if timeline.epoch_size is None and (problems := list(_intervals_in_epochs(hooks))):
+        raise RecipeError(*problems)
     timeline.rate_lengths(recipe.scheduler, timeline.end()[0])  # for its checks
     plan = Plan(self_contained(recipe, hooks), hooks, corpus, timeline)
     if to_train:
         check_continuity(plan)
     return plan
+
+
+def _intervals_in_epochs(hooks: Mapping[str, Hook]) -> Iterator[str]:
+    for name, hook in hooks.items():
+        for key, value in vars(hook).items():
+            if isinstance(value, Interval) and value.unit == "epochs":
+                yield f"hooks.{name}.{key}: a stream's length is unknown. Count steps or samples."
 
 
 def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: ParallelConfig) -> bool:
@@ -94,14 +119,15 @@ def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: Parall
     return False
 
 
-def _section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
+def _section_problems(
+    sections: Mapping[str, Any], world_size: int, datasets: Datasets
+) -> Iterator[str]:
     """What is wrong between sections, or between them and the world. Faulty ones are absent."""
     model, data, train, scheduler, parallel = map(
         sections.get, ("model", "data", "train", "scheduler", "parallel")
     )
-    for split, source in data.sources.items() if data else ():
-        if problem := source_problem(source):
-            yield f"data.{split}: {problem}"
+    if data:
+        yield from source_problems(data, datasets)
     mixed = list(unit_problems(train, scheduler)) if train and scheduler else []
     yield from mixed
     if train and scheduler and model and not train.train_epochs and not mixed:

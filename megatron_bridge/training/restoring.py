@@ -123,6 +123,8 @@ def restore(
     if manifest.optimizer.loss_scaler is not None:
         run.engine.optimizer.load_scaler_state(manifest.optimizer.loss_scaler)
     run.go_to(manifest.progress)
+    feed = manifest.feed
+    run.feed.go_to(feed.position if feed else run.progress.samples, feed.streams if feed else {})
     for name, state in hook_states.items():
         run.bus.call(name, run.plan.hooks[name].load_state_dict, state)
     return None

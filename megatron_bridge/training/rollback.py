@@ -4,8 +4,6 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest, write_durably
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
@@ -14,10 +12,9 @@ from megatron_bridge.data.order import position_of
 from megatron_bridge.training.agreement import Evaluate, RollBack, Save
 from megatron_bridge.training.restoring import restore
 from megatron_bridge.training.run import RunState
+from megatron_bridge.training.run_folder import ROLLBACKS, format_rollbacks, parse_rollbacks
 from megatron_bridge.training.saving import Saver
 
-_FILE = "rollbacks.json"
-_RECORDS = TypeAdapter(list[Rollback])
 _log = logging.getLogger(__name__)
 
 
@@ -59,7 +56,7 @@ def roll_back(run: RunState, saver: Saver, request: RollBack) -> bool:
         )
     )
     if run.world.ranks.is_main:
-        write_durably(run.recipe.run_dir / _FILE, _RECORDS.dump_json(run.rollbacks, indent=2))
+        write_durably(run.recipe.run_dir / ROLLBACKS, format_rollbacks(run.rollbacks))
         skipping = f", skipping {now.samples - run.progress.samples} samples" * request.skip_data
         _log.warning(
             "Rolled back from step %d to %d%s: %s", now.step, target.step, skipping, request.reason
@@ -72,21 +69,13 @@ def roll_back(run: RunState, saver: Saver, request: RollBack) -> bool:
 
 def recall_rollbacks(run: RunState, manifest: Manifest | None) -> None:
     """The file also has those that came after the checkpoint. A collective."""
-    path, records = run.recipe.run_dir / _FILE, list[Rollback]()
+    path, is_main = run.recipe.run_dir / ROLLBACKS, run.world.ranks.is_main
     if manifest is None:
-        if run.world.ranks.is_main:
+        if is_main:
             path.unlink(missing_ok=True)
         return
-    content = run.world.from_main(
-        path.read_bytes() if run.world.ranks.is_main and path.exists() else None
-    )
-    try:
-        records = _RECORDS.validate_json(content or "[]")
-    except ValueError:
-        raise InputError(
-            f"{path} is damaged. Delete it to use the checkpoint's own record."
-        ) from None
-    run.rollbacks = max(records, list(manifest.rollbacks), key=len)
+    content = run.world.from_main(path.read_bytes() if is_main and path.exists() else None)
+    run.rollbacks = max(parse_rollbacks(path, content), list(manifest.rollbacks), key=len)
 
 
 def _read(path: Path) -> Manifest | Damaged:

@@ -25,6 +25,11 @@ from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import Activity, Ranks, Reduction, State
+from megatron_bridge.core.sources import Source
+from megatron_bridge.data.batches import Collator
+from megatron_bridge.data.feed import Feed
+from megatron_bridge.data.order import position_of
+from megatron_bridge.data.stream_cursor import Peers
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.parameter_state import ShardedState
@@ -48,6 +53,7 @@ _LOOPS_OWN_METRICS = frozenset(
         "grad_norm",
         "skipped",
         "tokens_per_second",
+        "data_wait_seconds",
         "val/loss",
         "test/loss",
         "train_eval/loss",
@@ -87,6 +93,14 @@ class RunState:
             epoch_size=plan.timeline.epoch_size, total_steps=steps, total_samples=samples
         )
         self.engine = Engine(world)
+        peers = Peers(world.ranks.rank, world.ranks.world_size, world.from_rank)
+        self.feed = Feed(plan.corpus, plan.recipe.seed, peers)
+        self.collator = Collator(
+            self.recipe.train.micro_batch_size,
+            self.recipe.model.seq_length,
+            self.recipe.data.packing,
+            world.device,
+        )
         self.checkpoints: list[SavedCheckpoint] = []
         self.expects_saves = self.has_ended = False
         self.logbook = Logbook()
@@ -96,6 +110,11 @@ class RunState:
     @property
     def skipped_data(self) -> list[tuple[int, int]]:
         return [each.skipped for each in self.rollbacks]
+
+    @property
+    def position(self) -> int:
+        """In the order of the data."""
+        return position_of(self.progress.samples, self.skipped_data)
 
     def go_to(self, progress: Progress) -> None:
         """Stand where `progress` does, with the end and the rate's schedule of today's recipe."""
@@ -133,8 +152,8 @@ class HookRun:
         self.ranks: Ranks = state.world.ranks
         self.engine: Engine = state.engine
         self.hooks: Mapping[str, Hook] = MappingProxyType(state.plan.hooks)
-        self.split_sizes: Mapping[Split, int] = MappingProxyType(
-            {split: len(samples) for split, samples in state.plan.corpus.splits.items()}
+        self.split_sizes: Mapping[Split, int | None] = MappingProxyType(
+            {split: state.plan.corpus.size(split) for split in state.plan.corpus.splits}
         )
 
     @property
@@ -156,6 +175,12 @@ class HookRun:
     @property
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
         return MappingProxyType(self._model().shapes)
+
+    def sources(self, split: Split = "train") -> tuple[Source, ...]:
+        if split == "train":
+            return self._state.feed.sources()
+        parts = self._state.plan.corpus.splits.get(split, ())
+        return tuple(Source(name=part.name, size=part.size) for part in parts)
 
     def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
         model = self._model()
@@ -211,7 +236,8 @@ class HookRun:
                 f"this run has no {split!r} data, only {', '.join(self.split_sizes)}. "
                 "Set data.valid, data.test or data.split."
             )
-        size = self.split_sizes[split]
+        if (size := self.split_sizes[split]) is None:
+            raise InputError("a stream cannot be evaluated on. Give some of it as data.valid.")
         count = size if samples is None else min(parse_count(samples), size)
         if count < 1:
             raise InputError(f"an evaluation needs at least one sample, not {samples}.")

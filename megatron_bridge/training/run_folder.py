@@ -11,9 +11,15 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from pydantic import TypeAdapter
+
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.checkpoints import Rollback
 from megatron_bridge.core.failures import LOST_CONNECTION
 from megatron_bridge.core.run import State
+
+ROLLBACKS = "rollbacks.json"
 
 _log = logging.getLogger(__name__)
 
@@ -122,3 +128,25 @@ class RunFolder:
         partial = self.path / f".{name}.{socket.gethostname()}.{os.getpid()}"
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(self.path / name)
+
+
+def read_metrics(directory: Path) -> list[dict[str, Any]]:
+    """As far as the lines are whole."""
+    lines = []
+    with suppress(OSError, ValueError), (directory / "metrics.jsonl").open("rb") as file:
+        for line in file:
+            lines.append(json.loads(line))
+    return lines
+
+
+def format_rollbacks(rollbacks: list[Rollback]) -> bytes:
+    return TypeAdapter(list[Rollback]).dump_json(rollbacks, indent=2)
+
+
+def parse_rollbacks(path: Path, content: bytes | None) -> list[Rollback]:
+    try:
+        return TypeAdapter(list[Rollback]).validate_json(content or "[]")
+    except ValueError:
+        raise InputError(
+            f"{path} is damaged. Delete it to use the checkpoint's own record."
+        ) from None

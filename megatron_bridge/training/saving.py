@@ -13,6 +13,7 @@ from megatron_bridge.checkpoint import folder, hook_state
 from megatron_bridge.checkpoint.layout import spans_to_write
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
+    StoredFeed,
     StoredOptimizer,
     StoredState,
     read_manifest,
@@ -152,7 +153,7 @@ class Saver:
             world_size=run.world.ranks.world_size,
             precision=engine.optimizer.precision,
             vocab_size=run.plan.vocab_size,
-            tokenizer=corpus.tokenizer,
+            tokenizer=corpus.tokenizer.fingerprint,
             data=corpus.fingerprints,
             optimizer=StoredOptimizer(
                 updated_samples=engine.optimizer.updated_samples,
@@ -166,6 +167,11 @@ class Saver:
             hooks=hooks,
             patches=tuple(engine.model.patches),
             rollbacks=tuple(run.rollbacks),
+            feed=StoredFeed(
+                position=run.position,
+                source_samples=tuple(corpus.blend.counts(run.position)),
+                streams=run.feed.stream_states(),
+            ),
         )
         return spans + hook_spans if self._is_main else spans, manifest
 

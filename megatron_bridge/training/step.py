@@ -4,14 +4,13 @@ import math
 import time
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.seeds import derive_seed
-from megatron_bridge.data.batches import load_microbatches
-from megatron_bridge.data.order import PADDING, DataOrder, Ids
+from megatron_bridge.data.loader import Loader
+from megatron_bridge.data.order import Ids
 from megatron_bridge.training.agreement import Skip
 from megatron_bridge.training.microbatches import TrainingPasses
 from megatron_bridge.training.run import RunState
@@ -33,31 +32,38 @@ class Gradients:
 class Step:
     def __init__(self, run: RunState) -> None:
         self._run = run
-        self._samples = run.plan.corpus.splits["train"]
-        self._order = DataOrder(run.recipe.seed, len(self._samples))
+        self._loader = Loader(
+            run.feed,
+            run.collator,
+            run.world.ranks,
+            batch_size=run.plan.timeline.batch_size,
+            fewest_microbatches=run.engine.pipeline.fewest_microbatches,
+            prefetch=run.recipe.data.prefetch,
+        )
         self._passes = TrainingPasses(run)
         self._size = self._tokens = 0
-        self._started = 0.0
+        self._started = self._waited = 0.0
         self._is_decided = True
 
     def draw(self) -> Ids:
         """Take the next global batch, which moves the run's progress on."""
         run, position = self._run, self._run.progress.samples
         self._started = time.perf_counter()
-        self._size = run.plan.timeline.batch_size(position)
+        ids = self._loader.draw(position, run.progress.total_samples, run.skipped_data).sample_ids
+        self._size, self._waited = len(ids), time.perf_counter() - self._started
         self._tokens = self._size * run.recipe.model.seq_length
         run.progress = run.progress.after_batch(self._size, self._tokens, run.agreement.seconds)
         self._reseed("step")
-        return self._order.take_skipping(position, self._size, run.skipped_data)
+        return ids
 
-    def load(self, ids: Ids) -> list[Batch]:
-        world, size = self._run.world, self._run.recipe.train.micro_batch_size
-        # A run that came back on other ranks keeps its batch size, and masked rows fill the rest.
-        unit = size * world.ranks.dp_size
-        rows = unit * max(-(-len(ids) // unit), self._run.engine.pipeline.fewest_microbatches)
-        if rows > len(ids):
-            ids = np.pad(ids, (0, rows - len(ids)), constant_values=PADDING)
-        return load_microbatches(self._samples, ids, size, world.ranks, world.device)
+    def load(self) -> list[Batch]:
+        started = time.perf_counter()
+        microbatches = self._loader.load()
+        self._waited += time.perf_counter() - started
+        return microbatches
+
+    def close(self) -> None:
+        self._loader.close()
 
     def forward_backward(self, microbatches: list[Batch]) -> Gradients:
         """The gradients of the mean loss over the global batch's unmasked tokens.
@@ -116,6 +122,7 @@ class Step:
         if self._run.world.ranks.is_main:  # by one clock, so that all ranks report the same
             rate = self._tokens / (time.perf_counter() - self._started)
             self._run.logbook.add("tokens_per_second", rate, "mean", 1.0)
+        self._run.logbook.add("data_wait_seconds", self._waited, "max", 1.0)
         return {
             "batch_size": self._size,
             "loss": gradients.loss,

@@ -7,6 +7,7 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.training.finished import result_without_checkpoint
+from megatron_bridge.training.given_datasets import Datasets
 from megatron_bridge.training.hook_setup import GivenHooks
 from megatron_bridge.training.notices import show_notices
 from megatron_bridge.training.plan import make_plan
@@ -19,17 +20,24 @@ class Trainer:
     """Runs a recipe on this process: alone, or as one of the ranks that torchrun started.
 
     `hooks` join the recipe's own. In a list each is named after its class, and an instance of a
-    built-in hook takes that built-in's place; a mapping gives the names. `placement` is for
-    launchers that do not set torchrun's variables.
+    built-in hook takes that built-in's place; a mapping gives the names. `datasets` are
+    PyTorch's or Hugging Face's, under a split's name or one that the recipe has as `python:NAME`.
+    `placement` is for launchers that do not set torchrun's variables.
     """
 
     def __init__(
-        self, recipe: Recipe, hooks: GivenHooks = (), *, placement: Placement | None = None
+        self,
+        recipe: Recipe,
+        hooks: GivenHooks = (),
+        *,
+        datasets: Datasets | None = None,
+        placement: Placement | None = None,
     ) -> None:
         if not isinstance(recipe, Recipe):
             raise InputError(f"Trainer takes a Recipe, as from Recipe.load(path), not {recipe!r}.")
         self.recipe = recipe
         self._hooks = dict(hooks) if isinstance(hooks, Mapping) else list(hooks)
+        self._datasets = datasets
         self._placement = placement or Placement.from_environment()
 
     def fit(self) -> Result:
@@ -38,7 +46,9 @@ class Trainer:
         If the run's folder has a checkpoint, training resumes from there.
         """
         show_notices()
-        plan = make_plan(self.recipe, self._hooks, self._placement.world_size)
+        plan = make_plan(
+            self.recipe, self._hooks, self._placement.world_size, datasets=self._datasets
+        )
         result = result_without_checkpoint(plan)
         if result is None:
             from megatron_bridge.training import lifecycle  # a bad recipe need not wait for torch

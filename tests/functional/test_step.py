@@ -19,8 +19,7 @@ from support import (
     weights_at,
 )
 
-from megatron_bridge import Hook, HookError, InputError
-from megatron_bridge.data.corpus import Samples
+from megatron_bridge import Hook, HookError, InputError, Trainer
 from megatron_bridge.engine.cross_entropy import OutputLayer
 from megatron_bridge.launch.local import RankError
 
@@ -29,14 +28,8 @@ pytestmark = pytest.mark.engine
 
 def test_the_loss_is_a_sum_over_tokens_and_no_mean_of_means(workspace, monkeypatch):
     """Microbatches of one token at loss 2, and of nine at loss 10."""
-    read, token_losses = Samples.read, OutputLayer.token_losses
-
-    def read_masked(self, ids):
-        fields = read(self, ids)
-        for row, sample in enumerate(ids):
-            fields["labels"][row] = (2, 10)[sample]
-            fields["loss_mask"][row, (1, 9)[sample] :] = 0
-        return fields
+    token_losses = OutputLayer.token_losses
+    two = [{"tokens": [0] * count, "labels": [loss] * count} for loss, count in [(2, 1), (10, 9)]]
 
     def label_as_loss(self, hidden, labels):
         losses, logsumexp = token_losses(self, hidden, labels)
@@ -46,15 +39,12 @@ def test_the_loss_is_a_sum_over_tokens_and_no_mean_of_means(workspace, monkeypat
         def on_loss_computed(self, event):
             pass
 
-    monkeypatch.setattr(Samples, "read", read_masked)
     monkeypatch.setattr(OutputLayer, "token_losses", label_as_loss)
-    two = workspace.text_of(2)
     settings = {"train": {"train_iters": 1, "global_batch_size": 2, "micro_batch_size": 1}}
-    (outcome,) = workspace.fit(
-        settings, {"data.train": two, "data.valid": two}, hooks=[ReadsTokenLosses()]
-    )
-    assert outcome.result.metrics["loss"] == pytest.approx(9.2)
-    assert outcome.result.metrics["val/loss"] == pytest.approx(9.2)
+    datasets = {"train": two, "valid": two}
+    result = Trainer(workspace.recipe(settings), [ReadsTokenLosses()], datasets=datasets).fit()
+    assert result.metrics["loss"] == pytest.approx(9.2)
+    assert result.metrics["val/loss"] == pytest.approx(9.2)
 
 
 class MaskSamples(Hook):

@@ -1,133 +1,134 @@
+"""From files of text to the token cache."""
+
 import codecs
+import gzip
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
-from support import prose
+import zstandard
+from support import END, documents, json_lines, prose, samples_of
 
-from megatron_bridge import InputError
-from megatron_bridge.config.sections import DataConfig
-from megatron_bridge.data import cache, sources
+from megatron_bridge import InputError, Recipe
+from megatron_bridge.data import formats, prepare
 from megatron_bridge.data.corpus import open_corpus
+from megatron_bridge.data.formats import plain_text
 
-TEXT = "Ünïcode, and\n\n  indented lines\nend.\n"
-RECORDS = '{"text": "first\\nline"}\n{"id": 2, "text": "zweite Größe"}\n'
-END = 256
+
+def store_of(path, workers=1, **settings):
+    data = {"model.seq_length": 1, "data": {"train": path, **settings}}
+    recipe = Recipe.load("tiny", data | {"data.split": None, "hooks.evaluation": False})
+    return open_corpus(recipe, workers=workers).splits["train"][0].store
 
 
 def tokens_of(path, **settings):
-    return open_corpus(DataConfig(train=path, **settings), 1).splits["train"].tokens.tolist()
+    return [token for _, span in store_of(path, **settings).scan() for token in span.ids.tolist()]
 
 
-def as_saved(text):
-    return [
-        text.encode(),
-        text.rstrip().encode(),
-        (text + "\n\n").encode(),
-        text.replace("\n", "\r\n").encode(),
-        text.replace("\n", "\r").encode(),
-        codecs.BOM_UTF8 + text.encode(),
-        *(text.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+def test_every_format_as_people_save_it_gives_the_clean_files_samples(workspace):
+    texts = [text.upper() for text in documents(20)]
+    lines = json_lines(texts)
+    untidy = lines.replace("}\n", '}\r\n\r\n{"text": ""}\r\n{"text": null}\r\n', 3).rstrip()
+    pyarrow.parquet.write_table(pyarrow.table({"text": [None, *texts]}), workspace.folder / "a.PQ")
+    files = {
+        "a.JSONL": codecs.BOM_UTF8 + untidy.encode(),
+        "a.jsonl.gz": gzip.compress(lines.encode("utf-16")),
+        "a.jsonl.ZST": zstandard.compress(lines.encode()),
+        "a.json": json.dumps([{"text": text} for text in texts], indent=2),
+        "a.CSV": "id;text\r\n\r\n0;\r\n" + "\r\n".join(f"1;{text}" for text in texts),
+        "a.fa": "".join(f">id\n{text[:3].lower()}\n{text[3:]}\n\n" for text in texts),
+    }
+    for number, text in enumerate(texts):
+        workspace.write(f"folder/{number:02d}.txt", text + "\n")
+    clean = samples_of(workspace, workspace.write("clean.jsonl", lines), whole_documents=True)
+    paths = [workspace.write(name, content) for name, content in files.items()]
+    for path in [*paths, *(workspace.folder / name for name in ("a.PQ", "folder", "*/*.txt"))]:
+        assert samples_of(workspace, path, whole_documents=True) == clean, path
+    assert samples_of(workspace, workspace.folder / "a.fa") == clean
+
+
+def test_a_chat_is_one_sample_with_loss_on_its_answers(workspace):
+    turns = [("user", "Hi"), ("assistant", "Hello"), ("user", "Sum?"), ("assistant", "4")]
+    chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
+    path = workspace.write(
+        "a.jsonl", json_lines(["before"]) + json.dumps(chat) + "\n" + json_lines(["after"])
+    )
+    trained = [
+        bytes(
+            label
+            for label, mask in zip(each["labels"], each["loss_mask"], strict=True)
+            if mask and label != END
+        )
+        for each in samples_of(workspace, path, {"model.seq_length": 200})
     ]
-
-
-@pytest.mark.parametrize("saved", as_saved(TEXT))
-def test_text_as_people_save_it(workspace, saved):
-    assert tokens_of(workspace.write("a.TXT", saved)) == [*TEXT.rstrip().encode(), END]
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        *as_saved(RECORDS),
-        "\n \n" + RECORDS.replace("}\n", '}\n{"text": ""}\n\ufeff{"text": null}\n'),
-    ],
-)
-def test_json_lines_as_people_save_them(workspace, saved):
-    expected = [*b"first\nline", END, *"zweite Größe".encode(), END]
-    assert tokens_of(workspace.write("a.JSONL", saved)) == expected
-
-
-@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=5), st.booleans())
-def test_any_documents_come_back_from_json_lines(shared_workspace, documents, ascii_only):
-    lines = [json.dumps({"body": text}, ensure_ascii=ascii_only) for text in documents]
-    shared_workspace.runs += 1
-    path = shared_workspace.write(f"{shared_workspace.runs}.jsonl", "\n".join(lines))
-    assert tokens_of(path, text_field="body") == [
-        t for text in documents for t in (*text.encode(), END)
-    ]
-
-
-def test_a_stray_zero_does_not_make_text_binary(workspace):
-    assert tokens_of(workspace.write("a.txt", "ordinary\0text")) == [*b"ordinary\0text", END]
-
-
-def test_half_an_emoji_becomes_the_replacement_character(workspace):
-    assert tokens_of(workspace.write("a.jsonl", r'{"text": "a\ud83d"}')) == [
-        *"a\ufffd".encode(),
-        END,
-    ]
+    assert trained == [b"efore", b"Hello<|im_end|>4<|im_end|>", b"fter"]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', r"a.jsonl, line 3: broken JSON"),
-        (
-            "a.jsonl",
-            '{"content": "a"}',
-            "line 1: there is no field 'text'.*'content'. Set data.text_field",
-        ),
-        ("a.jsonl", '{"text": [1]}', "line 1: the field 'text' holds list"),
-        ("a.json", '[{"text": "a"}]', "line 1: this is not an object"),
-        ("a.jsonl", '{"text": ""}', "holds no text"),
-        ("a.jsonl", '{"text": "' + "a" * 99 + '"}', "line 1: a record is limited to 64 characters"),
-        (
-            "a.txt",
-            b"one\ntwo\ncaf\xe9\n",
-            "a.txt, line 3: this is not UTF-8 text. Save the file as UTF-8",
-        ),
-        ("a.txt", bytes(range(256)), "holds binary data"),
+        ("a.jsonl", '{"body": "a"}', "line 1: there is no field 'text'.*'body'. Set data.text_f"),
+        ("a.jsonl", '{"input_ids": [1, 257]}', "a.jsonl, line 1: .* holds the id 257"),
+        ("a.txt", b"one\ntwo\ncaf\xe9\n", "a.txt, line 3: this is not UTF-8 text"),
     ],
 )
-def test_bad_data_is_named_by_file_and_line(workspace, monkeypatch, name, content, message):
-    monkeypatch.setattr(sources, "MAX_RECORD_CHARACTERS", 64)
-    with pytest.raises(InputError, match=message):
+def test_bad_data_is_named_by_file_and_line_and_leaves_no_entry(workspace, name, content, message):
+    with pytest.raises(InputError, match=f"data.train: .*{message}"):
         tokens_of(workspace.write(name, content), cache_dir=workspace.folder / "cache")
     assert {path.suffix for path in (workspace.folder / "cache").iterdir()} <= {".lock"}
 
 
+def test_a_file_without_text_is_refused(workspace):
+    with pytest.raises(InputError, match="holds no text"):
+        tokens_of(workspace.write("a.jsonl", '{"text": ""}'))
+
+
 def test_samples_tile_the_text_and_splits_share_no_token(workspace):
-    corpus = open_corpus(
-        DataConfig(train=workspace.write("a.txt", prose(999)), split=[0.9, 0.1]), 8
+    path = workspace.write("a.txt", prose(999))
+    train, valid = (
+        samples_of(workspace, path, {"model.seq_length": 8}, of=name, split=[0.9, 0.1])
+        for name in ("train", "valid")
     )
-    train, valid = corpus.splits["train"], corpus.splits["valid"]
     assert (len(train), len(valid)) == (112, 12)
-    fields = train.read(np.arange(112))
-    assert bytes(fields["tokens"].flatten().tolist()).decode() == prose(896)
-    assert bytes(fields["labels"].flatten().tolist()).decode() == prose(897)[1:]
-    assert bytes(valid.read(np.array([0]))["tokens"][0].tolist()).decode() == prose(908)[900:]
+    assert b"".join(bytes(each["tokens"]) for each in train).decode() == prose(896)
+    assert b"".join(bytes(each["labels"]) for each in train).decode() == prose(897)[1:]
+    assert bytes(valid[0]["tokens"]).decode() == prose(908)[900:]
 
 
 def test_a_file_is_tokenised_once_and_again_when_it_or_the_cache_changes(workspace, monkeypatch):
-    reads = []
-    monkeypatch.setattr(
-        cache, "read_passages", lambda *a: reads.append(a) or sources.read_passages(*a)
-    )
-    path, folder = workspace.write("a.txt", "before"), workspace.folder / "cache"
+    reads, read = [], formats.read_records
+    monkeypatch.setattr(formats, "read_records", lambda *a: reads.append(a[0].name) or read(*a))
+    monkeypatch.setattr(prepare, "_ENTRY_BYTES", 1)
+    path, cache = workspace.write("in/a.txt", "before"), workspace.folder / "cache"
+    workspace.write("in/b.txt", "same")
     with ThreadPoolExecutor(4) as ranks:
-        results = list(ranks.map(lambda _: tokens_of(path, cache_dir=folder), range(4)))
-    assert (results, len(reads)) == ([[*b"before", END]] * 4, 1)
-    os.truncate(next(folder.glob("*.bin")), 4)
-    assert tokens_of(path, cache_dir=folder) == [*b"before", END]
+        results = list(ranks.map(lambda _: tokens_of(path.parent, cache_dir=cache), range(4)))
+    assert (results, sorted(reads)) == ([[*b"before", END, *b"same", END]] * 4, ["a.txt", "b.txt"])
     path.write_text("after!")
-    assert (tokens_of(path, cache_dir=folder), len(reads)) == ([*b"after!", END], 3)
+    assert tokens_of(path.parent, cache_dir=cache) == [*b"after!", END, *b"same", END]
+    assert reads[2:] == ["a.txt"]
+    for damaged in cache.glob("*/starts.bin"):
+        os.truncate(damaged, 4)
+    assert (tokens_of(path, cache_dir=cache), reads[3:]) == ([*b"after!", END], ["a.txt"])
+
+
+def test_workers_write_what_one_process_does_and_report_its_errors(workspace, monkeypatch):
+    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 2000)
+    pairs = "".join(json.dumps({"prompt": text, "completion": "a"}) + "\n" for text in "xy")
+    lines = json_lines(documents(100)) + pairs + json_lines(documents(100))
+    path = workspace.write("a.jsonl", lines)
+    one, three = (store_of(path, n, cache_dir=workspace.folder / f"cache{n}") for n in (1, 3))
+    assert one.digest == three.digest
+    assert (~next(three.scan())[1].trained).sum() == 2
+    assert three.locate(three.length - 1) == f"{path}, line 202"
+    with pytest.raises(InputError, match="line 203: there is no field 'text'"):
+        store_of(workspace.write("a.jsonl", lines + '{"id": 1}'), workers=3)
 
 
 def save_tokenizer(folder, tokenizer, **special):
@@ -154,10 +155,12 @@ def test_a_long_file_read_in_blocks_gets_the_tokens_of_the_whole(workspace, monk
     pairs = tokenizers.ByteLevelBPETokenizer()
     pairs.train_from_iterator([text], vocab_size=600, special_tokens=["<end>"], show_progress=False)
     reference = save_tokenizer(workspace.folder / "pairs", pairs._tokenizer, eos_token="<end>")
-    monkeypatch.setattr(sources, "_BLOCK_CHARACTERS", 500)
+    monkeypatch.setattr(plain_text, "_BLOCK_CHARACTERS", 500)
+    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 2000)
     path = workspace.write("a.txt", text)
-    assert len(list(sources.read_passages(str(path), "text"))) > 30
+    assert len(list(plain_text.read_plain_text(path))) > 30
     expected = [*reference(text)["input_ids"], reference.eos_token_id]
-    assert tokens_of(path, tokenizer=workspace.folder / "pairs") == expected
+    assert tokens_of(path, tokenizer=workspace.folder / "pairs", workers=2) == expected
+    assert tokens_of(path) != expected  # another tokenizer, another entry
     (outcome,) = workspace.fit({"data": {"train": path, "tokenizer": workspace.folder / "pairs"}})
     assert outcome.column("loss")[0] == pytest.approx(np.log(600), abs=0.1)

@@ -183,7 +183,6 @@ def test_every_spelling_of_a_chat_falls_back_to_chatml_in_bytes(row):
         "<|im_start|>user\nü<|im_end|>\n<|im_start|>assistant\nb\ufffd<|im_end|>\n<eod>"
     )
     assert trained_texts(BYTES, encoded) == ["b\ufffd<|im_end|>"]
-    assert encoder_of(BYTES).is_conversation(Record(row, ""))
 
 
 def test_tool_calls_are_trained_and_their_results_are_not(tokenizer):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_bridge.data.order import DataOrder
+from megatron_bridge.data.order import DataOrder, kept_ranges
 
 
 @given(seed=st.integers(0, 2**40), size=st.integers(1, 5000), epoch=st.integers(0, 10**6))
@@ -42,4 +42,5 @@ def test_the_order_never_changes_between_releases():
 def test_skipped_ranges_drop_out_of_the_order_however_they_overlap(skipped, samples, count):
     ranges, order = [(start, start + length) for start, length in skipped], DataOrder(3, 17)
     kept = [i for at, i in enumerate(order.take(0, 200)) if not any(a <= at < b for a, b in ranges)]
-    assert order.take_skipping(samples, count, ranges).tolist() == kept[samples : samples + count]
+    taken = [i for each in kept_ranges(samples, count, ranges) for i in order.take(*each)]
+    assert taken == kept[samples : samples + count]

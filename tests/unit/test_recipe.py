@@ -32,8 +32,8 @@ def test_paths_are_relative_to_where_they_were_written(workspace, monkeypatch):
     )
     monkeypatch.chdir(folder / "a")
     recipe = Recipe.load("b/child.yaml", ["run_dir=my runs/#1: x"])
-    assert recipe.data.train == recipe.data.test == str(folder / "train.txt")
-    assert recipe.data.valid == str(child.parent / "v.txt")
+    assert recipe.data.train[0].path == recipe.data.test[0].path == str(folder / "train.txt")
+    assert recipe.data.valid[0].path == str(child.parent / "v.txt")
     assert recipe.run_dir == folder / "a/my runs/#1: x"
     assert recipe.data.cache_dir == recipe.run_dir / "c"
     assert Recipe.load("tiny").run_dir == folder / "a/runs/tiny"

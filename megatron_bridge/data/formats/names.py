@@ -2,11 +2,10 @@
 
 import os
 import re
-from typing import Literal
 
+from megatron_bridge.config.data import Format
 from megatron_bridge.config.text import COMPRESSIONS
 
-Format = Literal["text", "jsonl", "csv", "fasta", "parquet", "arrow", "megatron", "numpy", "zarr"]
 TEXT_FORMATS = ("text", "jsonl", "csv", "fasta")
 
 _EXTENSIONS: dict[Format, str] = {

@@ -1,0 +1,52 @@
+"""megatron-hooks data"""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from megatron_bridge.cli.arguments import Overrides
+from megatron_bridge.cli.reporting import reporting
+
+if TYPE_CHECKING:
+    from megatron_bridge.training.replay import SeenSample
+
+# Scraped text may hold escape sequences, which a terminal would obey.
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def data(
+    recipe: Annotated[
+        str, typer.Argument(help="A YAML file, a bundled recipe's name, or a run's folder.")
+    ],
+    overrides: Overrides = None,
+    step: Annotated[int, typer.Option(min=1, help="Counted from 1.")] = 1,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="A line a sample, with its token ids.")
+    ] = False,
+) -> None:
+    """Show what a step trains on, decoded, and where it comes from.
+
+    Text between ⟦ and ⟧ is context only: no loss is taken on it.
+    """
+    from megatron_bridge.training.plan import open_data
+    from megatron_bridge.training.replay import samples_of_step
+
+    with reporting():
+        if (Path(recipe) / "recipe.yaml").is_file():
+            folder = json.dumps(str(Path(recipe).absolute()).replace("${", "\\${"))
+            recipe, overrides = f"{recipe}/recipe.yaml", [f"run_dir={folder}", *(overrides or ())]
+        for row, sample in enumerate(samples_of_step(*open_data(recipe, overrides or ()), step)):
+            print(json.dumps(dataclasses.asdict(sample)) if as_json else _as_text(row, sample))
+
+
+def _as_text(row: int, sample: "SeenSample") -> str:
+    lines = [f"row {row}: sample {sample.sample_id}, from {sample.source}"]
+    for document in sample.documents:
+        text = "".join(each if trained else f"⟦{each}⟧" for each, trained in document.passages)
+        lines += [f"  {origin}" for origin in document.origins]
+        lines += [f"    | {line}" for line in text.split("\n")]
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))

@@ -1,0 +1,117 @@
+"""Samples, and the two ways to cut them from tokens."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_bridge.data.order import Ids
+from megatron_bridge.data.stores.base import Range, Span, TokenStore, concatenate
+
+
+class Sample(NamedTuple):
+    """One row of a batch, before padding."""
+
+    tokens: NDArray[Any]
+    labels: NDArray[Any]
+    loss_mask: NDArray[Any] | None
+    """None means all ones."""
+    document_lengths: Sequence[int]
+    origins: Sequence[str] = ()
+    """Where it came from, if that cannot be looked up later."""
+    extras: Mapping[str, NDArray[Any]] | None = None
+
+
+class Samples(ABC):
+    """A source of known size."""
+
+    reads_in_background = True
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: Ids, turns: Ids) -> list[Sample]:
+        """`turns` say how many samples the source has given before each, to seed any randomness."""
+
+    @abstractmethod
+    def origins(self, index: int) -> list[str]:
+        """Where each document of a sample came from."""
+
+    def read_by_workers(self, count: int) -> AbstractContextManager[None]:
+        """While in this context, other processes do the reading, if that helps."""
+        return nullcontext()
+
+
+class Windows(Samples):
+    """Sample `i` is the `seq_length` tokens from `i * seq_length` on, each with its successor."""
+
+    def __init__(
+        self,
+        store: TokenStore,
+        part: Range,
+        seq_length: int,
+        packing: bool,
+        keep_rest: bool = False,
+    ) -> None:
+        self._store, (self._start, self._stop) = store, part
+        self._seq_length, self._packing = seq_length, packing
+        whole, rest = divmod(max(0, self._stop - self._start - 1), seq_length)
+        self._size = whole + (keep_rest and rest > 0)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, indices: Ids, turns: Ids) -> list[Sample]:
+        ranges = [self._range(index) for index in indices.tolist()]
+        return list(map(self._sample, ranges, self._store.read(ranges)))
+
+    def origins(self, index: int) -> list[str]:
+        start, stop = self._range(index)
+        starts = [start, *self._store.document_starts(start, stop - 1).tolist()]
+        return list(map(self._store.locate, starts))
+
+    def _range(self, index: int) -> Range:
+        start = self._start + index * self._seq_length
+        return start, min(start + self._seq_length + 1, self._stop)
+
+    def _sample(self, where: Range, span: Span) -> Sample:
+        count, mask = len(span.ids) - 1, None if span.trained is None else span.trained[1:]
+        edges = [0, count]
+        if self._packing and len(starts := self._store.document_starts(*where, span.ids)):
+            mask = np.ones(count, bool) if mask is None else mask.copy()
+            mask[starts - where[0] - 1] = False  # nothing predicts a document's first token
+            edges = sorted({0, count, *(starts - where[0]).tolist()})
+        return Sample(span.ids[:-1], span.ids[1:], mask, np.diff(edges).tolist())
+
+
+class WholeDocuments(Samples):
+    """Each sample is some documents, as `packing` has arranged them."""
+
+    def __init__(self, store: TokenStore, rows: Callable[[], tuple[Ids, Ids]], size: int) -> None:
+        self._store, self._rows, self._size = store, rows, size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, indices: Ids, turns: Ids) -> list[Sample]:
+        rows = [self._ranges(index) for index in indices.tolist()]
+        spans = iter(self._store.read(list(itertools.chain(*rows))))
+        return [_packed(list(itertools.islice(spans, len(row)))) for row in rows]
+
+    def origins(self, index: int) -> list[str]:
+        return [self._store.locate(start) for start, _ in self._ranges(index)]
+
+    def _ranges(self, index: int) -> list[Range]:
+        pieces, ends = self._rows()
+        return [(a, b) for a, b in pieces[ends[index - 1] if index else 0 : ends[index]].tolist()]
+
+
+def _packed(spans: list[Span]) -> Sample:
+    labels = concatenate([Span(ids[1:], None if mask is None else mask[1:]) for ids, mask in spans])
+    tokens = np.concatenate([span.ids[:-1] for span in spans])
+    return Sample(tokens, labels.ids, labels.trained, [len(span.ids) - 1 for span in spans])

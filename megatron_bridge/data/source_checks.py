@@ -1,0 +1,20 @@
+"""What is wrong with a recipe's sources, as far as that shows without reading them."""
+
+from collections.abc import Container, Iterator
+
+from megatron_bridge.config.data import GIVEN, DataConfig
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.data.formats import find_files
+
+
+def source_problems(config: DataConfig, datasets: Container[str]) -> Iterator[str]:
+    for split, sources in config.sources.items():
+        for index, source in enumerate(sources):
+            key, name = config.key_of(split, index), source.path.removeprefix(GIVEN)
+            if source.kind == "given" and name not in datasets:
+                yield f"{key}: give that dataset, as in Trainer(..., datasets={{{name!r}: ...}})."
+            elif source.kind == "files":
+                try:
+                    find_files(source.path, source.format)
+                except InputError as error:
+                    yield f"{key}: {error}"

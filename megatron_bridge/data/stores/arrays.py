@@ -1,0 +1,136 @@
+"""Token ids in a NumPy or Zarr array: one long row, or a row a document."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.data.order import Ids
+from megatron_bridge.data.stores.base import ForeignStore, Range, kept_open
+
+
+class _ArrayTokens(ForeignStore):
+    """In one long row, a document ends with the tokenizer's `end` token."""
+
+    def __init__(self, path: Path, array: Any, vocab_size: int, end: int | None) -> None:
+        if array.ndim not in (1, 2) or np.dtype(array.dtype).kind not in "iu":
+            raise InputError(
+                f"{path} holds {array.dtype} values in the shape {array.shape}. "
+                "Give whole numbers: one long row of token ids, or a row a document."
+            )
+        self._path, self._end = path, end
+        self._width = array.shape[1] if array.ndim == 2 else None
+        self.prefers_whole_documents = self._width is not None
+        super().__init__(math.prod(array.shape), vocab_size, [path])
+
+    def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
+        if self._width is not None:
+            return np.arange((start // self._width + 1) * self._width, stop, self._width)
+        ids = self._read([(start, stop)])[0] if ids is None else ids
+        return start + 1 + np.flatnonzero(ids[:-1] == self._end)
+
+    def locate(self, offset: int) -> str:
+        if self._width is None:
+            return f"{self._path}, index {offset}"
+        return f"{self._path}, row {offset // self._width}"
+
+    def _rows(self, start: int, stop: int) -> Range:
+        """The places on the first axis that hold these tokens."""
+        return start // (self._width or 1), -(-stop // (self._width or 1))
+
+    def _trim(self, rows: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
+        return np.array(rows.reshape(-1)[start % (self._width or 1) :][: stop - start])
+
+
+class NumpyTokens(_ArrayTokens):
+    def __init__(self, path: Path, vocab_size: int, end: int | None) -> None:
+        self._path = path
+        super().__init__(path, kept_open(self._open), vocab_size, end)
+
+    def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
+        array = kept_open(self._open)
+        return [self._trim(array[slice(*self._rows(*each))], *each) for each in ranges]
+
+    def _open(self) -> NDArray[Any]:
+        try:
+            return np.asarray(np.lib.format.open_memmap(self._path, mode="r"))
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(
+                f"{self._path} is not a whole NumPy array of numbers ({error}). "
+                "Copy it again, or save it with numpy.save."
+            ) from None
+
+
+class ZarrTokens(_ArrayTokens):
+    """Any read decompresses whole chunks, so the ranges of a call share theirs."""
+
+    _TOKENS_AT_ONCE = 1 << 24
+
+    def __init__(self, path: Path, vocab_size: int, end: int | None, field: str) -> None:
+        self._path, self._field = path, field
+        super().__init__(path, kept_open(self._open), vocab_size, end)
+        self.version += self.digest + _newest_change(path)
+
+    def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
+        array = kept_open(self._open)
+        size, rows = array.chunks[0], [self._rows(*each) for each in ranges]
+        readers: dict[int, list[int]] = defaultdict(list)
+        for number, (first, end) in enumerate(rows):
+            for chunk in range(first // size, -(-end // size)):
+                readers[chunk].append(number)
+        parts: list[list[NDArray[Any]]] = [[] for _ in ranges]
+        for first, end in self._runs(sorted(readers), size):
+            values = self._load(array, first * size, end * size)
+            for number in {number for chunk in range(first, end) for number in readers[chunk]}:
+                start, stop = (row - first * size for row in rows[number])
+                parts[number].append(values[max(start, 0) : stop].copy())
+        return [self._trim(np.concatenate(p), *each) for p, each in zip(parts, ranges, strict=True)]
+
+    def _runs(self, chunks: list[int], size: int) -> list[list[int]]:
+        """Neighbours go in one call, which Zarr spreads over its threads."""
+        longest, runs = self._TOKENS_AT_ONCE // (size * (self._width or 1)), list[list[int]]()
+        for chunk in chunks:
+            if runs and runs[-1][1] == chunk and chunk - runs[-1][0] < longest:
+                runs[-1][1] += 1
+            else:
+                runs.append([chunk, chunk + 1])
+        return runs
+
+    def _load(self, array: Any, start: int, stop: int) -> NDArray[Any]:
+        try:
+            return np.asarray(array[start:stop])
+        except Exception as error:  # each codec has its own
+            where = self.locate(start * (self._width or 1))
+            raise InputError(f"{where}: a chunk is damaged ({error}). Copy it again.") from None
+
+    def _open(self) -> Any:
+        try:
+            import zarr
+        except ImportError:
+            raise InputError(f'{self._path} needs Zarr: pip install ".[zarr]".') from None
+        try:
+            is_zip = self._path.is_file()
+            store = zarr.storage.ZipStore(self._path, mode="r") if is_zip else str(self._path)
+            node = zarr.open(store, mode="r")
+            arrays = dict(node.arrays()) if isinstance(node, zarr.Group) else {"": node}
+        except Exception as error:
+            raise InputError(f"{self._path} is not a Zarr store ({error}).") from None
+        names = list(arrays) if len(arrays) == 1 else [self._field, "input_ids", "tokens"]
+        for name in names:
+            if name in arrays:
+                return arrays[name]
+        raise InputError(
+            f"{self._path} holds the arrays {', '.join(sorted(arrays)) or '(none)'}. "
+            "Set data.text_field to the one with the token ids."
+        )
+
+
+def _newest_change(path: Path) -> str:
+    """Zarr writes a chunk by renaming, which marks its folder."""
+    return str(max((os.stat(folder).st_mtime_ns for folder, _, _ in os.walk(path)), default=0))

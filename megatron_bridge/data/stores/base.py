@@ -1,0 +1,162 @@
+"""What every store of tokens offers."""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import resource
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.data.order import Ids
+
+T = TypeVar("T")
+Range = tuple[int, int]
+
+_READ_WHOLE_UP_TO, _PROBE, _SCAN_BLOCK = 1 << 20, 1 << 12, 1 << 22
+
+
+class Span(NamedTuple):
+    ids: NDArray[Any]
+    trained: NDArray[np.bool_] | None = None
+    """Whether each token counts when it is the label. None means all."""
+
+
+class TokenStore(ABC):
+    """Documents, end to end."""
+
+    length: int
+    digest: str
+    """Of the tokens, so that it outlives a move or a new copy of the file."""
+    version: str
+    """Changes whenever the files may have."""
+    prefers_whole_documents = False
+
+    @abstractmethod
+    def read(self, ranges: Sequence[Range]) -> list[Span]:
+        """Many at a time, so that a store with chunks reads each of them once."""
+
+    @abstractmethod
+    def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
+        """Those strictly between the two offsets. `ids` are those tokens, if they are at hand."""
+
+    @abstractmethod
+    def locate(self, offset: int) -> str:
+        """A token's place, as its owner would look for it."""
+
+    def scan(self) -> Iterator[tuple[int, Span]]:
+        """Every token, a block at a time, each block after its offset."""
+        for start in range(0, self.length, _SCAN_BLOCK):
+            yield start, self.read([(start, min(start + _SCAN_BLOCK, self.length))])[0]
+
+
+class ForeignStore(TokenStore):
+    """Tokens that another program wrote. They may be terabytes, so they are checked as read."""
+
+    def __init__(self, length: int, vocab_size: int, files: Sequence[Path]) -> None:
+        self.length, self._vocab_size = length, vocab_size
+        self.version = str([file_version(path) for path in files])
+        probes = [(0, length)]
+        if length > _READ_WHOLE_UP_TO:
+            probes = [(at, at + _PROBE) for at in (0, length // 2, length - _PROBE)]
+        seen = [span.ids.astype("<i8").tobytes() for span in self.read(probes)] if length else []
+        self.digest = hashlib.sha256(b"".join([str(length).encode(), *seen])).hexdigest()
+
+    def read(self, ranges: Sequence[Range]) -> list[Span]:
+        arrays = self._read(ranges)
+        for (start, _), ids in zip(ranges, arrays, strict=True):
+            if ids.min() < 0 or ids.max() >= self._vocab_size:
+                at = int(np.flatnonzero((ids < 0) | (ids >= self._vocab_size))[0])
+                raise InputError(
+                    f"{self.locate(start + at)}: the id {ids[at]} is outside the vocabulary of "
+                    f"{self._vocab_size}. Set data.tokenizer to the one that made these tokens, "
+                    "or set model.vocab_size."
+                )
+        return [Span(ids) for ids in arrays]
+
+    @abstractmethod
+    def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]: ...
+
+
+class Joined(TokenStore):
+    """Several stores as one. Each begins a document."""
+
+    def __init__(self, parts: Sequence[TokenStore]) -> None:
+        self._parts = [part for part in parts if part.length]
+        *self._offsets, self.length = itertools.accumulate(
+            (part.length for part in self._parts), initial=0
+        )
+        self.digest, self.version = (
+            hashlib.sha256(" ".join(getattr(part, name) for part in parts).encode()).hexdigest()
+            for name in ("digest", "version")
+        )
+        self.prefers_whole_documents = any(part.prefers_whole_documents for part in parts)
+
+    def read(self, ranges: Sequence[Range]) -> list[Span]:
+        cuts = [list(self._cut(*each)) for each in ranges]
+        wanted: dict[int, list[Range]] = defaultdict(list)
+        for part, start, stop in itertools.chain(*cuts):
+            wanted[part].append((start, stop))
+        spans = {part: iter(self._parts[part].read(each)) for part, each in wanted.items()}
+        return [concatenate([next(spans[part]) for part, _, _ in cut]) for cut in cuts]
+
+    def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
+        found: list[Any] = []
+        for part, first, end in self._cut(start, stop):
+            offset = self._offsets[part]
+            known = None if ids is None else ids[offset + first - start : offset + end - start]
+            found += [offset], offset + self._parts[part].document_starts(first, end, known)
+        return np.concatenate(found)[1:]
+
+    def locate(self, offset: int) -> str:
+        part, start, _ = next(self._cut(offset, offset + 1))
+        return self._parts[part].locate(start)
+
+    def _cut(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        first = bisect.bisect_right(self._offsets, start) - 1
+        for part in range(first, bisect.bisect_left(self._offsets, stop)):
+            offset = self._offsets[part]
+            yield part, max(start - offset, 0), min(stop - offset, self._parts[part].length)
+
+
+def join(parts: Sequence[TokenStore]) -> TokenStore:
+    return parts[0] if len(parts) == 1 else Joined(parts)
+
+
+def concatenate(spans: Sequence[Span]) -> Span:
+    if len(spans) == 1:
+        return spans[0]
+    ids = np.concatenate([span.ids for span in spans])
+    if all(span.trained is None for span in spans):
+        return Span(ids)
+    masks = [np.ones(len(s.ids), bool) if s.trained is None else s.trained for s in spans]
+    return Span(ids, np.concatenate(masks))
+
+
+def file_version(path: Path) -> list[object]:
+    status = path.stat()
+    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def kept_open(open_files: Callable[[], T]) -> T:
+    """What a store's own method opens, shared between calls.
+
+    A corpus may have more files than a process may hold open, so the least used are let go.
+    """
+    opened: T = _recently_opened(open_files)
+    return opened
+
+
+_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+@functools.lru_cache(_OPEN_FILES // 8 if 0 < _OPEN_FILES < 1 << 16 else 1 << 13)
+def _recently_opened(open_files: Callable[[], Any]) -> Any:
+    return open_files()

@@ -1,0 +1,139 @@
+"""Tokens that we made from text: a block of them in memory, and an entry of the cache."""
+
+import bisect
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_bridge.data.cache import Entry
+from megatron_bridge.data.encoding import Encoded
+from megatron_bridge.data.order import Ids
+from megatron_bridge.data.stores.base import Range, Span, TokenStore, concatenate, kept_open
+
+_NUMBERED = re.compile(r"(.*, (?:line|record) )(\d+)", re.DOTALL)
+
+
+class _Prepared(TokenStore):
+    def read(self, ranges: Sequence[Range]) -> list[Span]:
+        ids, trained = self._tokens()
+        return [Span(ids[a:b], None if trained is None else trained[a:b]) for a, b in ranges]
+
+    def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
+        starts = self._starts()
+        return starts[starts.searchsorted(start, "right") : starts.searchsorted(stop)]
+
+    def _document_at(self, offset: int) -> int:
+        return int(self._starts().searchsorted(offset, "right")) - 1
+
+    def _tokens(self) -> Span:
+        raise NotImplementedError
+
+    def _starts(self) -> Ids:
+        raise NotImplementedError
+
+
+class Block(_Prepared):
+    """If it `continues` a document, its first tokens come before any start."""
+
+    def __init__(self, encoded: Sequence[Encoded], continues: bool = False) -> None:
+        self.span = concatenate([Span(each.ids, each.trained) for each in encoded] or [_NOTHING])
+        self.length = len(self.span.ids)
+        begins = [not continues, *(each.ends_document for each in encoded)][:-1]
+        offsets = np.cumsum([0, *(len(each.ids) for each in encoded)])[:-1]
+        self.starts: Ids = offsets[np.array(begins, bool)]
+        self.places = [each.where for each, new in zip(encoded, begins, strict=True) if new]
+        self.prefers_whole_documents = self.span.trained is not None
+
+    def locate(self, offset: int) -> str:
+        return self.places[self._document_at(offset)]
+
+    def _tokens(self) -> Span:
+        return self.span
+
+    def _starts(self) -> Ids:
+        return self.starts
+
+
+_NOTHING = Span(np.empty(0, np.uint32))
+
+
+class CachedTokens(_Prepared):
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self.version = entry, str(entry.folder)
+        self.length, self.digest = entry.facts["tokens"], entry.facts["digest"]
+        self.prefers_whole_documents = entry.facts["has_mask"]
+
+    def locate(self, offset: int) -> str:
+        document = self._document_at(offset)
+        _, name = self._names[bisect.bisect_right(self._names, document, key=lambda n: n[0]) - 1]
+        return f"{name}{self._entry.map('lines.bin', '<i8')[document] or ''}"
+
+    @functools.cached_property
+    def _names(self) -> list[tuple[int, str]]:
+        return list(map(json.loads, (self._entry.folder / "files.jsonl").read_text().splitlines()))
+
+    def _tokens(self) -> Span:
+        return kept_open(self._open)[0]
+
+    def _starts(self) -> Ids:
+        return kept_open(self._open)[1]
+
+    def _open(self) -> tuple[Span, Ids]:
+        entry = self._entry
+        trained = entry.map("trained.bin", "?") if entry.facts["has_mask"] else None
+        ids = entry.map("tokens.bin", entry.facts["dtype"])
+        return Span(ids, trained), entry.map("starts.bin", "<i8")
+
+
+def write_tokens(blocks: Iterable[Block], vocab_size: int, folder: Path) -> dict[str, Any]:
+    """Fill an entry for `CachedTokens`, and return its facts."""
+    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
+    digest, tokens, documents, last_name = hashlib.sha256(), 0, 0, None
+    with ExitStack() as stack:
+        ids, starts, lines, trained, names = (
+            stack.enter_context((folder / name).open("wb"))
+            for name in ("tokens.bin", "starts.bin", "lines.bin", "trained.bin", "files.jsonl")
+        )
+        mask_digest = hashlib.sha256()
+        for block in blocks:
+            ids.write(content := block.span.ids.astype(dtype).tobytes())
+            digest.update(content)
+            starts.write((block.starts + tokens).astype("<i8").tobytes())
+            if block.span.trained is not None:
+                _fill_with_ones(trained, tokens)
+                trained.write(block.span.trained.tobytes())
+                untrained = np.flatnonzero(~block.span.trained) + tokens
+                mask_digest.update(untrained.astype("<i8").tobytes())
+            numbers = []
+            for place in block.places:
+                match = _NUMBERED.fullmatch(place)
+                name, number = match.groups() if match else (place, 0)
+                if name != last_name:
+                    names.write(json.dumps([documents, last_name := name]).encode() + b"\n")
+                numbers.append(int(number))
+                documents += 1
+            lines.write(np.array(numbers, "<i8").tobytes())
+            tokens += block.length
+        if has_mask := trained.tell() > 0:
+            _fill_with_ones(trained, tokens)
+            digest.update(mask_digest.digest())
+    return {
+        "dtype": dtype,
+        "tokens": tokens,
+        "documents": documents,
+        "has_mask": has_mask,
+        "digest": digest.hexdigest(),
+    }
+
+
+def _fill_with_ones(file: Any, length: int) -> None:
+    while (missing := length - file.tell()) > 0:
+        file.write(b"\1" * min(missing, 1 << 20))
