@@ -188,6 +188,7 @@ class DataConfig(Section):
         PlainValidator(_read_fixed_shares, json_schema_input_type=bool | int),
         PlainSerializer(lambda setting: setting),
     ] = False
+    shuffle_window: PositiveCount | None = None
     shuffle_buffer: PositiveCount = 1000
     readers: PositiveCount = 8
     prefetch: Count = 64

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from megatron_bridge.config.sections import ModelConfig, ParallelConfig, TrainConfig
+from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.sections import ParallelConfig, TrainConfig
 
 
 def model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:

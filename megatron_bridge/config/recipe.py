@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.loading import Overrides, read_values, to_yaml
+from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.options import explain, unresolved_problems
 from megatron_bridge.config.sections import (
-    ModelConfig,
     NumericChecksConfig,
     OptimizerConfig,
     ParallelConfig,

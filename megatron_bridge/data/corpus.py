@@ -51,6 +51,7 @@ class Corpus:
     tokenizer: Tokenizer
     vocab_size: int
     """The model's."""
+    shuffle_window: int | None
 
     def size(self, split: Split) -> int | None:
         """In samples. With a stream it is unknown."""
@@ -59,7 +60,11 @@ class Corpus:
 
     @property
     def fingerprints(self) -> dict[Split, str]:
-        return {s: "; ".join(p.fingerprint for p in parts) for s, parts in self.splits.items()}
+        shuffled = f", shuffled by {self.shuffle_window}" if self.shuffle_window else ""
+        return {
+            split: "; ".join(part.fingerprint + shuffled * (split == "train") for part in parts)
+            for split, parts in self.splits.items()
+        }
 
     @contextmanager
     def read_by_workers(self, count: int) -> Iterator[None]:
@@ -106,7 +111,7 @@ def open_corpus(
         raise RecipeError(*problems)
     sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
     blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()))
-    return Corpus(splits, blend, tokenizer, vocab_size)
+    return Corpus(splits, blend, tokenizer, vocab_size, config.shuffle_window)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def read_rows(
 class Feed:
     def __init__(self, corpus: Corpus, seed: int, peers: Peers) -> None:
         self.parts, self._blend = corpus.splits["train"], corpus.blend
-        self._sampler = Sampler(seed, [part.size for part in self.parts], corpus.blend)
+        sizes = [part.size for part in self.parts]
+        self._sampler = Sampler(seed, sizes, corpus.blend, corpus.shuffle_window)
         self._background = Background()
         self._cursors = {
             index: StreamCursor(part.name, part.content, seed, peers, self._background)

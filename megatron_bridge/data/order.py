@@ -33,12 +33,12 @@ class DataOrder:
         """The ids of the `count` samples from `position` on."""
         if not self._start <= position <= self._start + len(self._ids) - count:
             # NumPy's overhead is the same for a step's worth of ids as for thousands.
-            positions = np.arange(position, position + max(count, _BLOCK), dtype=np.uint64)
-            self._start, self._ids = position, self._shuffle(positions)
+            positions = np.arange(position, position + max(count, _BLOCK))
+            self._start, self._ids = position, self.at(positions)
         return self._ids[position - self._start :][:count].copy()
 
-    def _shuffle(self, positions: NDArray[np.uint64]) -> Ids:
-        epochs, ids = np.divmod(positions, np.uint64(self._size))
+    def at(self, positions: Ids) -> Ids:
+        epochs, ids = np.divmod(positions.astype(np.uint64), np.uint64(self._size))
         tweaks = _mix(epochs)
         # The network permutes a power of four. Repeated until ids are in range, it permutes `size`.
         pending = np.arange(len(ids))
@@ -54,6 +54,38 @@ class DataOrder:
         for key in self._keys:
             left, right = right, (left + _mix(right + (tweaks ^ key))) & mask
         return np.asarray((left << bits) | right)
+
+
+class LocalOrder(DataOrder):
+    """Shuffles runs of neighbouring samples, and then the samples within each `window` of those.
+
+    A stretch of the run then needs only a few chunks of a store, however large that is.
+    """
+
+    _RUNS_PER_WINDOW = 64
+
+    def __init__(self, seed: int, size: int, window: int) -> None:
+        super().__init__(seed, size)
+        window = min(window, size)
+        self._run = max(1, window // self._RUNS_PER_WINDOW)
+        self._window = window // self._run * self._run
+        sizes = size // self._run, self._window, size % self._window or 1
+        self._runs, self._within, self._within_last = (
+            DataOrder(derive_seed(seed, "local", index), each) for index, each in enumerate(sizes)
+        )
+
+    def at(self, positions: Ids) -> Ids:
+        epochs, places = np.divmod(positions, self._size)
+        (windows, rest), offsets = divmod(self._size, self._window), places % self._window
+        shuffled = np.where(
+            places < windows * self._window,
+            self._within.at(epochs * windows * self._window + places),
+            self._within_last.at(epochs * rest + offsets),
+        )
+        runs, inside = np.divmod(places - offsets + shuffled, self._run)
+        whole = self._size // self._run  # a short run at the end stays there
+        moved = np.where(runs < whole, self._runs.at(epochs * whole + runs), runs)
+        return np.asarray(moved * self._run + inside)
 
 
 def position_of(samples: int, skipped: Skipped) -> int:

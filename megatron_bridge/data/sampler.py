@@ -7,7 +7,7 @@ import numpy as np
 
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.blend import Blend
-from megatron_bridge.data.order import PADDING, DataOrder, Ids, Skipped, kept_ranges
+from megatron_bridge.data.order import PADDING, DataOrder, Ids, LocalOrder, Skipped, kept_ranges
 
 # The blend's overhead is the same for a step's worth of positions as for this many.
 _BLOCK = 1024
@@ -42,11 +42,17 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, seed: int, sizes: Sequence[int | None], blend: Blend) -> None:
+    def __init__(
+        self, seed: int, sizes: Sequence[int | None], blend: Blend, window: int | None = None
+    ) -> None:
         self._blend = blend
         self.seeds = [derive_seed(seed, "source", i) if i else seed for i in range(len(sizes))]
         self._orders = [
-            None if size is None else DataOrder(seed, size)
+            None
+            if size is None
+            else LocalOrder(seed, size, window)
+            if window
+            else DataOrder(seed, size)
             for seed, size in zip(self.seeds, sizes, strict=True)
         ]
         is_stream = np.array([size is None for size in sizes])

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 
-from megatron_bridge.config.sections import ModelConfig
+from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.shards import Shard
 

@@ -10,7 +10,8 @@ from megatron_bridge.checkpoint import folder
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError
-from megatron_bridge.config.sections import ModelConfig, Split, TrainConfig
+from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.sections import Split, TrainConfig
 
 if TYPE_CHECKING:
     from megatron_bridge.training.plan import Plan

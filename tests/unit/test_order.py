@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_bridge.data.order import DataOrder, kept_ranges
+from megatron_bridge.data.order import DataOrder, LocalOrder, kept_ranges
 
 
 @given(seed=st.integers(0, 2**40), size=st.integers(1, 5000), epoch=st.integers(0, 10**6))
@@ -27,6 +27,20 @@ def test_epochs_and_seeds_are_unrelated_shuffles():
     ]
     orders.append(np.roll(orders[1], 1))
     assert np.abs(np.corrcoef(orders) - np.eye(len(orders))).max() < 0.04
+
+
+@given(size=st.integers(1, 3000), window=st.integers(1, 900), epoch=st.integers(0, 10**6))
+def test_a_local_order_holds_every_sample_once_too(size, window, epoch):
+    assert sorted(LocalOrder(1, size, window).take(epoch * size, size)) == list(range(size))
+
+
+def test_a_window_mixes_64_runs_from_all_over_the_source():
+    order = LocalOrder(1, 10**9 + 7, 6400)
+    ids, later = order.take(0, 6400), order.take(10**9 + 7, 6400)
+    assert len(set(ids // 100)) == 64
+    assert np.ptp(ids) > 9e8
+    assert (np.diff(ids // 100) != 0).mean() > 0.95
+    assert not set(ids) & set(later)
 
 
 def test_the_order_never_changes_between_releases():

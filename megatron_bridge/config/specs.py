@@ -1,0 +1,132 @@
+"""Objects as plain values that name their code, so that a recipe needs no pickle."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Mapping
+from enum import Enum
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType
+from typing import Annotated, Any
+
+from pydantic import BaseModel, PlainSerializer, PlainValidator, ValidationError
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.imports import import_reference
+
+
+def reference_of(code: Any) -> str:
+    """The `file.py:Name` or `package.module:Name` under which any process finds this code."""
+    if not isinstance(code, type | FunctionType | BuiltinFunctionType):
+        raise InputError(
+            f"{code!r:.60} is an object with state, which has no name to import. "
+            "Give a function or a class, and its settings as options."
+        )
+    name, module = code.__qualname__, sys.modules.get(code.__module__)
+    if code.__name__ == "<lambda>":
+        raise InputError("a lambda has no name to import. Define it with `def`, in a file.")
+    if getattr(module, code.__name__, None) is not code:
+        where = "inside a function" if "<locals>" in name else "elsewhere, or has been replaced"
+        raise InputError(
+            f"{name} is defined {where}, so it cannot be imported. Move it to the top of a file."
+        )
+    file, package = getattr(module, "__file__", None), getattr(module, "__package__", None)
+    is_main = code.__module__ in ("__main__", "__mp_main__")
+    if is_main and not (file and Path(file).is_file()):
+        raise InputError(f"{name} is defined in a notebook or a prompt. Move it to a file.")
+    if is_main and file and not _has_main_guard(file):
+        raise InputError(
+            f"{name} is defined in {file}, which would run again if it were imported. Move it to "
+            'another file, or put the script\'s work under `if __name__ == "__main__":`.'
+        )
+    if file and file.endswith(".py") and (is_main or not package):
+        return f"{Path(file).absolute()}:{code.__name__}"
+    return f"{_public_home(code)}:{code.__name__}"
+
+
+def _has_main_guard(file: str) -> bool:
+    lines = Path(file).read_text(errors="replace").splitlines()
+    return any(line.startswith("if ") and "__main__" in line for line in lines)
+
+
+def _public_home(code: Any) -> str:
+    """The outermost package that exports it, since the modules inside one get renamed."""
+    parts = code.__module__.split(".")
+    homes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+    return next(h for h in homes if getattr(sys.modules.get(h), code.__name__, None) is code)
+
+
+def _read_code(written: object) -> Callable[..., Any]:
+    code = import_reference(written) if isinstance(written, str) else written
+    if not callable(code):
+        raise ValueError(f"expected a function or a class, or file.py:Name, not {written!r}")
+    return code
+
+
+Code = Annotated[
+    Callable[..., Any],
+    PlainValidator(_read_code, json_schema_input_type=str),
+    PlainSerializer(reference_of, when_used="json"),
+]
+"""An option that is a function or a class. In a recipe it is `file.py:Name`."""
+
+
+def options_of(configured: BaseModel) -> dict[str, Any]:
+    """The options that were given, as JSON values from which its class makes an equal object."""
+    kind, options = type(configured), {}
+    for key in kind.model_fields:
+        if key in configured.model_fields_set:
+            try:
+                options[key] = _plain(configured, key)
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+    try:
+        again = kind(**options)
+    except (InputError, ValidationError, TypeError) as error:
+        raise InputError(f"its options cannot be read back ({error}).") from None
+    for key, value in options.items():
+        if _plain(again, key) != value or _shape(getattr(again, key)) != _shape(
+            getattr(configured, key)
+        ):
+            raise InputError(
+                f"{key}: {getattr(configured, key)!r:.60} would come back as "
+                f"{getattr(again, key)!r:.60}. Give the option a type that JSON can hold."
+            )
+    return options
+
+
+def _plain(configured: BaseModel, key: str) -> Any:
+    value = getattr(configured, key)
+    _check(value)
+    try:
+        plain = configured.model_dump(
+            mode="json", include={key}, exclude_unset=True, warnings=False
+        )
+        return json.loads(json.dumps(plain[key]))
+    except (ValueError, TypeError):
+        advice = "Give numbers, text, lists and mappings, and declare a function as `Code`."
+        raise InputError(f"{value!r:.60} cannot be written in a recipe. {advice}") from None
+
+
+def _check(value: Any) -> None:
+    """Ahead of pydantic, which would bury the reason."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"JSON cannot hold {value}. Give a finite number.")
+    if callable(value) and not isinstance(value, BaseModel):
+        reference_of(value)
+    for part in _parts(value):
+        _check(part)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, BaseModel):
+        return list(vars(value).values())
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _shape(value: Any) -> Any:
+    """Its types all the way down, by name: a file that is imported again has new classes."""
+    kind = "str" if isinstance(value, str) and not isinstance(value, Enum) else type(value).__name__
+    return kind.replace("tuple", "list"), [_shape(part) for part in _parts(value)]
