@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from megatron_bridge.config.errors import InputError, RecipeError
     from megatron_bridge.config.placement import Placement
     from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.config.specs import Code
     from megatron_bridge.config.units import Interval
     from megatron_bridge.core import events
     from megatron_bridge.core.batch import Batch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
     from megatron_bridge.core.failures import SaveError
     from megatron_bridge.core.hook import Hook
+    from megatron_bridge.core.model_context import ModelContext
     from megatron_bridge.core.parameter_state import ParameterState
     from megatron_bridge.core.progress import Progress
     from megatron_bridge.core.run import Ranks, Run
@@ -29,10 +31,12 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Batch": "core.batch",
+    "Code": "config.specs",
     "Hook": "core.hook",
     "HookError": "core.bus",
     "InputError": "config.errors",
     "Interval": "config.units",
+    "ModelContext": "core.model_context",
     "ParameterState": "core.parameter_state",
     "Placement": "config.placement",
     "Progress": "core.progress",
@@ -51,10 +55,12 @@ _HOMES = {
 
 __all__ = [
     "Batch",
+    "Code",
     "Hook",
     "HookError",
     "InputError",
     "Interval",
+    "ModelContext",
     "ParameterState",
     "Placement",
     "Progress",

@@ -20,12 +20,15 @@ def evaluate(
     weights: Annotated[
         str | None, typer.Option(help="live, or a name such as ema. By default both.")
     ] = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Import the code that the checkpoint names.")
+    ] = False,
     nproc: Nproc = None,
 ) -> None:
     """Evaluate a checkpoint, or a run's newest, and print the metrics as JSON."""
     with reporting():
         world_size(nproc)
-        options = {"split": split, "samples": samples, "weights": weights}
+        options = {"split": split, "samples": samples, "weights": weights, "trust_code": trust_code}
         on_ranks(functools.partial(_evaluate, (path, overrides or ()), options), nproc)
 
 

@@ -1,5 +1,6 @@
 """megatron-hooks prepare"""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,6 +39,8 @@ def prepare(
             for part in parts:
                 size = "streamed" if part.size is None else f"{part.size:,} samples"
                 print(f"{split:<5}  {part.name}: {size}")
+        for note in corpus.notes:
+            print(f"warning: {note}", file=sys.stderr)
         stores = {
             f"{split}_{part.name}": part.store
             for split in checked.data.sources

@@ -26,9 +26,11 @@ HUB, GIVEN = "hf:", "python:"
 STRATEGIES = ("weight", "size", "temperature", "even")
 
 Format = Literal["text", "jsonl", "csv", "fasta", "parquet", "arrow", "megatron", "numpy", "zarr"]
+TooLong = Literal["divide", "truncate", "drop"]
 Weight = float | dict[int, float]
 
 _HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
+_EXTENSIONS = re.compile(r"(\.[a-z]\w*)?(\.(gz|zstd?|bz2|xz|zip))?$", re.IGNORECASE)
 _CODE = re.compile(r".+\.py:\w+")
 
 
@@ -122,9 +124,9 @@ def source_names(sources: Sources) -> list[str]:
 
     def words(source: SourceConfig) -> list[str]:
         path = source.path if source.kind == "files" else source.path.rpartition(":")[2]
-        parts = [part for part in PurePosixPath(path).parts if not re.search(r"[*?/]", part)]
-        last = parts.pop().partition(".")[0] if parts else ""
-        return [*parts, source.subset or last or "data"]
+        literal = re.split(r"[*?]", _EXTENSIONS.sub("", path))[0].rstrip("-_./")
+        *parts, last = PurePosixPath(literal).parts or ("data",)
+        return [*(part for part in parts if part != "/"), source.subset or last]
 
     paths = [words(source) for source in sources]
     repeats = Counter(path[-1] for path in paths)
@@ -181,6 +183,7 @@ class DataConfig(Section):
     chat_template: Annotated[str, BeforeValidator(_read_template)] | None = None
     packing: bool = False
     whole_documents: bool | None = None
+    too_long: TooLong | None = None
     blend: Annotated[str, BeforeValidator(_read_strategy)] | None = None
     temperature: Positive | None = None
     fixed_shares: Annotated[

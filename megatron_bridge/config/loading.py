@@ -1,5 +1,6 @@
 """From YAML files and `key=value` overrides to plain values: `base`, `${}` and `???`."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -181,6 +182,10 @@ def _first_line(error: Exception) -> str:
 
 def _escape(values: Mapping[str, Any]) -> Any:
     return _map_text(values, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+
+def to_json(values: Mapping[str, Any]) -> str:
+    return json.dumps(_escape(values), indent=2, ensure_ascii=False) + "\n"
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

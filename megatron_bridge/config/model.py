@@ -36,6 +36,10 @@ class ModelConfig(Section):
         )
 
     @property
+    def reads_tokens(self) -> bool:
+        return True
+
+    @property
     def query_groups(self) -> int:
         return self.num_query_groups or self.num_attention_heads
 

@@ -101,11 +101,16 @@ def _all_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
         yield prefix + name
 
 
-def unresolved_problems(value: object, key: str) -> Iterator[str]:
-    """The `???` and broken `${}` inside a value that no schema has looked at yet."""
+def unwritable_problems(value: object, key: str) -> Iterator[str]:
+    """The `???`, broken `${}` and objects inside a value that no schema has looked at yet."""
     if isinstance(value, Unresolved):
         yield f"{key}: {value.why}"
-    elif isinstance(value, Mapping | list):
+    elif isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
         for name, item in items:
-            yield from unresolved_problems(item, f"{key}.{name}")
+            yield from unwritable_problems(item, f"{key}.{name}")
+    elif not isinstance(value, str | int | float | Path | None):
+        yield (
+            f"{key}: a recipe cannot hold {value!r:.60}. Give numbers, text, lists and mappings, "
+            "with code as file.py:Name; or give the whole hook or term as an object."
+        )

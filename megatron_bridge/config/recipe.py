@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import Field, SerializeAsAny, ValidationError, field_validator
 
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import RecipeError
-from megatron_bridge.config.loading import Overrides, read_values, to_yaml
+from megatron_bridge.config.loading import Overrides, read_values, to_json, to_yaml
+from megatron_bridge.config.loss import Entry, LossConfig, read_entry
 from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.config.options import explain, unresolved_problems
+from megatron_bridge.config.options import explain, unwritable_problems
+from megatron_bridge.config.own_model import model_schema
 from megatron_bridge.config.sections import (
     NumericChecksConfig,
     OptimizerConfig,
@@ -22,20 +24,10 @@ from megatron_bridge.config.sections import (
 )
 from megatron_bridge.config.units import Count
 
-
-def _read_hook_entry(written: object) -> object:
-    if written is None or written is True:
-        return {}
-    if written is False or isinstance(written, dict):
-        return written
-    raise ValueError(f"expected the hook's options, true or false, not {written!r}")
-
-
-HookEntry = Annotated[dict[Any, Any] | Literal[False], BeforeValidator(_read_hook_entry)]
-
 _SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,
     "data": DataConfig,
+    "loss": LossConfig,
     "train": TrainConfig,
     "optimizer": OptimizerConfig,
     "scheduler": SchedulerConfig,
@@ -52,14 +44,15 @@ class Recipe(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     deterministic: bool = False
     init_from: Path | None = None
-    model: ModelConfig
+    model: SerializeAsAny[ModelConfig]
     data: DataConfig
+    loss: LossConfig = Field(default_factory=LossConfig)
     train: TrainConfig
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     numeric_checks: NumericChecksConfig = Field(default_factory=NumericChecksConfig)
-    hooks: dict[str, HookEntry] = Field(default_factory=dict)
+    hooks: dict[str, Entry] = Field(default_factory=dict)
 
     @classmethod
     def load(cls, source: str | Path, overrides: Overrides = ()) -> Self:
@@ -71,12 +64,17 @@ class Recipe(Section):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Check nested values. Paths are relative to the working folder."""
+        """Check nested values. Paths are relative to the working folder.
+
+        A hook, a loss or a function may stand for its entry, if another process could import it.
+        """
         try:
             recipe = cls.model_validate(values)
         except ValidationError as error:
             raise RecipeError(*explain(error, cls)) from None
-        if problems := list(unresolved_problems(recipe.hooks, "hooks")):
+        free = {"hooks": recipe.hooks, "loss.terms": recipe.loss.terms}
+        free["model.options"] = getattr(recipe.model, "options", {})
+        if problems := [each for key in free for each in unwritable_problems(free[key], key)]:
             raise RecipeError(*problems)
         return recipe
 
@@ -86,6 +84,14 @@ class Recipe(Section):
 
     def to_yaml(self) -> str:
         return to_yaml(self.to_dict())
+
+    def to_json(self) -> str:
+        return to_json(self.to_dict())
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _own_model_has_its_own_keys(cls, written: Any) -> Any:
+        return model_schema(written).model_validate(written or {})
 
     @field_validator(*_SECTIONS, "hooks", mode="before")
     @classmethod
@@ -98,10 +104,11 @@ def sound_sections(values: Mapping[str, Any]) -> dict[str, Any]:
     sections: dict[str, Any] = {}
     for name, schema in _SECTIONS.items():
         with suppress(ValidationError):
+            schema = model_schema(values.get(name)) if name == "model" else schema
             sections[name] = schema.model_validate(values.get(name) or {})
     hooks = values.get("hooks")
     sections["hooks"] = {}
     for name, entry in hooks.items() if isinstance(hooks, dict) else ():
         with suppress(ValueError):
-            sections["hooks"][str(name)] = _read_hook_entry(entry)
+            sections["hooks"][str(name)] = read_entry(entry)
     return sections

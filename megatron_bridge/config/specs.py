@@ -15,17 +15,21 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.imports import import_reference
 
 
-def reference_of(code: Any) -> str:
+def reference_of(code: object) -> str:
     """The `file.py:Name` or `package.module:Name` under which any process finds this code."""
     if not isinstance(code, type | FunctionType | BuiltinFunctionType):
         raise InputError(
             f"{code!r:.60} is an object with state, which has no name to import. "
             "Give a function or a class, and its settings as options."
         )
+    return _reference(code)
+
+
+def _reference(code: Any) -> str:
     name, module = code.__qualname__, sys.modules.get(code.__module__)
     if code.__name__ == "<lambda>":
         raise InputError("a lambda has no name to import. Define it with `def`, in a file.")
-    if getattr(module, code.__name__, None) is not code:
+    if id(getattr(module, code.__name__, None)) != id(code):
         where = "inside a function" if "<locals>" in name else "elsewhere, or has been replaced"
         raise InputError(
             f"{name} is defined {where}, so it cannot be imported. Move it to the top of a file."

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from megatron_bridge.config.sections import Split
     from megatron_bridge.core.batch import Batch
+    from megatron_bridge.core.predictions import Predictions
     from megatron_bridge.core.run import Run, State
 
 LIVE = "live"
@@ -151,16 +152,24 @@ class ModuleOutput(_MicrobatchEvent):
 class _Predictions(Event):
     batch: Batch
     token_losses: Tensor
-    """The cross-entropy of each token, `[samples, seq_length]`, before the mask."""
-    logsumexp: Tensor
-    _logits: Callable[[], Tensor] = field(repr=False)
+    """The recipe's loss at each token, by default its cross-entropy, before the mask."""
+    _predictions: Predictions = field(repr=False)
+
+    @property
+    def logsumexp(self) -> Tensor:
+        return self._predictions.logsumexp()
+
+    @property
+    def outputs(self) -> Mapping[str, Tensor]:
+        """What the model returned, by name. The built-in ones give `hidden`."""
+        return self._predictions.outputs
 
     def logits(self) -> Tensor:
         """All the logits, `[samples, seq_length, vocabulary]`, which training never holds.
 
         A collective: with tensor parallelism, call it on every rank that gets this event.
         """
-        return self._logits()
+        return self._predictions.logits()
 
 
 @dataclass(frozen=True)

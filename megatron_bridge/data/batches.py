@@ -23,6 +23,7 @@ class Collator:
     seq_length: int
     packing: bool
     device: torch.device
+    has_tokens: bool = True
 
     def collate(self, draw: Draw, rows: Sequence[Sample | None]) -> list[Batch]:
         """On the host, and pinned for CUDA. A row that is None is all padding.
@@ -62,6 +63,8 @@ class Collator:
                 filled = row, slice(len(sample.tokens))
                 tokens[filled], labels[filled] = sample.tokens, sample.labels
                 mask[filled] = 1 if sample.loss_mask is None else sample.loss_mask
+        if not self.has_tokens:
+            return {"loss_mask": mask}
         arrays: dict[str, NDArray[Any]] = {"tokens": tokens, "labels": labels}
         arrays |= {"loss_mask": mask, "position_ids": positions}
         if not self.packing:
@@ -87,5 +90,6 @@ def _extras(rows: Sequence[Sample | None]) -> dict[str, NDArray[Any]]:
                     f"the dataset's field {name!r} has the shapes {stacked[name].shape[1:]} and "
                     f"{value.shape}. Pad it to one shape, or leave it out."
                 )
+            stacked[name] = stacked[name].astype(np.result_type(stacked[name], value), copy=False)
             stacked[name][row] = value
     return stacked

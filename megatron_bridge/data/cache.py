@@ -1,5 +1,6 @@
 """Work that is done once and kept on disk, however many ranks ask for it at the same time."""
 
+import errno
 import hashlib
 import json
 import os
@@ -65,6 +66,8 @@ class Cache:
         except Timeout:
             raise
         except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENOMEM):  # no fault of the folder
+                raise
             raise InputError(
                 f"cannot write the token cache in {self.folder} ({error}). Set data.cache_dir."
             ) from None

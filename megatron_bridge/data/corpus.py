@@ -15,7 +15,7 @@ from megatron_bridge.config.sections import Split
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend
-from megatron_bridge.data.packing import arrange_in_cache
+from megatron_bridge.data.packing import Rules, arrange_in_cache
 from megatron_bridge.data.samples import Samples, Windows
 from megatron_bridge.data.sources import Items, Opener
 from megatron_bridge.data.stores.base import Range, TokenStore
@@ -52,6 +52,8 @@ class Corpus:
     vocab_size: int
     """The model's."""
     shuffle_window: int | None
+    notes: list[str]
+    """What its user should be told, once."""
 
     def size(self, split: Split) -> int | None:
         """In samples. With a stream it is unknown."""
@@ -97,12 +99,12 @@ def open_corpus(
         workers=workers or min(usable_cores(), _MOST_WORKERS_UNASKED),
     )
     splits: dict[Split, tuple[Part, ...]] = {}
-    problems = []
+    problems, notes = [], list[str]()
     for named, sources in config.sources.items():
         for index, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
             shares: dict[Split, float] = config.shares if named == "train" else {named: 1.0}
             try:
-                cutter = _Cutter(recipe, opener, vocab_size, source, name, shares)
+                cutter = _Cutter(recipe, opener, vocab_size, source, name, shares, notes)
                 for split, part in cutter.parts(may_stream=named == "train"):
                     splits[split] = (*splits.get(split, ()), part)
             except InputError as error:
@@ -110,8 +112,8 @@ def open_corpus(
     if problems:
         raise RecipeError(*problems)
     sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
-    blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()))
-    return Corpus(splits, blend, tokenizer, vocab_size, config.shuffle_window)
+    blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()), notes)
+    return Corpus(splits, blend, tokenizer, vocab_size, config.shuffle_window, notes)
 
 
 @dataclass(frozen=True)
@@ -124,8 +126,12 @@ class _Cutter:
     source: SourceConfig
     name: str
     shares: dict[Split, float]
+    notes: list[str]
 
     def parts(self, may_stream: bool) -> Iterator[tuple[Split, Part]]:
+        if not self.recipe.model.reads_tokens:
+            yield from self._items(self.opener.open_arrays(self.source).dataset)
+            return
         opened = self.opener.open(self.source, may_stream)
         if isinstance(opened, Stream):
             if len(self.shares) > 1:
@@ -139,17 +145,16 @@ class _Cutter:
             yield from self._tokens(opened)
 
     def _items(self, dataset: Any) -> Iterator[tuple[Split, Part]]:
-        from megatron_bridge.data.python_datasets import DatasetSamples  # imports torch
+        from megatron_bridge.data.python_datasets import ArraySamples, DatasetSamples  # and torch
 
+        kind = DatasetSamples if self.recipe.model.reads_tokens else ArraySamples
         size = min(len(dataset), self.source.max_records or len(dataset))
         for split, (start, stop) in self._ranges(self._edges(size)):
             if start == stop:
                 raise InputError(f"{self._share(split)} has no items. Give more of them.")
             seed, length = derive_seed(self.recipe.seed, split), self.recipe.model.seq_length
             items = range(start, stop)
-            samples = DatasetSamples(
-                dataset, self.source.path, items, length, self.vocab_size, seed
-            )
+            samples = kind(dataset, self.source.path, items, length, self.vocab_size, seed)
             yield split, Part(self.name, samples, f"items {start} to {stop} of {size}")
 
     def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, Part]]:
@@ -160,11 +165,19 @@ class _Cutter:
         if whole:
             edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
         for split, (start, stop) in self._ranges(edges):
-            samples: Samples = (
-                arrange_in_cache(store, (start, stop), length, config.packing, self.opener.cache)
-                if whole
-                else Windows(store, (start, stop), length, config.packing)
-            )
+            samples: Samples = Windows(store, (start, stop), length, config.packing)
+            rules, long = Rules(length, config.packing, config.too_long).for_(store), 0
+            if whole:
+                samples, long = arrange_in_cache(store, (start, stop), rules, self.opener.cache)
+            if long and not samples:
+                raise InputError(
+                    f"every document of {self._share(split)} is too long. Raise model.seq_length."
+                )
+            if long and rules.too_long != "divide":
+                self.notes.append(
+                    f"{long:,} documents of {self._share(split)} are longer than model.seq_length, "
+                    f"and data.too_long is {rules.too_long}."
+                )
             if not samples:
                 raise InputError(
                     f"{self._share(split)} has {stop - start} tokens, but one sample takes "
@@ -172,6 +185,7 @@ class _Cutter:
                 )
             described = f"tokens {start} to {stop} of {store.digest[:16]}"
             described += ", packed" * config.packing + f", whole in {len(samples)} samples" * whole
+            described += f", {rules.too_long}" * (long > 0)
             yield split, Part(self.name, samples, described, store)
 
     def _edges(self, size: int) -> list[int]:
@@ -199,6 +213,7 @@ def _describe(stream: Stream) -> str:
         digest.update(each.ids.astype("<u4").tobytes())
         digest.update(b"" if each.trained is None else each.trained.tobytes())
     whole = {None: "", True: ", whole", False: ", cut"}[stream.whole_documents]
+    whole += f", {stream.too_long}" if stream.too_long else ""
     return (
         f"a stream of {len(stream.shards)} shards of {digest.hexdigest()[:16]}, {stream.readers} "
         f"readers, a buffer of {stream.shuffle_buffer}{', packed' * stream.packing}{whole}"

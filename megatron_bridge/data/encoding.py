@@ -16,7 +16,7 @@ from megatron_bridge.data.record_shapes import Ids, Pair, Shape, ShapeReader
 from megatron_bridge.data.records import Record
 from megatron_bridge.data.tokenizers import ByteTokenizer, Located, Tokenizer
 
-RULES = 1
+RULES = 2
 """Raise this when a change of the code changes some record's ids or trained tokens."""
 
 

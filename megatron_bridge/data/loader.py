@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.run import Ranks
@@ -24,10 +24,12 @@ _TOKENS_PER_READ = 1 << 22
 class _Step:
     samples: int
     """How many the run has taken before it."""
-    draw: Draw
-    first_row: int
-    mine: Draw
-    read: Future[None] | None = None
+    count: int
+    rows_a_rank: int
+    draw: Draw = field(init=False)
+    mine: Draw = field(init=False)
+    drawn: Future[None] = field(init=False)
+    read: Future[None] = field(init=False)
     rows: Rows | None = None
     batches: list[Batch] | None = None
     """Ready only if no row has to be read on the main thread."""
@@ -57,27 +59,27 @@ class Loader:
         """Begin the step that follows `samples` samples."""
         if not self._ahead or self._ahead[0].samples != samples or self._skipped != skipped:
             for step in self._ahead:
-                if step.read is not None:
-                    step.read.cancel()
+                step.read.cancel()
             self._ahead.clear()
             self._skipped, self._steps_per_read = list(skipped), 1
             self._plan(samples, samples + 1)
         if self._prefetch and len(self._ahead) <= self._steps_per_read:
             last = self._ahead[-1]
             # Reads start small, so that the first step need not wait for many.
-            room = _TOKENS_PER_READ // (len(last.mine.sources) * self._collator.seq_length)
+            room = _TOKENS_PER_READ // (last.rows_a_rank * self._collator.seq_length)
             self._steps_per_read = max(1, min(2 * self._steps_per_read, self._prefetch, room))
-            self._plan(last.samples + len(last.draw.sources), total_samples)
+            self._plan(last.samples + last.count, total_samples)
+        self._ahead[0].drawn.result()
         return self._ahead[0].draw
 
     def load(self) -> list[Batch]:
         """The microbatches of the step that was drawn. With a stream, a collective."""
         step = self._ahead.popleft()
-        streamed = self._feed.consume(step.draw)[step.first_row :]
-        if step.read is None:
-            self._read([step])
-        else:
+        streamed = self._feed.consume(step.draw)[self._ranks.dp_rank * step.rows_a_rank :]
+        if self._prefetch:
             step.read.result()
+        else:
+            self._read([step])
         if step.batches is None:
             late = read_rows(self._feed.parts, step.mine, lambda each: not _in_background(each))
             choices = itertools.zip_longest(step.rows or (), late, streamed[: len(late)])
@@ -91,17 +93,26 @@ class Loader:
         steps: list[_Step] = []
         size, ranks = self._collator.micro_batch_size, self._ranks
         while samples < total_samples and len(steps) < self._steps_per_read:
-            draw = self._feed.draw(samples, count := self._batch_size(samples), self._skipped)
+            count = self._batch_size(samples)
             # A run that came back on other ranks keeps its batch size; masked rows fill the rest.
             rows = size * max(-(-count // (size * ranks.dp_size)), self._fewest)
-            first = ranks.dp_rank * rows
-            steps.append(_Step(samples, draw, first, draw.rows(first, rows)))
+            steps.append(_Step(samples, count, rows))
             samples += count
-        if steps and self._prefetch:
-            read = self._background.submit(functools.partial(self._read, steps))
+        if steps:
+            drawn = self._background.submit(functools.partial(self._draw, steps, self._skipped))
+            read = (
+                self._background.submit(functools.partial(self._read, steps))
+                if self._prefetch
+                else drawn
+            )
             for step in steps:
-                step.read = read
+                step.drawn, step.read = drawn, read
         self._ahead += steps
+
+    def _draw(self, steps: list[_Step], skipped: Skipped) -> None:
+        for step in steps:
+            step.draw = self._feed.draw(step.samples, step.count, skipped)
+            step.mine = step.draw.rows(self._ranks.dp_rank * step.rows_a_rank, step.rows_a_rank)
 
     def _read(self, steps: list[_Step]) -> None:
         draw = Draw.join([step.mine for step in steps])

@@ -3,12 +3,14 @@
 import bisect
 import functools
 import logging
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron_bridge.config.data import TooLong
 from megatron_bridge.data.cache import Cache, Job
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.samples import WholeDocuments
@@ -16,62 +18,76 @@ from megatron_bridge.data.stores.base import Range, TokenStore, kept_open
 
 # Documents share a sample only within a stretch of this many samples, which bounds the memory.
 _SAMPLES_AT_ONCE = 4096
+_SECONDS_BETWEEN_LINES = 30.0
 _log = logging.getLogger(__name__)
 
 
-def arrange_in_memory(store: TokenStore, seq_length: int, packing: bool) -> WholeDocuments:
-    rows = [row for rows in _arrange(store, (0, store.length), seq_length, packing) for row in rows]
+class Rules(NamedTuple):
+    seq_length: int
+    packing: bool
+    too_long: TooLong | None
+
+    def for_(self, store: TokenStore) -> "Rules":
+        """The rest of a chat would teach answers without their questions."""
+        return self._replace(too_long=self.too_long or ("truncate" if store.has_mask else "divide"))
+
+
+def arrange_in_memory(store: TokenStore, rules: Rules) -> WholeDocuments:
+    stretches = _arrange(store, (0, store.length), rules.for_(store))
+    rows = [row for rows, _ in stretches for row in rows]
     pieces = np.array([piece for row in rows for piece in row], np.int64)
     ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
     return WholeDocuments(store, lambda: (pieces, ends), len(rows))
 
 
 def arrange_in_cache(
-    store: TokenStore, part: Range, seq_length: int, packing: bool, cache: Cache
-) -> WholeDocuments:
-    fill = functools.partial(_write, store, part, seq_length, packing)
-    (entry,) = cache.entries([Job(["rows", store.version, part, seq_length, packing], fill)])
+    store: TokenStore, part: Range, rules: Rules, cache: Cache
+) -> tuple[WholeDocuments, int]:
+    """With the number of documents that are longer than a sample."""
+    fill = functools.partial(_write, store, part, rules.for_(store))
+    (entry,) = cache.entries([Job(["rows", store.version, part, rules.for_(store)], fill)])
 
     def open_files() -> tuple[Ids, Ids]:
         return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")
 
-    return WholeDocuments(store, lambda: kept_open(open_files), entry.facts["samples"])
+    samples = WholeDocuments(store, lambda: kept_open(open_files), entry.facts["samples"])
+    return samples, entry.facts["long_documents"]
 
 
-def _write(
-    store: TokenStore, part: Range, seq_length: int, packing: bool, folder: Path
-) -> dict[str, Any]:
-    samples = count = 0
+def _write(store: TokenStore, part: Range, rules: Rules, folder: Path) -> dict[str, Any]:
+    samples = count = long_documents = 0
+    last_line = time.monotonic()
     with (folder / "pieces.bin").open("wb") as pieces, (folder / "ends.bin").open("wb") as ends:
-        for rows in _arrange(store, part, seq_length, packing):
+        for rows, long in _arrange(store, part, rules):
             pieces.write(np.array([piece for row in rows for piece in row], "<i8").tobytes())
             sizes = [len(row) for row in rows]
             ends.write((count + np.cumsum(sizes)).astype("<i8").tobytes())
             samples, count = samples + len(rows), count + sum(sizes)
-    return {"samples": samples}
+            long_documents += long
+            if rows and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line, done = time.monotonic(), (rows[0][0][0] - part[0]) / (part[1] - part[0])
+                _log.info("Arranging whole documents in samples: %.0f%%", 100 * done)
+    return {"samples": samples, "long_documents": long_documents}
 
 
 def _arrange(
-    store: TokenStore, part: Range, seq_length: int, packing: bool
-) -> Iterator[list[list[Range]]]:
-    for pieces in _pieces(store, part, seq_length):
-        yield _best_fit(pieces, seq_length) if packing else [[piece] for piece in pieces]
-
-
-def _pieces(store: TokenStore, part: Range, seq_length: int) -> Iterator[list[Range]]:
-    """A document of n tokens fills n - 1 places. A longer one than fits goes on in a next piece."""
-    (begun, stop), stretch = part, _SAMPLES_AT_ONCE * seq_length
-    for first in range(begun, stop, stretch):
-        end, pieces = min(first + stretch, stop), []
+    store: TokenStore, part: Range, rules: Rules
+) -> Iterator[tuple[list[list[Range]], int]]:
+    """A document of n tokens fills n - 1 places, so the pieces of a long one share a token."""
+    (begun, stop), length = part, rules.seq_length
+    for first in range(begun, stop, _SAMPLES_AT_ONCE * length):
+        end, pieces, long = min(first + _SAMPLES_AT_ONCE * length, stop), [], 0
         ends = store.document_starts(first, min(end + 1, stop)).tolist() + [stop] * (end == stop)
         for ended in ends:
-            starts = range(begun, ended - 1, seq_length)
-            pieces += [(start, min(start + seq_length + 1, ended)) for start in starts]
+            starts = range(begun, ended - 1, length)
+            if len(starts) > 1:
+                long += 1
+                starts = (
+                    starts if rules.too_long == "divide" else starts[: rules.too_long != "drop"]
+                )
+            pieces += [(start, min(start + length + 1, ended)) for start in starts]
             begun = ended
-        while begun + seq_length < end:
-            pieces.append((begun, begun + seq_length + 1))
-            begun += seq_length
-        yield pieces
+        yield _best_fit(pieces, length) if rules.packing else [[each] for each in pieces], long
 
 
 def _best_fit(pieces: list[Range], seq_length: int) -> list[list[Range]]:

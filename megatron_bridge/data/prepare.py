@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.cache import Cache, Job
 from megatron_bridge.data.encoding import Encoder
 from megatron_bridge.data.progress_bar import ProgressBar
@@ -16,7 +17,7 @@ from megatron_bridge.data.stores.base import TokenStore, join
 from megatron_bridge.data.stores.prepared import Block, CachedTokens, write_tokens
 from megatron_bridge.data.workers import Workers
 
-# An entry of the cache holds whole files, until it has this much. So ranks share the work of a
+# An entry of the cache holds whole files, about this much of them. So ranks share the work of a
 # large source, an interrupted job keeps most of its own, and a changed file costs little.
 _ENTRY_BYTES = 1 << 28
 _BATCH_CHARACTERS = 1 << 19
@@ -62,13 +63,14 @@ class Preparer:
 
 
 def _groups(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+    """Whether a file ends a group depends on it alone, so a new file changes only its own."""
     group: list[Shard] = []
-    size = 0
+    is_large = sum(shard.size for shard in shards) > _ENTRY_BYTES
     for shard in shards:
         group.append(shard)
-        if (size := size + shard.size) >= _ENTRY_BYTES:
+        if is_large and derive_seed(shard.name) % _ENTRY_BYTES < shard.size:
             yield group
-            group, size = [], 0
+            group = []
     if group:
         yield group
 

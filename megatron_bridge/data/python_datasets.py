@@ -1,7 +1,6 @@
 """A map-style PyTorch dataset whose items are samples."""
 
 import functools
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.core.generators import generators_restored, seed_generators
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.samples import Sample, Samples
@@ -101,6 +101,26 @@ class DatasetSamples(Samples):
         return Sample(tokens, labels.clip(0), mask, [len(tokens)], extras=numbers)
 
 
+class ArraySamples(DatasetSamples):
+    """For a model that reads no tokens: an item's arrays become the batch's fields as they are."""
+
+    def _sample(self, item: Any) -> Sample:
+        if isinstance(item, tuple | list) and len(item) == 2:
+            item = {"inputs": item[0], "targets": item[1]}
+        given = item if isinstance(item, Mapping) else {"inputs": item}
+        arrays = {key: _array(value) for key, value in given.items() if key not in _OWN_FIELDS}
+        numbers = {key: value for key, value in arrays.items() if value.dtype.kind in "biufc"}
+        if not numbers:
+            raise InputError(
+                f"expected (inputs, targets) or a dict of arrays, not {item!r:.60}. "
+                "For a model that reads text, set model.seq_length."
+            )
+        if "loss_mask" in numbers:
+            numbers["loss_mask"] = np.atleast_1d(numbers["loss_mask"]).astype(np.float32)
+        one = np.zeros(1, np.int64)
+        return Sample(one, one, None, [1], extras=numbers)
+
+
 def _array(value: Any) -> NDArray[Any]:
     """A copy, since a dataset may reuse its buffers. Ragged values come back as objects."""
     if isinstance(value, torch.Tensor):
@@ -117,20 +137,3 @@ def _row(value: Any, name: str, length: int | None, kinds: str) -> NDArray[Any]:
         expected = f"a row of {length or 'whole'} numbers"
         raise InputError(f"expected {expected} as {name}, not {value!r:.60}. {_SHAPES}")
     return array
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def generators_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -61,7 +61,7 @@ class ShapeReader:
             names = [*self._pair_fields, "tools"]
         else:
             names = [self.text_field, *_CHAT_FIELDS, *self._pair_fields]
-            names += ["input_ids", "labels", "tools"]
+            names += ["input_ids", "labels", "attention_mask", "tools"]
         return tuple(dict.fromkeys(names))
 
     @property
@@ -75,6 +75,8 @@ class ShapeReader:
             raise InputError(f"this is {type(content).__name__}. Give text, or an object.")
         if self.prompt_field or self.completion_field:
             return self._read_pair(content)
+        if content.get("input_ids") is not None and is_list(content.get("labels")):
+            return self._read_ids(content, "input_ids")  # any text beside them lacks their mask
         # Where a table mixes shapes, each row has the others' fields as nulls.
         if content.get(self.text_field) is not None:
             return self._read_text_field(content)
@@ -145,8 +147,15 @@ class ShapeReader:
                 f"the field {field!r} holds the id {wrong}, outside 0 to {self.vocab_size - 1}. "
                 "Set data.tokenizer to the one that made the ids."
             )
+        real = np.ones(len(ids), bool)
+        if field == "input_ids" and row.get("attention_mask") is not None:
+            real = _read_integers(row["attention_mask"], "attention_mask") != 0
+            if len(real) != len(ids):
+                raise InputError("'attention_mask' is not as long as 'input_ids'. Make it so.")
+        if not real.any():
+            return ""
         if field != "input_ids" or row.get("labels") is None:
-            return Ids(ids.astype(np.uint32), None)
+            return Ids(ids[real].astype(np.uint32), None)
         labels = _read_integers(row["labels"], "labels")
         trained = labels != _UNTRAINED_LABEL
         if len(labels) != len(ids) or (labels != ids)[trained].any():
@@ -154,7 +163,7 @@ class ShapeReader:
                 "'labels' does not match 'input_ids'. "
                 "Give each token its own id, not shifted, or -100 to leave it untrained."
             )
-        return Ids(ids.astype(np.uint32), trained)
+        return Ids(ids[real].astype(np.uint32), trained[real])
 
 
 def _read_chat(row: Mapping[str, Any], field: str) -> Shape:

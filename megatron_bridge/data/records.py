@@ -23,6 +23,7 @@ class Shard(NamedTuple):
     """JSON values that change whenever the records may have."""
     size: int = 0
     """In bytes, if known."""
+    name: str = ""
 
 
 def rough_size(value: Any) -> int:

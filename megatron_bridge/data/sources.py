@@ -25,6 +25,7 @@ from megatron_bridge.data.streams import Stream
 from megatron_bridge.data.tokenizers import Tokenizer
 
 _TOKEN_FORMATS = ("megatron", "numpy", "zarr")
+_ITEMS_PER_SEED = 256
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,15 @@ class Opener:
         store.prefers_whole_documents |= whole
         return store
 
+    def open_arrays(self, source: SourceConfig) -> Items:
+        dataset = None if source.kind in ("files", "builtin") else self._dataset(source)
+        if not hasattr(dataset, "__len__"):
+            raise InputError(
+                "a model without model.seq_length reads no tokens. Set that, or give a Python "
+                "dataset with a length, as in file.py:build."
+            )
+        return Items(dataset)
+
     def _encoder(self, source: SourceConfig) -> Encoder:
         config = self._config
         inherits = not source.given("text_field", "prompt_field", "completion_field")
@@ -116,7 +126,7 @@ class Opener:
         if source.kind == "given":
             dataset = self._datasets[source.path.removeprefix(GIVEN)]
         elif callable(dataset := import_reference(source.path)):
-            from megatron_bridge.data.python_datasets import generators_restored, seed_generators
+            from megatron_bridge.core.generators import generators_restored, seed_generators
 
             with generators_restored():
                 seed_generators(0)  # every rank, and every resume, must build the same one
@@ -140,6 +150,7 @@ class Opener:
             shuffle_buffer=config.shuffle_buffer,
             seq_length=self._seq_length,
             packing=config.packing,
+            too_long=config.too_long,
             whole_documents=(whole or None)
             if config.whole_documents is None
             else config.whole_documents,
@@ -148,7 +159,7 @@ class Opener:
 
 def _file_shard(path: Path, format: Format, encoder: Encoder) -> Shard:
     records = functools.partial(formats.read_records, path, format, encoder.wanted)
-    return Shard(records, [*file_version(path), format], path.stat().st_size)
+    return Shard(records, [*file_version(path), format], path.stat().st_size, ascii(path.name))
 
 
 def _is_hugging_face(dataset: Any) -> bool:
@@ -180,18 +191,30 @@ def _dataset_shards(
         return [Shard(read, dataset._fingerprint)]
     # Nothing cheap tells a stream's version, so its first records stand for it.
     first = _digest(itertools.islice(read(0), 16))
+    if source.kind != "hub" and first != _digest(itertools.islice(read(0), 16)):
+        raise InputError(
+            f"{source.path} gives other records each time that it is read, so a run could not "
+            "resume. Seed any randomness from the record itself, as with map(with_indices=True)."
+        )
     version = [source.path, source.subset, source.split, source.revision, first]
     count = hugging_face.shard_count(dataset)
     return [Shard(functools.partial(read, index), [*version, index]) for index in range(count)]
 
 
 def _item_records(dataset: Any, name: str) -> Iterator[Record]:
-    for index in range(len(dataset)):
-        if not isinstance(item := dataset[index], str | Mapping):
-            raise InputError(
-                f"{name}, item {index}: expected text, as in item 0, not {item!r:.60}."
-            )
-        yield Record(item, f"{name}, item {index}")
+    """Seeded, so that random items are the same for every rank and every resume."""
+    from megatron_bridge.core.generators import generators_restored, seed_generators
+
+    for first in range(0, len(dataset), _ITEMS_PER_SEED):
+        with generators_restored():
+            seed_generators(first)
+            items = [dataset[i] for i in range(first, min(first + _ITEMS_PER_SEED, len(dataset)))]
+        for index, item in enumerate(items, first):
+            if not isinstance(item, str | Mapping):
+                raise InputError(
+                    f"{name}, item {index}: expected text, like item 0, not {item!r:.60}."
+                )
+            yield Record(item, f"{name}, item {index}")
 
 
 def _digest(records: Iterator[Record]) -> str:

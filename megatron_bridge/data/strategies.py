@@ -13,13 +13,15 @@ from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend, Shares, apportion
 
 
-def make_blend(config: DataConfig, sources: Sequence[Source], batch_sizes: Sequence[int]) -> Blend:
+def make_blend(
+    config: DataConfig, sources: Sequence[Source], batch_sizes: Sequence[int], notes: list[str]
+) -> Blend:
     try:
         stages = _stages(_weights(config, sources))
         period = math.gcd(*batch_sizes) if config.fixed_shares is True else config.fixed_shares
         if period:
             stages = {-(-start // period) * period: shares for start, shares in stages.items()}
-            _check_room(stages, sources, period)
+            notes += _rounded_shares(stages, sources, period)[:3]
     except InputError as error:
         raise RecipeError(f"data.blend: {error}") from None
     return Blend(stages, period or None)
@@ -89,7 +91,10 @@ def _stages(weights: list[dict[int, Fraction]]) -> dict[int, Shares]:
     return stages
 
 
-def _check_room(stages: Mapping[int, Shares], sources: Sequence[Source], period: int) -> None:
+def _rounded_shares(
+    stages: Mapping[int, Shares], sources: Sequence[Source], period: int
+) -> list[str]:
+    notes = []
     for shares in stages.values():
         for source, share, count in zip(sources, shares, apportion(shares, period), strict=True):
             if share and not count:
@@ -97,3 +102,9 @@ def _check_room(stages: Mapping[int, Shares], sources: Sequence[Source], period:
                     f"with fixed_shares, {source.name} would get none of every {period} samples. "
                     "Raise its weight or the batch size, or set data.fixed_shares=false."
                 )
+            if abs(count / period - (exact := float(share / sum(shares)))) > 0.01 * exact:
+                notes.append(
+                    f"with data.fixed_shares, {source.name} gets {count} of every {period} "
+                    f"samples: {count / period:.1%} in place of {exact:.1%}."
+                )
+    return notes

@@ -19,7 +19,7 @@ from megatron_bridge.data.samples import Sample
 from megatron_bridge.data.streams import Place, Reader, Stream
 from megatron_bridge.data.workers import Background
 
-_STEPS_PER_ROUND, _FEWEST_TURNS = 8, 4
+_STEPS_PER_ROUND, _FEWEST_TURNS, _MOST_TOKENS = 8, 4, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class StreamCursor:
             for index, owner in enumerate(self._owners)
             if owner == peers.rank
         }
+        self._most_samples = _MOST_TOKENS // stream.seq_length
         self._beginning = _State(0, 0, (Place(),) * count)
         self.load_state(None)
 
@@ -72,8 +73,9 @@ class StreamCursor:
         self._ahead: tuple[int, Future[_Reading]] | None = None
 
     def take(self, turns: Ids) -> list[Sample]:
-        """The samples with these rising numbers. A collective, about once in `_STEPS_PER_ROUND`."""
-        length = max(_FEWEST_TURNS, -(-len(turns) * _STEPS_PER_ROUND // len(self._owners)))
+        """The samples with these rising numbers. A collective, when a round is used up."""
+        wanted = max(len(turns), min(len(turns) * _STEPS_PER_ROUND, self._most_samples))
+        length = max(_FEWEST_TURNS, -(-wanted // len(self._owners)))
         samples = []
         for turn in turns.tolist():
             if turn < self._state.given:

@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_bridge.config.data import TooLong
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.encoding import Encoded, Encoder
 from megatron_bridge.data.order import DataOrder, Ids
-from megatron_bridge.data.packing import arrange_in_memory
+from megatron_bridge.data.packing import Rules, arrange_in_memory
 from megatron_bridge.data.records import Record, Shard, rough_size
 from megatron_bridge.data.samples import Sample, Samples, Windows
 from megatron_bridge.data.stores.prepared import Block
 
-_LARGEST_BLOCK_CHARACTERS = 1 << 25
+_LARGEST_BLOCK_CHARACTERS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Stream:
     seq_length: int
     packing: bool
     whole_documents: bool | None
+    too_long: TooLong | None
 
 
 class Place(NamedTuple):
@@ -107,7 +109,9 @@ class Reader:
         block = Block([each for i in _shuffle(seed, len(documents)) for each in documents[i]])
         whole = stream.whole_documents
         if whole or (whole is None and (stream.packing or block.prefers_whole_documents)):
-            return arrange_in_memory(block, stream.seq_length, stream.packing)
+            return arrange_in_memory(
+                block, Rules(stream.seq_length, stream.packing, stream.too_long)
+            )
         return Windows(block, (0, block.length), stream.seq_length, stream.packing, keep_rest=True)
 
 

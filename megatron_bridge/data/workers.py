@@ -62,6 +62,8 @@ class Workers(Generic[T, R]):
     def close(self) -> None:
         for process in list((self._pool._processes or {}).values()):
             process.kill()  # it may be stuck in a user's code
+        # Or the pool would wait for the rest of a result that a worker had begun to send.
+        self._pool._result_queue._writer.close()  # type: ignore[attr-defined]
         self._pool.shutdown(cancel_futures=True)
 
 

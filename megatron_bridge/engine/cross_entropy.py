@@ -65,6 +65,13 @@ class OutputLayer:
         whole: Tensor = tensor_parallel.gather_from_tensor_model_parallel_region(local, self.group)
         return whole[..., : self.vocab_size].transpose(0, 1).float()
 
+    def mean_logit(self, hidden: Tensor) -> Tensor:
+        """Over the vocabulary: the logit of its mean row."""
+        real = max(0, self.vocab_size - self.group.rank() * len(self.weight))
+        mine = self._rows(hidden).float() @ self.weight[:real].sum(0, dtype=torch.float32)
+        total: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(mine, self.group)
+        return total.view(hidden.shape[:2]).T / self.vocab_size
+
     def _rows(self, hidden: Tensor) -> Tensor:
         shared: Tensor = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.group)
         return shared.flatten(0, 1)

@@ -16,6 +16,7 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import Optimizer
+from megatron_bridge.engine.own_chunk import OwnChunk
 from megatron_bridge.engine.world import World
 
 Batches = Iterator[Batch] | list[Iterator[Batch]]
@@ -100,6 +101,8 @@ class Pipeline:
     def evaluate(self, batches: Batches, microbatches: int, passes: Passes) -> None:
         for chunk in self._chunks:
             chunk.eval()
+            if isinstance(chunk, OwnChunk):
+                chunk.share_buffers(self._world.groups.dp)
         try:
             with torch.no_grad():
                 self._run(batches, microbatches, passes, forward_only=True)
@@ -162,9 +165,10 @@ class _Tracker:
         self._forwarded[chunk] += 1
         self._backwards.append((place.microbatch, last - chunk))
 
-        def model(batch: Batch) -> torch.Tensor:
-            hidden: torch.Tensor = replica(batch.tokens, batch.position_ids, batch.document_lengths)
-            return hidden
+        def model(batch: Batch) -> Any:
+            if isinstance(replica.module, OwnChunk):
+                return replica(batch)
+            return replica(batch.tokens, batch.position_ids, batch.document_lengths)
 
         # Three results tell the schedule that the loss is a sum, which it then leaves as it is.
         return self._passes.forward(model, next(batches), place), lambda loss: (loss, 0, None)

@@ -1,16 +1,21 @@
 """Builds this rank's chunks of the model that a recipe describes."""
 
+from typing import Any
+
 import torch
 from megatron.core.transformer import TransformerConfig
 
+from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import DType
 from megatron_bridge.engine import compat
 from megatron_bridge.engine.layers import block_spec
 from megatron_bridge.engine.model import Chunk, Model
+from megatron_bridge.engine.own_chunk import OwnChunk
 from megatron_bridge.engine.world import World
-from megatron_bridge.models.families import FAMILIES
+from megatron_bridge.models.families import family_of
 from megatron_bridge.models.initial_weights import initialise
+from megatron_bridge.models.own import build_own_chunk
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Tensor cores want each rank's part of the vocabulary to be a multiple of this.
@@ -21,27 +26,33 @@ def build_model(recipe: Recipe, vocab_size: int, dtype: DType, world: World) -> 
     settings, ranks = recipe.model, world.ranks
     config = _transformer_config(recipe, dtype)
     multiple = _VOCABULARY_MULTIPLE * ranks.tp_size
-    chunks = []
+    chunks: list[Any] = []
     for index in range(ranks.vpp_size):
         stage = index * ranks.pp_size + ranks.pp_rank
-        with world.constructing():
-            chunk = Chunk(
-                config,
-                block_spec(config),
-                vocab_size=-(-vocab_size // multiple) * multiple,
-                max_sequence_length=settings.seq_length,
-                pre_process=stage == 0,
-                post_process=stage == ranks.pp_size * ranks.vpp_size - 1,
-                share_embeddings_and_output_weights=settings.tie_embeddings,
-                position_embedding_type=FAMILIES[settings.family].positions,
-                rotary_base=settings.rotary_base,
-                pg_collection=world.groups,
-                vp_stage=index if ranks.vpp_size > 1 else None,
-            )
-        chunks.append(chunk.to(world.device, _DTYPES[dtype]))
+        arguments = {
+            "config": config,
+            "transformer_layer_spec": block_spec(config),
+            "vocab_size": -(-vocab_size // multiple) * multiple,
+            "max_sequence_length": settings.seq_length,
+            "pre_process": stage == 0,
+            "post_process": stage == ranks.pp_size * ranks.vpp_size - 1,
+            "share_embeddings_and_output_weights": settings.tie_embeddings,
+            "position_embedding_type": family_of(settings).positions,
+            "rotary_base": settings.rotary_base,
+            "pg_collection": world.groups,
+            "vp_stage": index if ranks.vpp_size > 1 else None,
+        }
+        if isinstance(settings, OwnModelConfig):
+            chunks.append(build_own_chunk(recipe, vocab_size, arguments, world))
+        else:
+            with world.constructing():
+                chunk = Chunk(**arguments)
+            chunks.append(chunk.to(world.device, _DTYPES[dtype]))
     model = Model(chunks, vocab_size, world)
+    is_own = isinstance(chunks[0], OwnChunk)
     for shard in model.shards:
-        initialise(shard, settings, recipe.seed)
+        if not is_own or (chunks[0].is_megatron and len(shard.shape) == 2):
+            initialise(shard, settings, recipe.seed)
     return model
 
 
@@ -51,7 +62,7 @@ def _leave_unset(weight: torch.Tensor) -> None:
 
 def _transformer_config(recipe: Recipe, dtype: DType) -> TransformerConfig:
     settings, parallel = recipe.model, recipe.parallel
-    family = FAMILIES[settings.family]
+    family = family_of(settings)
     whole_layers = {"recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
         num_layers=settings.num_layers,

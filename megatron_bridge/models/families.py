@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from megatron_bridge.config.model import ModelConfig
+
 
 @dataclass(frozen=True)
 class Family:
@@ -29,3 +31,8 @@ FAMILIES = {
         normalization="RMSNorm", positions="rope", activation=F.silu, gated=True, biases=False
     ),
 }
+
+
+def family_of(settings: ModelConfig) -> Family:
+    """A user's own model starts from GPT's settings, which are Megatron's usual ones."""
+    return FAMILIES.get(settings.family, FAMILIES["gpt"])

@@ -10,7 +10,8 @@ from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.models.build import build_model
 from megatron_bridge.training.branching import WeightSource
-from megatron_bridge.training.run import RunState
+from megatron_bridge.training.restoring import on_all_ranks
+from megatron_bridge.training.run import HookRun, RunState
 
 
 def assemble(run: RunState, source: WeightSource | None) -> None:
@@ -32,6 +33,17 @@ def assemble(run: RunState, source: WeightSource | None) -> None:
     shape = recipe.train.micro_batch_size, recipe.model.seq_length
     engine.pipeline = Pipeline(model, engine.optimizer, world, shape)
     run.go_to(run.progress)
+    on_all_ranks(run, functools.partial(_set_up_loss, run))
+
+
+def _set_up_loss(run: RunState) -> None:
+    is_last_stage = run.world.ranks.pp_rank == run.world.ranks.pp_size - 1
+    for name, term in run.plan.loss.terms.items() if is_last_stage else ():
+        run.world.reseed(derive_seed(run.recipe.seed, "loss", name))
+        try:
+            term.setup(HookRun(run))
+        except InputError as error:
+            raise InputError(f"loss.terms.{name}: {error}") from None
 
 
 def _agree_on_precision(run: RunState) -> Precision:

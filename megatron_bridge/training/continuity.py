@@ -11,6 +11,7 @@ from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.own_model import model_schema
 from megatron_bridge.config.sections import Split, TrainConfig
 
 if TYPE_CHECKING:
@@ -123,7 +124,9 @@ def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterato
             f"model.{k}": v for k, v in values.items() if k not in (*free, "recompute_granularity")
         }
 
-    before = settings(ModelConfig.model_validate(manifest.recipe["model"]), manifest.vocab_size)
+    before = settings(
+        model_schema(stored := manifest.recipe["model"]).model_validate(stored), manifest.vocab_size
+    )
     yield from _differences(before, settings(plan.recipe.model, plan.vocab_size))
     if manifest.tokenizer != plan.corpus.tokenizer.fingerprint:
         was, now = manifest.recipe["data"]["tokenizer"], plan.recipe.data.tokenizer

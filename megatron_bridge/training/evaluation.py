@@ -1,6 +1,5 @@
 """Evaluation, in which every sample counts exactly once in any layout."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
@@ -14,9 +13,10 @@ from megatron_bridge.core.events import LIVE
 from megatron_bridge.data.feed import read_rows
 from megatron_bridge.data.order import spread_evenly
 from megatron_bridge.data.sampler import Draw
-from megatron_bridge.engine.cross_entropy import masked_sum
 from megatron_bridge.engine.pipeline import Passes, Place
+from megatron_bridge.engine.predictions import predictions_of
 from megatron_bridge.training.agreement import Evaluate
+from megatron_bridge.training.objective import MicrobatchLoss
 from megatron_bridge.training.run import RunState
 
 _PREFIXES = {"train": "train_eval/", "valid": "val/", "test": "test/"}
@@ -84,6 +84,7 @@ def _rounds(run: RunState, request: Evaluate) -> Iterator[list[Batch]]:
 class _EvaluationPasses(Passes):
     def __init__(self, run: RunState, request: Evaluate) -> None:
         self._run, self._request = run, request
+        self._loss_weights = run.plan.loss.weights(run.progress)
 
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
@@ -92,17 +93,16 @@ class _EvaluationPasses(Passes):
         self._run.bus.activity.evaluated += 1
         if not place.ends_model:
             return hidden
-        layer = self._run.engine.model.output_layer()
-        token_losses, logsumexp = layer.token_losses(hidden, batch.labels)
+        predictions = predictions_of(self._run.engine.model, hidden, batch)
+        loss = MicrobatchLoss(self._run.plan.loss, self._loss_weights, predictions)
         self._run.bus.emit(
             events.EvalBatchEnd,
             split=self._request.split,
             weights=self._request.weights,
             batch=batch,
-            token_losses=token_losses,
-            logsumexp=logsumexp,
-            _logits=functools.cache(lambda: layer.logits(hidden)),
+            token_losses=loss.token_losses,
+            _predictions=predictions,
         )
-        total, count = masked_sum(token_losses, batch.loss_mask), batch.loss_mask.sum()
+        total, count = loss.finish(self._run.logbook)[0], batch.loss_mask.sum()
         self._run.logbook.add("loss", total / count, "mean", count)
         return total

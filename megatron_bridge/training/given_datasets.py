@@ -24,7 +24,8 @@ def with_datasets(recipe: Recipe, datasets: Datasets) -> Recipe:
     if not splits:
         return recipe
     values = recipe.to_dict()
-    if splits.keys() - {"train"}:
-        values["data"]["split"] = None
+    if shares := values["data"]["split"]:  # a split that is given is no longer cut from train
+        pairs = zip(("", "valid", "test"), shares, strict=False)
+        values["data"]["split"] = [0 if name in splits else share for name, share in pairs]
     data = Recipe.from_dict(values | {"data": values["data"] | splits}).data
     return recipe.model_copy(update={"data": data})

@@ -72,6 +72,7 @@ def _fit(plan: Plan, placement: Placement) -> Result:
 
 def _build_and_train(run: RunState, saver: Saver) -> Result:
     recipe, folder, is_main = run.recipe, run.folder, run.world.ranks.is_main
+    _check_same_data(run)
     checkpoints = find_checkpoints(run)
     source = None
     if recipe.init_from is not None and not checkpoints:
@@ -91,6 +92,8 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
         _log.warning(
             "%s holds an earlier attempt with no checkpoint. Starting again.", recipe.run_dir
         )
+    for note in run.plan.corpus.notes if is_main else ():
+        _log.warning("%s", note)
     if is_main and source is not None:
         _log.info("Starting from the weights of %s", source.path)
     folder.begin(recipe, run.progress.step)
@@ -108,6 +111,19 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
         metrics=boundary.metrics,
         directory=recipe.run_dir,
     )
+
+
+def _check_same_data(run: RunState) -> None:
+    """Nodes may have copies of their own. A collective."""
+    corpus = run.plan.corpus
+    digests = run.world.gather_objects(
+        derive_seed(corpus.tokenizer.fingerprint, str(corpus.fingerprints))
+    )
+    if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise InputError(
+            f"rank {odd[0]} has other data or another tokenizer than rank 0. "
+            "Give every node the same files, and build a Python dataset the same on every rank."
+        )
 
 
 def _end_after(error: BaseException, run: RunState) -> None:

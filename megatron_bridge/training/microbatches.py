@@ -12,8 +12,9 @@ from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.seeds import derive_seed
-from megatron_bridge.engine.cross_entropy import masked_sum
 from megatron_bridge.engine.pipeline import Passes, Place
+from megatron_bridge.engine.predictions import predictions_of
+from megatron_bridge.training.objective import MicrobatchLoss
 from megatron_bridge.training.run import RunState
 
 
@@ -22,6 +23,7 @@ class TrainingPasses(Passes):
         self._run, self._bus = run, run.bus
         self._sums: list[torch.Tensor] = []
         self._running: dict[str, int] | None = None
+        self.loss_weights: dict[str, float] = {}
         self._watch_modules()
 
     def take_totals(self) -> torch.Tensor:
@@ -77,7 +79,7 @@ class TrainingPasses(Passes):
         if problem := _changed_shape(batch, before) or _bad_document_lengths(batch):
             hooks = " or ".join(hook for hook, _ in self._bus.subscribers(events.ForwardStart))
             raise InputError(f"hook {hooks}, in on_forward_start: {problem}")
-        if place.ends_model:
+        if place.ends_model and run.recipe.model.reads_tokens:
             # As in transformers, a negative label is no label.
             batch["loss_mask"] = batch.loss_mask.float() * (batch.labels >= 0)
             in_range = (batch.labels < run.plan.vocab_size).all()
@@ -91,40 +93,20 @@ class TrainingPasses(Passes):
         run.world.reseed(seed, tensor_parallel_stream=run.recipe.model.dropout > 0)
 
     def _loss(
-        self, hidden: torch.Tensor, batch: Batch, where: dict[str, int]
+        self, output: Any, batch: Batch, where: dict[str, int]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The sum to differentiate, and each token's cross-entropy, detached."""
-        layer = self._run.engine.model.output_layer()
-        if not self._bus.subscribers(events.LossComputed):
-            return layer.loss_sum(hidden, batch.labels, batch.loss_mask)
-        token_losses, logsumexp = layer.token_losses(hidden, batch.labels)
-        terms = [("cross_entropy", token_losses, 1.0)]
-
-        def add_loss(name: str, per_token: torch.Tensor, weight: float) -> None:
-            _check_term(name, per_token, token_losses.shape, [term[0] for term in terms])
-            if isinstance(weight, torch.Tensor) and weight.numel() > 1:
-                raise InputError(
-                    f"the weight of {name!r} is one number. Multiply per_token instead."
-                )
-            terms.append((name, per_token, weight))
-
-        self._bus.emit(
-            events.LossComputed,
-            batch=batch,
-            token_losses=token_losses,
-            logsumexp=logsumexp,
-            _logits=functools.cache(lambda: layer.logits(hidden)),
-            _add_loss=add_loss,
-            **where,
-        )
-        if len(terms) == 1:  # a hook that only looks must not change a single bit of the run
-            return layer.loss_sum(hidden, batch.labels, batch.loss_mask, (token_losses, logsumexp))
-        total, count = token_losses.new_zeros(()), batch.loss_mask.sum()
-        for name, per_token, weight in terms:
-            term = masked_sum(per_token.float(), batch.loss_mask)
-            total = total + weight * term
-            self._run.logbook.add(f"loss/{name}", term / count, "mean", count)
-        return total, token_losses.detach()
+        predictions = predictions_of(self._run.engine.model, output, batch)
+        loss = MicrobatchLoss(self._run.plan.loss, self.loss_weights, predictions)
+        if self._bus.subscribers(events.LossComputed):
+            self._bus.emit(
+                events.LossComputed,
+                batch=batch,
+                token_losses=loss.token_losses,
+                _predictions=predictions,
+                _add_loss=loss.add,
+                **where,
+            )
+        return loss.finish(self._run.logbook)
 
     def _watch_modules(self) -> None:
         model = self._run.engine.model
@@ -187,14 +169,3 @@ def _bad_document_lengths(batch: Batch) -> str | None:
                 f"sum to seq_length, {seq_length}. Count a padded tail as a document."
             )
     return None
-
-
-def _check_term(name: str, per_token: object, shape: torch.Size, taken: list[str]) -> None:
-    if name in taken:
-        raise InputError(f"the loss has a term {name!r} already. Give this one another name.")
-    if not isinstance(per_token, torch.Tensor) or per_token.shape != shape:
-        got = tuple(per_token.shape) if isinstance(per_token, torch.Tensor) else per_token
-        raise InputError(
-            f"the loss {name!r} needs a value for each token, shaped {tuple(shape)} like "
-            f"token_losses, not {got!r}. A scalar would depend on the micro-batch size."
-        )

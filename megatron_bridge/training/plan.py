@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from megatron_bridge.config import layout
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.loading import Overrides, read_values
+from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe, sound_sections
 from megatron_bridge.config.sections import ParallelConfig, TrainConfig
 from megatron_bridge.config.timeline import Timeline, unit_problems
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.data.source_checks import source_problems
+from megatron_bridge.losses import Loss
 from megatron_bridge.training.continuity import check_continuity
 from megatron_bridge.training.given_datasets import Datasets, with_datasets
 from megatron_bridge.training.hook_setup import (
@@ -23,6 +25,7 @@ from megatron_bridge.training.hook_setup import (
     hooks_from_entries,
     self_contained,
 )
+from megatron_bridge.training.loss_setup import GivenLoss, build_loss
 from megatron_bridge.training.run_folder import folder_problems, read_status
 
 if TYPE_CHECKING:
@@ -35,6 +38,7 @@ class Plan:
 
     recipe: Recipe
     hooks: dict[str, Hook]
+    loss: Loss
     corpus: "Corpus"
     timeline: Timeline
 
@@ -73,6 +77,7 @@ def make_plan(
     world_size: int,
     *,
     datasets: Datasets | None = None,
+    loss: GivenLoss = None,
     to_train: bool = True,
 ) -> Plan:
     """Tokenises the data if that is still to do. Writes nothing in the run's folder."""
@@ -84,6 +89,10 @@ def make_plan(
         hooks = build_hooks(recipe, given_hooks)
     except RecipeError as error:
         problems += error.problems
+    try:
+        terms, loss_section = build_loss(recipe, loss)
+    except RecipeError as error:
+        problems += error.problems
     if problems:
         raise RecipeError(*problems)
     from megatron_bridge.data.corpus import open_corpus  # a bad recipe need not wait for NumPy
@@ -93,7 +102,8 @@ def make_plan(
     if timeline.epoch_size is None and (problems := list(_intervals_in_epochs(hooks))):
         raise RecipeError(*problems)
     timeline.rate_lengths(recipe.scheduler, timeline.end()[0])  # for its checks
-    plan = Plan(self_contained(recipe, hooks), hooks, corpus, timeline)
+    recipe = self_contained(recipe, hooks).model_copy(update={"loss": loss_section})
+    plan = Plan(recipe, hooks, terms, corpus, timeline)
     if to_train:
         check_continuity(plan)
     return plan
@@ -138,7 +148,9 @@ def _section_problems(
             yield from error.problems
     if parallel:
         yield from layout.rank_problems(parallel, world_size)
-    if parallel and model:
+    own = list(model.problems(parallel)) if isinstance(model, OwnModelConfig) else []
+    yield from own
+    if parallel and model and not own:
         yield from layout.model_problems(model, parallel)
     if parallel and train and not _has_trained_with(sections.get("run_dir"), train, parallel):
         yield from layout.batch_problems(train, parallel, world_size)

@@ -55,7 +55,12 @@ def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSampl
         part = corpus.splits["train"][source]
         if isinstance(part.content, Samples):
             sample = sample._replace(origins=part.content.origins(index))
-        seen.append(_decode(sample, sample_id, part.name, corpus.tokenizer))
+        if recipe.model.reads_tokens:
+            seen.append(_decode(sample, sample_id, part.name, corpus.tokenizer))
+        else:
+            text = "\n".join(f"{name}: {value}" for name, value in (sample.extras or {}).items())
+            item = SeenDocument(list(sample.origins), [(text, True)])
+            seen.append(SeenSample(sample_id, part.name, [item], [], [], []))
     return seen
 
 

@@ -100,6 +100,7 @@ class RunState:
             self.recipe.model.seq_length,
             self.recipe.data.packing,
             world.device,
+            self.recipe.model.reads_tokens,
         )
         self.checkpoints: list[SavedCheckpoint] = []
         self.expects_saves = self.has_ended = False

@@ -52,6 +52,7 @@ class Step:
         ids = self._loader.draw(position, run.progress.total_samples, run.skipped_data).sample_ids
         self._size, self._waited = len(ids), time.perf_counter() - self._started
         self._tokens = self._size * run.recipe.model.seq_length
+        self._passes.loss_weights = run.plan.loss.weights(run.progress)
         run.progress = run.progress.after_batch(self._size, self._tokens, run.agreement.seconds)
         self._reseed("step")
         return ids

@@ -9,6 +9,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.training.finished import result_without_checkpoint
 from megatron_bridge.training.given_datasets import Datasets
 from megatron_bridge.training.hook_setup import GivenHooks
+from megatron_bridge.training.loss_setup import GivenLoss
 from megatron_bridge.training.notices import show_notices
 from megatron_bridge.training.plan import make_plan
 from megatron_bridge.training.result import ALREADY_FINISHED, Result
@@ -22,7 +23,7 @@ class Trainer:
     `hooks` join the recipe's own. In a list each is named after its class, and an instance of a
     built-in hook takes that built-in's place; a mapping gives the names. `datasets` are
     PyTorch's or Hugging Face's, under a split's name or one that the recipe has as `python:NAME`.
-    `placement` is for launchers that do not set torchrun's variables.
+    `loss` replaces the recipe's. `placement` is for launchers that do not set torchrun's variables.
     """
 
     def __init__(
@@ -31,13 +32,14 @@ class Trainer:
         hooks: GivenHooks = (),
         *,
         datasets: Datasets | None = None,
+        loss: GivenLoss = None,
         placement: Placement | None = None,
     ) -> None:
         if not isinstance(recipe, Recipe):
             raise InputError(f"Trainer takes a Recipe, as from Recipe.load(path), not {recipe!r}.")
         self.recipe = recipe
         self._hooks = dict(hooks) if isinstance(hooks, Mapping) else list(hooks)
-        self._datasets = datasets
+        self._datasets, self._loss = datasets, loss
         self._placement = placement or Placement.from_environment()
 
     def fit(self) -> Result:
@@ -47,7 +49,11 @@ class Trainer:
         """
         show_notices()
         plan = make_plan(
-            self.recipe, self._hooks, self._placement.world_size, datasets=self._datasets
+            self.recipe,
+            self._hooks,
+            self._placement.world_size,
+            datasets=self._datasets,
+            loss=self._loss,
         )
         result = result_without_checkpoint(plan)
         if result is None:

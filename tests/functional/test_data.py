@@ -1,5 +1,6 @@
 """Blends, packing, chats and streams in real runs, and the commands that prepare and show them."""
 
+import functools
 import json
 import signal
 from collections import defaultdict
@@ -17,6 +18,7 @@ from support import (
     command,
     documents,
     json_lines,
+    on_ranks,
     read_status,
     saved_steps,
 )
@@ -242,6 +244,16 @@ def test_datasets_from_python_replace_the_recipes_splits(workspace):
     assert (
         Recipe.load(result.directory / "recipe.yaml").to_dict()["data"]["train"] == "python:train"
     )
+
+
+def fit_on_own_data(recipe, placement):
+    texts = documents(30, seed=placement.rank)
+    return Trainer(recipe, datasets={"train": texts}, placement=placement).fit()
+
+
+def test_ranks_that_hold_different_data_are_refused(workspace):
+    with pytest.raises(InputError, match="rank 1 has other data or another tokenizer than rank 0"):
+        on_ranks(functools.partial(fit_on_own_data, workspace.recipe()), 2)
 
 
 def test_data_shows_a_step_as_text_with_its_origins(workspace):

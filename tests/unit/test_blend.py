@@ -70,10 +70,12 @@ def test_the_blend_never_changes_between_releases():
     assert blend.counts(10**12) == [89912280708, 333333333333, 576754385959]
 
 
-def blend_of(sizes, weights=None, batch_sizes=(8,), **settings):
+def blend_of(sizes, weights=None, batch_sizes=(8,), notes=None, **settings):
     train = [{"path": f"s{i}", "weight": w} for i, w in enumerate(weights or [None] * len(sizes))]
     sources = [Source(name=f"s{i}", size=size) for i, size in enumerate(sizes)]
-    return make_blend(DataConfig(train=train, **settings), sources, batch_sizes)
+    return make_blend(
+        DataConfig(train=train, **settings), sources, batch_sizes, [] if notes is None else notes
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,8 @@ def test_a_strategy_of_ones_own(workspace):
 
 def test_with_fixed_shares_every_batch_is_alike():
     weights = [{0: 0.7, 20: 0.2}, 0.2, 0.1]
-    sources, _ = blend_of([9] * 3, weights, (8, 16), fixed_shares=True).take(0, 80)
+    sources, _ = blend_of([9] * 3, weights, (8, 16), notes := [], fixed_shares=True).take(0, 80)
+    assert "s0 gets 6 of every 8 samples: 75.0% in place of 70.0%" in notes[0]
     counts = [np.bincount(batch).tolist() for batch in sources.reshape(-1, 8)]
     assert counts == [[6, 1, 1]] * 3 + [[3, 3, 2]] * 7
 
@@ -125,6 +128,7 @@ def test_a_blend_that_cannot_be_says_what_to_change(sizes, settings, message):
 
 def test_sources_get_telling_and_distinct_names():
     paths = ["/d/web.jsonl.gz", "/d/code/*.py", "/en/train.csv", "/de/train.csv", "hf:org/books"]
+    paths += ["/d/c4-*.jsonl", "/d/wiki.en.jsonl"]
     train = [*paths, {"path": "/x/a b.txt"}, {"path": "/y.txt", "name": "a_b"}]
-    names = ["web", "code", "en_train", "de_train", "books", "a_b_2", "a_b"]
+    names = ["web", "code", "en_train", "de_train", "books", "c4", "wiki.en", "a_b_2", "a_b"]
     assert source_names(DataConfig(train=train).train) == names

@@ -131,6 +131,23 @@ def test_workers_write_what_one_process_does_and_report_its_errors(workspace, mo
         store_of(workspace.write("a.jsonl", lines + '{"id": 1}'), workers=3)
 
 
+def test_an_error_while_workers_send_large_results_does_not_hang(workspace):
+    path = workspace.write("a.jsonl", json_lines([prose(20_000)] * 450) + "{broken")
+    with pytest.raises(InputError, match="line 451: broken JSON"):
+        store_of(path, workers=4)
+
+
+def test_a_new_file_costs_only_its_own_entry(workspace, monkeypatch):
+    monkeypatch.setattr(prepare, "_ENTRY_BYTES", 40)
+    cache = workspace.folder / "cache"
+    for name in range(10, 50):
+        workspace.write(f"in/{name}.txt", "ten bytes.")
+    store_of(workspace.folder / "in", cache_dir=cache)
+    before = len(list(cache.glob("*/")))
+    store_of(workspace.write("in/0.txt", "ten bytes.").parent, cache_dir=cache)
+    assert (before > 4, len(list(cache.glob("*/")))) == (True, before + 1)
+
+
 def save_tokenizer(folder, tokenizer, **special):
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
     wrapped.save_pretrained(folder)

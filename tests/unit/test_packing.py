@@ -1,4 +1,5 @@
 import itertools
+import json
 from unittest.mock import patch
 
 import numpy as np
@@ -24,7 +25,9 @@ def test_every_token_is_predicted_once_and_from_its_own_document(
     ids = [100 * number + np.arange(length) for number, length in enumerate(lengths)]
     block = Block([Encoded(each, None, True, "") for each in ids])
     with patch.object(packing, "_SAMPLES_AT_ONCE", stretch):
-        samples = packing.arrange_in_memory(block, seq_length, packing=mode == "packed")
+        samples = packing.arrange_in_memory(
+            block, packing.Rules(seq_length, mode == "packed", None)
+        )
     if mode == "cut":
         samples = Windows(block, (0, block.length), seq_length, packing=True, keep_rest=True)
     predicted, pieces, indices = [], [], np.arange(len(samples))
@@ -51,6 +54,20 @@ def test_positions_restart_with_each_document_and_padding_is_masked(workspace):
     assert sample["loss_mask"] == [1] * 12 + [0] * 4
     assert sample["document_lengths"] == [7, 3, 2, 4]
     assert sample["position_ids"] == list(itertools.chain(*map(range, [7, 3, 2, 4])))
+
+
+def test_a_long_chat_is_truncated_with_a_warning_unless_the_recipe_says_otherwise(
+    workspace, notices
+):
+    chats = [{"prompt": "q" * 10, "completion": "a" * length} for length in (2, 30)]
+    path = workspace.write("a.jsonl", "\n".join(map(json.dumps, chats)))
+    trained = {
+        setting: [sum(each["loss_mask"]) for each in samples_of(workspace, path, too_long=setting)]
+        for setting in (None, "drop", "divide")
+    }
+    assert trained == {None: [3, 7], "drop": [3], "divide": [3, 7, 16, 8]}
+    workspace.fit({"data.train": path})
+    assert f"1 documents of {path} are longer than model.seq_length" in notices.text
 
 
 def test_little_of_a_packed_sample_is_padding(workspace):

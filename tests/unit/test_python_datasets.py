@@ -10,6 +10,7 @@ from support import documents, json_lines, samples_of
 
 from megatron_bridge import InputError, Trainer
 from megatron_bridge.data.corpus import open_corpus
+from megatron_bridge.training.given_datasets import with_datasets
 
 TEXTS = documents(20)
 
@@ -80,6 +81,31 @@ def test_other_numbers_of_an_item_reach_the_batch(workspace):
 def test_a_bad_item_is_named(workspace, dataset, message):
     with pytest.raises(InputError, match=message):
         given(workspace, dataset)
+
+
+def test_padding_and_masks_of_tokenised_records_are_kept_out_of_the_loss(workspace):
+    padded = {"input_ids": [[5, 6, 7, 0, 0]], "attention_mask": [[1, 1, 1, 0, 0]]}
+    masked = padded | {"text": ["other"], "labels": [[-100, -100, 7, 0, 0]]}
+    for columns, mask in [(padded, [1, 1]), (masked, [0, 1])]:
+        (sample,) = given(workspace, datasets.Dataset.from_dict(columns), whole_documents=True)
+        assert (sample["labels"][:3], sample["loss_mask"]) == ([6, 7, 0], mask + [0] * 14)
+
+
+class RandomTexts(list):
+    def __getitem__(self, index):
+        return str(random.random())
+
+
+def test_random_texts_are_seeded_and_a_random_stream_is_refused(workspace):
+    assert given(workspace, RandomTexts(TEXTS)) == given(workspace, RandomTexts(TEXTS))
+    stream = datasets.Dataset.from_dict({"text": TEXTS}).to_iterable_dataset()
+    with pytest.raises(InputError, match="gives other records each time that it is read"):
+        given(workspace, stream.map(lambda row: {"text": str(random.random())}))
+
+
+def test_a_given_test_set_leaves_the_validation_share_held_out(workspace):
+    recipe = workspace.recipe({"data.split": [8, 1, 1]})
+    assert with_datasets(recipe, {"test": TEXTS}).data.shares == {"train": 8, "valid": 1}
 
 
 def test_a_dataset_needs_a_place_in_the_recipe_and_a_place_its_dataset(workspace):

@@ -131,7 +131,7 @@ def test_a_recipe_as_people_save_it(workspace, saved):
         ("hooks.evaluatoin.every=2", "no built-in hook has this name. Did you mean evaluation?"),
         ("hooks.evaluation.every=2", "hooks.evaluation: there is nothing to evaluate on"),
         ("hooks.console.every=2 fortnights", "hooks.console.every: expected a positive interval"),
-        ("hooks.console=3", "expected the hook's options, true or false"),
+        ("hooks.console=3", "expected its options, true or false"),
         ("hooks.x.type=absent.py:X", "hooks.x: there is no file"),
         ("hooks.x.type=json:JSONDecoder", "is not a hook"),
         ("hooks.x.type=json:JSONDecodr", "Did you mean JSONDecoder?"),

@@ -60,7 +60,9 @@ def dataset_records(
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
+        # A restart may get past a network's fault, and bad input is never restarted.
+        is_network = isinstance(error, ConnectionError | TimeoutError) or "http" in str(type(error))
+        raise (RuntimeError if is_network else InputError)(
             f"{name}, record {number}: reading failed here or soon after ({one_line(error)}). "
             "Check the dataset's files and the connection to them."
         ) from error

@@ -20,7 +20,7 @@ from megatron_bridge.data.order import Ids
 T = TypeVar("T")
 Range = tuple[int, int]
 
-_READ_WHOLE_UP_TO, _PROBE, _SCAN_BLOCK = 1 << 20, 1 << 12, 1 << 22
+_READ_WHOLE_UP_TO, _PROBE, _SCAN_BLOCK = 1 << 20, 1 << 10, 1 << 22
 
 
 class Span(NamedTuple):
@@ -37,7 +37,7 @@ class TokenStore(ABC):
     """Of the tokens, so that it outlives a move or a new copy of the file."""
     version: str
     """Changes whenever the files may have."""
-    prefers_whole_documents = False
+    prefers_whole_documents = has_mask = False
 
     @abstractmethod
     def read(self, ranges: Sequence[Range]) -> list[Span]:
@@ -65,7 +65,7 @@ class ForeignStore(TokenStore):
         self.version = str([file_version(path) for path in files])
         probes = [(0, length)]
         if length > _READ_WHOLE_UP_TO:
-            probes = [(at, at + _PROBE) for at in (0, length // 2, length - _PROBE)]
+            probes = [(at, at + _PROBE) for at in (i * (length - _PROBE) // 15 for i in range(16))]
         seen = [span.ids.astype("<i8").tobytes() for span in self.read(probes)] if length else []
         self.digest = hashlib.sha256(b"".join([str(length).encode(), *seen])).hexdigest()
 
@@ -98,6 +98,7 @@ class Joined(TokenStore):
             for name in ("digest", "version")
         )
         self.prefers_whole_documents = any(part.prefers_whole_documents for part in parts)
+        self.has_mask = any(part.has_mask for part in parts)
 
     def read(self, ranges: Sequence[Range]) -> list[Span]:
         cuts = [list(self._cut(*each)) for each in ranges]

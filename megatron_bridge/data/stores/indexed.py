@@ -32,6 +32,10 @@ class IndexedTokens(ForeignStore):
 
     def __init__(self, path: Path, vocab_size: int) -> None:
         self._idx, self._bin = path.with_suffix(".idx"), path.with_suffix(".bin")
+        if not (self._idx.exists() and self._bin.exists()):
+            raise InputError(
+                f"Megatron reads only .bin and .idx in lower case. Rename {path}'s pair."
+            )
         index = kept_open(self._open).index
         self._dtype = np.dtype(index.dtype)
         if self._dtype.kind not in "iu":

@@ -50,7 +50,7 @@ class Block(_Prepared):
         offsets = np.cumsum([0, *(len(each.ids) for each in encoded)])[:-1]
         self.starts: Ids = offsets[np.array(begins, bool)]
         self.places = [each.where for each, new in zip(encoded, begins, strict=True) if new]
-        self.prefers_whole_documents = self.span.trained is not None
+        self.has_mask = self.prefers_whole_documents = self.span.trained is not None
 
     def locate(self, offset: int) -> str:
         return self.places[self._document_at(offset)]
@@ -69,7 +69,12 @@ class CachedTokens(_Prepared):
     def __init__(self, entry: Entry) -> None:
         self._entry, self.version = entry, str(entry.folder)
         self.length, self.digest = entry.facts["tokens"], entry.facts["digest"]
-        self.prefers_whole_documents = entry.facts["has_mask"]
+        self.has_mask = self.prefers_whole_documents = entry.facts["has_mask"]
+
+    def read(self, ranges: Sequence[Range]) -> list[Span]:
+        """Copies, since a view would keep its file open."""
+        spans = super().read(ranges)
+        return [Span(ids.copy(), None if mask is None else mask.copy()) for ids, mask in spans]
 
     def locate(self, offset: int) -> str:
         document = self._document_at(offset)

@@ -1,0 +1,67 @@
+"""The `model` section when `family` names a user's function."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.imports import absolute_reference, import_reference
+from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.sections import ParallelConfig
+from megatron_bridge.config.specs import reference_of
+from megatron_bridge.config.units import PositiveCount
+
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads")
+
+
+def _read_builder(written: Any) -> str:
+    return absolute_reference(written) if isinstance(written, str) else reference_of(written)
+
+
+class OwnModelConfig(ModelConfig):
+    """The sizes are optional, since only Megatron's modules need them."""
+
+    family: Annotated[str, BeforeValidator(_read_builder)]  # type: ignore[assignment]
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the function."""
+    num_layers: PositiveCount = 1
+    hidden_size: PositiveCount = 1
+    num_attention_heads: PositiveCount = 1
+    seq_length: PositiveCount = 1
+
+    @property
+    def reads_tokens(self) -> bool:
+        return "seq_length" in self.model_fields_set
+
+    def builder(self) -> Callable[..., Any]:
+        if not callable(build := import_reference(self.family)):
+            raise InputError(f"{self.family} is not a function or a class.")
+        return build
+
+    def problems(self, parallel: ParallelConfig | None) -> Iterator[str]:
+        try:
+            signature = inspect.signature(self.builder())
+            signature.bind(
+                **self.options, **dict.fromkeys(signature.parameters.keys() & {"context"})
+            )
+        except InputError as error:
+            yield f"model.family: {error}"
+        except TypeError as error:
+            yield f"model.options: {self.family} {error}. Give the keywords that it takes."
+        if parallel and parallel.tp * parallel.pp > 1 and not self.model_fields_set >= {*_SIZES}:
+            yield (
+                "parallel: a plain module can only be data-parallel. Set tp and pp to 1 or, for "
+                f"Megatron's modules, give model.{', model.'.join(_SIZES)}."
+            )
+
+    @model_serializer(mode="wrap")
+    def _only_what_was_given(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        return {k: v for k, v in serialise(self).items() if k in self.model_fields_set}
+
+
+def model_schema(written: Any) -> type[ModelConfig]:
+    family = written.get("family") if isinstance(written, dict) else None
+    is_own = callable(family) or (isinstance(family, str) and ":" in family)
+    return OwnModelConfig if is_own else ModelConfig

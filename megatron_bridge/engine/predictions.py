@@ -1,0 +1,111 @@
+"""The predictions of a model that ends in hidden states, and of one that gives its own outputs."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.predictions import Predictions
+from megatron_bridge.engine.cross_entropy import OutputLayer
+from megatron_bridge.engine.model import Model
+from megatron_bridge.engine.own_chunk import OwnChunk
+
+
+def predictions_of(model: Model, output: Any, batch: Batch) -> Predictions:
+    """From what the model's last chunk returned."""
+    last = model.chunks[-1]
+    if isinstance(last, OwnChunk) and not last.ends_in_hidden_states:
+        is_padded = last.is_megatron and "tokens" in batch
+        return Outputs(output, batch, model.vocab_size if is_padded else None)
+    return HiddenStates(model.output_layer(), output, batch)
+
+
+class HiddenStates(Predictions):
+    """Only `logits` holds all the logits."""
+
+    def __init__(self, layer: OutputLayer, hidden: Tensor, batch: Batch) -> None:
+        self._layer, self._hidden, self.batch = layer, hidden, batch
+        self.outputs = {"hidden": hidden.transpose(0, 1)}
+
+    def logits(self) -> Tensor:
+        return self._logits
+
+    def cross_entropy(self) -> Tensor:
+        return self._losses[0]
+
+    def logsumexp(self) -> Tensor:
+        return self._losses[1]
+
+    def mean_logit(self) -> Tensor:
+        return self._layer.mean_logit(self._hidden)
+
+    def summed_cross_entropy(self) -> tuple[Tensor, Tensor]:
+        """The sum under the mask and each token's part, detached: the cheapest way to both."""
+        known = vars(self).get("_losses")
+        return self._layer.loss_sum(self._hidden, self.batch.labels, self.batch.loss_mask, known)
+
+    @cached_property
+    def _logits(self) -> Tensor:
+        return self._layer.logits(self._hidden)
+
+    @cached_property
+    def _losses(self) -> tuple[Tensor, Tensor]:
+        return self._layer.token_losses(self._hidden, self.batch.labels)
+
+
+class Outputs(Predictions):
+    """`vocab_size` cuts off the padding of a Megatron model's vocabulary."""
+
+    def __init__(self, output: Any, batch: Batch, vocab_size: int | None) -> None:
+        self.batch, self._vocab_size = batch, vocab_size
+        if isinstance(output, tuple):
+            output = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+        named = output if isinstance(output, Mapping) else {"output": output}
+        self.outputs = {str(k): v for k, v in named.items() if isinstance(v, Tensor)}
+        if not self.outputs:
+            raise InputError(
+                f"the model must return a tensor or a dict of them, not {output!r:.60}."
+            )
+
+    def logits(self) -> Tensor:
+        return self._logits
+
+    def cross_entropy(self) -> Tensor:
+        logits, name = self._logits, "labels" if "labels" in self.batch else "targets"
+        labels = self.batch.get(name)
+        if labels is None or labels.is_floating_point() or labels.numel() != logits[..., 0].numel():
+            found = "no labels" if labels is None else f"{labels.dtype} {name} of {labels.shape}"
+            raise InputError(
+                f"cross-entropy needs a class number for each row of the logits, {logits.shape}, "
+                f"but the batch has {found}. Give them as `labels`, or choose another loss."
+            )
+        labels = labels.long().flatten().clamp(min=0)
+        return self._per_token(F.cross_entropy(logits.flatten(0, -2), labels, reduction="none"))
+
+    def logsumexp(self) -> Tensor:
+        return self._per_token(self._logits.logsumexp(-1))
+
+    def mean_logit(self) -> Tensor:
+        return self._per_token(self._logits.mean(-1))
+
+    @cached_property
+    def _logits(self) -> Tensor:
+        if "logits" not in self.outputs and len(self.outputs) > 1:
+            raise InputError(f"the model returns {', '.join(self.outputs)}. Call one `logits`.")
+        logits = self.outputs.get("logits", next(iter(self.outputs.values())))
+        return logits.reshape(len(logits), *logits.shape[1:] or [1])[
+            ..., : self._vocab_size
+        ].float()
+
+    def _per_token(self, values: Tensor) -> Tensor:
+        mask = self.batch.loss_mask
+        if values.numel() % mask.numel():
+            raise InputError(
+                f"the logits, {self._logits.shape}, do not have a row for each place of the "
+                f"loss mask, {mask.shape}. Return them as [samples, tokens, classes]."
+            )
+        return values.reshape(*mask.shape, -1).mean(-1)

@@ -1,0 +1,35 @@
+"""Losses made of named, weighted terms: `CrossEntropy() + 1e-4 * ZLoss()`."""
+
+from collections.abc import Mapping
+
+from megatron_bridge.core.predictions import Predictions
+from megatron_bridge.losses.classification import CrossEntropy, ZLoss
+from megatron_bridge.losses.distillation import Distillation
+from megatron_bridge.losses.regression import L1, Huber, MeanSquaredError, RegressionTerm
+from megatron_bridge.losses.terms import Loss, Term
+from megatron_bridge.losses.weights import Schedule
+
+BUILT_IN: Mapping[str, type[Term]] = {
+    "cross_entropy": CrossEntropy,
+    "z_loss": ZLoss,
+    "distillation": Distillation,
+    "mean_squared_error": MeanSquaredError,
+    "l1": L1,
+    "huber": Huber,
+}
+"""By their keys in a recipe."""
+
+__all__ = [
+    "BUILT_IN",
+    "L1",
+    "CrossEntropy",
+    "Distillation",
+    "Huber",
+    "Loss",
+    "MeanSquaredError",
+    "Predictions",
+    "RegressionTerm",
+    "Schedule",
+    "Term",
+    "ZLoss",
+]

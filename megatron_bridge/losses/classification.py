@@ -1,0 +1,32 @@
+"""Terms over the logits, none of which needs to hold them all."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from megatron_bridge.config.sections import Fraction
+from megatron_bridge.losses.terms import Term
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_bridge.core.predictions import Predictions
+
+
+class CrossEntropy(Term):
+    label_smoothing: Fraction = 0.0
+    """The share of the target that is spread evenly over the vocabulary."""
+
+    def per_token(self, predictions: Predictions) -> Tensor:
+        losses = predictions.cross_entropy()
+        if not self.label_smoothing:
+            return losses
+        uniform = predictions.logsumexp() - predictions.mean_logit()
+        return losses.lerp(uniform, self.label_smoothing)
+
+
+class ZLoss(Term):
+    """The square of the logits' logsumexp, which keeps them from drifting. Try a weight of 1e-4."""
+
+    def per_token(self, predictions: Predictions) -> Tensor:
+        return predictions.logsumexp().square()

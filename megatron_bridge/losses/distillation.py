@@ -1,0 +1,93 @@
+"""Learning from a frozen teacher's probabilities."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BeforeValidator
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.sections import Positive
+from megatron_bridge.config.specs import Code
+from megatron_bridge.config.values import hub_id_or_path
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.losses.terms import Term
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_bridge.core.predictions import Predictions
+    from megatron_bridge.core.run import Run
+
+
+def _read_teacher(written: Any) -> Any:
+    if callable(written):
+        return written
+    if not str(written) or not isinstance(written, str | Path):
+        raise ValueError(f"expected a Hugging Face id or folder, or file.py:build, not {written!r}")
+    if isinstance(written, str) and ":" in written:
+        return import_reference(written)
+    return hub_id_or_path(written)
+
+
+class Distillation(Term):
+    """KL(teacher, student) at a temperature, times its square. It holds both sets of logits."""
+
+    teacher: Annotated[str | Code, BeforeValidator(_read_teacher)]
+    """A Hugging Face id or folder, or a function that returns a module."""
+    temperature: Positive = 1.0
+
+    _model: Any = None
+
+    def setup(self, run: Run) -> None:
+        dtype = run.engine.model.config.params_dtype
+        self._model = self.load_teacher().to(run.device, dtype).eval().requires_grad_(False)
+
+    def load_teacher(self) -> Any:
+        if callable(self.teacher):
+            return self.teacher()
+        from transformers import AutoModelForCausalLM
+
+        try:
+            return AutoModelForCausalLM.from_pretrained(
+                self.teacher, trust_remote_code=False, use_safetensors=True
+            )
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"cannot load the teacher {self.teacher} ({cause}). Give a Hugging Face id or "
+                "folder. `megatron-hooks export` makes one from a run."
+            ) from None
+
+    def teacher_logits(self, batch: Batch) -> Tensor:
+        if "tokens" not in batch:
+            output = self._model(batch["inputs"].to(next(self._model.parameters()).dtype))
+        elif "use_cache" in inspect.signature(self._model.forward).parameters:
+            # Without a cache, transformers tells packed documents apart by their positions.
+            output = self._model(batch.tokens, position_ids=batch.position_ids, use_cache=False)
+        else:
+            output = self._model(batch.tokens)
+        logits: Tensor = getattr(output, "logits", output)
+        return logits
+
+    def per_token(self, predictions: Predictions) -> Tensor:
+        import torch
+
+        student = predictions.logits()
+        with torch.no_grad():
+            teacher = self.teacher_logits(predictions.batch)
+        if teacher.shape != student.shape:
+            raise InputError(
+                f"the teacher's logits have the shape {tuple(teacher.shape)}, and the model's "
+                f"{tuple(student.shape)}. Use its tokenizer, and set model.vocab_size to its own."
+            )
+        ours, theirs = (
+            (each.float() / self.temperature).log_softmax(-1) for each in (student, teacher)
+        )
+        divergence = (theirs.exp() * (theirs.clamp(min=-1e30) - ours)).sum(-1)
+        return self.temperature**2 * divergence.reshape(
+            *predictions.batch.loss_mask.shape, -1
+        ).mean(-1)

@@ -1,0 +1,93 @@
+"""Terms that compare one of the model's outputs with a field of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from megatron_bridge.config.errors import InputError, suggest
+from megatron_bridge.config.loss import DTypePolicy
+from megatron_bridge.config.sections import Positive
+from megatron_bridge.losses.terms import Term
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_bridge.core.predictions import Predictions
+
+
+class RegressionTerm(Term):
+    """A subclass gives the loss of each element. A token's, or a sample's, is their mean."""
+
+    prediction: str | None = None
+    """The output's name, if the model has several."""
+    target: str = "targets"
+    dtype_policy: DTypePolicy | None = None
+    """In place of the loss's."""
+
+    def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def per_token(self, predictions: Predictions) -> Tensor:
+        outputs, mask = predictions.outputs, predictions.batch.loss_mask
+        only = next(iter(outputs)) if len(outputs) == 1 else self.target
+        prediction = _pick(outputs, self.prediction or only, "prediction", "the model's outputs")
+        target = _pick(predictions.batch, self.target, "target", "the batch")
+        # Broadcasting would compare each sample with every other.
+        if prediction.shape[1:] != target.shape[1:] and not (
+            prediction.squeeze(-1).shape == target.shape
+            or target.squeeze(-1).shape == prediction.shape
+        ):
+            raise InputError(
+                f"the prediction has the shape {tuple(prediction.shape)}, and the target "
+                f"{tuple(target.shape)}. Make them the same."
+            )
+        if mask[0].numel() > 1 and prediction.shape[: mask.ndim] != mask.shape:
+            raise InputError(
+                f"the prediction's shape, {tuple(prediction.shape)}, must start with the loss "
+                f"mask's, {tuple(mask.shape)}."
+            )
+        prediction, target = self._in_one_type(prediction, target.reshape(prediction.shape))
+        # Padding may hold anything, and a NaN would come back through the gradient.
+        counts = (mask != 0)[..., None]
+        pair = (each.reshape(*mask.shape, -1).where(counts, 0.0) for each in (prediction, target))
+        return self.elementwise(*pair).float().mean(-1)
+
+    def _in_one_type(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if self.dtype_policy == "strict" and prediction.dtype != target.dtype:
+            raise InputError(
+                f"the prediction is {prediction.dtype}, and the target {target.dtype}. Convert "
+                "one, or set loss.dtype_policy to prediction_to_target or target_to_prediction."
+            )
+        if self.dtype_policy == "target_to_prediction":
+            return prediction, target.to(prediction.dtype)
+        target = target if target.is_floating_point() else target.float()
+        return prediction.to(target.dtype), target
+
+
+def _pick(tensors: Mapping[str, Tensor], name: str, option: str, place: str) -> Tensor:
+    if name not in tensors:
+        raise InputError(
+            f"there is no {name!r} in {place}. Set `{option}`. {suggest(name, tensors)}"
+        )
+    return tensors[name]
+
+
+class MeanSquaredError(RegressionTerm):
+    def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return (prediction - target).square()
+
+
+class L1(RegressionTerm):
+    def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return (prediction - target).abs()
+
+
+class Huber(RegressionTerm):
+    delta: Positive = 1.0
+    """The error at which it turns from quadratic to linear."""
+
+    def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
+        import torch.nn.functional as F
+
+        return F.huber_loss(prediction, target, reduction="none", delta=self.delta)

@@ -1,0 +1,126 @@
+"""The base class of a loss's terms, and their sum."""
+
+from __future__ import annotations
+
+import itertools
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import ConfigDict, InstanceOf, ValidationError
+
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.loss import DTypePolicy, LossConfig
+from megatron_bridge.config.options import Options, explain
+from megatron_bridge.core.events import snake_case
+from megatron_bridge.core.progress import Progress
+from megatron_bridge.losses.weights import Schedule, Weight, product
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from megatron_bridge.core.predictions import Predictions
+    from megatron_bridge.core.run import Run
+
+
+class Term(Options):
+    """A loss for each token. Typed fields are its options, in Python and in the recipe."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
+
+    weight: Weight = 1.0
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise RecipeError(*explain(error, type(self))) from None
+
+    def setup(self, run: Run) -> None:
+        """Called once before the first batch, on the ranks that compute the loss."""
+
+    def per_token(self, predictions: Predictions) -> Tensor:
+        """Shaped like `predictions.batch.loss_mask`, and from each sample alone."""
+        raise NotImplementedError
+
+    def named(self, name: str) -> Loss:
+        """Under this name in the metrics, in place of its class's."""
+        return Loss(terms={name: self})
+
+    def as_section(self) -> dict[str, Any]:
+        return Loss.of(self).as_section()
+
+    def __add__(self, other: Term | Loss) -> Loss:
+        return Loss.of(self) + other
+
+    def __radd__(self, other: int) -> Loss:
+        return other + Loss.of(self)
+
+    def __mul__(self, factor: float | Schedule) -> Self:
+        if not isinstance(factor, Real | Schedule):
+            return NotImplemented
+        factor = factor if isinstance(factor, Schedule) else float(factor)
+        return self.model_copy(update={"weight": product(self.weight, factor)})
+
+    __rmul__ = __mul__
+
+
+class Loss(Options):
+    """Terms by name. `+` and `*` make one, and `with_options` sets the rest."""
+
+    terms: dict[str, InstanceOf[Term]]
+    normalize_weights: bool = False
+    """Divide the weights by their sum, at each step."""
+    dtype_policy: DTypePolicy = LossConfig.model_fields["dtype_policy"].default
+
+    @classmethod
+    def of(cls, given: Term | Loss) -> Loss:
+        if not isinstance(given, Term | Loss):
+            raise InputError(f"expected a loss such as CrossEntropy() + ZLoss(), not {given!r}.")
+        return given if isinstance(given, Loss) else given.named(snake_case(type(given).__name__))
+
+    def with_options(self, **options: Any) -> Loss:
+        """With `normalize_weights` or `dtype_policy` changed."""
+        try:
+            return Loss(**vars(self) | options)
+        except ValidationError as error:
+            raise RecipeError(*explain(error, Loss)) from None
+
+    def as_section(self) -> dict[str, Any]:
+        """What a recipe's `loss` would have to say, still with the terms as objects."""
+        return vars(self) | {"terms": {"cross_entropy": False, **self.terms}}
+
+    def weights(self, progress: Progress) -> dict[str, float]:
+        weights = {
+            name: term.weight.at(progress) if isinstance(term.weight, Schedule) else term.weight
+            for name, term in self.terms.items()
+        }
+        total = sum(weights.values()) if self.normalize_weights else 1.0
+        if total <= 0:
+            raise InputError(
+                f"after step {progress.step} the loss's weights add up to {total}, so they cannot "
+                "be normalised. Keep their sum above 0."
+            )
+        return {name: weight / total for name, weight in weights.items()}
+
+    def __add__(self, other: Term | Loss) -> Loss:
+        if not isinstance(other, Term | Loss):
+            return NotImplemented
+        terms, other = dict(self.terms), Loss.of(other)
+        for stem, term in other.terms.items():
+            names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+            terms[next(name for name in names if name not in terms)] = term
+        ours, theirs = (
+            each.model_dump(exclude={"terms"}, exclude_defaults=True) for each in (self, other)
+        )
+        if ours and theirs and ours != theirs:
+            raise InputError("these losses have different options. Set them on their sum.")
+        return Loss(terms=terms, **ours | theirs)
+
+    def __radd__(self, other: int) -> Loss:
+        """For `sum`, which starts at 0."""
+        return self if other == 0 else NotImplemented
+
+    def __mul__(self, factor: float | Schedule) -> Loss:
+        return self.with_options(terms={name: term * factor for name, term in self.terms.items()})
+
+    __rmul__ = __mul__

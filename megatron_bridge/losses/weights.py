@@ -1,0 +1,88 @@
+"""A term's weight: a number, or one that changes over the run."""
+
+import bisect
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ValidationError, WrapValidator, model_validator
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.options import explain
+from megatron_bridge.config.sections import Section
+from megatron_bridge.config.units import Count
+from megatron_bridge.core.progress import Progress
+
+_SHAPES = ("linear", "cosine", "piecewise")
+
+
+class Schedule(Section):
+    """Weights at some points of the run, under the name of what happens between them.
+
+    Before the first point and after the last, the weight is that point's.
+    """
+
+    linear: dict[Count, float] | None = None
+    cosine: dict[Count, float] | None = None
+    piecewise: dict[Count, float] | None = None
+    """Each weight holds until the next point."""
+    unit: Literal["steps", "samples", "tokens"] = "steps"
+
+    def at(self, progress: Progress) -> float:
+        (shape,) = self.given(*_SHAPES)
+        points: dict[int, float] = getattr(self, shape)
+        now = progress.step if self.unit == "steps" else getattr(progress, self.unit)
+        starts = sorted(points)
+        passed = bisect.bisect_right(starts, now)
+        if shape == "piecewise" or passed in (0, len(starts)):
+            return points[starts[max(passed - 1, 0)]]
+        start, end = starts[passed - 1 : passed + 1]
+        share: float = (now - start) / (end - start)
+        if shape == "cosine":
+            share = (1 - math.cos(math.pi * share)) / 2
+        return points[start] + share * (points[end] - points[start])
+
+    def scaled(self, factor: float) -> "Schedule":
+        (shape,) = self.given(*_SHAPES)
+        points = {start: weight * factor for start, weight in getattr(self, shape).items()}
+        return self.model_copy(update={shape: points})
+
+    @model_validator(mode="after")
+    def _has_one_shape(self) -> Self:
+        given = self.given(*_SHAPES)
+        if len(given) != 1 or not getattr(self, given[0]):
+            raise ValueError(
+                "give one of linear, cosine and piecewise, as in linear: {0: 0, 1k: 1}"
+            )
+        return self
+
+
+def _read_weight(written: Any, validate: Any) -> "float | Schedule":
+    """By its form, since a union would report the faults of both."""
+    if isinstance(written, dict):
+        if any(str(key)[:1].isdigit() for key in written):
+            raise ValueError(f"say what happens between the points, as in {{linear: {written}}}")
+        try:
+            return Schedule.model_validate(written)
+        except ValidationError as error:
+            raise ValueError("\n".join(explain(error, Schedule))) from None
+    if isinstance(written, Schedule):
+        return written
+    try:
+        if not isinstance(written, bool) and math.isfinite(float(written)):
+            return float(written)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"expected a number, or a schedule such as {{linear: {{0: 0, 1k: 1}}}}, not {written!r}"
+    )
+
+
+Weight = Annotated[float | Schedule, WrapValidator(_read_weight)]
+
+
+def product(first: float | Schedule, second: float | Schedule) -> float | Schedule:
+    if not isinstance(first, Schedule):
+        return second.scaled(first) if isinstance(second, Schedule) else first * second
+    if isinstance(second, Schedule):
+        raise InputError("a term has one schedule. Multiply it by a number, or join the two.")
+    return first.scaled(second)

@@ -1,0 +1,178 @@
+"""Models that users build, against plain PyTorch loops and against our own."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from jobs import ROOT
+from support import DP2, PP2_VPP2, TP2, Interrupt, Probe, fit, read_tensors
+
+from megatron_bridge import InputError, Recipe, Trainer, evaluate_checkpoint
+from megatron_bridge.losses import L1, CrossEntropy, Huber, MeanSquaredError
+
+PENDULUM = ROOT / "examples/pendulum/recipe.yaml"
+
+
+class TwoHeads(torch.nn.Module):
+    """With what plain modules have and Megatron's do not: buffers, a scalar, an unused weight."""
+
+    def __init__(self, normalised=False):
+        super().__init__()
+        self.decoder = torch.nn.Linear(3, 8)
+        self.norm = torch.nn.BatchNorm1d(8) if normalised else torch.nn.Identity()
+        self.output_layer, self.unused = torch.nn.Linear(8, 6), torch.nn.Linear(2, 2)
+        self.gain = torch.nn.Parameter(torch.tensor(0.5))
+        self.register_buffer("shift", torch.randn(3))
+
+    def forward(self, point):
+        output = self.output_layer(self.norm(self.decoder(point - self.shift)).tanh()) * self.gain
+        return {"logits": output[:, :4], "place": output[:, 4:]}
+
+
+def points():
+    return [
+        {"point": point, "labels": int(point[0] > 0), "place": point[1:].double().numpy() * 3}
+        for point in torch.randn(30, 3)
+    ]
+
+
+def own(workspace, *overrides, **model):
+    loss = (
+        CrossEntropy()
+        + 2 * Huber(target="place")
+        + L1(target="place")
+        + MeanSquaredError(target="place")
+    )
+    values = {
+        "model": {"family": TwoHeads, **model},
+        "data": {"train": f"{__file__}:points", "split": [4, 1]},
+        "loss": loss,
+        "optimizer": {"lr": 0.01, "weight_decay": 0, "clip_grad": 0},
+        "scheduler": {"lr_decay_style": "constant"},
+        "hooks": {"console": False, "ema": {"decay": 0.5}},
+    }
+    workspace.runs += 1
+    file = workspace.write(
+        "own.yaml", Recipe.from_dict(workspace.recipe().to_dict() | values).to_yaml()
+    )
+    return Recipe.load(file, functools.reduce(dict.__or__, overrides, {}))
+
+
+class Tape(Probe):
+    def on_train_start(self, event):
+        self._start = event.run.engine.model.chunks[0].state_dict()
+        self._start = {name: value.clone() for name, value in self._start.items()}
+
+    def on_forward_start(self, event):
+        self._seen.append(event.batch.clone())
+
+
+@pytest.mark.engine
+def test_a_plain_module_trains_as_in_a_plain_loop(workspace):
+    (outcome,) = fit(own(workspace, {"train.micro_batch_size": 8}), hooks=[tape := Tape()])
+    model = TwoHeads()
+    model.load_state_dict(tape._start)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.95), weight_decay=0)
+    for batch, line in zip(tape.seen, outcome.lines, strict=True):
+        logits, place = model(batch["point"]).values()
+        pair = place.double(), batch["place"]
+        loss = F.cross_entropy(logits, batch["labels"]) + 2 * F.huber_loss(*pair)
+        loss = loss + F.l1_loss(*pair) + F.mse_loss(*pair)
+        assert line["loss"] == pytest.approx(loss.item(), rel=1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    torch.testing.assert_close(
+        read_tensors(outcome.checkpoint(), "weights/"), dict(model.state_dict())
+    )
+    run = {"run_dir": workspace.folder / "carried", "train.micro_batch_size": 2}
+    fit(own(workspace, run), 2, [Interrupt(at=2)])
+    resumed = fit(own(workspace, run), 3)[0]
+    for line, expected in zip(resumed.history, outcome.history, strict=True):
+        assert line == pytest.approx(expected, rel=1e-4)
+    assert line["val/ema/loss"] != line["val/loss"]
+
+
+def test_running_statistics_resume_exactly_in_bf16(workspace):
+    settings = {"hooks.mixed_precision.dtype": "bf16", "model.options.normalised": True}
+    unbroken = fit(own(workspace, settings), 2)[0]
+    recipe = own(workspace, settings)
+    fit(recipe, 2, [Interrupt(at=2)])
+    assert fit(recipe, 2)[0].history == unbroken.history
+
+
+def causal_lm():
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": 257}
+    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **dropout))
+
+
+def test_a_transformers_model_trains_on_text(workspace):
+    values = workspace.recipe({"train.micro_batch_size": 8}).to_dict()
+    recipe = Recipe.from_dict(values | {"model": {"family": causal_lm, "seq_length": 16}})
+    (outcome,) = fit(recipe, hooks=[tape := Tape()])
+    model, batch = causal_lm(), tape.seen[0]
+    model.load_state_dict(tape._start)
+    expected = F.cross_entropy(model(batch.tokens).logits.mT, batch.labels)
+    assert outcome.column("loss")[0] == pytest.approx(expected.item(), rel=1e-5)
+    assert outcome.column("loss")[-1] < expected
+
+
+def megatron_gpt(context, own_forward):
+    from megatron.core.models.gpt import GPTModel
+
+    class WithOwnForward(GPTModel):
+        def forward(self, input_ids, position_ids, attention_mask):
+            return super().forward(input_ids, position_ids, attention_mask)
+
+    return (WithOwnForward if own_forward else GPTModel)(**context.megatron)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("own_forward", [False, True])
+def test_megatrons_modules_run_in_any_layout(workspace, own_forward):
+    shared = {"data.split": [99, 1], "optimizer.lr": 3e-4}
+    (expected,) = workspace.fit(shared, {"model.family": "gpt"})
+    model = {"family": f"{__file__}:megatron_gpt", "options": {"own_forward": own_forward}}
+    for stop, layout in [(1, TP2), (3, PP2_VPP2), (4, DP2)]:
+        run = {"run_dir": workspace.folder / "own", "model": model}
+        outcomes = workspace.fit(shared, run, layout=layout, hooks=[Interrupt(at=stop)])
+    for line, expected_line in zip(outcomes[0].history, expected.history, strict=True):
+        assert line == pytest.approx(expected_line, rel=1e-4)
+
+
+def test_the_pendulum_example_learns(tmp_path):
+    overrides = {"run_dir": tmp_path, "hooks.evaluation.at_start": True, "device": "cpu"}
+    (outcome,) = fit(Recipe.load(PENDULUM, overrides))
+    before, *_, after = outcome.column("val/ema/loss/l1")
+    assert after < 0.03 * before
+    with pytest.raises(InputError, match=r"pendulum.py:network.*--trust-code"):
+        evaluate_checkpoint(tmp_path)
+    assert evaluate_checkpoint(tmp_path, trust_code=True)["val/ema/loss/l1"] == after
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.options.depth": 2}, "model.options: .* unexpected keyword argument 'depth'"),
+        ({"model.family": f"{__file__}:TwoHead"}, "model.family: .* Did you mean TwoHeads"),
+        ({"model.family": f"{__file__}:points"}, "must return a torch.nn.Module"),
+        ({"model.family": "torch.nn:Tanh"}, "no parameters|every parameter is frozen"),
+        ({"parallel.pp": 2}, "a plain module can only be data-parallel"),
+        ({"data.train": "builtin:python"}, "a model without model.seq_length reads no tokens"),
+        (
+            {"loss.dtype_policy": "strict"},
+            "the prediction is torch.float32, and the target torch.float64",
+        ),
+        (
+            {"loss.terms.l1.prediction": "logits"},
+            r"has the shape \(2, 4\), and the target \(2, 2\)",
+        ),
+        ({"loss.terms.l1.target": "plaec"}, "no 'plaec' in .* Did you mean place"),
+    ],
+)
+def test_a_model_that_cannot_run_says_what_to_change(workspace, overrides, message):
+    with pytest.raises(InputError, match=message):
+        Trainer(own(workspace, overrides)).fit()
