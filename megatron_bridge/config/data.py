@@ -21,7 +21,7 @@ from megatron_bridge.config.sections import NonNegative, Positive, Section, Spli
 from megatron_bridge.config.units import Count, PositiveCount, parse_count
 from megatron_bridge.config.values import anchor, hub_id_or_path, locate
 
-PYTHON_TEXT = "builtin:python"
+PYTHON_TEXT, CHATS = BUILT_IN = "builtin:python", "builtin:chats"
 HUB, GIVEN = "hf:", "python:"
 STRATEGIES = ("weight", "size", "temperature", "even")
 
@@ -38,7 +38,7 @@ def _read_path(written: object) -> str:
     if not isinstance(written, str | Path) or written == "":
         raise ValueError(f"expected a file, a folder, a glob or hf:NAME, not {written!r}")
     text = str(written)
-    if text == PYTHON_TEXT or text.startswith(GIVEN):
+    if text in BUILT_IN or text.startswith(GIVEN):
         return text
     if text.startswith(HUB):
         name = re.sub(r"^hf:(//(datasets/)?)?", "", text)
@@ -92,7 +92,7 @@ class SourceConfig(Section):
 
     @property
     def kind(self) -> Literal["files", "builtin", "hub", "given", "code"]:
-        if self.path == PYTHON_TEXT:
+        if self.path in BUILT_IN:
             return "builtin"
         if self.path.startswith((HUB, GIVEN)):
             return "hub" if self.path.startswith(HUB) else "given"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.data import GIVEN, HUB, DataConfig, Format, SourceConfig
+from megatron_bridge.config.data import CHATS, GIVEN, HUB, DataConfig, Format, SourceConfig
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.imports import import_reference
 from megatron_bridge.data import formats
@@ -60,6 +60,8 @@ class Opener:
                 return join([self._token_file(source, format, path) for path in files])
             shards = [_file_shard(path, format, encoder) for path in files]
             whole = format == "fasta"
+        elif source.path == CHATS:
+            shards = [_file_shard(Path(formats.__file__).with_name("chats.jsonl"), "jsonl", encoder)]
         elif source.kind == "builtin":
             shards = [Shard(formats.read_python_text, [source.path, sys.version])]
         else:

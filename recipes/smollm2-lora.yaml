@@ -1,0 +1,7 @@
+# The same fine-tuning with LoRA. The export is an adapter that peft loads.
+base: smollm2-finetune
+run_dir: runs/smollm2-lora
+optimizer: {lr: 2e-3}
+hooks:
+  lora: {rank: 8, alpha: 16}
+  export: {format: peft}
