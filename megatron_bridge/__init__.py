@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from megatron_bridge.core.progress import Progress
     from megatron_bridge.core.run import Ranks, Run
     from megatron_bridge.core.sources import Source
+    from megatron_bridge.core.split_linear import SplitLinear
     from megatron_bridge.training.checkpoint_evaluation import evaluate_checkpoint
     from megatron_bridge.training.result import Result
     from megatron_bridge.training.trainer import Trainer
@@ -49,6 +50,7 @@ _HOMES = {
     "SaveError": "core.failures",
     "SavedCheckpoint": "core.checkpoints",
     "Source": "core.sources",
+    "SplitLinear": "core.split_linear",
     "Trainer": "training.trainer",
     "evaluate_checkpoint": "training.checkpoint_evaluation",
 }
@@ -73,6 +75,7 @@ __all__ = [
     "SaveError",
     "SavedCheckpoint",
     "Source",
+    "SplitLinear",
     "Trainer",
     "evaluate_checkpoint",
     "events",

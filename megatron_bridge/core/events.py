@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from megatron_bridge.config.sections import Split
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.predictions import Predictions
+    from megatron_bridge.core.editing import EditableModel
     from megatron_bridge.core.run import Run, State
 
 LIVE = "live"
@@ -73,20 +75,40 @@ class Setup(Event):
 class ModelBuilt(Event):
     """The weights are set, and there is no optimizer yet."""
 
-    _freeze: Callable[[str], None] = field(repr=False)
-    _patch: Callable[[str, Callable[[Module], Module]], None] = field(repr=False)
+    _model: EditableModel = field(repr=False)
 
     def freeze(self, pattern: str) -> None:
         """Leave the parameters that match a glob untrained, on every rank that holds them."""
-        self._freeze(pattern)
+        self._model.freeze(pattern)
 
-    def patch(self, name: str, build: Callable[[Module], Module]) -> None:
-        """Replace each module that matches the glob `name` by `build(module)`.
+    def freeze_base(self) -> None:
+        """Freeze all that the model had before any patch. Call it on every rank."""
+        self._model.freeze_base()
 
-        Call it on every rank. `build` runs with a random seed that depends only on the run's
-        seed and the module's name, so new parameters start the same in every layout.
+    def train(self, pattern: str) -> None:
+        """Train the parameters that match a glob, whatever any hook freezes, before or after."""
+        self._model.train(pattern)
+
+    def patch(
+        self,
+        name: str | Sequence[str],
+        build: Callable[[Module], Module],
+        *,
+        uses_all_parameters: bool = False,
+    ) -> None:
+        """Replace each module that matches the glob `name`, or any of several, by `build(module)`.
+
+        Call it on every rank. `build` may return the same module, changed. Its random seed depends
+        on the run's seed and the module's name, so new parameters start the same in every layout.
+        `uses_all_parameters` promises that each gets a gradient from every microbatch, which lets
+        the reduction of gradients overlap the backward pass.
         """
-        self._patch(name, build)
+        patterns = (name,) if isinstance(name, str) else tuple(name)
+        self._model.patch(patterns, build, self.run.recipe.seed, uses_all_parameters)
+
+    def all_or_nothing(self) -> AbstractContextManager[None]:
+        """A context whose patches are undone if it raises. Values written to tensors stay."""
+        return self._model.all_or_nothing()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Globs over the names of parameters and modules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from megatron_bridge.config.errors import InputError, closest
@@ -16,3 +16,12 @@ def matching(pattern: str, names: Collection[str], kind: str) -> list[str]:
         example = closest(pattern, names) or list(names)[len(names) // 2]
         hint = f"Names look like {example}."
     raise InputError(f"no {kind} matches {pattern!r}. {hint}")
+
+
+def unmatched(patterns: Iterable[str], names: Collection[str], kind: str) -> Iterator[str]:
+    """What `matching` would raise for each of `patterns`, so as to report them together."""
+    for pattern in patterns:
+        try:
+            matching(pattern, names, kind)
+        except InputError as error:
+            yield str(error)

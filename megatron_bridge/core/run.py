@@ -93,6 +93,10 @@ class Run(Protocol):
         """Every parameter of the whole model, whichever rank holds it. From `ModelBuilt` on."""
 
     @property
+    def trained_names(self) -> tuple[str, ...]:
+        """Those of `parameter_shapes` that are not frozen. Final from `TrainStart` on."""
+
+    @property
     def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
         """The run's committed checkpoints, oldest first."""
 

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.core.patterns import matching
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.core.patterns import matching, unmatched
 from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.engine import patching
 from megatron_bridge.engine.cross_entropy import OutputLayer
 from megatron_bridge.engine.shards import Shard, describe
 from megatron_bridge.engine.world import World
@@ -22,8 +24,6 @@ from megatron_bridge.engine.world import World
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 # Containers whose extent depends on the layout, and modules that never run on their own.
 _UNNAMED_MODULES = ("", "decoder", "decoder.layers", "output_layer", "rotary_pos_emb")
-# Each tensor-parallel rank sees only its part of what goes into or comes out of these.
-_SPLIT_MODULES = ("linear_qkv", "core_attention", "linear_proj", "linear_fc1", "linear_fc2")
 
 
 class Chunk(GPTModel):  # type: ignore[misc]
@@ -57,6 +57,7 @@ class Model:
         self.vocab_size = vocab_size
         self._world = world
         self._frozen: set[str] = set()
+        self._trained: set[str] = set()
         self.module_names: list[str] = []
         """Of the whole model, like `shapes`."""
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -65,7 +66,10 @@ class Model:
         self.shards: list[Shard] = []
         self.patches: list[str] = []
         """The names of the modules that hooks have replaced."""
+        self.uses_all_parameters = True
+        """Whether each is known to get a gradient from every microbatch."""
         self._survey()
+        self._base = {id(shard.parameter): shard.parameter for shard in self.shards}
 
     def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         for chunk in self.chunks:
@@ -91,30 +95,54 @@ class Model:
         """Takes effect in `finish_edits`."""
         self._frozen.update(matching(pattern, self.shapes, "parameter"))
 
-    def patch(
-        self, pattern: str, build: Callable[[torch.nn.Module], torch.nn.Module], seed: int
-    ) -> None:
-        """A collective."""
-        self._keep_in_step(pattern)
-        names = set(matching(pattern, self.module_names, "module"))
-        for chunk in self.chunks:
-            # Innermost first, since replacing a module moves those inside it.
-            for local_name, module in reversed(list(chunk.named_modules())):
-                if (name := _global_name(chunk, local_name)) in names:
-                    with self._world.private_randomness():
-                        self._world.reseed(derive_seed(seed, "patch", name))
-                        replacement = build(module)
-                    self._check_replacement(name, replacement)
-                    replacement.to(self._world.device, self.config.params_dtype)
-                    chunk.set_submodule(local_name, replacement)
-        self.patches += sorted(names)
-        self._survey()
+    def freeze_base(self) -> None:
+        self._frozen.update(s.name for s in self.shards if id(s.parameter) in self._base)
 
-    def finish_edits(self) -> None:
+    def train(self, pattern: str) -> None:
+        self._trained.update(matching(pattern, self.shapes, "parameter"))
+
+    def patch(
+        self,
+        patterns: tuple[str, ...],
+        build: Callable[[torch.nn.Module], torch.nn.Module],
+        seed: int,
+        uses_all_parameters: bool,
+    ) -> None:
+        """A collective. What is wrong on one stage is raised on all ranks."""
+        self._keep_in_step(", ".join(patterns))
+        if problems := list(unmatched(patterns, self.module_names, "module")):
+            raise RecipeError(*problems)
+        names = {name for each in patterns for name in matching(each, self.module_names, "module")}
+        with self.all_or_nothing():
+            problem = self._replace(names, build, seed)
+            if problem := next(filter(None, self._world.gather_objects(problem)), None):
+                raise RecipeError(problem)
+        self.patches += sorted(names)
+        self.uses_all_parameters &= uses_all_parameters
+        old_names = {id(shard.parameter): shard.name for shard in self.shards}
+        self._survey()
+        for chosen in self._frozen, self._trained:  # a wrapper renames what it wraps
+            chosen |= {s.name for s in self.shards if old_names.get(id(s.parameter)) in chosen}
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        restore_modules = patching.remember(self.chunks)
+        attributes = vars(self) | {"patches": list(self.patches)}
+        try:
+            yield
+        except Exception:
+            restore_modules()
+            vars(self).update(attributes)
+            raise
+
+    def finish_edits(self, also_trained: Container[str] = ()) -> None:
         """Freeze on every rank what any rank froze: one frozen copy of a tied weight deadlocks."""
         self._keep_in_step(None)
+        self._trained.update(name for name in self.shapes if name in also_trained)
         mine = self._frozen | {s.name for s in self.shards if not s.parameter.requires_grad}
-        self._frozen = set().union(*self._world.gather_objects(mine))
+        frozen, trained = zip(*self._world.gather_objects((mine, self._trained)), strict=True)
+        self._frozen = set().union(*frozen).difference(*trained)
+        self._base = {}  # or replaced weights would stay in memory
         for shard in self.shards:
             shard.parameter.requires_grad_(shard.name not in self._frozen)
         if self.config.recompute_granularity == "full" and self.chunks[0].pre_process:
@@ -140,30 +168,36 @@ class Model:
             odd = next(filter(None, patterns))
             raise InputError(f"only some ranks patch {odd!r}. Call patch on every rank.")
 
-    def _check_replacement(self, name: str, module: object) -> None:
+    def _replace(
+        self, names: Container[str], build: Callable[[torch.nn.Module], object], seed: int
+    ) -> str | None:
+        """Returns the first problem on this rank."""
+        known = {id(shard.parameter) for shard in self.shards}
+        for chunk in self.chunks:
+            # Innermost first, since replacing a module moves those inside it.
+            for local_name, module in reversed(list(chunk.named_modules())):
+                if (name := _global_name(chunk, local_name)) not in names:
+                    continue
+                # A second patch of one module must not draw the first one's numbers.
+                repeats = [each for each in self.patches if each == name]
+                try:
+                    with self._world.private_randomness():
+                        self._world.reseed(derive_seed(seed, "patch", name, *repeats))
+                        replacement = self._checked(name, build(module), known)
+                except InputError as error:
+                    return f"{name}: {error}"
+                patching.convert(replacement, self._world.device, self.config.params_dtype)
+                chunk.set_submodule(local_name, replacement)
+        return None
+
+    def _checked(self, name: str, module: object, known: Container[int]) -> torch.nn.Module:
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"`build` must return a module, not {module!r}.")
-        is_tied = self.chunks[0].share_embeddings_and_output_weights
-        if is_tied and _EMBEDDING.startswith(f"{name}."):
-            path = _EMBEDDING.removeprefix(f"{name}.")
-            if path not in dict(module.named_parameters()):
-                raise InputError(
-                    f"the output layer shares {_EMBEDDING}, so the new {name} must keep it as "
-                    f"`{path}`. Or set model.tie_embeddings=false."
-                )
-        if self._world.ranks.tp_size > 1 and any(
-            part in _SPLIT_MODULES for part in name.split(".")
-        ):
-            known = {id(shard.parameter) for shard in self.shards}
-            for key, parameter in module.named_parameters():
-                if id(parameter) not in known and not getattr(
-                    parameter, "tensor_model_parallel", False
-                ):
-                    raise InputError(
-                        f"each tensor-parallel rank would get only part of the gradient of "
-                        f"{name}.{key}. Patch the enclosing self_attention or mlp instead, "
-                        "or set parallel.tp=1."
-                    )
+        if self.chunks[0].share_embeddings_and_output_weights:
+            patching.check_keeps_tied_weight(name, module, _EMBEDDING)
+        if self._world.ranks.tp_size > 1:
+            patching.check_gradients_are_whole(name, module, known)
+        return module
 
     def _survey(self) -> None:
         self.shards = []

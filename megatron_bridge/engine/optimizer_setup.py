@@ -21,7 +21,7 @@ from megatron_bridge.engine.world import World
 def replicate(model: Model, recipe: Recipe, world: World) -> list[DistributedDataParallel]:
     overlap = recipe.parallel.overlap_grad_reduce
     if overlap is None:  # it needs a gradient for every parameter, which a patch may not give
-        overlap = not model.patches
+        overlap = model.uses_all_parameters
     config = DistributedDataParallelConfig(
         use_distributed_optimizer=True,
         grad_reduce_in_fp32=True,

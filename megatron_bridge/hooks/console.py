@@ -31,13 +31,17 @@ class Console(Hook):
     def summary(self, run: Run) -> list[str]:
         model, ranks, progress = run.recipe.model, run.ranks, run.progress
         parameters = sum(math.prod(shape) for shape in run.parameter_shapes.values())
+        trained = sum(math.prod(run.parameter_shapes[name]) for name in run.trained_names)
+        size = f"{_short(parameters)} parameters"
+        if trained < parameters:
+            size += f" ({_short(trained)} trained, {100 * trained / parameters:.3g}%)"
         sizes = " -> ".join(map(str, run.recipe.train.batch_sizes.values()))
         splits = ", ".join(f"{_count(size)} {split}" for split, size in run.split_sizes.items())
         sources = [f"{source.name} ({_count(source.size)})" for source in run.sources()]
         epochs = progress.total_samples / progress.epoch_size if progress.epoch_size else 0
         rows = {
             "run": str(run.directory),
-            "model": f"{model.family}, {_short(parameters)} parameters, {model.num_layers} layers, "
+            "model": f"{model.family}, {size}, {model.num_layers} layers, "
             f"hidden size {model.hidden_size}",
             "data": f"{splits} samples of {model.seq_length} tokens",
             **({"blend": textwrap.shorten(", ".join(sources), 300)} if len(sources) > 1 else {}),

@@ -1,6 +1,6 @@
 """Builds one rank's model, optimizer and pipeline, letting the hooks have their say."""
 
-import functools
+from collections.abc import Container
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
@@ -14,16 +14,16 @@ from megatron_bridge.training.restoring import on_all_ranks
 from megatron_bridge.training.run import HookRun, RunState
 
 
-def assemble(run: RunState, source: WeightSource | None) -> None:
+def assemble(run: RunState, source: WeightSource | None, trained: Container[str] = ()) -> None:
+    """No hook can freeze the parameters in `trained`."""
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)
     engine.model = model = build_model(recipe, run.plan.vocab_size, precision.dtype, world)
     if source is not None:
         source.load_new_weights()
     world.reseed(derive_seed(recipe.seed, "model built"))
-    patch = functools.partial(model.patch, seed=recipe.seed)
-    run.bus.emit(events.ModelBuilt, _freeze=model.freeze, _patch=patch)
-    model.finish_edits()
+    run.bus.emit(events.ModelBuilt, _model=model)
+    model.finish_edits(trained)
     if source is not None:
         source.load_new_weights()
     engine.optimizer = Optimizer(model, recipe, precision, world)

@@ -177,6 +177,10 @@ class HookRun:
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
         return MappingProxyType(self._model().shapes)
 
+    @property
+    def trained_names(self) -> tuple[str, ...]:
+        return tuple(self._model().trainable_names)
+
     def sources(self, split: Split = "train") -> tuple[Source, ...]:
         if split == "train":
             return self._state.feed.sources()

@@ -1,0 +1,135 @@
+"""What an adapter must know of a linear layer, to be right under tensor parallelism."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_bridge.config.errors import InputError
+
+WHOLE_GRADIENT = "has_whole_gradient"
+"""Marks an unsplit parameter inside a split layer whose maker sees to its gradient."""
+
+
+class SplitLinear:
+    """A view of one of Megatron's linear layers, or of a `torch.nn.Linear`.
+
+    Tensor parallelism gives a rank some of the layer's output features (`linear_qkv`,
+    `linear_fc1`) or some of its input features (`linear_proj`, `linear_fc2`). Each method does
+    nothing where its side is whole, so an adapter is written once for all three cases.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        is_megatrons = all(hasattr(module, each) for each in ("weight", "input_size", "tp_group"))
+        if not (is_megatrons or isinstance(module, torch.nn.Linear)):
+            raise InputError(
+                f"expected a linear layer, not a {type(module).__name__}. "
+                "Narrow the pattern, as in '*.linear_qkv'."
+            )
+        self.module: Any = module
+        weight: Any = module.weight
+        self._group: Any = getattr(module, "tp_group", None)
+        self._ranks = dist.get_world_size(self._group) if is_megatrons else 1
+        self._splits_outputs = self._ranks > 1 and weight.partition_dim == 0
+        self._splits_inputs = self._ranks > 1 and weight.partition_dim == 1
+        self.out_features: int = weight.shape[0] * (self._ranks if self._splits_outputs else 1)
+        """Of the whole layer, like `in_features`."""
+        self.in_features: int = weight.shape[1] * (self._ranks if self._splits_inputs else 1)
+
+    def parameter(
+        self, whole: Tensor, *, out_axis: int | None = None, in_axis: int | None = None
+    ) -> torch.nn.Parameter:
+        """This rank's part of `whole`, as a parameter that is saved whole and resharded.
+
+        `out_axis` runs along the layer's output features, and `in_axis` along its input features.
+        """
+        for axis, size in (out_axis, self.out_features), (in_axis, self.in_features):
+            if axis is not None and whole.shape[axis] != size:
+                raise InputError(
+                    f"axis {axis} of a tensor shaped {tuple(whole.shape)} must have the whole "
+                    f"layer's {size} features. Size it by out_features and in_features."
+                )
+        axis = out_axis if self._splits_outputs else in_axis if self._splits_inputs else None
+        marks: dict[str, Any] = {WHOLE_GRADIENT: True}
+        if axis is not None:
+            axis %= whole.dim()
+            stride = self.module.weight.partition_stride
+            parts = whole.chunk(stride * self._ranks, axis)
+            whole = torch.cat(parts[self._group.rank() :: self._ranks], axis)
+            marks = {
+                "tensor_model_parallel": True,
+                "partition_dim": axis,
+                "partition_stride": stride,
+            }
+        values = whole.detach().to(self.module.weight, copy=True).contiguous()
+        parameter = torch.nn.Parameter(values)
+        vars(parameter).update(marks)
+        return parameter
+
+    def adapt(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Have the layer return `change(input, output)`. The output includes any bias."""
+
+        def after_forward(module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
+            if isinstance(output, Tensor):
+                return change(inputs[0], output)
+            product, bias = output  # Megatron may leave it to the caller to add the bias
+            return change(inputs[0], product if bias is None else product + bias), None
+
+        self.module.register_forward_hook(after_forward)
+
+    def sum_over_inputs(self, partial: Tensor) -> Tensor:
+        """Complete a sum over the input features, of which this rank may have only some."""
+        return _sum(partial, self._group) if self._splits_inputs else partial
+
+    def share_with_outputs(self, whole: Tensor) -> Tensor:
+        """Pass a value that all ranks have through this, before it meets output features."""
+        return _share(whole, self._group) if self._splits_outputs else whole
+
+    def share_with_inputs(self, whole: Tensor) -> Tensor:
+        """Pass a value that all ranks have through this, before it meets input features."""
+        return _share(whole, self._group) if self._splits_inputs else whole
+
+    def dropout(self, inputs: Tensor, probability: float) -> Tensor:
+        """Dropout on the layer's input, in training only."""
+        if not (probability and self.module.training):
+            return inputs
+        if not self._splits_inputs:
+            return F.dropout(inputs, probability)
+        # The ranks share one random stream, so masks of their own slices would all be alike.
+        mask = F.dropout(inputs.new_ones(*inputs.shape[:-1], self.in_features), probability)
+        mine: Tensor = mask.chunk(self._ranks, -1)[self._group.rank()]
+        return inputs * mine.contiguous()  # a view would keep the whole mask alive
+
+
+def _all_reduced(tensor: Tensor, group: Any) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, group: Any) -> Tensor:
+        return _all_reduced(partial, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _Share(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_reduced(gradient, ctx.group), None
+
+
+_sum: Callable[[Tensor, Any], Tensor] = _Sum.apply
+_share: Callable[[Tensor, Any], Tensor] = _Share.apply
