@@ -23,7 +23,10 @@ class WeightSource:
     def load_new_weights(self) -> None:
         """Once for the plain model, and again for what hooks have patched into it."""
         spans = self._fitting(layout.live_spans(self._run.engine.model))
-        new = [span for span in spans if span.key not in self._loaded]
+        # A patch that the checkpoint had too may have made a weight anew under its old name.
+        again = set(self.manifest.patches) & set(self._run.engine.model.patches)
+        patched = tuple(f"{layout.WEIGHTS}{name}." for name in again)
+        new = [s for s in spans if s.key not in self._loaded or s.key.startswith(patched)]
         self._together(lambda: self._stored.fill(new))
         self._loaded.update(span.key for span in new)
 
@@ -34,12 +37,22 @@ class WeightSource:
             if layout.WEIGHTS + name not in loaded:
                 raise InputError(
                     f"{self.path} holds {name}, for which this model has no place. "
-                    "Add the hook that patched it in."
+                    "Add the hook that patched it in, with the options that it had."
                 )
         optimizer = self._run.engine.optimizer
         if optimizer.precision.dtype != "fp32":  # the masters were made from rounded weights
             self._together(lambda: self._stored.fill(self._fitting(layout.master_spans(optimizer))))
             optimizer.adopt_edits(optimizer.slots)
+
+    @property
+    def names_with_states(self) -> set[str]:
+        """The parameters that have a value in any parameter state. Not a collective."""
+        return {
+            name
+            for name in layout.stored_weights(self._stored.index)
+            for state in self.manifest.parameter_states
+            if layout.state_key(state, name) in self._stored.index
+        }
 
     def load_states(self, names: Container[str]) -> None:
         """For an evaluation: these parameter states, and all that belongs to the run's hooks."""
