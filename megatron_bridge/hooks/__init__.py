@@ -10,6 +10,8 @@ from megatron_bridge.hooks.ema import EMA
 from megatron_bridge.hooks.evaluation import Evaluation
 from megatron_bridge.hooks.exit_conditions import ExitConditions
 from megatron_bridge.hooks.fault_injection import FaultInjection
+from megatron_bridge.hooks.finetune import FineTune, Patch
+from megatron_bridge.hooks.lora import LoRA
 from megatron_bridge.hooks.metrics_file import MetricsFile
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
 from megatron_bridge.hooks.preemption import Preemption
@@ -26,6 +28,8 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "checkpoint": Checkpoint,
     "mixed_precision": MixedPrecision,
     "ema": EMA,
+    "finetune": FineTune,
+    "lora": LoRA,
     "preemption": Preemption,
     "exit_conditions": ExitConditions,
     "watchdog": Watchdog,
@@ -45,8 +49,11 @@ __all__ = [
     "Evaluation",
     "ExitConditions",
     "FaultInjection",
+    "FineTune",
+    "LoRA",
     "MetricsFile",
     "MixedPrecision",
+    "Patch",
     "Preemption",
     "SourceMetrics",
     "SpikeGuard",

@@ -33,9 +33,10 @@ def evaluate_checkpoint(
 ) -> dict[str, float]:
     """The metrics of a checkpoint, or of a run's newest, named as in `metrics.jsonl`.
 
-    `overrides` apply to the checkpoint's recipe, less its layout and its hooks: nothing that a
-    checkpoint names is imported. `weights` is `live` or a parameter state's name; by default it is
-    the live weights and each state that began as a copy of them, such as an EMA.
+    `overrides` apply to the checkpoint's recipe, less its layout and its hooks other than the
+    built-in `lora`: nothing that a checkpoint names is imported without `trust_code`. `weights` is
+    `live` or a parameter state's name; by default it is the live weights and each state that began
+    as a copy of them, such as an EMA.
     """
     show_notices()
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
@@ -75,7 +76,8 @@ def _evaluate(
     with connect(plan.recipe, placement) as world:
         run = RunState(plan, world, RunFolder(plan.recipe.run_dir))
         source = WeightSource(run, *checkpoint)
-        assemble(run, source)
+        # An average cannot stand in for a frozen parameter.
+        assemble(run, source, trained=source.names_with_states)
         run.progress = source.manifest.progress
         source.load_states(names)
         for name in names:

@@ -80,6 +80,8 @@ def self_contained(recipe: Recipe, hooks: Mapping[str, Hook]) -> Recipe:
 def _with_paths(written: Any, value: Any) -> Any:
     if isinstance(value, Path):
         return str(value)
+    if isinstance(written, str) and callable(value):
+        return absolute_reference(written)
     if isinstance(written, list) and isinstance(value, list | tuple) and len(written) == len(value):
         return list(map(_with_paths, written, value))
     if isinstance(written, dict):

@@ -29,6 +29,7 @@ def evaluation_recipe(
     stored = DataConfig.model_validate(manifest.recipe["data"])
     hooks: dict[str, Any] = dict.fromkeys(set(default_hooks(stored)) - {"source_metrics"}, False)
     hooks |= {"evaluation": False, "mixed_precision": {"dtype": manifest.precision.dtype}}
+    hooks |= _stored_lora(manifest)
     hooks |= _patching_hooks(manifest) if trust_code else {}
     unused: dict[str, Any] = dict.fromkeys(["parallel", "scheduler", "optimizer", "init_from"])
     changes = {"device": "auto", "hooks": hooks, "data": _without_blend(stored)}
@@ -48,6 +49,12 @@ def evaluation_recipe(
     size = recipe.train.micro_batch_size
     train = {"train_iters": 1, "micro_batch_size": size, "global_batch_size": size * world_size}
     return Recipe.from_dict(values | {"train": train})
+
+
+def _stored_lora(manifest: Manifest) -> dict[str, Any]:
+    """From the hook's state, since one that was given in Python is not in the recipe."""
+    options = (manifest.hooks.get("lora") or {}).get("built_in_options")
+    return {"lora": {k: v for k, v in options.items() if k != "type"}} if options else {}
 
 
 def _patching_hooks(manifest: Manifest) -> dict[str, Any]:

@@ -1,0 +1,107 @@
+"""Choose which parameters to train, and change the model's modules."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field, model_validator
+
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.sections import Section
+from megatron_bridge.config.specs import Code
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook, Names
+from megatron_bridge.core.patterns import unmatched
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+class Patch(Section):
+    """Puts `build(module, **options)` in the place of a module, or under it."""
+
+    replace: str | None = None
+    """A glob of the modules to replace."""
+    add: str | None = None
+    """A glob of the modules to join, a dot, and the new child's name: `*.mlp.adapter`."""
+    build: Code
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _can_be_applied(self) -> Self:
+        problems = []
+        if len(self.given("replace", "add")) != 1:
+            problems.append("give exactly one of `replace` and `add`.")
+        elif self.add is not None and not (self.pattern and self.child.isidentifier()):
+            problems.append(
+                "`add` takes the modules to join, a dot and the new module's name, as in "
+                f"'*.mlp.adapter', not {self.add!r}."
+            )
+        try:
+            inspect.signature(self.build).bind("module", **self.options)
+        except TypeError as error:
+            problems.append(f"`build` is called as build(module, **options), and fails: {error}.")
+        except ValueError:
+            pass  # compiled code may have no signature
+        if problems:
+            raise ValueError("\n".join(problems))
+        return self
+
+    @property
+    def pattern(self) -> str:
+        """Of the modules that `build` is given."""
+        return (self.add or "").rpartition(".")[0] if self.replace is None else self.replace
+
+    @property
+    def child(self) -> str:
+        return (self.add or "").rpartition(".")[2]
+
+    def apply(self, module: Module) -> Module:
+        """What stands in the module's place from now on."""
+        import torch
+
+        if self.child and hasattr(module, self.child):
+            raise InputError(f"it has a `{self.child}` already. Use `replace`, or another name.")
+        built = self.build(module, **self.options)
+        if not isinstance(built, torch.nn.Module):
+            raise InputError(f"`build` must return a module, not {built!r}.")
+        if not self.child:
+            return built
+        if any(each is module for each in built.modules()):
+            raise InputError(
+                f"the new `{self.child}` holds the module that it joins. To wrap it, use `replace`."
+            )
+        module.add_module(self.child, built)
+        return module
+
+
+class FineTune(Hook):
+    """Apply `patches` in order, then `freeze` and `train`, all of it or none.
+
+    Each pattern sees the names that the patches before it have made.
+    """
+
+    freeze: Names = ()
+    """Globs of the parameters to leave untrained."""
+    train: Names = ()
+    """Globs of the parameters to train, whatever is frozen. Without `freeze`, only these."""
+    patches: tuple[Patch, ...] = ()
+
+    def on_model_built(self, event: events.ModelBuilt) -> None:
+        with event.all_or_nothing():
+            problems = []
+            for index, patch in enumerate(self.patches):
+                try:
+                    event.patch(patch.pattern, patch.apply)
+                except InputError as error:
+                    problems.append(f"patches.{index}: {error}")
+            names = event.run.parameter_shapes
+            for key, patterns in ("freeze", self.freeze), ("train", self.train):
+                problems += [f"{key}: {each}" for each in unmatched(patterns, names, "parameter")]
+            if problems:
+                raise RecipeError(*problems)
+        for pattern in self.freeze or (["*"] if self.train else []):
+            event.freeze(pattern)
+        for pattern in self.train:
+            event.train(pattern)

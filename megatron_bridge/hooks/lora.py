@@ -1,0 +1,135 @@
+"""Low-rank adaptation (Hu et al., 2021): train two thin matrices beside each frozen one."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.sections import Probability
+from megatron_bridge.config.units import PositiveCount
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook, Names
+from megatron_bridge.core.patterns import unmatched
+from megatron_bridge.core.run import Run
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+    from megatron_bridge.core.split_linear import SplitLinear
+
+
+class LoRA(Hook):
+    """Have each target compute `base(x) + scale * x @ lora_a.T @ lora_b.T`, and freeze the base.
+
+    The new tensors sit beside the target's `weight`, so no name changes.
+    """
+
+    rank: PositiveCount = 8
+    alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 16.0
+    dropout: Probability = 0.0
+    """On the adapter's input."""
+    targets: Annotated[Names, Field(min_length=1)] = (
+        "*.linear_qkv",
+        "*.linear_proj",
+        "*.linear_fc1",
+        "*.linear_fc2",
+    )
+    """Globs of the linear layers to adapt."""
+    train: Names = ()
+    """Globs of the model's own parameters that go on training."""
+    after: Names = ("finetune",)
+
+    _unchecked: list[Module] | None = None
+
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def initial_factors(self, linear: SplitLinear) -> tuple[Tensor, Tensor]:
+        """The whole `lora_a`, drawn as peft does, and the whole `lora_b`."""
+        import torch
+
+        bound = linear.in_features**-0.5
+        lora_a = torch.empty(self.rank, linear.in_features).uniform_(-bound, bound)
+        return lora_a, torch.zeros(linear.out_features, self.rank)
+
+    def add_parameters(self, linear: SplitLinear) -> None:
+        import torch
+
+        module, (lora_a, lora_b) = linear.module, self.initial_factors(linear)
+        module.lora_a = linear.parameter(lora_a, in_axis=1)
+        module.lora_b = linear.parameter(lora_b, out_axis=0)
+        module.register_buffer("lora_scale", torch.tensor(self.scale(), dtype=torch.float32))
+
+    def adapted_output(self, linear: SplitLinear, inputs: Tensor, output: Tensor) -> Tensor:
+        """It must use every parameter of `add_parameters`, for gradient overlap's sake."""
+        module = linear.module
+        # Only these `rank` numbers a token cross between ranks, in either kind of layer.
+        narrow = linear.sum_over_inputs(linear.dropout(inputs, self.dropout) @ module.lora_a.T)
+        # Not by the buffer, which CUDA would round to the activations' precision.
+        update: Tensor = linear.share_with_outputs(narrow * self.scale()) @ module.lora_b.T
+        return output + update
+
+    def on_model_built(self, event: events.ModelBuilt) -> None:
+        self._unchecked = []
+        with event.all_or_nothing():
+            problems = []
+            try:
+                event.patch(self.targets, self._adapt, uses_all_parameters=True)
+            except RecipeError as error:
+                problems += [f"targets: {each}" for each in error.problems]
+            names = event.run.parameter_shapes
+            problems += [f"train: {each}" for each in unmatched(self.train, names, "parameter")]
+            if problems:
+                raise RecipeError(*problems)
+        event.freeze_base()
+        for pattern in self.train:
+            event.train(pattern)
+
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        self._check_loaded_scale(event.run)
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        self._check_loaded_scale(event.run)
+
+    def on_eval_start(self, event: events.EvalStart) -> None:
+        self._check_loaded_scale(event.run)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The options from which an evaluation makes this hook again, unless it is a subclass."""
+        options = {"rank": self.rank, "alpha": self.alpha, "targets": list(self.targets)}
+        return {"built_in_options": options} if type(self) is LoRA else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The recipe's options hold, and the stored tensors must fit them."""
+
+    def _adapt(self, module: Module) -> Module:
+        from megatron_bridge.core.split_linear import SplitLinear
+
+        linear = SplitLinear(module)
+        if hasattr(module, "lora_a"):
+            raise InputError("it has an adapter already. Give each LoRA hook its own targets.")
+        self.add_parameters(linear)
+        linear.adapt(functools.partial(self.adapted_output, linear))
+        self._unchecked = [*(self._unchecked or ()), module]
+        return module
+
+    def _check_loaded_scale(self, run: Run) -> None:
+        """A collective. Under another scale, trained adapters would be another model."""
+        import torch
+
+        modules, self._unchecked = self._unchecked, None
+        if modules is None:
+            return
+        mine = {float(module.get_buffer("lora_scale")) for module in modules}
+        wanted = float(torch.tensor(self.scale(), dtype=torch.float32))
+        if others := set[float]().union(*run.gather(mine)) - {wanted}:
+            stored = min(others)
+            raise InputError(
+                f"the checkpoint's adapters were trained at the scale {stored:.7g}, but alpha "
+                f"{self.alpha:g} gives {wanted:.7g}. "
+                f"Set alpha back to {self.alpha * stored / wanted:.6g}."
+            )
