@@ -1,0 +1,35 @@
+"""A model's parameters, worked out without building it."""
+
+from megatron_bridge.config.model import ModelConfig
+
+Shapes = dict[str, tuple[int, ...]]
+
+EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+
+
+def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
+    """The whole shape of each parameter, by name, before any hook has patched the model."""
+    hidden, ffn, is_gpt = model.hidden_size, model.ffn_size, model.family == "gpt"
+    head = hidden // model.num_attention_heads
+    queries, keys = head * model.num_attention_heads, head * model.query_groups
+    layer: Shapes = {
+        "input_layernorm": (hidden,),
+        "self_attention.linear_qkv": (queries + 2 * keys, hidden),
+        "self_attention.linear_proj": (hidden, queries),
+        "pre_mlp_layernorm": (hidden,),
+        "mlp.linear_fc1": (ffn if is_gpt else 2 * ffn, hidden),
+        "mlp.linear_fc2": (hidden, ffn),
+    }
+    modules = {
+        f"decoder.layers.{number}.{name}": shape
+        for number in range(model.num_layers)
+        for name, shape in layer.items()
+    } | {"decoder.final_layernorm": (hidden,)}
+    shapes: Shapes = {EMBEDDING: (vocab_size, hidden)}
+    shapes |= {f"{name}.weight": shape for name, shape in modules.items()}
+    if is_gpt:
+        shapes |= {f"{name}.bias": shape[:1] for name, shape in modules.items()}
+        shapes["embedding.position_embeddings.weight"] = model.seq_length, hidden
+    if not model.tie_embeddings:
+        shapes[OUTPUT] = vocab_size, hidden
+    return shapes
