@@ -9,6 +9,7 @@ from pydantic import Field, SerializeAsAny, ValidationError, field_validator
 
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.init_from import InitFrom
 from megatron_bridge.config.loading import Overrides, read_values, to_json, to_yaml
 from megatron_bridge.config.loss import Entry, LossConfig, read_entry
 from megatron_bridge.config.model import ModelConfig
@@ -43,7 +44,7 @@ class Recipe(Section):
     seed: Count = 1234
     device: Literal["auto", "cpu", "cuda"] = "auto"
     deterministic: bool = False
-    init_from: Path | None = None
+    init_from: InitFrom | None = None
     model: SerializeAsAny[ModelConfig]
     data: DataConfig
     loss: LossConfig = Field(default_factory=LossConfig)

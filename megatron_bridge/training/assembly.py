@@ -9,12 +9,12 @@ from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.models.build import build_model
-from megatron_bridge.training.branching import WeightSource
+from megatron_bridge.training.branching import StartingWeights
 from megatron_bridge.training.restoring import on_all_ranks
 from megatron_bridge.training.run import HookRun, RunState
 
 
-def assemble(run: RunState, source: WeightSource | None, trained: Container[str] = ()) -> None:
+def assemble(run: RunState, source: StartingWeights | None, trained: Container[str] = ()) -> None:
     """No hook can freeze the parameters in `trained`."""
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)

@@ -1,5 +1,7 @@
 """Gives a new model the weights of a checkpoint, and nothing else of it."""
 
+import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
@@ -7,42 +9,74 @@ from megatron_bridge.checkpoint import folder, hook_state, layout
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.checkpoint.reading import StoredTensors
+from megatron_bridge.checkpoint.torch_dist.index import checkpoint_at, read_megatron_index
+from megatron_bridge.checkpoint.torch_dist.reading import fill_from_megatron
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.init_from import MegatronFolder
+from megatron_bridge.config.shapes import EMBEDDING, OUTPUT, Shapes
 from megatron_bridge.training.restoring import check_patches, load_parameter_state, on_all_ranks
 from megatron_bridge.training.run import RunState
 
+# Megatron's default of 128 rows a rank, on eight tensor-parallel ranks.
+_USUAL_PADDING = 1024
 
-class WeightSource:
-    """Each method is a collective."""
+_log = logging.getLogger(__name__)
 
-    def __init__(self, run: RunState, path: Path, manifest: Manifest) -> None:
-        self._run, self.path, self.manifest = run, path, manifest
+
+class StartingWeights(ABC):
+    """Each public method is a collective."""
+
+    def __init__(self, run: RunState, path: Path) -> None:
+        self._run, self.path = run, path
+        self._shapes: Shapes = {}
+        """Of the stored weights, by our names."""
         self._loaded: set[str] = set()
-        self._together(self._open)
+        self._patches: set[str] = set()
 
     def load_new_weights(self) -> None:
         """Once for the plain model, and again for what hooks have patched into it."""
         spans = self._fitting(layout.live_spans(self._run.engine.model))
         # A patch that the checkpoint had too may have made a weight anew under its old name.
-        again = set(self.manifest.patches) & set(self._run.engine.model.patches)
-        patched = tuple(f"{layout.WEIGHTS}{name}." for name in again)
-        new = [s for s in spans if s.key not in self._loaded or s.key.startswith(patched)]
-        self._together(lambda: self._stored.fill(new))
-        self._loaded.update(span.key for span in new)
+        again = tuple(f"{name}." for name in self._patches & {*self._run.engine.model.patches})
+        new = [s for s in spans if _name(s) not in self._loaded or _name(s).startswith(again)]
+        self._together(lambda: self._fill(new))
+        self._loaded.update(map(_name, new))
 
     def finish(self) -> None:
         """Once there is an optimizer."""
         loaded = set[str]().union(*self._run.world.gather_objects(self._loaded))
-        for name in sorted(layout.stored_weights(self._stored.index)):
-            if layout.WEIGHTS + name not in loaded:
-                raise InputError(
-                    f"{self.path} holds {name}, for which this model has no place. "
-                    "Add the hook that patched it in, with the options that it had."
-                )
+        if unused := sorted(self._shapes.keys() - loaded):
+            raise InputError(
+                f"{self.path} holds {unused[0]}, for which this model has no place. "
+                + self._advice_for(unused[0])
+            )
         optimizer = self._run.engine.optimizer
         if optimizer.precision.dtype != "fp32":  # the masters were made from rounded weights
-            self._together(lambda: self._stored.fill(self._fitting(layout.master_spans(optimizer))))
+            self._together(lambda: self._fill(self._fitting(layout.master_spans(optimizer))))
             optimizer.adopt_edits(optimizer.slots)
+
+    @abstractmethod
+    def _fill(self, spans: list[Span]) -> None:
+        """Copy the stored values into this rank's spans."""
+
+    def _advice_for(self, unused: str) -> str:
+        return "Add the hook that patched it in, with the options that it had."
+
+    def _fitting(self, spans: Iterable[Span]) -> list[Span]:
+        return [span for span in spans if self._shapes.get(_name(span)) == span.whole_shape]
+
+    def _together(self, read: Callable[[], None]) -> None:
+        if damage := on_all_ranks(self._run, read):
+            raise folder.unusable(self.path, damage)
+
+
+class WeightSource(StartingWeights):
+    """A checkpoint of ours."""
+
+    def __init__(self, run: RunState, path: Path, manifest: Manifest) -> None:
+        super().__init__(run, path)
+        self.manifest, self._patches = manifest, set(manifest.patches)
+        self._together(self._open)
 
     @property
     def names_with_states(self) -> set[str]:
@@ -72,11 +106,57 @@ class WeightSource:
 
     def _open(self) -> None:
         self._stored = StoredTensors(self.path, self.manifest)
-
-    def _fitting(self, spans: Iterable[Span]) -> list[Span]:
         index = self._stored.index
-        return [s for s in spans if s.key in index and index[s.key].shape == s.whole_shape]
+        self._shapes = {n: index[layout.WEIGHTS + n].shape for n in layout.stored_weights(index)}
 
-    def _together(self, read: Callable[[], None]) -> None:
-        if damage := on_all_ranks(self._run, read):
-            raise folder.unusable(self.path, damage)
+    def _fill(self, spans: list[Span]) -> None:
+        self._stored.fill(spans)
+
+
+class MegatronSource(StartingWeights):
+    """A checkpoint of Megatron's. It has no recipe, so its shapes are all that can be checked."""
+
+    def __init__(self, run: RunState, path: Path) -> None:
+        super().__init__(run, path)
+        self._is_checked = False
+        self._together(self._open)
+
+    def load_new_weights(self) -> None:
+        if not self._is_checked:
+            self._together(lambda: self._index.check_holds(self._run.engine.model.shapes))
+            self._is_checked = True
+        super().load_new_weights()
+
+    def _open(self) -> None:
+        padded, vocab_size = read_megatron_index(self.path), self._run.plan.vocab_size
+        self._index = padded.without_padding(vocab_size)
+        self._shapes = {name: weight.shape for name, weight in self._index.weights.items()}
+        rows = padded.weights[EMBEDDING].shape[0]
+        if rows > vocab_size + _USUAL_PADDING and self._run.world.ranks.is_main:
+            _log.warning(
+                "%s has a vocabulary of %d, and this run takes the first %d. Unless the rest is "
+                "padding, set data.tokenizer to the one that it was trained with.",
+                self.path,
+                rows,
+                vocab_size,
+            )
+
+    def _fill(self, spans: list[Span]) -> None:
+        for span in spans:
+            fill_from_megatron(self._index, _name(span), span)
+
+    def _advice_for(self, unused: str) -> str:
+        if unused == OUTPUT:
+            return "Set model.tie_embeddings=false."
+        return "Give the family and the sizes that it was trained with, or patch that module in."
+
+
+def open_source(run: RunState, init_from: Path | MegatronFolder) -> StartingWeights:
+    """A collective. The main rank chooses, since the run that is named may still be saving."""
+    if isinstance(init_from, MegatronFolder):
+        return MegatronSource(run, run.world.from_main(checkpoint_at(init_from.path)))
+    return WeightSource(run, *run.world.from_main(folder.open_newest(init_from)))
+
+
+def _name(span: Span) -> str:
+    return span.key.removeprefix(layout.WEIGHTS)

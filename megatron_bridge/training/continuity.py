@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint import folder
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
+from megatron_bridge.checkpoint.torch_dist.index import is_megatron_checkpoint, read_megatron_index
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.init_from import MegatronFolder
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.own_model import model_schema
 from megatron_bridge.config.sections import Split, TrainConfig
@@ -45,9 +47,21 @@ def check_continuity(plan: "Plan") -> None:
         )
     if not own and recipe.init_from is not None:
         try:
-            check_weights_fit(plan, *folder.open_newest(recipe.init_from))
+            _check_init_from(plan, recipe.init_from)
         except InputError as error:
             raise RecipeError(f"init_from: {error}") from None
+
+
+def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
+    if isinstance(source, MegatronFolder):
+        read_megatron_index(source.path)  # its shapes are checked against the model once built
+    elif is_megatron_checkpoint(source):
+        raise InputError(
+            f"{source} is a checkpoint of Megatron's. Those hold pickles, which are read only if "
+            f"you ask. If you trust it, write init_from={MegatronFolder(source)}"
+        )
+    else:
+        check_weights_fit(plan, *folder.open_newest(source))
 
 
 def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:

@@ -6,7 +6,6 @@ import traceback
 from contextlib import closing
 from dataclasses import replace
 
-from megatron_bridge.checkpoint.folder import open_newest
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.sections import NumericChecksConfig
@@ -16,7 +15,7 @@ from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.connection import connect
 from megatron_bridge.training.assembly import assemble
 from megatron_bridge.training.boundary import Boundary, Ending
-from megatron_bridge.training.branching import WeightSource
+from megatron_bridge.training.branching import open_source
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.numeric_checks import NumericChecks
 from megatron_bridge.training.plan import Plan
@@ -76,7 +75,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     checkpoints = find_checkpoints(run)
     source = None
     if recipe.init_from is not None and not checkpoints:
-        source = WeightSource(run, *run.world.from_main(open_newest(recipe.init_from)))
+        source = open_source(run, recipe.init_from)
     assemble(run, source)
     step = Step(run)
     manifest = resume(run, checkpoints) if checkpoints else None

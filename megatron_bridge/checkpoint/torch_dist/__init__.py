@@ -1,0 +1,1 @@
+"""Megatron's own distributed checkpoints, in its `torch_dist` format: weights in and out."""
