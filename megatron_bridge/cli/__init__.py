@@ -2,10 +2,13 @@
 
 import typer
 
+from megatron_bridge.cli.check import check
 from megatron_bridge.cli.data import data
 from megatron_bridge.cli.evaluate import evaluate
+from megatron_bridge.cli.init import InitCommand, init
 from megatron_bridge.cli.inspect import inspect
 from megatron_bridge.cli.prepare import prepare
+from megatron_bridge.cli.schema import schema
 from megatron_bridge.cli.train import train
 
 app = typer.Typer(
@@ -15,6 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(cls=InitCommand)(init)
+app.command(no_args_is_help=True)(check)
+app.command()(schema)
 app.command(no_args_is_help=True)(train)
 app.command("eval", no_args_is_help=True)(evaluate)
 app.command(no_args_is_help=True)(inspect)

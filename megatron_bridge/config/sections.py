@@ -101,9 +101,11 @@ class OptimizerConfig(Section):
         return self
 
 
-def _read_style(written: object) -> object:
-    spellings = {"wsd": "WSD", "inverse_square_root": "inverse-square-root"}
-    return spellings.get(written, written) if isinstance(written, str) else written
+STYLE_SPELLINGS = {"wsd": "WSD", "inverse_square_root": "inverse-square-root"}
+
+
+def read_style(written: object) -> object:
+    return STYLE_SPELLINGS.get(written, written) if isinstance(written, str) else written
 
 
 STRETCHES = ("lr_warmup", "lr_decay", "lr_wsd_decay")
@@ -112,7 +114,7 @@ STRETCHES = ("lr_warmup", "lr_decay", "lr_wsd_decay")
 class SchedulerConfig(Section):
     lr_decay_style: Annotated[
         Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"],
-        BeforeValidator(_read_style),
+        BeforeValidator(read_style),
     ] = "cosine"
     lr_warmup_iters: Count | None = None
     lr_warmup_samples: Count | None = None

@@ -10,8 +10,8 @@ from pydantic_core import core_schema
 
 Unit = Literal["steps", "samples", "tokens", "epochs", "seconds"]
 
-_NUMBER = r"(?P<number>(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,2})?)"
-_AMOUNT = re.compile(_NUMBER + r"(?P<scale>[kKMBT](?![a-zA-Z]))?\s*(?P<unit>[a-zA-Z]*)")
+NUMBER = r"(?P<number>(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,2})?)"
+_AMOUNT = re.compile(NUMBER + r"(?P<scale>[kKMBT](?![a-zA-Z]))?\s*(?P<unit>[a-zA-Z]*)")
 _SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _UNITS: dict[str, tuple[Unit, int]] = {
     **dict.fromkeys(["", "step", "steps", "iters", "iterations"], ("steps", 1)),

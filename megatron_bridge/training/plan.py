@@ -109,6 +109,18 @@ def make_plan(
     return plan
 
 
+def check_apart_from_data(recipe: Recipe, world_size: int) -> dict[str, Hook]:
+    """Those checks of `make_plan` that hold on any machine. Returns the hooks, in order."""
+    problems = list(_section_problems(dict(recipe) | {"data": None}, world_size, {}))
+    try:
+        hooks = build_hooks(recipe, ())
+    except RecipeError as error:
+        problems += error.problems
+    if problems:
+        raise RecipeError(*problems)
+    return hooks
+
+
 def _intervals_in_epochs(hooks: Mapping[str, Hook]) -> Iterator[str]:
     for name, hook in hooks.items():
         for key, value in vars(hook).items():

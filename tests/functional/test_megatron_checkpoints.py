@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import (
     Weights,
+    command,
     on_ranks,
     read_tensors,
     same_weights,
@@ -261,3 +262,11 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(workspace, 
     with pytest.raises(InputError, match="their shapes differ"):
         write_megatron_checkpoint(loaders(whole), model, out)
     assert not list(out.iterdir())
+
+
+def test_check_compares_the_shapes_without_building_the_model(workspace, trained):
+    start = f"init_from=megatron:{trained['llama'][1]}", "model.tie_embeddings=false"
+    assert "from the weights of megatron:" in command("check", workspace.file, *start).stdout
+    refused = command("check", workspace.file, *start, "model.num_layers=5")
+    assert refused.returncode == 2
+    assert "decoder.layers.4.input_layernorm.weight is missing" in refused.stderr

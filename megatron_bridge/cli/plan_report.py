@@ -1,0 +1,200 @@
+"""A run's plan, as `megatron-hooks check` prints it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+
+from megatron_bridge.checkpoint import folder
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
+from megatron_bridge.config.data import source_names
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.memory import MemoryEstimate
+from megatron_bridge.config.shapes import parameter_shapes
+from megatron_bridge.core.precision import DType
+from megatron_bridge.core.sources import Source
+from megatron_bridge.data.blend import Blend
+from megatron_bridge.data.strategies import make_blend
+from megatron_bridge.hooks import EMA, MixedPrecision
+from megatron_bridge.training.continuity import applied_changes
+from megatron_bridge.training.finished import result_without_checkpoint
+from megatron_bridge.training.preview import Preview
+from megatron_bridge.training.run_folder import folder_problems, read_status
+
+_LABELS = {"masters": "master weights", "moments": "Adam's moments", "averages": "EMA"}
+_NEEDS_DATA = "unknown without the data"
+
+
+class PlanReport:
+    def __init__(self, preview: Preview) -> None:
+        self._preview, self._recipe = preview, preview.recipe
+        self._resumed = self._newest_manifest()
+        self._end: tuple[int, int] | None = None
+        """The last step, and the samples by then."""
+        if timeline := preview.timeline:
+            at = self._resumed.progress if self._resumed else None
+            self._end = timeline.end(at.step, at.samples) if at else timeline.end()
+
+    def __str__(self) -> str:
+        sections = {
+            "layout": self._layout(),
+            "duration": self._duration(),
+            "batch": self._batch(),
+            "rate": self._rate(),
+            "data": self._data(),
+            "model": self._model(),
+            "memory": self._memory(),
+            "hooks": iter([", ".join(self._preview.hooks) or "none"]),
+            "folder": self._folder(),
+            "left out": self._left_out(),
+        }
+        return "\n".join(
+            f"{'' if number else title:<10}{line}"
+            for title, lines in sections.items()
+            for number, line in enumerate(lines)
+        )
+
+    def _layout(self) -> Iterator[str]:
+        parallel, ranks = self._recipe.parallel, _some(self._preview.world_size, "rank")
+        chunks = f", {parallel.vpp} chunks a stage" * (parallel.vpp > 1)
+        yield f"{ranks}: dp {self._preview.dp} x tp {parallel.tp} x pp {parallel.pp}{chunks}"
+
+    def _duration(self) -> Iterator[str]:
+        if self._end is None:
+            yield f"{self._recipe.train.train_epochs:g} epochs, whose steps are {_NEEDS_DATA}"
+            return
+        (steps, samples), timeline = self._end, self._preview.timeline
+        epoch = timeline.epoch_size if timeline else None
+        yield (
+            f"{_some(steps, 'step')}, {_some(samples, 'sample')}, "
+            f"{samples * self._recipe.model.seq_length:,} tokens"
+            + (f", {samples / epoch:,.2f} epochs" if epoch else "")
+        )
+
+    def _batch(self) -> Iterator[str]:
+        train = self._recipe.train
+        for start, size in train.batch_sizes.items():
+            count = math.ceil(size / train.micro_batch_size / self._preview.dp)
+            yield (
+                f"from sample {start:,}: "
+                * (len(train.batch_sizes) > 1)
+                + f"{_some(size, 'sample')} ({size * self._recipe.model.seq_length:,} tokens) a "
+                f"step, in {count:,} microbatch{'es' * (count > 1)} of {train.micro_batch_size} "
+                "on each rank"
+            )
+
+    def _rate(self) -> Iterator[str]:
+        optimizer, scheduler = self._recipe.optimizer, self._recipe.scheduler
+        style, peak, floor = scheduler.lr_decay_style, f"{optimizer.lr:g}", f"{optimizer.min_lr:g}"
+        if self._end is None or (timeline := self._preview.timeline) is None:
+            yield f"{style}, with a peak of {peak}; its lengths are {_NEEDS_DATA}"
+            return
+        lengths = timeline.rate_lengths(scheduler, self._end[0])
+        unit = "step" if lengths.unit == "iters" else "sample"
+        parts = [f"0 to {peak} by {unit} {lengths.warmup:,}" if lengths.warmup else peak]
+        if style == "WSD":
+            parts.append(f"constant until {unit} {lengths.decay - (lengths.wsd_decay or 0):,}")
+            parts.append(f"{scheduler.lr_wsd_decay_style} to {floor} by {unit} {lengths.decay:,}")
+        elif style in ("linear", "cosine"):
+            parts.append(f"{style} to {floor} by {unit} {lengths.decay:,}")
+        else:
+            parts.append(style)
+        yield ", then ".join(parts)
+
+    def _data(self) -> Iterator[str]:
+        plan, names = self._preview.plan, source_names(self._recipe.data.train)
+        sizes = [part.size for part in plan.corpus.splits["train"]] if plan else [None] * len(names)
+        blend = plan.corpus.blend if plan else self._blend_without_sizes(names)
+        taken = blend.counts(self._end[1]) if blend and self._end else None
+        for index, (name, size) in enumerate(zip(names, sizes, strict=True)):
+            facts = [_some(size, "sample") if size else "streamed" if plan else "not read"]
+            if len(names) > 1 and taken is None:
+                facts.append(f"its share is {_NEEDS_DATA}")
+            elif len(names) > 1 and taken:
+                facts.append(f"{taken[index] / sum(taken):.1%} of the run")
+                facts += [f"{taken[index] / size:,.2f} epochs"] if size else []
+            yield f"train {name}: {', '.join(facts)}"
+        for split, parts in plan.corpus.splits.items() if plan else ():
+            if split != "train":
+                yield from (f"{split} {p.name}: {_some(p.size or 0, 'sample')}" for p in parts)
+
+    def _blend_without_sizes(self, names: list[str]) -> Blend | None:
+        config = self._recipe.data
+        if config.strategy not in ("weight", "even"):
+            return None
+        sources = [Source(name=name, size=None) for name in names]
+        return make_blend(config, sources, list(self._recipe.train.batch_sizes.values()))
+
+    def _model(self) -> Iterator[str]:
+        model, vocab_size = self._recipe.model, self._preview.vocab_size
+        count = sum(map(math.prod, parameter_shapes(model, vocab_size or 0).values()))
+        yield f"{model.family} in {self._dtype()}, {count:,} parameters " + (
+            f"with a vocabulary of {vocab_size:,}" if vocab_size else "apart from its vocabulary"
+        )
+
+    def _memory(self) -> Iterator[str]:
+        preview, stages = self._preview, self._recipe.parallel.pp
+        if preview.vocab_size is None:
+            yield "unknown without the tokenizer or model.vocab_size"
+            return
+        averages = sum(isinstance(h, EMA) and not h.on_host for h in preview.hooks.values())
+        is_half = self._dtype() != "fp32"
+        estimate = MemoryEstimate(self._recipe, preview.vocab_size, preview.dp, is_half, averages)
+        memory = estimate.of_stage(stage := estimate.fullest_stage())
+        fullest = f", on the fullest stage ({stage} of 0 to {stages - 1})" * (stages > 1)
+        yield f"about {_bytes(memory.total)} of tensors a rank{fullest}"
+        for name, size in asdict(memory).items():
+            if size:
+                yield f"{_bytes(size):>12}  {_LABELS.get(name, name)}"
+        if editors := [name for name, h in preview.hooks.items() if hasattr(h, "on_model_built")]:
+            yield f"before any freezing or patching by {', '.join(editors)}"
+
+    def _folder(self) -> Iterator[str]:
+        plan, run_dir, manifest = self._preview.plan, self._recipe.run_dir, self._resumed
+        finished = plan and result_without_checkpoint(plan)
+        if finished:
+            yield f"{run_dir} has finished, at step {finished.step:,}"
+        elif manifest is not None:
+            step = manifest.progress.step
+            if self._end and step >= self._end[0]:
+                yield f"{run_dir} has finished, at step {step:,}"
+            else:
+                unchecked = ", if its seed, model and data are unchanged" * (plan is None)
+                yield f"{run_dir} would resume from step {step:,}{unchecked}"
+                yield from applied_changes(plan, manifest, self._preview.world_size) if plan else ()
+        elif folder.committed(run_dir):
+            raise InputError(
+                f"every checkpoint in {run_dir} is damaged. "
+                "Restore one from a copy, or choose another run_dir to start again."
+            )
+        else:
+            begins = "start again, having no checkpoint" if read_status(run_dir) else "be a new run"
+            source = self._recipe.init_from
+            yield f"{run_dir} would {begins}" + (
+                f", from the weights of {source}" if source else ""
+            )
+
+    def _left_out(self) -> Iterator[str]:
+        if self._preview.left_out:
+            yield from self._preview.left_out
+            yield from folder_problems(self._recipe.run_dir)
+            yield "So the data, init_from and any checkpoints are unchecked. --data checks them."
+
+    def _dtype(self) -> DType:
+        hooks = self._preview.hooks.values()
+        return next((hook.dtype for hook in hooks if isinstance(hook, MixedPrecision)), "fp32")
+
+    def _newest_manifest(self) -> Manifest | None:
+        for path in reversed(folder.committed(self._recipe.run_dir)):
+            with suppress(Damaged):
+                return read_manifest(path)
+        return None
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _bytes(size: int) -> str:
+    unit, power = ("GiB", 30) if size >> 30 else ("MiB", 20) if size >> 20 else ("KiB", 10)
+    return f"{size / 2**power:,.1f} {unit}"

@@ -1,0 +1,154 @@
+"""The JSON Schema of a recipe file as people write it, for editors.
+
+It finds wrong keys and types. No key is required, since a `base` or an override may give it.
+"""
+
+import ast
+import inspect
+import itertools
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+from pydantic_core import core_schema
+
+from megatron_bridge.config.data import SourceConfig
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections import STYLE_SPELLINGS, read_style
+from megatron_bridge.config.units import NUMBER
+
+Schema = dict[str, Any]
+
+_NUMBER = NUMBER.replace("?P<number>", "")
+_COUNT = f"^{_NUMBER}[kKMBT]?$"
+_DEFERRED: Schema = {"type": "string", "pattern": r"^\?\?\?$|\$\{"}
+_ANNOTATIONS = ("description", "default")
+
+
+def recipe_schema(built_in: Mapping[str, type[BaseModel]]) -> Schema:
+    """`built_in` has the built-in hooks, by their keys."""
+    models: list[type[BaseModel]] = [Recipe, SourceConfig, *built_in.values()]
+    references, top = models_json_schema(
+        [(model, "validation") for model in models], schema_generator=_AsWritten
+    )
+    definitions = top["$defs"]
+    source = _either({"type": "string"}, references[SourceConfig, "validation"])
+    sources = _either(source, {"type": "array", "items": source, "minItems": 1})
+    unset = _either(sources, {"type": "null"})
+    definitions["DataConfig"]["properties"] |= {"train": sources, "valid": unset, "test": unset}
+
+    own_hook = {"type": "object", "required": ["type"], "properties": {"type": {"type": "string"}}}
+    switch = {"type": ["boolean", "null"]}
+    hooks = {
+        name: _either(references[kind, "validation"], own_hook, switch)
+        | {"description": inspect.getdoc(kind) or name}
+        for name, kind in built_in.items()
+    }
+    recipe = definitions.pop("Recipe")
+    keys = recipe["properties"]
+    keys["hooks"] = {
+        "type": ["object", "null"],
+        "description": "Each key is a built-in hook's name, or any name with a `type`.",
+        "properties": {name: _or_deferred(hook) for name, hook in hooks.items()},
+        "additionalProperties": _either({"type": "object"}, switch, _DEFERRED),
+    }
+    keys["base"] = {"type": "string", "description": "A file or a bundled recipe to start from."}
+    for name, key in keys.items():
+        if "$ref" in key:  # a section may be left empty
+            keys[name] = _either(key, {"type": "null"})
+    for model in (recipe, *definitions.values()):
+        properties = model.get("properties", {})
+        properties |= {name: _or_deferred(each) for name, each in properties.items()}
+    named_or_typed = {
+        "properties": dict.fromkeys(built_in, True),
+        "additionalProperties": _either(own_hook, {"const": False}, _DEFERRED),
+    }
+    return {
+        "$schema": _AsWritten.schema_dialect,
+        **recipe,
+        "description": "A recipe of megatron-hooks.",
+        # A base may have given a hook its `type`.
+        "if": {"required": ["base"]},
+        "else": {"properties": {"hooks": named_or_typed}},
+        "$defs": definitions,
+    }
+
+
+class _AsWritten(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def int_schema(self, schema: core_schema.IntSchema) -> Schema:
+        return _either(super().int_schema(schema), {"type": "string", "pattern": _COUNT})
+
+    def float_schema(self, schema: core_schema.FloatSchema) -> Schema:
+        # To YAML 1.1, 1e-3 is text.
+        return _either(super().float_schema(schema), {"type": "string", "pattern": f"^{_NUMBER}$"})
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> Schema:
+        described = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":  # a schedule
+            described["propertyNames"] = {"pattern": _COUNT}
+        return described
+
+    def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
+        described = super().function_before_schema(schema)
+        if schema["function"]["function"] is read_style:
+            return _either(described, {"enum": list(STYLE_SPELLINGS)})
+        if schema["schema"]["type"] in ("tuple", "list", "float"):  # one name, "90,10", "30 min"
+            return _either(described, {"type": "string"})
+        return described
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
+        described = super().model_schema(schema)
+        described.pop("required", None)
+        properties = described.get("properties", {})
+        for name, text in _field_docstrings(schema["cls"]).items():
+            if name in properties:
+                properties[name]["description"] = text
+        return described
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Schema:
+        return {}
+
+
+def _either(*choices: Schema) -> Schema:
+    flat = [each["anyOf"] if each.keys() == {"anyOf"} else [each] for each in choices]
+    return {"anyOf": list(itertools.chain(*flat))}
+
+
+def _or_deferred(schema: Schema) -> Schema:
+    """`???` or `${}` may stand for any value, also within a list or a schedule."""
+    notes = {key: schema[key] for key in _ANNOTATIONS if key in schema}
+    rest = {key: value for key, value in schema.items() if key not in notes}
+    return _either(_with_deferred_parts(rest), _DEFERRED) | notes
+
+
+def _with_deferred_parts(schema: Schema) -> Schema:
+    parts: Schema = {}
+    if "anyOf" in schema:
+        parts["anyOf"] = list(map(_with_deferred_parts, schema["anyOf"]))
+    if "prefixItems" in schema:
+        parts["prefixItems"] = list(map(_or_deferred, schema["prefixItems"]))
+    for key in ("items", "additionalProperties"):
+        if isinstance(schema.get(key), dict):
+            parts[key] = _or_deferred(schema[key])
+    return schema | parts
+
+
+def _field_docstrings(model: type[BaseModel]) -> dict[str, str]:
+    """pydantic can collect these too, but only by reading every hook's source at every import."""
+    found = {}
+    for kind in reversed(model.__mro__):
+        if issubclass(kind, BaseModel) and kind is not BaseModel:
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
+            assert isinstance(definition, ast.ClassDef)
+            for pair in itertools.pairwise(definition.body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = inspect.cleandoc(text)
+    return found

@@ -1,0 +1,151 @@
+"""An estimate of the tensors that one rank holds at the peak of a step."""
+
+import math
+import re
+from dataclasses import astuple, dataclass
+
+from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.shapes import EMBEDDING, OUTPUT, parameter_shapes
+
+_FP32 = 4
+_SPLIT = re.compile(r"linear_(qkv|fc1)|(linear_proj|linear_fc2|word_embeddings|output_layer)\.w")
+# As the model pads its vocabulary, and as the loss cuts its logits.
+_VOCABULARY_MULTIPLE, _FEWEST_ROWS = 64, 256
+_LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 27}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    masters: int
+    moments: int
+    averages: int
+    activations: int
+    workspace: int
+    """What exists for a moment: a chunk of logits, a recomputed layer, or fresh gradients."""
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Counts every parameter as trained. With `device: auto` it assumes CUDA."""
+
+    recipe: Recipe
+    vocab_size: int
+    dp: int
+    is_half: bool
+    averages: int
+    """How many EMAs are kept on the device."""
+
+    def fullest_stage(self) -> int:
+        return max(range(self.recipe.parallel.pp), key=lambda stage: self.of_stage(stage).total)
+
+    def of_stage(self, stage: int) -> Memory:
+        count = self.parameters(stage)
+        sharded = _FP32 * math.ceil(count / self.dp)
+        return Memory(
+            weights=self._width * count,
+            gradients=_FP32 * count,
+            masters=sharded * self.is_half,
+            moments=2 * sharded,
+            averages=self.averages * sharded,
+            activations=self._activations(stage),
+            workspace=self._workspace(stage),
+        )
+
+    def parameters(self, stage: int) -> int:
+        """On one of its ranks, with the vocabulary's padding and a tied weight's second copy."""
+        model, parallel = self.recipe.model, self.recipe.parallel
+        shapes = parameter_shapes(model, self._local_vocabulary * parallel.tp)
+        if parallel.pp > 1:
+            shapes[OUTPUT] = shapes[EMBEDDING]
+        return sum(
+            math.prod(shape) // (parallel.tp if _SPLIT.search(name) else 1)
+            for name, shape in shapes.items()
+            if self._stage_of(name) == stage
+        )
+
+    def chunks_in_flight(self, stage: int) -> int:
+        """The most forward passes of a chunk that wait for their backward pass."""
+        train, pp, vpp = self.recipe.train, self.recipe.parallel.pp, self.recipe.parallel.vpp
+        microbatches = math.ceil(max(train.batch_sizes.values()) / train.micro_batch_size / self.dp)
+        later = pp - stage - 1
+        warmup = later if vpp == 1 else 2 * later + (vpp - 1) * pp
+        return min(warmup + 1, microbatches * vpp)
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.is_half else _FP32
+
+    @property
+    def _tokens(self) -> int:
+        return self.recipe.train.micro_batch_size * self.recipe.model.seq_length
+
+    @property
+    def _local_vocabulary(self) -> int:
+        multiples = math.ceil(self.vocab_size / _VOCABULARY_MULTIPLE / self.recipe.parallel.tp)
+        return multiples * _VOCABULARY_MULTIPLE
+
+    @property
+    def _layers_per_chunk(self) -> int:
+        parallel = self.recipe.parallel
+        return self.recipe.model.num_layers // (parallel.pp * parallel.vpp)
+
+    def _stage_of(self, name: str) -> int:
+        pp = self.recipe.parallel.pp
+        if layer := re.match(r"decoder\.layers\.(\d+)", name):
+            return int(layer[1]) // self._layers_per_chunk % pp
+        return 0 if name.startswith("embedding.") else pp - 1
+
+    @property
+    def _layer_bytes(self) -> int:
+        """Fused attention keeps no scores, so selective recomputation saves next to nothing."""
+        model = self.recipe.model
+        size = self._width * _kept_by_a_layer(model, self.recipe.parallel.tp)
+        size += 2 * model.hidden_size * (model.dropout > 0)  # the masks
+        if model.family == "llama" and self.recipe.device == "cpu":
+            # There RMSNorm is not fused, and keeps its steps in fp32.
+            size += 2 * model.hidden_size * (2 * _FP32 - self._width)
+        return self._tokens * size
+
+    def _activations(self, stage: int) -> int:
+        model = self.recipe.model
+        hidden = self._tokens * self._width * model.hidden_size
+        layer = hidden if model.recompute_granularity == "full" else self._layer_bytes
+        # Into and out of the final norm or the next stage, and the gradient that comes back.
+        return self._layers_per_chunk * self.chunks_in_flight(stage) * layer + 3 * hidden
+
+    def _workspace(self, stage: int) -> int:
+        """The most that a layer's backward pass, the embedding's or the loss needs."""
+        model, parallel, rows = self.recipe.model, self.recipe.parallel, self._local_vocabulary
+        table = self._width * rows * model.hidden_size
+        mlp = self._width * 2 * (self._tokens + model.hidden_size) * model.ffn_size // parallel.tp
+        recomputed = self._layer_bytes * (model.recompute_granularity == "full")
+        # On one stage, the output layer's gradient waits for that of the tied embedding.
+        waiting = table * (model.tie_embeddings and parallel.pp == 1)
+        needs = [waiting + mlp + recomputed, waiting + table * (stage == 0)]
+        if stage == parallel.pp - 1:
+            per_chunk = _LOGITS_PER_CHUNK["cpu" if self.recipe.device == "cpu" else "cuda"]
+            logits = rows * min(self._tokens, max(_FEWEST_ROWS, per_chunk // rows))
+            # Both are formed in the model's type, and kept in fp32.
+            needs.append((_FP32 + 2 * self.is_half) * (logits + rows * model.hidden_size))
+        return max(needs)
+
+
+def _kept_by_a_layer(model: ModelConfig, tp: int) -> int:
+    """Values a token, for the backward pass."""
+    shapes = parameter_shapes(model.model_copy(update={"num_layers": 1}), 0)
+    qkv, _ = shapes["decoder.layers.0.self_attention.linear_qkv.weight"]
+    _, context = shapes["decoder.layers.0.self_attention.linear_proj.weight"]
+    widened, _ = shapes["decoder.layers.0.mlp.linear_fc1.weight"]
+    # The MLP keeps its widened input and its output; a gated one also both factors of that.
+    mlp = widened + model.ffn_size * (3 if widened > model.ffn_size else 1)
+    around_norms = 4 * model.hidden_size
+    return around_norms + (qkv + 2 * context + mlp) // tp
