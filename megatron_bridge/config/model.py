@@ -1,29 +1,69 @@
 """The recipe's `model` section."""
 
 import math
-from typing import Literal, Self
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
+from megatron_bridge.config.pretrained import model_keys, read_config
 from megatron_bridge.config.sections import Positive, Probability, Section, refuse
 from megatron_bridge.config.units import PositiveCount
+from megatron_bridge.config.values import hub_id_or_path
+
+# Many models take 128k tokens, which nobody wants to train on by accident.
+_LONGEST_DEFAULT_SEQUENCE = 2048
+
+
+def _read_pretrained(written: object) -> str:
+    if not isinstance(written, str | Path) or written == "":
+        raise ValueError(f"expected a Hugging Face id or a folder, not {written!r}")
+    return hub_id_or_path(written)
+
+
+class RopeScaling(Section):
+    """Slows the rotations by `factor`: all of them, or as Llama 3 does only the slow ones."""
+
+    rope_type: Literal["llama3", "linear"] = "llama3"
+    factor: Positive
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    original_max_position_embeddings: PositiveCount = 8192
+
+    @model_validator(mode="after")
+    def _has_a_ramp(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor. Change one of them.")
+        return self
 
 
 class ModelConfig(Section):
+    pretrained: Annotated[str, BeforeValidator(_read_pretrained)] | None = None
+    pretrained_revision: str | None = None
+    load_weights: bool = True
     family: Literal["gpt", "llama"]
     num_layers: PositiveCount
     hidden_size: PositiveCount
     ffn_hidden_size: PositiveCount | None = None
     num_attention_heads: PositiveCount
     num_query_groups: PositiveCount | None = None
+    kv_channels: PositiveCount | None = None
     seq_length: PositiveCount
+    max_position_embeddings: PositiveCount | None = None
+    sliding_window: PositiveCount | None = None
     vocab_size: PositiveCount | None = None
     dropout: Probability = 0.0
     tie_embeddings: bool = True
+    add_qkv_bias: bool = False
+    qk_layernorm: bool = False
     rotary_base: Positive = 10000.0
+    rope_scaling: RopeScaling | None = None
     norm_epsilon: Positive = 1e-5
     init_method_std: Positive = 0.02
     recompute_granularity: Literal["selective", "full"] | None = None
+    pretrained_config: dict[str, Any] | None = None
+    """Filled in from config.json, so that a stored recipe needs neither the hub nor the folder."""
 
     @property
     def ffn_size(self) -> int:
@@ -43,23 +83,99 @@ class ModelConfig(Section):
     def query_groups(self) -> int:
         return self.num_query_groups or self.num_attention_heads
 
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def positions(self) -> int:
+        """The length of a learned table. Rotary positions have none, and only an export uses it."""
+        return max(self.max_position_embeddings or 0, self.seq_length)
+
+    def explicit(self) -> dict[str, Any]:
+        """Every key, with the sizes that follow from others filled in."""
+        return self.model_dump() | {
+            "ffn_hidden_size": self.ffn_size,
+            "num_query_groups": self.query_groups,
+            "kv_channels": self.head_size,
+        }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_from_pretrained(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        name, revision = written.get("pretrained"), written.get("pretrained_revision")
+        if name is None:
+            return written | {"pretrained_config": None}
+        if not isinstance(revision, str | None):
+            raise ValueError(f"pretrained_revision must be text. Put {revision!r} in quotes.")
+        name = _read_pretrained(name)
+        config, commit = read_config(name, revision, written.get("pretrained_config"))
+        theirs = model_keys(config)
+        # null hands a key back to the pretrained model. Without its weights it can switch one off.
+        switches = ("rope_scaling", "sliding_window") * (written.get("load_weights") is False)
+        values = theirs | {
+            key: value
+            for key, value in written.items()
+            if value is not None or key in switches or key not in theirs
+        }
+        if values.get("seq_length") is None:
+            limits = values["max_position_embeddings"], values["sliding_window"]
+            values["seq_length"] = min(
+                [_LONGEST_DEFAULT_SEQUENCE, *(each for each in limits if isinstance(each, int))]
+            )
+        return values | {"pretrained_revision": commit, "pretrained_config": config}
+
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        problems, heads = [], self.num_attention_heads
+    def _fits_together(self) -> Self:
+        refuse(list(self._contradictions()))
+        refuse([*self._head_problems(), *self._position_problems()])
+        return self
+
+    def _contradictions(self) -> Iterator[str]:
+        if self.pretrained_config is None or not self.load_weights:
+            return
+        keys = model_keys(self.pretrained_config)
+        ours, theirs = self.explicit(), ModelConfig(**keys, seq_length=1).explicit()
+        for key, stated in keys.items():
+            follows_others = stated is None and getattr(self, key) is None
+            if ours[key] != theirs[key] and key != "init_method_std" and not follows_others:
+                yield (
+                    f"{key} is {ours[key]}, but {self.pretrained} has {theirs[key]}. "
+                    f"Remove {key}, or set load_weights=false to train from scratch."
+                )
+
+    def _head_problems(self) -> Iterator[str]:
+        heads = self.num_attention_heads
         if self.hidden_size % heads:
-            problems.append(
+            yield (
                 f"hidden_size ({self.hidden_size}) must be a multiple of "
                 f"num_attention_heads ({heads}). Change one of them."
             )
-        elif self.family == "llama" and self.hidden_size // heads % 2:
-            problems.append(
-                f"rotary positions need an even head size, but hidden_size / num_attention_heads "
-                f"is {self.hidden_size // heads}. Change one of them."
+        elif self.family == "llama" and self.head_size % 2:
+            source = "kv_channels" if self.kv_channels else "hidden_size / num_attention_heads"
+            yield (
+                f"rotary positions need an even head size, but {source} is {self.head_size}. "
+                f"Change {'it' if self.kv_channels else 'one of them'}."
             )
         if heads % self.query_groups:
-            problems.append(
+            yield (
                 f"num_attention_heads ({heads}) must be a multiple of "
                 f"num_query_groups ({self.query_groups}). Change one of them."
             )
-        refuse(problems)
-        return self
+
+    def _position_problems(self) -> Iterator[str]:
+        length, table = self.seq_length, self.max_position_embeddings
+        if self.family == "gpt" and table is not None and length > table:
+            yield (
+                f"seq_length ({length}) is more than the model has learned positions for "
+                f"(max_position_embeddings, {table}). Lower seq_length."
+            )
+        if self.family == "gpt" and self.rope_scaling is not None:
+            yield "the gpt family has no rotary positions. Remove rope_scaling."
+        if self.sliding_window is not None and length > self.sliding_window:
+            yield (
+                f"attention within a window is not implemented, so seq_length ({length}) must fit "
+                f"inside sliding_window ({self.sliding_window}). Lower seq_length."
+            )

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
@@ -35,6 +36,10 @@ class OwnModelConfig(ModelConfig):
     def reads_tokens(self) -> bool:
         return "seq_length" in self.model_fields_set
 
+    def explicit(self) -> dict[str, Any]:
+        """Without the function's folder, which may move."""
+        return self.model_dump() | {"family": Path(self.family).name}
+
     def builder(self) -> Callable[..., Any]:
         if not callable(build := import_reference(self.family)):
             raise InputError(f"{self.family} is not a function or a class.")
@@ -50,6 +55,8 @@ class OwnModelConfig(ModelConfig):
             yield f"model.family: {error}"
         except TypeError as error:
             yield f"model.options: {self.family} {error}. Give the keywords that it takes."
+        if self.pretrained:
+            yield "model.pretrained: your own function loads any weights. Remove this."
         if parallel and parallel.tp * parallel.pp > 1 and not self.model_fields_set >= {*_SIZES}:
             yield (
                 "parallel: a plain module can only be data-parallel. Set tp and pp to 1 or, for "
@@ -61,7 +68,7 @@ class OwnModelConfig(ModelConfig):
         return {k: v for k, v in serialise(self).items() if k in self.model_fields_set}
 
 
-def model_schema(written: Any) -> type[ModelConfig]:
+def read_model(written: Any) -> ModelConfig:
     family = written.get("family") if isinstance(written, dict) else None
     is_own = callable(family) or (isinstance(family, str) and ":" in family)
-    return OwnModelConfig if is_own else ModelConfig
+    return (OwnModelConfig if is_own else ModelConfig).model_validate(written or {})

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, ValidationError, field_validator
+from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator
 
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import RecipeError
@@ -14,7 +14,7 @@ from megatron_bridge.config.loading import Overrides, read_values, to_json, to_y
 from megatron_bridge.config.loss import Entry, LossConfig, read_entry
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.options import explain, unwritable_problems
-from megatron_bridge.config.own_model import model_schema
+from megatron_bridge.config.own_model import read_model
 from megatron_bridge.config.sections import (
     NumericChecksConfig,
     OptimizerConfig,
@@ -92,12 +92,25 @@ class Recipe(Section):
     @field_validator("model", mode="before")
     @classmethod
     def _own_model_has_its_own_keys(cls, written: Any) -> Any:
-        return model_schema(written).model_validate(written or {})
+        return read_model(written)
 
     @field_validator(*_SECTIONS, "hooks", mode="before")
     @classmethod
     def _empty_section_has_defaults(cls, written: object) -> object:
         return {} if written is None else written
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _pretrained_gives_the_tokenizer(cls, written: object, info: ValidationInfo) -> object:
+        model = info.data.get("model")
+        if model is None or model.pretrained is None:
+            return written
+        if isinstance(written, DataConfig):
+            written = {key: getattr(written, key) for key in written.model_fields_set}
+        if not isinstance(written, dict) or written.get("tokenizer") is not None:
+            return written
+        revision = written.get("tokenizer_revision") or model.pretrained_revision
+        return written | {"tokenizer": model.pretrained, "tokenizer_revision": revision}
 
 
 def sound_sections(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,8 +118,8 @@ def sound_sections(values: Mapping[str, Any]) -> dict[str, Any]:
     sections: dict[str, Any] = {}
     for name, schema in _SECTIONS.items():
         with suppress(ValidationError):
-            schema = model_schema(values.get(name)) if name == "model" else schema
-            sections[name] = schema.model_validate(values.get(name) or {})
+            read = read_model if name == "model" else schema.model_validate
+            sections[name] = read(values.get(name) or {})
     hooks = values.get("hooks")
     sections["hooks"] = {}
     for name, entry in hooks.items() if isinstance(hooks, dict) else ():

@@ -10,7 +10,7 @@ EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
     """The whole shape of each parameter, by name, before any hook has patched the model."""
     hidden, ffn, is_gpt = model.hidden_size, model.ffn_size, model.family == "gpt"
-    head = hidden // model.num_attention_heads
+    head = model.head_size
     queries, keys = head * model.num_attention_heads, head * model.query_groups
     layer: Shapes = {
         "input_layernorm": (hidden,),
@@ -20,6 +20,8 @@ def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
         "mlp.linear_fc1": (ffn if is_gpt else 2 * ffn, hidden),
         "mlp.linear_fc2": (hidden, ffn),
     }
+    if model.qk_layernorm:
+        layer |= {f"self_attention.{each}_layernorm": (head,) for each in "qk"}
     modules = {
         f"decoder.layers.{number}.{name}": shape
         for number in range(model.num_layers)
@@ -27,9 +29,10 @@ def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
     } | {"decoder.final_layernorm": (hidden,)}
     shapes: Shapes = {EMBEDDING: (vocab_size, hidden)}
     shapes |= {f"{name}.weight": shape for name, shape in modules.items()}
+    biased = [name for name in modules if is_gpt or (model.add_qkv_bias and name.endswith("qkv"))]
+    shapes |= {f"{name}.bias": modules[name][:1] for name in biased}
     if is_gpt:
-        shapes |= {f"{name}.bias": shape[:1] for name, shape in modules.items()}
-        shapes["embedding.position_embeddings.weight"] = model.seq_length, hidden
+        shapes["embedding.position_embeddings.weight"] = model.positions, hidden
     if not model.tie_embeddings:
         shapes[OUTPUT] = vocab_size, hidden
     return shapes

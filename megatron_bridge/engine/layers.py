@@ -23,6 +23,9 @@ def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
     layer = get_gpt_layer_local_spec(normalization=config.normalization)
     layer.submodules.self_attention.submodules.core_attention = FusedAttention
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+    if config.qk_layernorm:
+        attention = layer.submodules.self_attention.submodules
+        attention.q_layernorm = attention.k_layernorm = Norm
     stages = config.pipeline_model_parallel_size * (
         config.virtual_pipeline_model_parallel_size or 1
     )

@@ -1,1 +1,1 @@
-"""The model families, and their initial weights."""
+"""The model families, their initial weights, and how they map to transformers' models."""

@@ -16,13 +16,17 @@ from megatron_bridge.engine.world import World
 from megatron_bridge.models.families import family_of
 from megatron_bridge.models.initial_weights import initialise
 from megatron_bridge.models.own import build_own_chunk
+from megatron_bridge.models.rotary import scale_frequencies
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Tensor cores want each rank's part of the vocabulary to be a multiple of this.
 _VOCABULARY_MULTIPLE = 64
 
 
-def build_model(recipe: Recipe, vocab_size: int, dtype: DType, world: World) -> Model:
+def build_model(
+    recipe: Recipe, vocab_size: int, dtype: DType, world: World, *, blank: bool = False
+) -> Model:
+    """A `blank` model has zeros for weights, for a caller that is about to load them all."""
     settings, ranks = recipe.model, world.ranks
     config = _transformer_config(recipe, dtype)
     multiple = _VOCABULARY_MULTIPLE * ranks.tp_size
@@ -33,7 +37,7 @@ def build_model(recipe: Recipe, vocab_size: int, dtype: DType, world: World) -> 
             "config": config,
             "transformer_layer_spec": block_spec(config),
             "vocab_size": -(-vocab_size // multiple) * multiple,
-            "max_sequence_length": settings.seq_length,
+            "max_sequence_length": settings.positions,
             "pre_process": stage == 0,
             "post_process": stage == ranks.pp_size * ranks.vpp_size - 1,
             "share_embeddings_and_output_weights": settings.tie_embeddings,
@@ -47,11 +51,16 @@ def build_model(recipe: Recipe, vocab_size: int, dtype: DType, world: World) -> 
         else:
             with world.constructing():
                 chunk = Chunk(**arguments)
+            if settings.rope_scaling is not None:
+                rotary = chunk.rotary_pos_emb
+                rotary.inv_freq = scale_frequencies(rotary.inv_freq, settings.rope_scaling)
             chunks.append(chunk.to(world.device, _DTYPES[dtype]))
     model = Model(chunks, vocab_size, world)
     is_own = isinstance(chunks[0], OwnChunk)
     for shard in model.shards:
-        if not is_own or (chunks[0].is_megatron and len(shard.shape) == 2):
+        if blank:
+            shard.parameter.detach().zero_()  # nothing is loaded into the vocabulary's padding
+        elif not is_own or (chunks[0].is_megatron and len(shard.shape) == 2):
             initialise(shard, settings, recipe.seed)
     return model
 
@@ -70,11 +79,14 @@ def _transformer_config(recipe: Recipe, dtype: DType) -> TransformerConfig:
         ffn_hidden_size=settings.ffn_size,
         num_attention_heads=settings.num_attention_heads,
         num_query_groups=settings.query_groups,
+        kv_channels=settings.head_size,
+        qk_layernorm=settings.qk_layernorm,
         normalization=family.normalization,
         layernorm_epsilon=settings.norm_epsilon,
         activation_func=family.activation,
         gated_linear_unit=family.gated,
         add_bias_linear=family.biases,
+        add_qkv_bias=settings.add_qkv_bias,
         hidden_dropout=settings.dropout,
         attention_dropout=settings.dropout,
         init_method=_leave_unset,

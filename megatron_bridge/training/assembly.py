@@ -10,15 +10,18 @@ from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.models.build import build_model
 from megatron_bridge.training.branching import StartingWeights
+from megatron_bridge.training.pretrained import PretrainedSource
 from megatron_bridge.training.restoring import on_all_ranks
 from megatron_bridge.training.run import HookRun, RunState
 
 
-def assemble(run: RunState, source: StartingWeights | None, trained: Container[str] = ()) -> None:
+def assemble(run: RunState, source: StartingWeights | PretrainedSource | None, trained: Container[str] = ()) -> None:
     """No hook can freeze the parameters in `trained`."""
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)
-    engine.model = model = build_model(recipe, run.plan.vocab_size, precision.dtype, world)
+    blank = isinstance(source, PretrainedSource)
+    model = build_model(recipe, run.plan.vocab_size, precision.dtype, world, blank=blank)
+    engine.model = model
     if source is not None:
         source.load_new_weights()
     world.reseed(derive_seed(recipe.seed, "model built"))

@@ -11,20 +11,24 @@ from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.torch_dist.index import is_megatron_checkpoint, read_megatron_index
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.hub import Repository
 from megatron_bridge.config.init_from import MegatronFolder
 from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.config.own_model import model_schema
+from megatron_bridge.config.own_model import read_model
 from megatron_bridge.config.sections import Split, TrainConfig
 
 if TYPE_CHECKING:
     from megatron_bridge.training.plan import Plan
 
 # These leave the meaning of a weight as it is.
-_FREE_IN_A_BRANCH = ("dropout", "rotary_base", "norm_epsilon", "init_method_std")
+_FREE_IN_A_BRANCH = (
+    *("dropout", "rotary_base", "rope_scaling", "sliding_window", "norm_epsilon"),
+    *("init_method_std", "pretrained", "pretrained_revision", "load_weights"),
+)
 
 
 def check_continuity(plan: "Plan") -> None:
-    """Against the run's own newest checkpoint or, if it has none, against `init_from`."""
+    """Against the run's own newest checkpoint or, if it has none, against its first weights."""
     recipe = plan.recipe
     own = folder.committed(recipe.run_dir)
     for path in reversed(own):
@@ -50,6 +54,11 @@ def check_continuity(plan: "Plan") -> None:
             _check_init_from(plan, recipe.init_from)
         except InputError as error:
             raise RecipeError(f"init_from: {error}") from None
+    elif not own and recipe.model.pretrained and recipe.model.load_weights:
+        try:  # this downloads them now, when no watchdog runs and no rank waits
+            Repository(recipe.model.pretrained, recipe.model.pretrained_revision).weight_files()
+        except InputError as error:
+            raise RecipeError(f"model.pretrained: {error}") from None
 
 
 def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
@@ -65,7 +74,10 @@ def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
 
 
 def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:
-    free = [*_FREE_IN_A_BRANCH, *["seq_length"] * (plan.recipe.model.family == "llama")]
+    model, stored = plan.recipe.model, read_model(manifest.recipe["model"])
+    free = list(_FREE_IN_A_BRANCH)
+    if model.family == "llama" or model.positions == stored.positions:
+        free += ["seq_length", "max_position_embeddings"]
     if refused := list(_model_changes(plan, manifest, free)):
         raise InputError(
             f"{path} holds another model ({'; '.join(refused)}). Use the checkpoint's values."
@@ -132,15 +144,14 @@ def _blend_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
 
 def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterator[str]:
     def settings(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
-        derived = {"ffn_hidden_size": model.ffn_size, "num_query_groups": model.query_groups}
-        values = model.model_dump() | derived | {"vocab_size": vocab_size}
-        return {
-            f"model.{k}": v for k, v in values.items() if k not in (*free, "recompute_granularity")
-        }
+        values = model.explicit() | {"vocab_size": vocab_size}
+        return {f"model.{k}": v for k, v in values.items() if k not in ignored}
 
-    before = settings(
-        model_schema(stored := manifest.recipe["model"]).model_validate(stored), manifest.vocab_size
-    )
+    stored = read_model(manifest.recipe["model"])
+    ignored = [*free, "recompute_granularity", "pretrained_config"]
+    if stored.kv_channels is None and plan.recipe.model.kv_channels is None:
+        ignored.append("kv_channels")  # it only follows the other sizes
+    before = settings(stored, manifest.vocab_size)
     yield from _differences(before, settings(plan.recipe.model, plan.vocab_size))
     if manifest.tokenizer != plan.corpus.tokenizer.fingerprint:
         was, now = manifest.recipe["data"]["tokenizer"], plan.recipe.data.tokenizer

@@ -15,10 +15,11 @@ from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.connection import connect
 from megatron_bridge.training.assembly import assemble
 from megatron_bridge.training.boundary import Boundary, Ending
-from megatron_bridge.training.branching import open_source
+from megatron_bridge.training.branching import StartingWeights, open_source
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.numeric_checks import NumericChecks
 from megatron_bridge.training.plan import Plan
+from megatron_bridge.training.pretrained import PretrainedSource
 from megatron_bridge.training.restoring import find_checkpoints, resume
 from megatron_bridge.training.result import Result
 from megatron_bridge.training.rollback import recall_rollbacks
@@ -73,9 +74,11 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     recipe, folder, is_main = run.recipe, run.folder, run.world.ranks.is_main
     _check_same_data(run)
     checkpoints = find_checkpoints(run)
-    source = None
+    source: StartingWeights | PretrainedSource | None = None
     if recipe.init_from is not None and not checkpoints:
         source = open_source(run, recipe.init_from)
+    elif recipe.model.pretrained and recipe.model.load_weights and not checkpoints:
+        source = PretrainedSource(run, recipe.model.pretrained)
     assemble(run, source)
     step = Step(run)
     manifest = resume(run, checkpoints) if checkpoints else None

@@ -1,0 +1,163 @@
+"""Which of transformers' tensors hold which rows of ours, and the config.json to go with them."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron_bridge.config.architectures import ARCHITECTURES, Architecture
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.pretrained import WINDOW_LAYERS
+
+EMBEDDING, THEIR_OUTPUT = "embedding.word_embeddings.weight", "lm_head.weight"
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of their tensors."""
+
+    name: str
+    rows: tuple[range, ...]
+    """The rows of our tensor that it holds, in its order."""
+    columns: Shape
+    """Of our tensor: none for a vector."""
+    transposed: bool
+
+    @property
+    def shape(self) -> Shape:
+        shape = sum(map(len, self.rows)), *self.columns
+        return shape[::-1] if self.transposed else shape
+
+    def take_rows(self, ours: torch.Tensor) -> torch.Tensor:
+        return torch.cat([ours[rows.start : rows.stop] for rows in self.rows])
+
+    def convert(self, ours: torch.Tensor) -> torch.Tensor:
+        rows = self.take_rows(ours)
+        return rows.T.contiguous() if self.transposed else rows
+
+
+class Correspondence:
+    def __init__(self, model: ModelConfig, vocab_size: int) -> None:
+        self.model, self.vocab_size = model, vocab_size
+        self.architecture = architecture = _architecture_for(model)
+        self.parts: dict[str, list[Part]] = {}
+        """By the name of each parameter that the model has before any patch."""
+        self.shapes: dict[str, Shape] = {}
+        for name, shape in _outer_shapes(model, vocab_size):
+            module, _, kind = name.rpartition(".")
+            inside = architecture.modules.get(module)
+            self._add(name, shape, [f"{architecture.body}.{inside}.{kind}"])
+        if not model.tie_embeddings:
+            self._add("output_layer.weight", (vocab_size, model.hidden_size), [THEIR_OUTPUT])
+        for layer, (name, shape) in itertools.product(
+            range(model.num_layers), _layer_shapes(model)
+        ):
+            module, _, kind = name.rpartition(".")
+            prefix = f"{architecture.body}.{architecture.layers}.{layer}"
+            theirs = [f"{prefix}.{each}.{kind}" for each in architecture.layer_modules[module]]
+            self._add(f"decoder.layers.{layer}.{name}", shape, theirs, architecture.transposed)
+
+    def config(self) -> dict[str, Any]:
+        """RoPE is in transformers 4's spelling, which version 5 and other programs read too."""
+        model, architecture = self.model, self.architecture
+        keys = model.explicit()
+        keys |= {"vocab_size": self.vocab_size, "max_position_embeddings": model.positions}
+        if model.rope_scaling is not None and model.rope_scaling.rope_type == "linear":
+            keys["rope_scaling"] = model.rope_scaling.model_dump(include={"rope_type", "factor"})
+        return {
+            "architectures": [architecture.model_class],
+            "model_type": architecture.model_type,
+            **{field: keys[key.name] for field, key in architecture.fields.items()},
+            **dict.fromkeys(architecture.dropouts, model.dropout),
+            **(_window_layers(model) if architecture.chooses_window_layers else {}),
+        }
+
+    def _add(self, name: str, shape: Shape, theirs: list[str], transposed: bool = False) -> None:
+        if ".linear_qkv." in name:
+            kinds = self._query_key_value_rows()
+            rows = kinds if len(theirs) > 1 else [tuple(itertools.chain(*kinds))]
+        else:
+            size = shape[0] // len(theirs)
+            rows = [(range(start, start + size),) for start in range(0, shape[0], size)]
+        self.shapes[name] = shape
+        self.parts[name] = [
+            Part(their_name, their_rows, shape[1:], transposed and len(shape) == 2)
+            for their_name, their_rows in zip(theirs, rows, strict=True)
+        ]
+
+    def _query_key_value_rows(self) -> list[tuple[range, ...]]:
+        """Megatron keeps each group's queries, key and value together."""
+        model, head = self.model, self.model.head_size
+        sharing = model.num_attention_heads // model.query_groups
+        # A type without grouped queries computes the same from a copy for each head.
+        copies = sharing if "num_query_groups" in self.architecture.implied else 1
+        queries, keys, values = [], [], []
+        for group in range(model.query_groups):
+            key = (group * (sharing + 2) + sharing) * head
+            queries.append(range(key - sharing * head, key))
+            keys += [range(key, key + head)] * copies
+            values += [range(key + head, key + 2 * head)] * copies
+        return [tuple(queries), tuple(keys), tuple(values)]
+
+
+def _architecture_for(model: ModelConfig) -> Architecture:
+    has_usual_heads = model.head_size * model.num_attention_heads == model.hidden_size
+    keys = model.model_dump() | {"num_query_groups": None}  # any type can copy keys and values
+    keys |= {"kv_channels": None} if has_usual_heads else {}
+    kin = [each for each in ARCHITECTURES.values() if each.family == model.family]
+    original = (model.pretrained_config or {}).get("model_type")
+    for each in sorted(kin, key=lambda each: each.model_type != original):
+        if all(keys[key] == value for key, value in each.implied.items()):
+            return each
+    odd = [key for key, value in kin[0].implied.items() if keys[key] != value] if kin else []
+    raise InputError(
+        f"transformers has no model of the family {model.family}"
+        + (f" with {' and '.join(odd)}" if odd else "")
+        + ". Use the checkpoint as it is, with `eval` or init_from."
+    )
+
+
+def _window_layers(model: ModelConfig) -> dict[str, Any]:
+    original = model.pretrained_config or {}
+    if model.sliding_window is None:
+        return {"use_sliding_window": False}
+    if original.get("use_sliding_window") and original.get("num_hidden_layers") == model.num_layers:
+        return {field: original[field] for field in WINDOW_LAYERS if field in original}
+    return {"use_sliding_window": True, "max_window_layers": 0}
+
+
+def _module_shapes(name: str, shape: Shape, has_bias: bool) -> Iterator[tuple[str, Shape]]:
+    yield f"{name}.weight", shape
+    if has_bias:
+        yield f"{name}.bias", shape[:1]
+
+
+def _outer_shapes(model: ModelConfig, vocab_size: int) -> Iterator[tuple[str, Shape]]:
+    is_gpt = model.family == "gpt"
+    yield EMBEDDING, (vocab_size, model.hidden_size)
+    if is_gpt:
+        yield "embedding.position_embeddings.weight", (model.positions, model.hidden_size)
+    yield from _module_shapes("decoder.final_layernorm", (model.hidden_size,), is_gpt)
+
+
+def _layer_shapes(model: ModelConfig) -> Iterator[tuple[str, Shape]]:
+    is_gpt, hidden, head = model.family == "gpt", model.hidden_size, model.head_size
+    queries = model.num_attention_heads * head
+    shapes: dict[str, Shape] = {
+        "input_layernorm": (hidden,),
+        "self_attention.linear_qkv": (queries + 2 * model.query_groups * head, hidden),
+        "self_attention.linear_proj": (hidden, queries),
+        "pre_mlp_layernorm": (hidden,),
+        "mlp.linear_fc1": (model.ffn_size * (1 if is_gpt else 2), hidden),
+        "mlp.linear_fc2": (hidden, model.ffn_size),
+    }
+    if model.qk_layernorm:
+        shapes |= {"self_attention.q_layernorm": (head,), "self_attention.k_layernorm": (head,)}
+    for name, shape in shapes.items():
+        has_bias = is_gpt or (model.add_qkv_bias and name.endswith("qkv"))
+        yield from _module_shapes(name, shape, has_bias)
