@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from megatron_bridge.checkpoint.export.exporting import export_checkpoint
+    from megatron_bridge.checkpoint.export.generation import generate_text
     from megatron_bridge.config.errors import InputError, RecipeError
     from megatron_bridge.config.placement import Placement
     from megatron_bridge.config.recipe import Recipe
@@ -53,6 +55,8 @@ _HOMES = {
     "SplitLinear": "core.split_linear",
     "Trainer": "training.trainer",
     "evaluate_checkpoint": "training.checkpoint_evaluation",
+    "export_checkpoint": "checkpoint.export.exporting",
+    "generate_text": "checkpoint.export.generation",
 }
 
 __all__ = [
@@ -79,6 +83,8 @@ __all__ = [
     "Trainer",
     "evaluate_checkpoint",
     "events",
+    "export_checkpoint",
+    "generate_text",
 ]
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide misspelt imports from type checkers

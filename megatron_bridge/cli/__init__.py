@@ -5,6 +5,8 @@ import typer
 from megatron_bridge.cli.check import check
 from megatron_bridge.cli.data import data
 from megatron_bridge.cli.evaluate import evaluate
+from megatron_bridge.cli.export import export
+from megatron_bridge.cli.generate import generate
 from megatron_bridge.cli.init import InitCommand, init
 from megatron_bridge.cli.inspect import inspect
 from megatron_bridge.cli.prepare import prepare
@@ -23,6 +25,8 @@ app.command(no_args_is_help=True)(check)
 app.command()(schema)
 app.command(no_args_is_help=True)(train)
 app.command("eval", no_args_is_help=True)(evaluate)
+app.command(no_args_is_help=True)(export)
+app.command(no_args_is_help=True)(generate)
 app.command(no_args_is_help=True)(inspect)
 app.command(no_args_is_help=True)(prepare)
 app.command(no_args_is_help=True)(data)

@@ -8,6 +8,7 @@ from typing import Any
 from megatron_bridge.config.errors import InputError
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 
 _ADVICE = "Give a Hugging Face id, or a folder that `save_pretrained` wrote."
 
@@ -34,6 +35,9 @@ class Repository:
         if (path := self._find(CONFIG)) is None:
             raise InputError(f"{self.name} has no {CONFIG}. {_ADVICE}")
         return _read_json(path), None if self.is_folder else path.parent.name
+
+    def generation_config(self) -> dict[str, Any]:
+        return _read_json(path) if (path := self._find(GENERATION_CONFIG)) else {}
 
     def weight_files(self) -> list[Path]:
         if (path := self._find(WEIGHTS, WEIGHTS_INDEX)) is None:

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from megatron_bridge.core.events import Event
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.parameter_state import Initial, ParameterState
+    from megatron_bridge.core.precision import DType
     from megatron_bridge.core.progress import Progress
     from megatron_bridge.core.sources import Source
 
 T = TypeVar("T")
 Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]
+ExportFormat = Literal["huggingface", "peft"]
 State = Literal["running", "finished", "failed", "stopped", "interrupted"]
 
 
@@ -52,7 +54,7 @@ class Activity:
     hook: str | None = None
     event: str | None = None
     evaluated: int = 0
-    """A count of evaluation microbatches, by which a long evaluation shows that it moves."""
+    """A count of evaluation microbatches, by which long work (an export too) shows it moves."""
 
 
 class Run(Protocol):
@@ -159,6 +161,21 @@ class Run(Protocol):
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         """Have one of `checkpoints` deleted when this step ends."""
+
+    def export_at_end(
+        self,
+        path: Path,
+        *,
+        weights: str = "live",
+        format: ExportFormat = "huggingface",
+        dtype: DType | None = None,
+        ignore_patches: bool = False,
+    ) -> None:
+        """Have the model exported if the run finishes or is stopped, but not if it is interrupted.
+
+        The options are `export_checkpoint`'s. What would make that refuse is an error now, from
+        `TrainStart` on. An untouched export that this run made at `path` is replaced.
+        """
 
     def request_rollback(
         self, reason: str, *, skip_data: bool = True, before: int | None = None

@@ -8,7 +8,10 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.split_linear import WHOLE_GRADIENT
 
 # Each tensor-parallel rank sees only its part of what goes into or comes out of these.
-_SPLIT_MODULES = ("linear_qkv", "core_attention", "linear_proj", "linear_fc1", "linear_fc2")
+_SPLIT_MODULES = (
+    *("linear_qkv", "q_layernorm", "k_layernorm", "core_attention", "linear_proj"),
+    *("linear_fc1", "linear_fc2"),
+)
 
 
 def check_keeps_tied_weight(name: str, module: torch.nn.Module, tied: str) -> None:

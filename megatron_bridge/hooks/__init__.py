@@ -9,6 +9,7 @@ from megatron_bridge.hooks.early_stopping import EarlyStopping
 from megatron_bridge.hooks.ema import EMA
 from megatron_bridge.hooks.evaluation import Evaluation
 from megatron_bridge.hooks.exit_conditions import ExitConditions
+from megatron_bridge.hooks.export import Export
 from megatron_bridge.hooks.fault_injection import FaultInjection
 from megatron_bridge.hooks.finetune import FineTune, Patch
 from megatron_bridge.hooks.lora import LoRA
@@ -30,6 +31,7 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "ema": EMA,
     "finetune": FineTune,
     "lora": LoRA,
+    "export": Export,
     "preemption": Preemption,
     "exit_conditions": ExitConditions,
     "watchdog": Watchdog,
@@ -48,6 +50,7 @@ __all__ = [
     "EarlyStopping",
     "Evaluation",
     "ExitConditions",
+    "Export",
     "FaultInjection",
     "FineTune",
     "LoRA",

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from megatron_bridge.checkpoint.export.exporting import Export
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.sections import Split
 from megatron_bridge.engine.world import World
@@ -54,7 +55,7 @@ class Stop:
     requeue: bool
 
 
-Request = Skip | Evaluate | Save | Collect | Delete | RollBack | Stop
+Request = Skip | Evaluate | Save | Collect | Delete | Export | RollBack | Stop
 R = TypeVar("R", bound=Request)
 
 _HAS_NEWS, _CLOCK, _FIRST_METRIC = range(3)

@@ -16,6 +16,7 @@ from megatron_bridge.engine.connection import connect
 from megatron_bridge.training.assembly import assemble
 from megatron_bridge.training.boundary import Boundary, Ending
 from megatron_bridge.training.branching import StartingWeights, open_source
+from megatron_bridge.training.final_export import export_requested
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.numeric_checks import NumericChecks
 from megatron_bridge.training.plan import Plan
@@ -104,6 +105,8 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     boundary = Boundary(run, saver)
     with closing(step):
         ending = train(run, step, boundary, resumed=bool(checkpoints))
+    if ending.state != "interrupted":
+        export_requested(run, saver)
     if is_main:
         folder.write_status(ending.state, run.progress.step, ending.reason)
     return Result(

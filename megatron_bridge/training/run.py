@@ -13,6 +13,8 @@ from typing import Any, NoReturn, TypeVar, get_args
 
 import torch
 
+from megatron_bridge.checkpoint.export.contents import Contents
+from megatron_bridge.checkpoint.export.exporting import Export
 from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
@@ -23,8 +25,9 @@ from megatron_bridge.core.events import LIVE, Event, TrainEnd
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.patterns import matching
+from megatron_bridge.core.precision import DType
 from megatron_bridge.core.progress import Progress
-from megatron_bridge.core.run import Activity, Ranks, Reduction, State
+from megatron_bridge.core.run import Activity, ExportFormat, Ranks, Reduction, State
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.batches import Collator
 from megatron_bridge.data.feed import Feed
@@ -258,6 +261,27 @@ class HookRun:
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         self._state.agreement.ask(Delete(checkpoint.step))
+
+    def export_at_end(
+        self,
+        path: Path,
+        *,
+        weights: str = LIVE,
+        format: ExportFormat = "huggingface",
+        dtype: DType | None = None,
+        ignore_patches: bool = False,
+    ) -> None:
+        export = Export(
+            out=Path(path).absolute(),
+            weights=weights,
+            format=format,
+            dtype=dtype,
+            ignore_patches=ignore_patches,
+            run_dir=self.directory,
+        )
+        export.check(self.engine.states)
+        Contents.of_model(self._model(), self.recipe).check(export)
+        self._state.agreement.ask(export)
 
     def request_rollback(
         self, reason: str, *, skip_data: bool = True, before: int | None = None

@@ -3,14 +3,14 @@
 import math
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_bridge.checkpoint import folder, hook_state
-from megatron_bridge.checkpoint.layout import spans_to_write
+from megatron_bridge.checkpoint.layout import WEIGHTS, spans_to_write, state_key
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
     StoredFeed,
@@ -94,6 +94,14 @@ class Saver:
             return False
         with self._run.bus.phase("save"):
             return self._finish()
+
+    def save_weights(self, path: Path, states: Iterable[str]) -> None:
+        """The weights and these parameter states alone, as a checkpoint that is not the run's."""
+        wanted = (WEIGHTS, *(state_key(state, "") for state in states))
+        with self._run.bus.phase("save"):
+            spans, manifest = self._snapshot((), {})
+            spans = [span for span in spans if span.key.startswith(wanted)]
+            write_checkpoint(path, spans, manifest, self._run.world.background_group)
 
     def hook_states(self) -> tuple[dict[str, Any], list[Span]]:
         """Every hook's state as JSON, and the tensors in it."""

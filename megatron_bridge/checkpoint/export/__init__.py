@@ -1,0 +1,1 @@
+"""From a checkpoint to what other programs load. All of it runs in one process."""
