@@ -1,0 +1,103 @@
+"""What `model.pretrained` makes of a config.json."""
+
+import json
+
+import pytest
+from support import command
+
+from megatron_bridge import Recipe, RecipeError
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "head_dim": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000,
+    "rope_scaling": {"type": "llama3", "factor": 32.0},
+    "torch_dtype": "bfloat16",
+}
+RECIPE = """
+run_dir: run
+model: {pretrained: base}
+data: {train: train.txt}
+train: {train_iters: 1, global_batch_size: 1, micro_batch_size: 1}
+"""
+
+
+@pytest.fixture
+def read(workspace):
+    def read(config, *overrides):
+        workspace.write("base/config.json", json.dumps(config))
+        return Recipe.load(workspace.write("fine-tune.yaml", RECIPE), overrides)
+
+    return read
+
+
+def test_it_gives_sizes_a_length_and_the_tokenizer(read, workspace):
+    recipe = read(LLAMA, "model.num_layers=2", "model.hidden_size=null")
+    model = recipe.model
+    assert (model.family, model.hidden_size, model.seq_length) == ("llama", 32, 2048)
+    assert (model.rotary_base, model.rope_scaling.factor, model.tie_embeddings) == (5e5, 32, False)
+    assert recipe.data.tokenizer == model.pretrained == str(workspace.folder / "base")
+    assert read(LLAMA, "data.tokenizer=bytes").data.tokenizer == "bytes"
+    assert read({"model_type": "gpt2"}).model.seq_length == 1024
+    assert (
+        read(
+            LLAMA | {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": 9}
+        ).model.seq_length
+        == 9
+    )
+    (workspace.folder / "base/config.json").unlink()
+    assert Recipe.load(workspace.write("stored.yaml", recipe.to_yaml())) == recipe
+
+
+def test_without_the_weights_any_size_may_change(read):
+    changes = "model.load_weights=false", "model.hidden_size=64", "model.rope_scaling=null"
+    recipe = read(LLAMA, *changes)
+    assert (recipe.model.head_size, recipe.model.rope_scaling) == (16, None)
+    assert Recipe.from_dict(recipe.to_dict()) == recipe
+
+
+@pytest.mark.parametrize(
+    ("fields", "overrides", "message"),
+    [
+        ({}, ["model.hidden_size=64"], "hidden_size is 64, but .*base has 32"),
+        ({}, ["model.qk_layernorm=true"], "qk_layernorm is True, but"),
+        ({}, ["model.pretrained=./nowhere"], "there is no folder"),
+        ({}, ["model.pretrained_revision=main"], "Remove pretrained_revision"),
+        ({"model_type": "mixtral"}, [], "model_type is mixtral, which is not implemented"),
+        ({"hidden_act": "gelu"}, [], 'hidden_act: "gelu", and only "silu"'),
+        ({"attention_bias": True}, [], "attention_bias: true"),
+        ({"logit_softcapping": 30}, [], "the field logit_softcapping"),
+        ({"auto_map": {"AutoModel": "code.Model"}}, [], "auto_map"),
+        ({"quantization_config": {"bits": 4}}, [], "it is quantised"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, [], "rope_type yarn"),
+        ({"rope_scaling": {"partial_rotary_factor": 0.5}}, [], "partial_rotary_factor: 0.5"),
+        ({"hidden_size": "wide"}, [], "hidden_size"),
+        (
+            {"model_type": "mistral", "num_key_value_heads": 2},
+            ["model.seq_length=4097"],
+            r"must fit inside sliding_window \(4096\)",
+        ),
+    ],
+)
+def test_refusals_name_the_cause(read, fields, overrides, message):
+    with pytest.raises(RecipeError, match=message):
+        read(LLAMA | fields, *overrides)
+
+
+def test_learned_positions_bound_the_sequence(read):
+    with pytest.raises(RecipeError, match="learned positions"):
+        read({"model_type": "gpt2"}, "model.seq_length=1025")
+
+
+def test_a_refusal_does_not_wait_for_torch(read, workspace):
+    read(LLAMA)
+    arguments = "train", workspace.folder / "fine-tune.yaml", "model.num_layers=3"
+    result = command(*arguments, python=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 2
+    assert not imported & {"torch", "transformers", "numpy"}
