@@ -25,7 +25,8 @@ def export(
     weights: Weights = "live",
     dtype: Annotated[DType | None, typer.Option(help="By default the run's precision.")] = None,
     format: Annotated[
-        ExportFormat, typer.Option(help="The whole model with any LoRA merged in, or the adapter.")
+        ExportFormat,
+        typer.Option(help="peft is a LoRA adapter alone. The others have it merged in."),
     ] = "huggingface",
     tokenizer: MovedTokenizer = None,
     ignore_patches: IgnorePatches = False,

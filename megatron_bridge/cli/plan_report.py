@@ -10,6 +10,7 @@ from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.config.data import source_names
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.memory import MemoryEstimate
+from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.sources import Source
@@ -114,6 +115,7 @@ class PlanReport:
                 facts.append(f"{taken[index] / sum(taken):.1%} of the run")
                 facts += [f"{taken[index] / size:,.2f} epochs"] if size else []
             yield f"train {name}: {', '.join(facts)}"
+        yield from plan.corpus.notes if plan else ()
         for split, parts in plan.corpus.splits.items() if plan else ():
             if split != "train":
                 yield from (f"{split} {p.name}: {_some(p.size or 0, 'sample')}" for p in parts)
@@ -123,10 +125,13 @@ class PlanReport:
         if config.strategy not in ("weight", "even"):
             return None
         sources = [Source(name=name, size=None) for name in names]
-        return make_blend(config, sources, list(self._recipe.train.batch_sizes.values()))
+        return make_blend(config, sources, list(self._recipe.train.batch_sizes.values()), [])
 
     def _model(self) -> Iterator[str]:
         model, vocab_size = self._recipe.model, self._preview.vocab_size
+        if isinstance(model, OwnModelConfig):
+            yield f"{model.family} in {self._dtype()}, whose size is known once it is built"
+            return
         count = sum(map(math.prod, parameter_shapes(model, vocab_size or 0).values()))
         yield f"{model.family} in {self._dtype()}, {count:,} parameters " + (
             f"with a vocabulary of {vocab_size:,}" if vocab_size else "apart from its vocabulary"
@@ -134,6 +139,8 @@ class PlanReport:
 
     def _memory(self) -> Iterator[str]:
         preview, stages = self._preview, self._recipe.parallel.pp
+        if isinstance(self._recipe.model, OwnModelConfig):
+            return
         if preview.vocab_size is None:
             yield "unknown without the tokenizer or model.vocab_size"
             return
@@ -169,7 +176,8 @@ class PlanReport:
             )
         else:
             begins = "start again, having no checkpoint" if read_status(run_dir) else "be a new run"
-            source = self._recipe.init_from
+            model = self._recipe.model
+            source = self._recipe.init_from or (model.load_weights and model.pretrained)
             yield f"{run_dir} would {begins}" + (
                 f", from the weights of {source}" if source else ""
             )

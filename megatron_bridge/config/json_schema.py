@@ -27,9 +27,11 @@ _DEFERRED: Schema = {"type": "string", "pattern": r"^\?\?\?$|\$\{"}
 _ANNOTATIONS = ("description", "default")
 
 
-def recipe_schema(built_in: Mapping[str, type[BaseModel]]) -> Schema:
-    """`built_in` has the built-in hooks, by their keys."""
-    models: list[type[BaseModel]] = [Recipe, SourceConfig, *built_in.values()]
+def recipe_schema(
+    built_in: Mapping[str, type[BaseModel]], terms: Mapping[str, type[BaseModel]]
+) -> Schema:
+    """`built_in` and `terms` have the built-in hooks and loss terms, by their keys."""
+    models: list[type[BaseModel]] = [Recipe, SourceConfig, *built_in.values(), *terms.values()]
     references, top = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_AsWritten
     )
@@ -41,11 +43,22 @@ def recipe_schema(built_in: Mapping[str, type[BaseModel]]) -> Schema:
 
     own_hook = {"type": "object", "required": ["type"], "properties": {"type": {"type": "string"}}}
     switch = {"type": ["boolean", "null"]}
-    hooks = {
-        name: _either(references[kind, "validation"], own_hook, switch)
-        | {"description": inspect.getdoc(kind) or name}
-        for name, kind in built_in.items()
+    hooks, losses = (
+        {
+            name: _either(references[kind, "validation"], own_hook, switch)
+            | {"description": inspect.getdoc(kind) or name}
+            for name, kind in kinds.items()
+        }
+        for kinds in (built_in, terms)
+    )
+    definitions["LossConfig"]["properties"]["terms"] = {
+        "type": "object",
+        "properties": {name: _or_deferred(term) for name, term in losses.items()},
+        "additionalProperties": _either({"type": "object"}, switch),
     }
+    model_keys = definitions["ModelConfig"]["properties"]
+    model_keys["family"] = _either(model_keys["family"], {"type": "string", "pattern": ":"})
+    model_keys["options"] = {"type": "object", "description": "For a `family: file.py:build`."}
     recipe = definitions.pop("Recipe")
     keys = recipe["properties"]
     keys["hooks"] = {

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
     from megatron_bridge.config.sections import Split
     from megatron_bridge.core.batch import Batch
-    from megatron_bridge.core.predictions import Predictions
     from megatron_bridge.core.editing import EditableModel
+    from megatron_bridge.core.predictions import Predictions
     from megatron_bridge.core.run import Run, State
 
 LIVE = "live"

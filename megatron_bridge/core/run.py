@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]
-ExportFormat = Literal["huggingface", "peft"]
+ExportFormat = Literal["huggingface", "peft", "megatron"]
 State = Literal["running", "finished", "failed", "stopped", "interrupted"]
 
 

@@ -7,7 +7,7 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
 from megatron_bridge.data.cache import Cache, Entry, Job
-from megatron_bridge.data.corpus import _Cutter
+from megatron_bridge.data.corpus import Cutter
 from megatron_bridge.data.formats import find_files
 from megatron_bridge.data.sources import Opener
 from megatron_bridge.data.tokenizers import Tokenizer
@@ -77,7 +77,7 @@ def _is_prepared(recipe: Recipe, tokenizer: Tokenizer, split: Split, source: Sou
     shares: dict[Split, float] = recipe.data.shares if split == "train" else {split: 1.0}
     try:
         with suppress(InputError):  # opening the corpus reports it, under its key
-            list(_Cutter(recipe, opener, vocab_size, source, "", shares).parts(split == "train"))
+            list(Cutter(recipe, opener, vocab_size, source, "", shares, []).parts(split == "train"))
     except _NotPrepared:
         return False
     return True

@@ -104,7 +104,7 @@ def open_corpus(
         for index, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
             shares: dict[Split, float] = config.shares if named == "train" else {named: 1.0}
             try:
-                cutter = _Cutter(recipe, opener, vocab_size, source, name, shares, notes)
+                cutter = Cutter(recipe, opener, vocab_size, source, name, shares, notes)
                 for split, part in cutter.parts(may_stream=named == "train"):
                     splits[split] = (*splits.get(split, ()), part)
             except InputError as error:
@@ -117,7 +117,7 @@ def open_corpus(
 
 
 @dataclass(frozen=True)
-class _Cutter:
+class Cutter:
     """Divides one source among the splits, and into samples."""
 
     recipe: Recipe

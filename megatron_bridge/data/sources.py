@@ -61,7 +61,9 @@ class Opener:
             shards = [_file_shard(path, format, encoder) for path in files]
             whole = format == "fasta"
         elif source.path == CHATS:
-            shards = [_file_shard(Path(formats.__file__).with_name("chats.jsonl"), "jsonl", encoder)]
+            shards = [
+                _file_shard(Path(formats.__file__).with_name("chats.jsonl"), "jsonl", encoder)
+            ]
         elif source.kind == "builtin":
             shards = [Shard(formats.read_python_text, [source.path, sys.version])]
         else:

@@ -74,15 +74,16 @@ class Model:
     def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         for chunk in self.chunks:
             for name, module in chunk.named_modules():
-                if name not in _UNNAMED_MODULES and not isinstance(module, IdentityOp):
+                unnamed = _UNNAMED_MODULES if getattr(chunk, "is_megatron", True) else ("",)
+                if name not in unnamed and not isinstance(module, IdentityOp):
                     yield _global_name(chunk, name), module
 
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The persistent buffers, which only patched-in modules have."""
-        for name, module in self.modules():
+        """The persistent buffers, which only users' own modules have."""
+        for name, module in [*(("", chunk) for chunk in self.chunks), *self.modules()]:
             for key, buffer in module.named_buffers(recurse=False):
                 if key not in module._non_persistent_buffers_set:
-                    yield f"{name}.{key}", buffer
+                    yield f"{name}.{key}".lstrip("."), buffer
 
     def output_layer(self) -> OutputLayer:
         """On the last stage."""

@@ -39,16 +39,17 @@ class Console(Hook):
         splits = ", ".join(f"{_count(size)} {split}" for split, size in run.split_sizes.items())
         sources = [f"{source.name} ({_count(source.size)})" for source in run.sources()]
         epochs = progress.total_samples / progress.epoch_size if progress.epoch_size else 0
+        if ":" not in model.family:  # a user's own may have neither
+            size += f", {model.num_layers} layers, hidden size {model.hidden_size}"
+        tokens = f", {_short(progress.total_samples * model.seq_length)} tokens"
         rows = {
             "run": str(run.directory),
-            "model": f"{model.family}, {size}, {model.num_layers} layers, "
-            f"hidden size {model.hidden_size}",
-            "data": f"{splits} samples of {model.seq_length} tokens",
+            "model": f"{model.pretrained or model.family}, {size}",
+            "data": f"{splits} samples" + f" of {model.seq_length} tokens" * model.reads_tokens,
             **({"blend": textwrap.shorten(", ".join(sources), 300)} if len(sources) > 1 else {}),
-            "plan": f"{progress.total_steps:,} steps of {sizes} samples, "
-            f"{_short(progress.total_samples * model.seq_length)} tokens"
-            + f", {epochs:.3g} epochs"
-            * (epochs > 0),
+            "plan": f"{progress.total_steps:,} steps of {sizes} samples"
+            + tokens * model.reads_tokens
+            + (f", {epochs:.3g} epochs" if epochs else ""),
             "ranks": f"{ranks.world_size} on {run.device.type} (dp {ranks.dp_size}, "
             f"tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size})",
             "hooks": ", ".join(run.hooks),

@@ -57,6 +57,7 @@ def build_model(
             chunks.append(chunk.to(world.device, _DTYPES[dtype]))
     model = Model(chunks, vocab_size, world)
     is_own = isinstance(chunks[0], OwnChunk)
+    model.uses_all_parameters = not is_own
     for shard in model.shards:
         if blank:
             shard.parameter.detach().zero_()  # nothing is loaded into the vocabulary's padding

@@ -1,5 +1,6 @@
 """Builds one rank's model, optimizer and pipeline, letting the hooks have their say."""
 
+import functools
 from collections.abc import Container
 
 from megatron_bridge.config.errors import InputError
@@ -15,7 +16,9 @@ from megatron_bridge.training.restoring import on_all_ranks
 from megatron_bridge.training.run import HookRun, RunState
 
 
-def assemble(run: RunState, source: StartingWeights | PretrainedSource | None, trained: Container[str] = ()) -> None:
+def assemble(
+    run: RunState, source: StartingWeights | PretrainedSource | None, trained: Container[str] = ()
+) -> None:
     """No hook can freeze the parameters in `trained`."""
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)

@@ -114,6 +114,7 @@ def check_apart_from_data(recipe: Recipe, world_size: int) -> dict[str, Hook]:
     problems = list(_section_problems(dict(recipe) | {"data": None}, world_size, {}))
     try:
         hooks = build_hooks(recipe, ())
+        build_loss(recipe, None)
     except RecipeError as error:
         problems += error.problems
     if problems:

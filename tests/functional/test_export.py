@@ -15,34 +15,7 @@ from typer.testing import CliRunner
 from megatron_bridge import Hook, InputError, SaveError, export_checkpoint, generate_text
 from megatron_bridge.checkpoint.export import generation, huggingface
 from megatron_bridge.cli import app
-from megatron_bridge.hooks import Export
-
-ADAPTED = "decoder.layers.*.linear_*"
-
-
-class LoRA(Hook):
-    """Stores its weights as an export expects them. For one rank."""
-
-    train_also: str = "nothing"
-
-    def on_model_built(self, event):
-        for name in event.run.parameter_shapes:
-            if self.train_also not in name:
-                event.freeze(name)
-        event.patch(ADAPTED, self._adapt)
-
-    def _adapt(self, module):
-        rows, columns = module.weight.shape
-        rank = 2 if rows == 32 else 4
-        module.lora_a = torch.nn.Parameter(torch.randn(rank, columns) / 8)
-        module.lora_b = torch.nn.Parameter(torch.randn(rows, rank) / 8)
-        module.register_buffer("lora_scale", torch.tensor(0.75))
-        module.register_forward_hook(self._add)
-        return module
-
-    def _add(self, module, inputs, output):
-        change = inputs[0] @ module.lora_a.T @ module.lora_b.T
-        return output[0] + module.lora_scale * change, output[1]
+from megatron_bridge.hooks import Export, LoRA
 
 
 class Patch(Hook):
@@ -141,7 +114,7 @@ def test_bytes_become_a_tokenizer(trained, tmp_path):
 def test_lora_merged_and_as_an_adapter(workspace, name):
     base = save_model(name, workspace.folder / "base")
     settings = {"hooks.ema.decay": 0.5, "data.chat_template": "chatml"}
-    hooks = [LoRA(), Export(format="peft"), Batches()]
+    hooks = [LoRA(rank=2, alpha=24), Export(format="peft"), Batches()]
     (run,) = fit(recipe_for(workspace, base, settings), hooks=hooks)
     directory = run.result.directory
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(directory / "export")
@@ -159,6 +132,16 @@ def test_lora_merged_and_as_an_adapter(workspace, name):
     assert merged.generation_config.eos_token_id == [0, 1]  # a turn's end too
 
 
+@pytest.mark.engine
+def test_a_run_starts_from_its_own_export_in_megatrons_format(workspace):
+    base, settings = save_model("qwen3", workspace.folder / "base"), {"optimizer.lr": 0.03}
+    hooks = [LoRA(rank=2), Export(format="megatron")]
+    (run,) = fit(recipe_for(workspace, base, settings), hooks=hooks)
+    settings |= {"init_from": f"megatron:{run.result.directory}/export"}
+    (again,) = fit(recipe_for(workspace, base, settings | {"hooks.evaluation.at_start": True}))
+    assert again.column("val/loss")[0] == pytest.approx(run.column("val/loss")[0], abs=1e-5)
+
+
 def test_an_adapter_that_would_lose_something_is_refused(workspace, trained):
     base, out = save_model("llama3", workspace.folder / "base"), workspace.folder / "out"
     with pytest.raises(InputError, match="no LoRA weights"):
@@ -166,7 +149,7 @@ def test_an_adapter_that_would_lose_something_is_refused(workspace, trained):
     with pytest.raises(InputError, match="did not start from the weights"):
         workspace.fit(hooks=[LoRA(), Export(format="peft")])
     recipe = recipe_for(workspace, base)
-    fit(recipe, hooks=[LoRA(train_also="final_layernorm"), Interrupt(at=1)])
+    fit(recipe, hooks=[LoRA(train="*final_layernorm*"), Interrupt(at=1)])
     with pytest.raises(InputError, match=r"would lose the training of decoder\.final_layernorm"):
         export_checkpoint(recipe.run_dir, out, format="peft")
     fit(recipe, hooks=[LoRA()])

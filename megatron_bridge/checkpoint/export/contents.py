@@ -7,7 +7,9 @@ from typing import Any, Self
 from megatron_bridge.checkpoint.export.exporting import Export
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.own_model import OwnModelConfig, read_model
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.engine.model import Model
 from megatron_bridge.models.correspondence import Correspondence, Shape
 from megatron_bridge.models.pretrained_weights import some_of
@@ -41,7 +43,12 @@ class Contents:
 
     @property
     def model(self) -> ModelConfig:
-        return ModelConfig.model_validate(self.recipe["model"])
+        if isinstance(model := read_model(self.recipe["model"]), OwnModelConfig):
+            raise InputError(
+                f"transformers and Megatron do not know the model that {model.family} builds. "
+                "Use the checkpoint in `eval` or with init_from, or read its tensors."
+            )
+        return model
 
     @property
     def adapted(self) -> list[str]:
@@ -54,18 +61,27 @@ class Contents:
             and all(f"{module}.{key}" in self.shapes for key in ("weight", *LORA))
         ]
 
-    def check(self, export: Export) -> Correspondence:
-        correspondence = self.correspondence(export.ignore_patches)
+    def check(self, export: Export) -> None:
+        if export.format == "megatron":
+            plain = parameter_shapes(self.model, self.vocab_size)
+            self._check_equals(plain, "Megatron's GPTModel", export.ignore_patches)
+        else:
+            self.correspondence(export.ignore_patches)
         if export.format == "peft":
             self._check_adapter()
-        return correspondence
 
     def correspondence(self, ignore_patches: bool) -> Correspondence:
         """Refuses a model that transformers' would not equal."""
-        correspondence = Correspondence(self.model, self.vocab_size)
-        plain, adapted, lora = correspondence.shapes, set(self.adapted), self._lora_names()
+        found = Correspondence(self.model, self.vocab_size)
+        their_model = f"transformers' {found.architecture.model_class}"
+        self._check_equals(found.shapes, their_model, ignore_patches)
+        return found
+
+    def _check_equals(
+        self, plain: Mapping[str, Shape], their_model: str, ignore_patches: bool
+    ) -> None:
+        adapted, lora = set(self.adapted), self._lora_names()
         advice = "Use the checkpoint with the hook that patches it, in `eval` or with init_from."
-        their_model = f"transformers' {correspondence.architecture.model_class}"
         if extra := [name for name in self.shapes if name not in plain and name not in lora]:
             raise InputError(f"{their_model} has no place for {some_of(extra)}. {advice}")
         if lost := [name for name, shape in plain.items() if self.shapes.get(name) != shape]:
@@ -77,7 +93,6 @@ class Contents:
                 f"a hook patched {some_of(other)}, and {their_model} would run without that. "
                 "If it computes the same, set the option ignore_patches (--ignore-patches)."
             )
-        return correspondence
 
     def _check_adapter(self) -> None:
         """Refuses a model that is more than its pretrained base and its LoRA weights."""

@@ -49,6 +49,7 @@ def export_checkpoint(
     """Write a checkpoint, or a run's newest, to the new folder `out`. Returns that folder.
 
     `huggingface` is the whole model, with any LoRA merged in, and `peft` the adapter alone.
+    `megatron` is the whole model as a distributed checkpoint of Megatron's.
     `weights` is `live` or a parameter state's name, such as `ema`. `dtype` is by default the
     run's precision. `tokenizer` says where the run's tokenizer is, if it has moved.
     `ignore_patches` vouches that patched modules compute what the plain ones do.
@@ -73,10 +74,16 @@ def write_export(
     from megatron_bridge.checkpoint.export.huggingface import write_model
     from megatron_bridge.checkpoint.export.tokenizer import RunTokenizer
     from megatron_bridge.checkpoint.export.weights import StoredModel
+    from megatron_bridge.checkpoint.torch_dist.writing import write_megatron_checkpoint
 
     dtype = export.dtype or manifest.precision.dtype
     stored = StoredModel(path, manifest, export.weights, dtype, on_progress)
-    correspondence = stored.contents.check(export)
+    stored.contents.check(export)
+    if export.format == "megatron":
+        with new_folder(export.out, export.run_dir) as out:
+            write_megatron_checkpoint(stored.plain_weights(), stored.contents.model, out)
+        return
+    correspondence = stored.contents.correspondence(export.ignore_patches)
     tokenizer = RunTokenizer(manifest, export.tokenizer)
     with new_folder(export.out, export.run_dir) as out:
         match export.format:
