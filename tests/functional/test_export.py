@@ -78,11 +78,15 @@ def trained(shared_workspace):
         ({"qk_layernorm": True}, "qwen3"),
     ],
 )
-def test_a_model_from_scratch_becomes_the_type_that_fits(workspace, keys, model_type):
+def test_a_model_from_scratch_becomes_the_type_that_fits(workspace, notices, keys, model_type):
     settings = {"model": keys | {"init_method_std": 0.2}, "hooks.export": True}
     (run,) = workspace.fit(validated(workspace), settings, hooks=[Batches()])
     model = load(run.result.directory / "export")
     assert model.config.model_type == model_type
+    text, is_warned = "cafe\u0301", "PreTrainedTokenizerFast" in notices.text
+    kind = transformers.PreTrainedTokenizerFast if is_warned else transformers.AutoTokenizer
+    assert kind.from_pretrained(run.result.directory / "export").encode(text) == [*text.encode()]
+    assert not is_warned or model_type == "qwen2"
     assert run.column("val/loss") == pytest.approx([their_loss(model, run.seen, "valid")], abs=1e-4)
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from megatron_bridge.checkpoint.export.destination import check_destination, new_folder, write_json
+from megatron_bridge.checkpoint.export.destination import check_destination, new_folder
 from megatron_bridge.checkpoint.folder import open_newest
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.errors import InputError, suggest
-from megatron_bridge.config.hub import GENERATION_CONFIG
 from megatron_bridge.core.events import LIVE
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
@@ -91,8 +90,7 @@ def write_export(
                 write_model(stored.plain_weights(), correspondence, tokenizer.token_ids(), out)
             case "peft":
                 write_adapter(stored, correspondence, out)
-        tokenizer.theirs.save_pretrained(out)
-        write_json(out / GENERATION_CONFIG, tokenizer.generation_config())
+        tokenizer.write(out)
 
 
 def check_weights(weights: str, states: Collection[str]) -> None:

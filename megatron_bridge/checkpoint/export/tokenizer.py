@@ -1,5 +1,6 @@
 """A run's tokenizer, chat template and stop tokens, as transformers has them."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from megatron_bridge.checkpoint.export.destination import write_json
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.hub import Repository
+from megatron_bridge.config.hub import GENERATION_CONFIG, Repository
 from megatron_bridge.data.chat import load_chat_template
 from megatron_bridge.data.tokenizers import load_pretrained, load_tokenizer
 
 _END_OF_DOCUMENT = "<eod>"
 _ANSWER = "ANSWER"
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+_PROBE = "It's 2024:  cafe\u0301, 日本.\n\n\tDone"
+
+_log = logging.getLogger(__name__)
 
 
 class RunTokenizer:
@@ -75,6 +80,18 @@ class RunTokenizer:
         ends = [each for each in dict.fromkeys(ends) if each is not None]
         sampling = {key: published[key] for key in _SAMPLING if key in published}
         return sampling | self.token_ids() | ({"eos_token_id": ends} if len(ends) > 1 else {})
+
+    def write(self, out: Path) -> None:
+        """After config.json: for some types of model AutoTokenizer insists on their own class."""
+        self.theirs.save_pretrained(out)
+        write_json(out / GENERATION_CONFIG, self.generation_config())
+        loaded = load_pretrained(str(out), None, "the exported tokenizer", "")
+        if loaded.encode(_PROBE) != self.theirs.encode(_PROBE):
+            _log.warning(
+                "For this type of model AutoTokenizer uses %s, which gives other ids than the run "
+                "had. Load the export's tokenizer with PreTrainedTokenizerFast.from_pretrained.",
+                type(loaded).__name__,
+            )
 
     def _for_transformers(self) -> Any:
         data, template = self._data, self.template
