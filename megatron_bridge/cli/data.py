@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,12 +9,10 @@ import typer
 
 from megatron_bridge.cli.arguments import Overrides
 from megatron_bridge.cli.reporting import reporting
+from megatron_bridge.cli.terminal import as_plain_text
 
 if TYPE_CHECKING:
     from megatron_bridge.training.replay import SeenSample
-
-# Scraped text may hold escape sequences, which a terminal would obey.
-_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def data(
@@ -49,4 +46,4 @@ def _as_text(row: int, sample: "SeenSample") -> str:
         text = "".join(each if trained else f"⟦{each}⟧" for each, trained in document.passages)
         lines += [f"  {origin}" for origin in document.origins]
         lines += [f"    | {line}" for line in text.split("\n")]
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
+    return as_plain_text("\n".join(lines))

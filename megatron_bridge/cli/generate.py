@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from megatron_bridge.cli.arguments import RunOrCheckpoint
-from megatron_bridge.cli.data import _CONTROLS
 from megatron_bridge.cli.export import IgnorePatches, MovedTokenizer, Weights
 from megatron_bridge.cli.reporting import reporting
+from megatron_bridge.cli.terminal import as_plain_text
 
 
 def generate(
@@ -40,4 +40,4 @@ def generate(
             tokenizer=tokenizer,
             ignore_patches=ignore_patches,
         )
-        print(_CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text if chat else prompt + text))
+        print(as_plain_text(text if chat else prompt + text))

@@ -24,6 +24,8 @@ class Collator:
     packing: bool
     device: torch.device
     has_tokens: bool = True
+    filler: Sample | None = None
+    """Gives padding a Python dataset's own fields, even on a rank that has nothing else."""
 
     def collate(self, draw: Draw, rows: Sequence[Sample | None]) -> list[Batch]:
         """On the host, and pinned for CUDA. A row that is None is all padding.
@@ -31,7 +33,9 @@ class Collator:
         Slices of one tensor would share autograd's version counter, so that editing one
         microbatch invalidated the pending backward pass of another.
         """
-        batches, extras = [], _extras(rows)
+        batches, extras = [], _extras([row or self.filler for row in rows])
+        if "loss_mask" in extras:
+            extras["loss_mask"][[row is None for row in rows]] = 0
         for start in range(0, len(rows), self.micro_batch_size):
             part = slice(start, start + self.micro_batch_size)
             arrays = self._arrays(rows[part])

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from megatron_bridge.config.data import SourceConfig, source_names
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.recipe import Recipe
@@ -16,7 +18,7 @@ from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend
 from megatron_bridge.data.packing import Rules, arrange_in_cache
-from megatron_bridge.data.samples import Samples, Windows
+from megatron_bridge.data.samples import Sample, Samples, Windows
 from megatron_bridge.data.sources import Items, Opener
 from megatron_bridge.data.stores.base import Range, TokenStore
 from megatron_bridge.data.strategies import make_blend
@@ -67,6 +69,13 @@ class Corpus:
             split: "; ".join(part.fingerprint + shuffled * (split == "train") for part in parts)
             for split, parts in self.splits.items()
         }
+
+    def first_sample(self) -> Sample | None:
+        """Of a Python dataset, if there is one: it shows which fields a batch has."""
+        for part in itertools.chain(*self.splits.values()):
+            if isinstance(part.content, Samples) and part.store is None:
+                return part.content.read(*np.zeros((2, 1), np.int64))[0]
+        return None
 
     @contextmanager
     def read_by_workers(self, count: int) -> Iterator[None]:

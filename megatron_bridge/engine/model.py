@@ -80,7 +80,8 @@ class Model:
 
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The persistent buffers, which only users' own modules have."""
-        for name, module in [*(("", chunk) for chunk in self.chunks), *self.modules()]:
+        roots: list[tuple[str, torch.nn.Module]] = [("", chunk) for chunk in self.chunks]
+        for name, module in [*roots, *self.modules()]:
             for key, buffer in module.named_buffers(recurse=False):
                 if key not in module._non_persistent_buffers_set:
                     yield f"{name}.{key}".lstrip("."), buffer

@@ -11,9 +11,10 @@ from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.models.build import build_model
 from megatron_bridge.training.branching import StartingWeights
+from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.pretrained import PretrainedSource
 from megatron_bridge.training.restoring import on_all_ranks
-from megatron_bridge.training.run import HookRun, RunState
+from megatron_bridge.training.run import RunState
 
 
 def assemble(

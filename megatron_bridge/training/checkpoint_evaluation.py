@@ -71,7 +71,8 @@ def _evaluate(
     from megatron_bridge.training.assembly import assemble
     from megatron_bridge.training.branching import WeightSource
     from megatron_bridge.training.evaluation import evaluate_requested
-    from megatron_bridge.training.run import HookRun, RunState
+    from megatron_bridge.training.hook_run import HookRun
+    from megatron_bridge.training.run import RunState
 
     with connect(plan.recipe, placement) as world:
         run = RunState(plan, world, RunFolder(plan.recipe.run_dir))
