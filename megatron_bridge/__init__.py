@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from megatron_bridge.config.placement import Placement
     from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.config.specs import Code
-    from megatron_bridge.config.units import Interval
+    from megatron_bridge.config.units import Interval, Steps
     from megatron_bridge.core import events
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.bus import HookError
@@ -53,6 +53,7 @@ _HOMES = {
     "SavedCheckpoint": "core.checkpoints",
     "Source": "core.sources",
     "SplitLinear": "core.split_linear",
+    "Steps": "config.units",
     "Trainer": "training.trainer",
     "evaluate_checkpoint": "training.checkpoint_evaluation",
     "export_checkpoint": "checkpoint.export.exporting",
@@ -80,6 +81,7 @@ __all__ = [
     "SavedCheckpoint",
     "Source",
     "SplitLinear",
+    "Steps",
     "Trainer",
     "evaluate_checkpoint",
     "events",

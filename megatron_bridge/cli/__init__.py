@@ -10,6 +10,7 @@ from megatron_bridge.cli.generate import generate
 from megatron_bridge.cli.init import InitCommand, init
 from megatron_bridge.cli.inspect import inspect
 from megatron_bridge.cli.prepare import prepare
+from megatron_bridge.cli.report import report
 from megatron_bridge.cli.schema import schema
 from megatron_bridge.cli.train import train
 
@@ -28,6 +29,7 @@ app.command("eval", no_args_is_help=True)(evaluate)
 app.command(no_args_is_help=True)(export)
 app.command(no_args_is_help=True)(generate)
 app.command(no_args_is_help=True)(inspect)
+app.command(no_args_is_help=True)(report)
 app.command(no_args_is_help=True)(prepare)
 app.command(no_args_is_help=True)(data)
 

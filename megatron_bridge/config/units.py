@@ -95,3 +95,46 @@ class Interval:
             json_schema_input_schema=written,
             serialization=core_schema.to_string_ser_schema(),
         )
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Some windows of steps. As the type of an option it accepts what `parse` does."""
+
+    windows: tuple[range, ...]
+
+    @classmethod
+    def parse(cls, value: object) -> "Steps":
+        """Read `10`, `"10-12"`, `"10-12, 5k"` or a list of those. Both ends are included."""
+        if isinstance(value, Steps):
+            return value
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        windows = []
+        for part in text.split(","):
+            try:
+                ends = [parse_count(end) for end in part.split("-", 1)]
+            except ValueError:
+                ends = [0]
+            if not 0 < ends[0] <= ends[-1]:
+                raise ValueError(
+                    f'expected steps from 1 on, such as 10 or "10-12, 5k", not {value!r}'
+                )
+            windows.append(range(ends[0], ends[-1] + 1))
+        return cls(tuple(windows))
+
+    def __contains__(self, step: int) -> bool:
+        return any(step in window for window in self.windows)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{w[0]}-{w[-1]}" if len(w) > 1 else str(w[0]) for w in self.windows)
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: Any, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        one = core_schema.union_schema([core_schema.int_schema(), core_schema.str_schema()])
+        return core_schema.no_info_plain_validator_function(
+            cls.parse,
+            json_schema_input_schema=core_schema.union_schema([one, core_schema.list_schema(one)]),
+            serialization=core_schema.to_string_ser_schema(),
+        )

@@ -1,7 +1,8 @@
 """Delivers events to one rank's hooks."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from megatron_bridge.config.errors import InputError, RecipeError
@@ -40,6 +41,19 @@ class Bus:
 
     def wake_all(self) -> None:
         self._rest(frozenset())
+
+    def surround(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
+        """Run the other hooks' handlers inside `context(hook)`. Without it they pay nothing."""
+
+        def surrounded(name: str, method: Callable[[Any], None], event: Event) -> None:
+            with context(name):
+                method(event)
+
+        for name, methods in self._handlers.items():
+            if name != self.activity.hook:
+                methods |= {key: partial(surrounded, name, each) for key, each in methods.items()}
+        self._tables.clear()
+        self._rest(self._resting)
 
     def subscribers(self, kind: type[Event]) -> _Subscribers:
         """The hooks that would receive this event now, in order, each with its method."""

@@ -360,6 +360,13 @@ class PhaseEnd(Event):
 
 
 @dataclass(frozen=True)
+class LoopEnd(Event):
+    """The last step is evaluated and saved, and all ranks are here: the last chance to gather."""
+
+    closing = True
+
+
+@dataclass(frozen=True)
 class Failure(Event):
     """This rank met an error. Other ranks may be gone: use no collective."""
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeVar
@@ -144,6 +145,9 @@ class Run(Protocol):
 
     def emit(self, event: type[Event], /, **fields: Any) -> None:
         """Send an event of your own to this rank's hooks. Without subscribers it is not built."""
+
+    def around_hooks(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
+        """From the next event on, each other hook handles its events inside `context(its name)`."""
 
     def request_eval(
         self, *, split: Split = "valid", samples: int | None = None, weights: str | None = None

@@ -12,18 +12,22 @@ from megatron_bridge.hooks.exit_conditions import ExitConditions
 from megatron_bridge.hooks.export import Export
 from megatron_bridge.hooks.fault_injection import FaultInjection
 from megatron_bridge.hooks.finetune import FineTune, Patch
+from megatron_bridge.hooks.history import History
 from megatron_bridge.hooks.lora import LoRA
 from megatron_bridge.hooks.metrics_file import MetricsFile
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
+from megatron_bridge.hooks.pipeline_trace import PipelineTrace
 from megatron_bridge.hooks.preemption import Preemption
 from megatron_bridge.hooks.source_metrics import SourceMetrics
 from megatron_bridge.hooks.spike_guard import SpikeGuard
 from megatron_bridge.hooks.stragglers import Stragglers
+from megatron_bridge.hooks.timing import Timing
 from megatron_bridge.hooks.watchdog import Watchdog
 
 BUILT_IN: Mapping[str, type[Hook]] = {
     "console": Console,
     "metrics_file": MetricsFile,
+    "history": History,
     "evaluation": Evaluation,
     "source_metrics": SourceMetrics,
     "checkpoint": Checkpoint,
@@ -39,6 +43,8 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "spike_guard": SpikeGuard,
     "early_stopping": EarlyStopping,
     "fault_injection": FaultInjection,
+    "timing": Timing,
+    "pipeline_trace": PipelineTrace,
 }
 """By their keys in a recipe."""
 
@@ -53,13 +59,16 @@ __all__ = [
     "Export",
     "FaultInjection",
     "FineTune",
+    "History",
     "LoRA",
     "MetricsFile",
     "MixedPrecision",
     "Patch",
+    "PipelineTrace",
     "Preemption",
     "SourceMetrics",
     "SpikeGuard",
     "Stragglers",
+    "Timing",
     "Watchdog",
 ]

@@ -2,7 +2,6 @@
 
 import logging
 import statistics
-import time
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -11,7 +10,8 @@ from pydantic import Field
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.run import Ranks, Run
+from megatron_bridge.core.run import Ranks
+from megatron_bridge.hooks import clock
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Stragglers(Hook):
             _log.warning("With one data-parallel replica, no rank can be found to straggle.")
 
     def on_forward_start(self, event: events.Event) -> None:
-        self._marks.append(_mark(event.run))
+        self._marks.append(clock.mark(event.run))
 
     on_forward_end = on_backward_start = on_backward_end = on_forward_start
 
@@ -84,20 +84,5 @@ class Stragglers(Hook):
                 run.request_save(background=False)
 
 
-def _mark(run: Run) -> Any:
-    """On a GPU the host runs ahead, so the device has to keep the time."""
-    if run.device.type != "cuda":
-        return time.perf_counter()
-    from torch.cuda import Event
-
-    mark = Event(enable_timing=True)
-    mark.record()
-    return mark
-
-
-def _busy_seconds(marks: list[Any]) -> float:
-    pairs = zip(marks[0::2], marks[1::2], strict=True)
-    if isinstance(marks[0], float):
-        return float(sum(end - start for start, end in pairs))
-    marks[-1].synchronize()
-    return float(sum(start.elapsed_time(end) for start, end in pairs) / 1000)
+def _busy_seconds(marks: list[clock.Mark]) -> float:
+    return sum(map(clock.seconds_between, marks[0::2], marks[1::2]))

@@ -4,7 +4,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, get_args
@@ -142,6 +143,9 @@ class HookRun:
         if not (isinstance(event, type) and issubclass(event, Event)):
             raise InputError("emit takes an event's class and its fields: run.emit(MyEvent, x=1).")
         self._state.bus.emit(event, **fields)
+
+    def around_hooks(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
+        self._state.bus.surround(context)
 
     def request_eval(
         self, *, split: Split = "valid", samples: int | None = None, weights: str | None = None

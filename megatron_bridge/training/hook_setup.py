@@ -97,6 +97,7 @@ def default_hooks(data: DataConfig) -> list[str]:
         "watchdog",
         "console",
         "metrics_file",
+        "history",
         *["evaluation"] * can_evaluate,
         *["source_metrics"] * is_blended,
         "checkpoint",

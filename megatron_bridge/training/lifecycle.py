@@ -107,6 +107,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
         ending = train(run, step, boundary, resumed=bool(checkpoints))
     if ending.state != "interrupted":
         export_requested(run, saver)
+    run.bus.emit(events.LoopEnd)
     if is_main:
         folder.write_status(ending.state, run.progress.step, ending.reason)
     return Result(

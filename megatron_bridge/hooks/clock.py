@@ -1,0 +1,31 @@
+"""Moments on a rank's device. On a GPU the host runs ahead, so the device has to keep the time."""
+
+import time
+from typing import Any
+
+from megatron_bridge.core.run import Run
+
+Mark = Any
+
+
+def mark(run: Run) -> Mark:
+    """Never waits."""
+    if run.device.type != "cuda":
+        return time.perf_counter()
+    from torch.cuda import Event
+
+    moment = Event(enable_timing=True)
+    moment.record()
+    return moment
+
+
+def has_passed(moment: Mark) -> bool:
+    return isinstance(moment, float) or bool(moment.query())
+
+
+def seconds_between(start: Mark, end: Mark) -> float:
+    """Waits for the device to get to `end`."""
+    if isinstance(end, float):
+        return float(end - start)
+    end.synchronize()
+    return float(start.elapsed_time(end) / 1000)

@@ -1,0 +1,99 @@
+"""history.jsonl: what happened to a run, and when."""
+
+import json
+import logging
+import time
+from typing import Any
+
+from megatron_bridge.config.units import Seconds
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.run import Run
+
+_BETWEEN_STEPS = ("evaluation", "save", "load", "export")
+_log = logging.getLogger(__name__)
+
+
+class History(Hook):
+    """Note each start, save, evaluation, skip, rollback and end, for `megatron-hooks report`.
+
+    Each line also has the seconds since the one before, by what they were spent on. Nothing is
+    ever taken out, so steps that were trained again stay on record.
+    """
+
+    needs_every_step = True
+
+    heartbeat: Seconds = 60.0
+    """The most seconds between lines, and so what a kill can leave unaccounted for."""
+
+    _began: float = 0.0
+    _step_began: float = 0.0
+    _last_line: float | None = None
+    _seconds: dict[str, float] = {}  # noqa: RUF012
+
+    def on_setup(self, event: events.Setup) -> None:
+        self._began, self._last_line = time.monotonic(), None
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        run, self._seconds = event.run, {}
+        if run.ranks.is_main:
+            self._last_line = self._began
+            self._spend("set-up", self._began)
+            self._write(
+                run, "start", resumed=event.resumed, ranks=run.ranks.world_size, job=run.job
+            )
+
+    def on_step_start(self, event: events.StepStart) -> None:
+        self._step_began = time.monotonic()
+
+    def on_update_skipped(self, event: events.UpdateSkipped) -> None:
+        self._spend("skipped steps", self._step_began)
+        self._write(event.run, "skip", reason=event.reason)
+
+    def on_step_end(self, event: events.StepEnd) -> None:
+        if not event.skipped:
+            self._spend("training", self._step_began)
+        if self._last_line is not None and time.monotonic() - self._last_line > self.heartbeat:
+            self._write(event.run, "alive")
+
+    def on_phase_start(self, event: events.PhaseStart) -> None:
+        if event.name in _BETWEEN_STEPS and self._last_line is not None:
+            self._write(event.run, "alive")  # so that no line's steps straddle a checkpoint
+            self._began = time.monotonic()
+
+    def on_phase_end(self, event: events.PhaseEnd) -> None:
+        if event.name in _BETWEEN_STEPS:
+            self._spend(event.name, self._began)
+
+    def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
+        self._write(event.run, "save", saved_step=event.step)
+
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        if self._last_line is not None:
+            rollback = event.run.rollbacks[-1]
+            self._write(event.run, "rollback", from_step=rollback.from_step, reason=rollback.reason)
+
+    def on_train_end(self, event: events.TrainEnd) -> None:
+        self._write(event.run, "end", state=event.state, reason=event.reason)
+        self._last_line = None
+
+    def _spend(self, use: str, since: float) -> None:
+        self._seconds[use] = self._seconds.get(use, 0) + time.monotonic() - since
+
+    def _write(self, run: Run, what: str, **fields: Any) -> None:
+        if self._last_line is None:  # on another rank, or before the start
+            return
+        now, seconds = time.monotonic(), self._seconds
+        seconds["other"] = max(0, now - self._last_line - sum(seconds.values()))
+        line = {"time": round(time.time(), 3), "event": what, "step": run.progress.step, **fields}
+        line["seconds"] = {use: round(value, 4) for use, value in seconds.items()}
+        self._last_line, self._seconds = now, {}
+        try:
+            with (run.directory / "history.jsonl").open("a+b") as file:
+                if what == "start" and file.tell():  # a kill may have torn the last line
+                    file.seek(-1, 2)
+                    file.write(b"" if file.read(1) == b"\n" else b"\n")
+                file.write(f"{json.dumps(line)}\n".encode())
+        except OSError as error:
+            _log.warning("Cannot write history.jsonl (%s). It ends here.", error)
+            self._last_line = None

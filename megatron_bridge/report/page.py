@@ -1,0 +1,122 @@
+"""Chooses what the page shows. The template escapes all text."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from megatron_bridge.report import accounts, charts
+from megatron_bridge.report.records import RunRecords, is_evaluation, read_run
+
+_HEADLINES = ("loss", "val/loss", "grad_norm", "lr", "tokens_per_second", "data_wait_seconds")
+_NOT_CURVES = ("step", "samples", "tokens", "skipped")
+_MOST_CHARTS, _MOST_ROWS, _MOST_RANKS = 200, 200, 16
+
+
+def render(folders: Sequence[Path], x_axis: str) -> str:
+    runs = [read_run(folder, x_axis) for folder in folders]
+    times = [accounts.wall_time(run.history) for run in runs]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"short": charts.short, "duration": charts.duration, "date": _date}
+    uses = list(dict.fromkeys([accounts.USEFUL, *(use for each in times for use in each)]))
+    return environment.get_template("page.html").render(
+        runs=[_describe(*each, uses) for each in zip(_names(folders), runs, times, strict=True)],
+        uses=uses,
+        x_axis=x_axis,
+        groups=_chart_groups(runs, x_axis),
+        settings=_settings(runs),
+        frame=charts,
+    )
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As little of each path as tells them apart."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]
+    common = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(common)) for path in paths]
+
+
+def _describe(
+    name: str, run: RunRecords, time: dict[str, float], uses: list[str]
+) -> dict[str, Any]:
+    running = sum(time.values()) - time.get(accounts.NOT_RUNNING, 0)
+    happenings, useful = accounts.happenings(run.history), time.get(accounts.USEFUL, 0)
+    columns = [key for key in run.last if is_evaluation(key) and "loss_weight/" not in key]
+    return {
+        "name": name,
+        "status": run.status,
+        "last": run.last,
+        "wall_time": sum(time.values()),
+        "useful": (useful / sum(time.values()), useful / running) if running else None,
+        "time_bar": charts.stacked(time, uses) if time else [],
+        "stages": _stages(run),
+        "timeline": _timeline(run),
+        "happenings": _shortened(happenings),
+        "evaluation_columns": sorted(columns, key=lambda key: key.count("/"))[:8],
+        "evaluations": _shortened(run.evaluations),
+    }
+
+
+def _shortened(rows: Sequence[Any]) -> dict[str, Any]:
+    return {"rows": rows[-_MOST_ROWS:], "left_out": max(0, len(rows) - _MOST_ROWS)}
+
+
+def _stages(run: RunRecords) -> dict[str, Any]:
+    """Those below half a percent are shown together."""
+    totals: dict[str, float] = {}
+    for seconds in run.stages.values():
+        totals |= {name: totals.get(name, 0) + value for name, value in seconds.items()}
+    large = [name for name in totals if totals[name] > sum(totals.values()) / 200]
+    order = [*sorted(large, key=lambda name: -totals[name])[:9], "the rest"]
+    bars = {}
+    for rank in sorted(run.stages)[:: max(1, len(run.stages) // _MOST_RANKS)]:
+        seconds = run.stages[rank]
+        rest = sum(value for name, value in seconds.items() if name not in order)
+        shown = {name: value for name, value in seconds.items() if name in order}
+        bars[f"rank {rank}"] = charts.stacked(shown | {"the rest": rest}, order)
+    return {"order": order, "bars": bars}
+
+
+def _timeline(run: RunRecords) -> dict[str, Any] | None:
+    with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):  # somebody's own file
+        if run.trace is not None:
+            (rows, span), facts = charts.timeline(run.trace), run.trace["otherData"]
+            bubble = [float(facts["bubble"][name]) for name in ("measured", "theoretical")]
+            return {"rows": rows, "span": span, "step": facts["step"], "bubble": bubble}
+    return None
+
+
+def _chart_groups(runs: Sequence[RunRecords], x_axis: str) -> dict[str, list[charts.Chart]]:
+    """The headline curves under the empty name, and the others by their names' first parts."""
+    names = dict.fromkeys(name for run in runs for name in run.curves if name not in _NOT_CURVES)
+    first = [name for name in _HEADLINES if name in names]
+    x_end = max((max(run.curves[x_axis][0]) for run in runs if run.curves), default=1)
+    groups: dict[str, list[charts.Chart]] = {}
+    for name in first + [name for name in names if name not in first]:
+        prefix = name.partition("/")[0] if "/" in name else "other metrics"
+        group = groups.setdefault("" if name in first else prefix or "/", [])
+        if len(group) < _MOST_CHARTS:
+            by_run = {i: run.curves[name] for i, run in enumerate(runs) if name in run.curves}
+            group.append(charts.line_chart(name, by_run, x_end))
+    return groups
+
+
+def _settings(runs: Sequence[RunRecords]) -> dict[str, list[str]]:
+    """Of several runs, only what differs."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    rows = {key: [run.settings.get(key, "") for run in runs] for key in keys}
+    return {key: row for key, row in rows.items() if len(runs) == 1 or len(set(row)) > 1}
+
+
+def _date(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
