@@ -40,7 +40,7 @@ def read_run(folder: Path, x_axis: str) -> RunRecords:
     if not any((folder / name).is_file() for name in ("status.json", "metrics.jsonl")):
         raise InputError(f"{folder} holds no run. Give a recipe's run_dir.")
     curves: dict[str, Series] = defaultdict(lambda: (array("d"), array("d")))
-    last, evaluations = {}, []
+    last, evaluations = dict[str, float](), []
     for line in _objects(folder / "metrics.jsonl"):
         numbers = {name: value for name, value in line.items() if _is_number(value)}
         for name, value in numbers.items() if x_axis in numbers else ():
