@@ -92,9 +92,7 @@ def line_chart(title: str, by_run: Mapping[int, Series], x_end: float) -> Chart:
 def _ticks(low: float, high: float, least_step: float) -> list[float]:
     """A handful of round numbers."""
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = max(
-        least_step, next(f * power for f in (1, 2, 5, 10) if f * power >= (high - low) / 5.5)
-    )
+    step = max(least_step, next(f * power for f in (1, 2, 5, 10) if f * power >= (high - low) / 6))
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
