@@ -67,8 +67,8 @@ class PlanReport:
         (steps, samples), timeline = self._end, self._preview.timeline
         epoch = timeline.epoch_size if timeline else None
         yield (
-            f"{_some(steps, 'step')}, {_some(samples, 'sample')}, "
-            f"{samples * self._recipe.model.seq_length:,} tokens"
+            f"{_some(steps, 'step')}, {_some(samples, 'sample')}"
+            + self._tokens(", {}", samples)
             + (f", {samples / epoch:,.2f} epochs" if epoch else "")
         )
 
@@ -79,7 +79,7 @@ class PlanReport:
             yield (
                 f"from sample {start:,}: "
                 * (len(train.batch_sizes) > 1)
-                + f"{_some(size, 'sample')} ({size * self._recipe.model.seq_length:,} tokens) a "
+                + f"{_some(size, 'sample')}{self._tokens(' ({})', size)} a "
                 f"step, in {count:,} microbatch{'es' * (count > 1)} of {train.micro_batch_size} "
                 "on each rank"
             )
@@ -187,6 +187,10 @@ class PlanReport:
             yield from self._preview.left_out
             yield from folder_problems(self._recipe.run_dir)
             yield "So the data, init_from and any checkpoints are unchecked. --data checks them."
+
+    def _tokens(self, form: str, samples: int) -> str:
+        model = self._recipe.model
+        return form.format(f"{samples * model.seq_length:,} tokens") * model.reads_tokens
 
     def _dtype(self) -> DType:
         hooks = self._preview.hooks.values()

@@ -56,7 +56,7 @@ class OwnModelConfig(ModelConfig):
         except TypeError as error:
             yield f"model.options: {self.family} {error}. Give the keywords that it takes."
         if self.pretrained:
-            yield "model.pretrained: your own function loads any weights. Remove this."
+            yield "model.pretrained: it is for the built-in families. Remove it, or use init_from."
         if parallel and parallel.tp * parallel.pp > 1 and not self.model_fields_set >= {*_SIZES}:
             yield (
                 "parallel: a plain module can only be data-parallel. Set tp and pp to 1 or, for "

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -83,7 +84,13 @@ class Outputs(Predictions):
                 f"cross-entropy needs a class number for each row of the logits, {logits.shape}, "
                 f"but the batch has {found}. Give them as `labels`, or choose another loss."
             )
-        labels = labels.long().flatten().clamp(min=0)
+        mask, classes = self.batch.loss_mask, logits.size(-1)
+        labels = labels.long().reshape(*mask.shape, -1).where(mask[..., None] != 0, 0).flatten()
+        is_valid = ((labels >= 0) & (labels < classes)).all()
+        problem = f"{name} must lie in 0 to {classes - 1}. To leave some out, give a loss_mask."
+        if not labels.is_cuda and not is_valid:
+            raise InputError(problem)
+        torch._assert_async(is_valid, problem)
         return self._per_token(F.cross_entropy(logits.flatten(0, -2), labels, reduction="none"))
 
     def logsumexp(self) -> Tensor:

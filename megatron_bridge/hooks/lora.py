@@ -112,7 +112,12 @@ class LoRA(Hook):
         linear = SplitLinear(module)
         if hasattr(module, "lora_a"):
             raise InputError("it has an adapter already. Give each LoRA hook its own targets.")
+        if type(module).__name__ == "NonDynamicallyQuantizableLinear":
+            raise InputError("torch's MultiheadAttention never calls it. Choose other targets.")
         self.add_parameters(linear)
+        if type(self).adapted_output is not LoRA.adapted_output:
+            # An export has no place for this, and so refuses to merge by the usual formula.
+            module.register_buffer("own_formula", module.get_parameter("weight").new_ones(()))
         linear.adapt(functools.partial(self.adapted_output, linear))
         self._unchecked = [*(self._unchecked or ()), module]
         return module

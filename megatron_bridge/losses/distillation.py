@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.hub import Repository
 from megatron_bridge.config.imports import import_reference
 from megatron_bridge.config.sections import Positive
 from megatron_bridge.config.specs import Code
@@ -17,8 +19,10 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.losses.terms import Term
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
+    from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.core.predictions import Predictions
     from megatron_bridge.core.run import Run
 
@@ -42,25 +46,39 @@ class Distillation(Term):
 
     _model: Any = None
 
-    def setup(self, run: Run) -> None:
-        dtype = run.engine.model.config.params_dtype
-        self._model = self.load_teacher().to(run.device, dtype).eval().requires_grad_(False)
+    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+        try:
+            if callable(self.teacher):
+                inspect.signature(self.teacher).bind()
+            else:  # this downloads it now, when no watchdog runs and no rank waits
+                Repository(self.teacher, None).weight_files()
+        except TypeError:
+            yield "the teacher's function must take no arguments. Give them defaults."
+        except InputError as error:
+            yield f"cannot load the teacher: {error} `megatron-hooks export` makes one from a run."
 
-    def load_teacher(self) -> Any:
+    def setup(self, run: Run) -> None:
+        teacher = self.load_teacher(run.engine.model.config.params_dtype)
+        self._model = teacher.to(run.device).eval().requires_grad_(False)
+
+    def load_teacher(self, dtype: torch.dtype) -> Any:
         if callable(self.teacher):
-            return self.teacher()
+            return self.teacher().to(dtype)
         from transformers import AutoModelForCausalLM
 
         try:
-            return AutoModelForCausalLM.from_pretrained(
-                self.teacher, trust_remote_code=False, use_safetensors=True
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.teacher, dtype=dtype, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"cannot load the teacher {self.teacher} ({cause}). Give a Hugging Face id or "
-                "folder. `megatron-hooks export` makes one from a run."
+                f"cannot load {self.teacher} ({cause}). Give another teacher."
             ) from None
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{self.teacher} lacks {missing[0]}. Give a whole language model.")
+        return model
 
     def teacher_logits(self, batch: Batch) -> Tensor:
         if "tokens" not in batch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
@@ -18,6 +19,7 @@ from megatron_bridge.losses.weights import Schedule, Weight, product
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.core.predictions import Predictions
     from megatron_bridge.core.run import Run
 
@@ -34,6 +36,10 @@ class Term(Options):
             super().__init__(**options)
         except ValidationError as error:
             raise RecipeError(*explain(error, type(self))) from None
+
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
+        """Why this term cannot work with `recipe`. Reported before any rank starts."""
+        return ()
 
     def setup(self, run: Run) -> None:
         """Called once before the first batch, on the ranks that compute the loss."""

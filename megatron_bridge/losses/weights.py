@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ValidationError, WrapValidator, model_validator
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.options import explain
 from megatron_bridge.config.sections import Section
 from megatron_bridge.config.units import Count
@@ -26,6 +26,12 @@ class Schedule(Section):
     piecewise: dict[Count, float] | None = None
     """Each weight holds until the next point."""
     unit: Literal["steps", "samples", "tokens"] = "steps"
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise RecipeError(*explain(error, Schedule)) from None
 
     def at(self, progress: Progress) -> float:
         (shape,) = self.given(*_SHAPES)
@@ -61,10 +67,7 @@ def _read_weight(written: Any, validate: Any) -> "float | Schedule":
     if isinstance(written, dict):
         if any(str(key)[:1].isdigit() for key in written):
             raise ValueError(f"say what happens between the points, as in {{linear: {written}}}")
-        try:
-            return Schedule.model_validate(written)
-        except ValidationError as error:
-            raise ValueError("\n".join(explain(error, Schedule))) from None
+        return Schedule(**written)
     if isinstance(written, Schedule):
         return written
     try:

@@ -38,10 +38,18 @@ def build_own_chunk(
             f"{settings.family} returns a plain module, which can only be data-parallel. "
             "Set parallel.tp and parallel.pp to 1, or build it from Megatron's modules."
         )
-    # Not `to(dtype)` for all: integer and complex buffers keep theirs.
+    # What a checkpoint leaves out, such as rotary frequencies, is a constant that 16 bits spoil.
+    constants = [
+        (each, name, buffer)
+        for each in module.modules()
+        for name, buffer in each.named_buffers(recurse=False)
+        if name in each._non_persistent_buffers_set
+    ]
     module.to(world.device)._apply(
         lambda tensor: tensor.to(config.params_dtype) if tensor.is_floating_point() else tensor
     )
+    for each, name, buffer in constants:
+        setattr(each, name, buffer.to(world.device))
     for parameter in module.parameters():
         parameter.data = parameter.data.contiguous()
     return OwnChunk(module.train(), config, is_megatron)

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
@@ -31,13 +32,14 @@ class StartingWeights(ABC):
         self._shapes: Shapes = {}
         """Of the stored weights, by our names."""
         self._loaded: set[str] = set()
-        self._patches: set[str] = set()
+        self._patches: Counter[str] = Counter()
 
     def load_new_weights(self) -> None:
         """Once for the plain model, and again for what hooks have patched into it."""
         spans = self._fitting(layout.live_spans(self._run.engine.model))
         # A patch that the checkpoint had too may have made a weight anew under its old name.
-        again = tuple(f"{name}." for name in self._patches & {*self._run.engine.model.patches})
+        now = Counter(self._run.engine.model.patches)
+        again = tuple(f"{name}." for name in now if now[name] <= self._patches[name])
         new = [s for s in spans if _name(s) not in self._loaded or _name(s).startswith(again)]
         self._together(lambda: self._fill(new))
         self._loaded.update(map(_name, new))
@@ -45,10 +47,23 @@ class StartingWeights(ABC):
     def finish(self) -> None:
         """Once there is an optimizer."""
         loaded = set[str]().union(*self._run.world.gather_objects(self._loaded))
+        model = self._run.engine.model
         if unused := sorted(self._shapes.keys() - loaded):
+            if (name := unused[0]) in model.shapes:
+                raise InputError(
+                    f"{self.path} holds {name} with the shape {self._shapes[name]}, but this "
+                    f"run's is {model.shapes[name]}. Use the options that it was trained with."
+                )
             raise InputError(
                 f"{self.path} holds {unused[0]}, for which this model has no place. "
                 + self._advice_for(unused[0])
+            )
+        patched = tuple(f"{name}." for name in model.patches)
+        if lacking := [n for n in model.shapes if n not in loaded and not n.startswith(patched)]:
+            raise InputError(f"{self.path} lacks {lacking[0]}. {self._advice_for(lacking[0])}")
+        if (dropped := self._patches - Counter(model.patches)) and self._run.world.ranks.is_main:
+            _log.warning(
+                "%s had a patch on %s, and this run does not.", self.path, next(iter(dropped))
             )
         optimizer = self._run.engine.optimizer
         if optimizer.precision.dtype != "fp32":  # the masters were made from rounded weights
@@ -60,7 +75,9 @@ class StartingWeights(ABC):
         """Copy the stored values into this rank's spans."""
 
     def _advice_for(self, unused: str) -> str:
-        return "Add the hook that patched it in, with the options that it had."
+        return (
+            "Add the hook that patched it, with the options that it had (in `eval`, --trust-code)."
+        )
 
     def _fitting(self, spans: Iterable[Span]) -> list[Span]:
         return [span for span in spans if self._shapes.get(_name(span)) == span.whole_shape]
@@ -75,7 +92,7 @@ class WeightSource(StartingWeights):
 
     def __init__(self, run: RunState, path: Path, manifest: Manifest) -> None:
         super().__init__(run, path)
-        self.manifest, self._patches = manifest, set(manifest.patches)
+        self.manifest, self._patches = manifest, Counter(manifest.patches)
         self._together(self._open)
 
     @property

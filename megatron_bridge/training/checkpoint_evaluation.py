@@ -13,6 +13,7 @@ from megatron_bridge.core.events import LIVE
 from megatron_bridge.training.continuity import check_weights_fit
 from megatron_bridge.training.given_datasets import Datasets
 from megatron_bridge.training.hook_setup import GivenHooks
+from megatron_bridge.training.loss_setup import GivenLoss
 from megatron_bridge.training.notices import show_notices
 from megatron_bridge.training.plan import Plan, make_plan
 from megatron_bridge.training.run_folder import RunFolder
@@ -25,6 +26,7 @@ def evaluate_checkpoint(
     hooks: GivenHooks = (),
     *,
     datasets: Datasets | None = None,
+    loss: GivenLoss = None,
     split: Split = "valid",
     samples: int | None = None,
     weights: str | None = None,
@@ -52,7 +54,9 @@ def evaluate_checkpoint(
     recipe = evaluation_recipe(
         manifest, overrides, datasets or {}, split, placement.world_size, trust_code
     )
-    plan = make_plan(recipe, hooks, placement.world_size, datasets=datasets, to_train=False)
+    plan = make_plan(
+        recipe, hooks, placement.world_size, datasets=datasets, loss=loss, to_train=False
+    )
     check_weights_fit(plan, path, manifest)
     names = [LIVE, *stand_ins] if weights is None else [weights]
     return _evaluate(plan, placement, (path, manifest), split, samples, names)

@@ -75,7 +75,7 @@ def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
 
 def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:
     model, stored = plan.recipe.model, read_model(manifest.recipe["model"])
-    free = list(_FREE_IN_A_BRANCH)
+    free = [*_FREE_IN_A_BRANCH, "options"]  # of an own model, whose shapes then decide
     if model.family == "llama" or model.positions == stored.positions:
         free += ["seq_length", "max_position_embeddings"]
     if refused := list(_model_changes(plan, manifest, free)):

@@ -11,6 +11,7 @@ from megatron_bridge.config.specs import options_of
 from megatron_bridge.losses import BUILT_IN, Loss, RegressionTerm, Term
 
 GivenLoss = Term | Loss | None
+GIVEN_LOSS = "given in Python"
 
 
 def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
@@ -18,7 +19,8 @@ def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
     if given is None:
         loss, section = _from_section(recipe)
     else:
-        loss, section = Loss.of(given), recipe.loss
+        loss = Loss.of(given)
+        section = LossConfig(terms={name: {"type": GIVEN_LOSS} for name in loss.terms})
         with suppress(ValueError):  # a class from a notebook, say
             section = LossConfig.model_validate(loss)
     if not loss.terms:
@@ -27,6 +29,8 @@ def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
     for name, term in loss.terms.items():
         if type(term).per_token is Term.per_token:
             raise RecipeError(f"loss.terms.{name}: {type(term).__name__} must define per_token.")
+        if problems := [f"loss.terms.{name}: {each}" for each in term.recipe_problems(recipe)]:
+            raise RecipeError(*problems)
         inherits = isinstance(term, RegressionTerm) and term.dtype_policy is None
         terms[name] = (
             term.model_copy(update={"dtype_policy": loss.dtype_policy}) if inherits else term
@@ -66,7 +70,9 @@ def _from_entry(name: str, entry: dict[Any, Any]) -> Term:
     options = {str(key): value for key, value in entry.items()}
     if not isinstance(reference := options.pop("type", None) or name, str):
         raise InputError(f"`type` must be a built-in's name or file.py:Name, not {reference!r}.")
-    if reference not in BUILT_IN and ":" not in reference:
+    if reference == GIVEN_LOSS:
+        raise InputError("it was given in Python, and has no name to import. Give it as `loss=`.")
+    if reference not in BUILT_IN and not (entry.get("type") and ":" in reference):
         raise InputError(
             f"no built-in term is called {reference}. {suggest(reference, BUILT_IN)} "
             'A term of your own needs a `type`, such as "my_losses.py:MyTerm".'

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -130,11 +131,17 @@ def restore(
     return None
 
 
+def missing_patches(run: RunState, manifest: Manifest) -> list[str]:
+    """Counted, since two hooks may patch one module."""
+    return list(Counter(manifest.patches) - Counter(run.engine.model.patches))
+
+
 def check_patches(run: RunState, path: Path, manifest: Manifest) -> None:
     """A patch without weights of its own would otherwise go missing unnoticed."""
-    if missing := [name for name in manifest.patches if name not in run.engine.model.patches]:
+    if missing := missing_patches(run, manifest):
         raise InputError(
-            f"{path} was trained with a patch on {missing[0]}. Add the hook that makes it."
+            f"{path} was trained with a patch on {missing[0]}. Add the hook that makes it "
+            "(in `eval`, with --trust-code)."
         )
 
 

@@ -29,8 +29,7 @@ def evaluation_recipe(
     stored = DataConfig.model_validate(manifest.recipe["data"])
     hooks: dict[str, Any] = dict.fromkeys(set(default_hooks(stored)) - {"source_metrics"}, False)
     hooks |= {"evaluation": False, "mixed_precision": {"dtype": manifest.precision.dtype}}
-    hooks |= _stored_lora(manifest)
-    hooks |= _patching_hooks(manifest) if trust_code else {}
+    hooks |= (_patching_hooks(manifest) if trust_code else {}) | _stored_lora(manifest)
     unused: dict[str, Any] = dict.fromkeys(["parallel", "scheduler", "optimizer", "init_from"])
     changes = {"device": "auto", "hooks": hooks, "data": _without_blend(stored)}
     values = with_overrides(manifest.recipe | unused | changes, overrides)

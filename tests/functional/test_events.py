@@ -29,7 +29,8 @@ def test_the_events_of_a_run_in_order(workspace):
         *["GradientsReady", "PhaseStart update", "PhaseEnd update", "WeightsUpdated"],
         *["StepEnd", "EpochEnd", "LastStep"],
         *["PhaseStart evaluation", "EvalStart", "EvalBatchEnd", "PhaseEnd evaluation", "EvalEnd"],
-        *["MetricsReady", "PhaseStart save", "PhaseEnd save", "CheckpointSaved", "TrainEnd"],
+        *["MetricsReady", "PhaseStart save", "PhaseEnd save", "CheckpointSaved"],
+        *["LoopEnd", "TrainEnd"],
     ]
 
 

@@ -17,7 +17,7 @@ from support import (
     weights_at,
 )
 
-from megatron_bridge import Hook, InputError, SplitLinear, evaluate_checkpoint
+from megatron_bridge import Hook, InputError, SplitLinear, evaluate_checkpoint, export_checkpoint
 from megatron_bridge.hooks import FineTune, LoRA, Patch
 
 RANK, ALPHA = 3, 7.0  # bf16 cannot hold their ratio
@@ -153,7 +153,7 @@ def test_init_from_a_plain_checkpoint_and_from_an_adapted_one(workspace, one_ran
     adapted = {"init_from": one_rank.result.directory}
     with pytest.raises(InputError, match="Set alpha back to 7"):
         workspace.fit(LORA, adapted, {"hooks.lora.alpha": 1})
-    with pytest.raises(InputError, match=r"lora_a, .* with the options that it had"):
+    with pytest.raises(InputError, match=r"lora_a with the shape .* Use the options"):
         workspace.fit(LORA, adapted, {"hooks.lora.rank": 2})
 
 
@@ -242,3 +242,33 @@ def test_own_adapters_and_plain_linears_compose_with_finetune_under_tensor_paral
 def test_bad_options_are_refused(workspace, options, message):
     with pytest.raises(InputError, match=message):
         workspace.fit({"hooks.lora": options})
+
+
+def halve(module):
+    module.register_forward_hook(lambda _, __, output: (output[0] / 2, output[1]))
+    return module
+
+
+class Squashed(LoRA):
+    def adapted_output(self, linear, inputs, output):
+        return super().adapted_output(linear, inputs.tanh(), output)
+
+
+def test_an_adapter_hides_neither_another_patch_nor_another_formula(workspace, notices):
+    halving = FineTune(patches=[{"replace": "*.linear_fc2", "build": halve}])
+    run = {"run_dir": workspace.folder / "run", "data.split": [99, 1]}
+    workspace.fit(run, hooks=[halving, LoRA(), Interrupt(at=1)])
+    for use in (
+        lambda: workspace.fit(run, hooks=[LoRA()]),
+        lambda: evaluate_checkpoint(run["run_dir"]),
+        lambda: export_checkpoint(run["run_dir"], workspace.folder / "out"),
+    ):
+        with pytest.raises(InputError, match=r"patch(ed| on) decoder.layers.0.mlp.linear_fc2"):
+            use()
+    notices.clear()
+    workspace.fit({"init_from": run["run_dir"]}, hooks=[LoRA()])
+    assert "had a patch on decoder.layers.0.mlp.linear_fc2, and this run does not" in notices.text
+    with pytest.raises(InputError, match=r"lora_a with the shape \(8, 32\), but this run's is \(2"):
+        workspace.fit({"init_from": run["run_dir"]}, hooks=[LoRA(rank=2)])
+    with pytest.raises(InputError, match=r"has no place for .*own_formula"):
+        workspace.fit({"hooks.export": {}}, hooks=[Squashed()])

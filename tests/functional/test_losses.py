@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from support import DP2, PP2_VPP2, TP2, Interrupt, Probe, documents, fit, json_lines
 
-from megatron_bridge import InputError, Progress, RecipeError, Trainer
+from megatron_bridge import InputError, Progress, RecipeError, Trainer, evaluate_checkpoint
 from megatron_bridge.losses import CrossEntropy, Distillation, Loss, Schedule, Term, ZLoss
 
 
@@ -127,6 +127,19 @@ def test_a_loss_from_python_is_that_of_the_recipe_and_is_stored_in_it(workspace)
     assert fit(stored)[0].history == outcome.history
 
 
+def test_a_loss_that_has_no_name_to_import_is_asked_for_and_never_replaced(workspace):
+    class Local(ZLoss):
+        pass
+
+    result = Trainer(workspace.recipe({"data.split": [99, 1]}), loss=Local()).fit()
+    with pytest.raises(InputError, match=r"loss.terms.local: it was given in Python"):
+        evaluate_checkpoint(result.directory)
+    assert (
+        evaluate_checkpoint(result.directory, loss=Local())["val/loss"]
+        == result.metrics["val/loss"]
+    )
+
+
 def progress(step):
     sizes = {"epoch_size": 1, "total_steps": 1, "total_samples": 1}
     return Progress(step=step, samples=10 * step, tokens=100 * step, **sizes)
@@ -158,6 +171,7 @@ class Scalar(Term):
         ({"terms": {"cross_entropy": {"smoothing": 1}}}, "Did you mean label_smoothing"),
         ({"terms": {"z_loss": {"weight": {0: 1}}}}, "z_loss.weight: say what happens between"),
         ({"terms": {"z_loss": {"weight": {"liner": {0: 1}}}}}, "Did you mean linear"),
+        ({"terms": {f"{__name__}:Scalar": {}}}, "no built-in term is called"),
         ({"terms": {"cross_entropy": False}}, "loss.terms: there are none"),
         (
             {"terms": {"distillation": {"teacher": "/nowhere"}}},

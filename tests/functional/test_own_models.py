@@ -103,6 +103,17 @@ def test_running_statistics_resume_exactly_in_bf16(workspace):
     assert fit(recipe, 2)[0].history == unbroken.history
 
 
+def test_a_negative_label_is_no_label_and_a_large_one_is_refused(workspace):
+    def losses(*labels):
+        items = [{"point": torch.ones(3), "labels": label} for label in labels]
+        recipe = own(workspace, {"data.split": None, "train.train_iters": 1})
+        return Trainer(recipe, datasets={"train": items}, loss=CrossEntropy()).fit().metrics["loss"]
+
+    assert losses(3, -100) == pytest.approx(losses(3))
+    with pytest.raises(InputError, match="labels must lie in 0 to 3"):
+        losses(4)
+
+
 def causal_lm():
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": 257}
     dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)

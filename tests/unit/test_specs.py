@@ -46,7 +46,7 @@ def test_hooks_and_losses_round_trip(workspace, suffix):
     assert plan.hooks["ema"] == hooks["ema"]
     assert plan.hooks["guard"].model_dump(mode="json") == hooks["guard"].model_dump(mode="json")
     assert plan.loss.terms["distillation"].weight == fading
-    assert plan.loss.terms["distillation"].load_teacher().weight.shape == (257, 257)
+    assert plan.loss.terms["distillation"].load_teacher(torch.float32).weight.shape == (257, 257)
     assert list(plan.loss.terms.values())[:2] == list(loss.terms.values())[:2]
     assert (plan.loss.normalize_weights, plan.loss.dtype_policy) == (True, "strict")
 

@@ -1,5 +1,6 @@
 """What a model consists of, and whether an export would lose any of it."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -88,7 +89,7 @@ class Contents:
             raise InputError(
                 f"a patch removed or resized {some_of(lost)}, which {their_model} needs. {advice}"
             )
-        if not ignore_patches and (other := [n for n in self.patches if n not in adapted]):
+        if not ignore_patches and (other := list(Counter(self.patches) - Counter(adapted))):
             raise InputError(
                 f"a hook patched {some_of(other)}, and {their_model} would run without that. "
                 "If it computes the same, set the option ignore_patches (--ignore-patches)."
