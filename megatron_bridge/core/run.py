@@ -120,6 +120,13 @@ class Run(Protocol):
         Names do not depend on the layout. A pattern that matches nothing on any rank is an error.
         """
 
+    def weight_squares(self, pattern: str = "*") -> dict[str, torch.Tensor]:
+        """This rank's share of the sum of squares of each whole parameter that matches a glob.
+
+        Over all ranks each element counts once, by its master weight if it is trained. So on every
+        rank, log a share as a `sum` or its root as a `norm`. The values stay on the device.
+        """
+
     def parameter_state(
         self, name: str, *, initial: Initial = "zeros", on_host: bool = False
     ) -> ParameterState:

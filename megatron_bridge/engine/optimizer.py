@@ -193,17 +193,18 @@ class Optimizer:
 
 
 def squared_norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Of flat fp32 tensors, in fp64, without a read from the device."""
+    """Of flat tensors, in fp64, without a read from the device."""
     if tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(tensors)).double().square()
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).double().square()
     # On a CPU, `norm` sums in one pass, and is off by a percent for the largest tensors.
     return torch.stack([_dot_in_parts(tensor) for tensor in tensors]).double()
 
 
 def _dot_in_parts(tensor: torch.Tensor, size: int = 1 << 20) -> torch.Tensor:
-    if len(tensor) <= size:
-        return torch.dot(tensor, tensor)
-    return torch.stack([torch.dot(part, part) for part in tensor.split(size)]).sum()
+    if len(tensor) > size:
+        return torch.stack([_dot_in_parts(part, size) for part in tensor.split(size)]).sum()
+    tensor = tensor.float()
+    return torch.dot(tensor, tensor)
 
 
 def _slots(optimizer: Any, model: Model) -> list[Slot]:

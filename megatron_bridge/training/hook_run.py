@@ -29,6 +29,7 @@ from megatron_bridge.core.run import Activity, ExportFormat, Ranks, Reduction
 from megatron_bridge.core.sources import Source
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.parameter_state import ShardedState
+from megatron_bridge.engine.weight_squares import weight_squares
 from megatron_bridge.training.agreement import Delete, Evaluate, RollBack, Save, Stop
 
 if TYPE_CHECKING:
@@ -109,6 +110,16 @@ class HookRun:
             if hasattr(self.engine, "optimizer"):
                 self.engine.optimizer.expose(names)
         return {shard.name: shard.parameter for shard in model.shards if shard.name in names}
+
+    def weight_squares(self, pattern: str = "*") -> dict[str, torch.Tensor]:
+        model, world = self._model(), self._state.world
+        names = matching(pattern, model.shapes, "parameter")
+        if not hasattr(self.engine, "optimizer"):
+            return weight_squares(names, model.shards, (), world)
+        self.engine.optimizer.adopt_edits()
+        trained = set(model.trainable_names)
+        frozen = [shard for shard in model.shards if shard.name not in trained]
+        return weight_squares(names, frozen, self.engine.optimizer.slots, world)
 
     def parameter_state(
         self, name: str, *, initial: Initial = "zeros", on_host: bool = False
