@@ -168,6 +168,9 @@ class ModuleOutput(_MicrobatchEvent):
     name: str
     output: Tensor
     """Detached and not to be changed. In the layers it is `[seq_length, samples, features]`."""
+    sample_axis: int
+    """1 in Megatron's layers. 0 in its embedding tables and, by convention, in a plain module."""
+    batch: Batch
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]
 ExportFormat = Literal["huggingface", "peft", "megatron"]
+PassContext = Callable[[Literal["forward", "backward"], int, int], AbstractContextManager[Any]]
 State = Literal["running", "finished", "failed", "stopped", "interrupted"]
 
 
@@ -155,6 +156,13 @@ class Run(Protocol):
 
     def around_hooks(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
         """From the next event on, each other hook handles its events inside `context(its name)`."""
+
+    def around_passes(self, context: PassContext) -> AbstractContextManager[None]:
+        """While the result is entered, each training pass runs inside `context`.
+
+        That is given `"forward"` or `"backward"`, the microbatch and the chunk. Unlike subscribing
+        to their events, this costs nothing at other times. From `TrainStart` on.
+        """
 
     def request_eval(
         self, *, split: Split = "valid", samples: int | None = None, weights: str | None = None

@@ -14,6 +14,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.run import PassContext
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.own_chunk import OwnChunk
@@ -83,6 +84,8 @@ class Pipeline:
         self._schedule = get_forward_backward_func()
         self._communicator = P2PCommunicator(world.groups.pp, model.config)
         self._chunks = model.chunks
+        self.pass_contexts: list[PassContext] = []
+        """What hooks want around each training pass, for now."""
         if optimizer.replicas[0].ddp_config.overlap_grad_reduce:
             no_sync = [replica.no_sync for replica in optimizer.replicas]
             self._config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]

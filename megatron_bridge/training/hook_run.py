@@ -4,8 +4,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, get_args
@@ -25,7 +25,7 @@ from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.progress import Progress
-from megatron_bridge.core.run import Activity, ExportFormat, Ranks, Reduction
+from megatron_bridge.core.run import Activity, ExportFormat, PassContext, Ranks, Reduction
 from megatron_bridge.core.sources import Source
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.parameter_state import ShardedState
@@ -157,6 +157,17 @@ class HookRun:
 
     def around_hooks(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
         self._state.bus.surround(context)
+
+    @contextmanager
+    def around_passes(self, context: PassContext) -> Iterator[None]:
+        if not hasattr(self.engine, "pipeline"):
+            raise InputError("there are no passes yet. Use on_train_start or a later event.")
+        contexts = self.engine.pipeline.pass_contexts
+        contexts.append(context)
+        try:
+            yield
+        finally:
+            contexts.remove(context)
 
     def request_eval(
         self, *, split: Split = "valid", samples: int | None = None, weights: str | None = None

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Literal
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.core import events
@@ -22,9 +23,12 @@ class TrainingPasses(Passes):
     def __init__(self, run: RunState) -> None:
         self._run, self._bus = run, run.bus
         self._sums: list[torch.Tensor] = []
-        self._running: dict[str, int] | None = None
+        self._running: dict[str, Any] | None = None
+        self._contexts = run.engine.pipeline.pass_contexts
+        self._around_backward = ExitStack()
         self.loss_weights: dict[str, float] = {}
-        self._watch_modules()
+        self._reporters = self._find_watched_modules()
+        self._attached: list[RemovableHandle] = []
 
     def take_totals(self) -> torch.Tensor:
         """This rank's share of the step's loss sum, of its token count, and of a check.
@@ -42,11 +46,33 @@ class TrainingPasses(Passes):
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
     ) -> torch.Tensor:
+        if not self._contexts:
+            return self._forward(model, batch, place)
+        with self._enter_contexts("forward", place.microbatch, place.chunk):
+            return self._forward(model, batch, place)
+
+    def backward_start(self, microbatch: int, chunk: int) -> None:
+        if self._contexts:
+            self._around_backward = self._enter_contexts("backward", microbatch, chunk)
+        self._bus.emit(events.BackwardStart, **self._where(microbatch, chunk))
+
+    def backward_end(self, microbatch: int, chunk: int) -> None:
+        self._bus.emit(events.BackwardEnd, **self._where(microbatch, chunk))
+        self._around_backward.close()
+
+    def gradient_sync(self) -> AbstractContextManager[Any]:
+        return self._bus.phase("gradient_sync")
+
+    def _forward(
+        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
+    ) -> torch.Tensor:
         where = self._where(place.microbatch, place.chunk)
         if self._bus.subscribers(events.ForwardStart):
             self._offer(batch, place, where)
         self._reseed(place)
-        self._running = where
+        if self._reporters:
+            self._attach_reporters(bool(self._bus.subscribers(events.ModuleOutput)))
+        self._running = {"batch": batch, **where}
         output = model(batch)
         self._running = None
         if place.ends_model:
@@ -56,14 +82,13 @@ class TrainingPasses(Passes):
         self._bus.emit(events.ForwardEnd, batch=batch, **where)
         return output
 
-    def backward_start(self, microbatch: int, chunk: int) -> None:
-        self._bus.emit(events.BackwardStart, **self._where(microbatch, chunk))
-
-    def backward_end(self, microbatch: int, chunk: int) -> None:
-        self._bus.emit(events.BackwardEnd, **self._where(microbatch, chunk))
-
-    def gradient_sync(self) -> AbstractContextManager[Any]:
-        return self._bus.phase("gradient_sync")
+    def _enter_contexts(
+        self, direction: Literal["forward", "backward"], microbatch: int, chunk: int
+    ) -> ExitStack:
+        with ExitStack() as entered:
+            for context in self._contexts:
+                entered.enter_context(context(direction, microbatch, chunk))
+            return entered.pop_all()
 
     def _where(self, microbatch: int, chunk: int) -> dict[str, int]:
         return {"step": self._run.progress.step, "microbatch": microbatch, "chunk": chunk}
@@ -108,7 +133,7 @@ class TrainingPasses(Passes):
             )
         return loss.finish(self._run.logbook)
 
-    def _watch_modules(self) -> None:
+    def _find_watched_modules(self) -> list[tuple[torch.nn.Module, Callable[..., None]]]:
         model = self._run.engine.model
         watchers: dict[str, set[str]] = {}
         for hook, _ in self._bus.subscribers(events.ModuleOutput):
@@ -119,21 +144,37 @@ class TrainingPasses(Passes):
                     raise RecipeError(f"hooks.{hook}.modules: {error}") from None
                 for name in names:
                     watchers.setdefault(name, set()).add(hook)
-        for name, module in model.modules():
-            if name in watchers:
-                module.register_forward_hook(functools.partial(self._report, name, watchers[name]))
+        return [
+            (module, functools.partial(self._report, name, watchers[name]))
+            for name, module in model.modules()
+            if name in watchers
+        ]
+
+    def _attach_reporters(self, are_wanted: bool) -> None:
+        """A forward hook slows its module's calls, so a step that the hooks sit out has none."""
+        if are_wanted and not self._attached:
+            self._attached = [each.register_forward_hook(call) for each, call in self._reporters]
+        while self._attached and not are_wanted:
+            self._attached.pop().remove()
 
     def _report(self, name: str, hooks: set[str], module: Any, inputs: Any, output: Any) -> None:
-        if self._running is None or not self._bus.subscribers(events.ModuleOutput):
-            return  # a recomputation, an evaluation, or a step that the hooks sit out
-        if isinstance(output, tuple):  # Megatron leaves it to the caller to add a bias
-            has_bias = len(output) == 2 and isinstance(output[1], torch.Tensor)
+        if self._running is None:
+            return  # a recomputation or an evaluation
+        is_megatron = getattr(self._run.engine.model.chunks[0], "is_megatron", True)
+        if isinstance(output, tuple) and output:  # Megatron leaves it to the caller to add a bias
+            has_bias = is_megatron and len(output) == 2 and isinstance(output[1], torch.Tensor)
             output = output[0] + output[1] if has_bias else output[0]
         if not isinstance(output, torch.Tensor):
             return
+        is_table = name.startswith("embedding.") and "_embeddings" in name
         with self._run.world.private_randomness():
             self._bus.emit_to(
-                hooks, events.ModuleOutput, name=name, output=output.detach(), **self._running
+                hooks,
+                events.ModuleOutput,
+                name=name,
+                output=output.detach(),
+                sample_axis=1 if is_megatron and not is_table else 0,
+                **self._running,
             )
 
 
