@@ -13,11 +13,13 @@ from megatron_bridge.hooks.export import Export
 from megatron_bridge.hooks.fault_injection import FaultInjection
 from megatron_bridge.hooks.finetune import FineTune, Patch
 from megatron_bridge.hooks.history import History
+from megatron_bridge.hooks.layer_statistics import LayerStatistics
 from megatron_bridge.hooks.lora import LoRA
 from megatron_bridge.hooks.metrics_file import MetricsFile
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
 from megatron_bridge.hooks.pipeline_trace import PipelineTrace
 from megatron_bridge.hooks.preemption import Preemption
+from megatron_bridge.hooks.profiler import Profiler
 from megatron_bridge.hooks.source_metrics import SourceMetrics
 from megatron_bridge.hooks.spike_guard import SpikeGuard
 from megatron_bridge.hooks.stragglers import Stragglers
@@ -45,6 +47,8 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "fault_injection": FaultInjection,
     "timing": Timing,
     "pipeline_trace": PipelineTrace,
+    "profiler": Profiler,
+    "layer_statistics": LayerStatistics,
 }
 """By their keys in a recipe."""
 
@@ -60,12 +64,14 @@ __all__ = [
     "FaultInjection",
     "FineTune",
     "History",
+    "LayerStatistics",
     "LoRA",
     "MetricsFile",
     "MixedPrecision",
     "Patch",
     "PipelineTrace",
     "Preemption",
+    "Profiler",
     "SourceMetrics",
     "SpikeGuard",
     "Stragglers",
