@@ -127,12 +127,12 @@ class Profiler(Hook):
     on_train_end = on_failure  # Ctrl-C is no failure
 
     def _end_window(self, run: Run) -> None:
-        """A collective: all ranks sit it out as a save, since writing can take many steps' time."""
-        run.emit(events.PhaseStart, name="save")
+        """A collective: all ranks sit it out in a phase, since writing can take many steps' time."""
+        run.emit(events.PhaseStart, name="trace")
         if recording := self._take_recording():
             recording.finish()
         run.gather(None)
-        run.emit(events.PhaseEnd, name="save")
+        run.emit(events.PhaseEnd, name="trace")
 
     def _take_recording(self) -> Recording | None:
         recording, self._recording, self._step = self._recording, None, None

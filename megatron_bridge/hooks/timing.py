@@ -24,7 +24,7 @@ Seconds = dict[Stage, float]
 _OTHER: Stage = "phase", "other"
 # What is left of this phase without the passes and the gradients' sync.
 _RENAMED = {"forward_backward": "schedule"}
-_BETWEEN_STEPS = ("evaluation", "save", "load", "export")
+_BETWEEN_STEPS = ("evaluation", "save", "load", "export", "trace")
 _log = logging.getLogger(__name__)
 
 

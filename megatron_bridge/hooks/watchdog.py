@@ -89,11 +89,13 @@ class Watchdog(Hook):
         if event.name == "save":
             self._save_began[event.run.progress.step] = time.monotonic()
             self._enter("save", event.run)
+        elif event.name == "trace":
+            self._enter("save", event.run)
         elif event.name == "load" and self._is_training:
             self._enter("setup", event.run)
 
     def on_phase_end(self, event: events.PhaseEnd) -> None:
-        if event.name in ("save", "evaluation"):
+        if event.name in ("save", "trace", "evaluation"):
             self._enter("step" if self._is_training else "setup", event.run)
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
