@@ -1,9 +1,19 @@
 """Rollbacks, and the guard that asks for them."""
 
 import json
+import re
 
 import pytest
-from support import PP2_DP2, Interrupt, Probe, Recorder, read_tensors, same_weights, saved_steps
+from support import (
+    PP2_DP2,
+    Interrupt,
+    Probe,
+    Recorder,
+    prose,
+    read_tensors,
+    same_weights,
+    saved_steps,
+)
 
 from megatron_bridge import Hook, HookError
 from megatron_bridge.data.order import DataOrder
@@ -125,7 +135,7 @@ class Poison(Hook):
 LONG = {
     "model.num_layers": 1,
     "train": {"train_iters": 120, "micro_batch_size": 8},
-    "optimizer": {"lr": 0.01, "clip_grad": 0},
+    "optimizer": {"lr": 0.003, "clip_grad": 0},
     "scheduler.lr_decay_style": "constant",
     "data.split": [95, 5],
     "hooks.checkpoint.every": 10,
@@ -133,6 +143,8 @@ LONG = {
 
 
 def test_a_guarded_run_recovers_from_poisoned_batches_and_an_unguarded_one_does_not(workspace):
+    # Words alone: a batch of underlines is a true spike. And a rate at which rounding stays small.
+    workspace.write("train.txt", " ".join(re.findall("[a-z]+", prose(24_000))))
     poison = [Poison(batches=[25, *range(33, 40)])]
     (clean,) = workspace.fit(LONG, {"hooks.spike_guard": True})
     (unguarded,) = workspace.fit(LONG, hooks=poison)
