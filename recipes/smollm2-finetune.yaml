@@ -7,7 +7,7 @@ model:
 data:
   train: builtin:chats
   split: [5, 1]
-  chat_template: chatml
+  chat_template: plain
   packing: true
 train: {train_epochs: 3, global_batch_size: 2, micro_batch_size: 1}
 optimizer: {lr: 1e-4, weight_decay: 0}

@@ -55,7 +55,7 @@ model:
 data:
   train: ???                    # text, or JSON Lines of chats or of prompts and completions
   split: [95, 5]                # the shares of training and validation
-  # chat_template: chatml       # for chats, if the tokenizer has no template of its own
+  # chat_template: plain        # for chats, if the tokenizer has no template of its own
   # packing: true               # several documents to a sample, in place of padding
 train:
   train_epochs: 3               # or train_iters, train_samples or train_tokens

@@ -147,10 +147,10 @@ def _read_tokenizer(written: object) -> str:
 
 def _read_template(written: object) -> str:
     if not isinstance(written, str | Path) or written == "" or "{" in str(written):
-        raise ValueError("expected none, chatml, a .jinja file, or a tokenizer's id or folder")
+        raise ValueError("expected none, plain, chatml, a .jinja file, or a tokenizer")
     if str(written).lower().endswith((".jinja", ".jinja2", ".j2")):
         return str(anchor(written, written))
-    return str(written) if written in ("none", "chatml") else hub_id_or_path(written)
+    return str(written) if written in ("none", "plain", "chatml") else hub_id_or_path(written)
 
 
 def _read_strategy(written: object) -> str:

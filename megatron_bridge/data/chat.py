@@ -39,8 +39,22 @@ CHATML = """\
 {% endif %}
 """
 
+# For a base model: it has never learnt to write ChatML's markers, and LoRA cannot teach it to.
+PLAIN = """\
+{{ bos_token if bos_token != eos_token }}
+{%- for message in messages %}
+{{ message.role | capitalize }}:
+{{ message.content }}{{ eos_token if message.role == 'assistant' }}
+
+{% endfor %}
+{% if add_generation_prompt %}
+Assistant:
+{% endif %}
+"""
+_BUILT_IN = {"chatml": CHATML, "plain": PLAIN}
+
 _KEY = "data.chat_template"
-_ADVICE = "Give none, chatml, a Jinja file, or the id or folder of a tokenizer that has a template."
+_ADVICE = "Give none, plain, chatml, a Jinja file, or a tokenizer that has a template."
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _TODAY = datetime(2024, 7, 26)  # Llama 3's templates print this day when they have no clock
 _DATE_CODES = (*"aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I", "%")
@@ -93,8 +107,8 @@ def load_chat_template(setting: str | None, tokenizer: Tokenizer) -> ChatTemplat
         return _choose(tokenizer.chat_templates, tokenizer)
     if setting == "none":
         return None
-    if setting == "chatml":
-        return ChatTemplate(CHATML, dict(tokenizer.named_tokens))
+    if setting in _BUILT_IN:
+        return ChatTemplate(_BUILT_IN[setting], dict(tokenizer.named_tokens))
     template = _choose(_read_templates(setting), tokenizer)
     if template is None:
         raise RecipeError(f"{_KEY}: {setting} holds no chat template. {_ADVICE}")

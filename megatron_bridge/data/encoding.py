@@ -108,7 +108,7 @@ class Encoder:
         if self._answers is None:
             raise InputError(
                 "these are chat messages, but there is no chat template. Set data.chat_template "
-                "to chatml, a Jinja file, or a tokenizer that has one."
+                "to plain, chatml, a Jinja file, or a tokenizer that has one."
             )
         chat = shape.as_chat() if isinstance(shape, Pair) else shape
         return _Conversation(self._answers.render(chat), True, record.where)

@@ -313,3 +313,13 @@ encoding.Encoder(
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_plain_template_ends_each_answer_with_the_tokenizers_own_token(tokenizer):
+    turns = [("user", "Hi"), ("assistant", "Hello"), ("user", "Sum?"), ("assistant", "4")]
+    row = {"messages": [{"role": role, "content": text} for role, text in turns]}
+    fields = {"text_field": "text", "prompt_field": None, "completion_field": None}
+    template, end = load_chat_template("plain", tokenizer), tokenizer.named_tokens["eos_token"]
+    (encoded,) = Encoder(tokenizer, template, **fields, vocab_size=10**6).encode([Record(row, "")])
+    assert tokenizer.decode(encoded.ids).endswith(f"User:\nSum?\n\nAssistant:\n4{end}\n\n")
+    assert trained_texts(tokenizer, encoded) == [f"Hello{end}", f"4{end}"]
