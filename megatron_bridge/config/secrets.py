@@ -4,31 +4,58 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# Whole words at a key's end, since `tokenizer` and `train_tokens` are no secrets.
-_SECRET_KEY = re.compile(
-    r"(^|[\W_])(api_?key|key|token|secrets?|pass(word|wd|phrase)?|credentials?|auth(orization)?"
-    r"|cookie|webhook(_url)?|dsn|headers)$",
-    re.IGNORECASE,
+_SECRET_NAME = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|(api|access|private)_?key|(access|auth)_?token\b"
+    # These only as a name's last word, since `tokenizer` and `train_tokens` are no secrets.
+    r"|(^|_)(key|token|pass|pwd|auth(orization)?|cookies?|webhook(_url)?|dsn|headers"
+    r"|sig(nature)?)$"
+)
+_HARMLESS_NAME = re.compile(
+    r"(^|_)((bos|eos|eod|pad|unk|sep|cls|mask|per)_token|(text|label|sort|metric)_key)$"
 )
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/\s]+(?=@)"  # a user and password in an address
-    r"|(?<=[?&])[^\s]*(token|key|secret|sig|password|credential)[^\s=&]*=[^\s&]*"
-    r"|\bBearer\s+\S+|\b(hf_|ghp_|sk-|xox\w-)[A-Za-z0-9_-]{20,}",
+    r"(?<=://)([^/\s:@]*:(?!\d+/)\S*|[^/\s]+)(?=@)"  # a user and password in an address
+    r"|(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+"
+    r"|\bBearer\s+\S+|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox\w-|wandb_v1_)[\w-]{20,}",
     re.IGNORECASE,
+)
+# In a query, a connection string or a command line. The value is only looked ahead at, since it
+# may hold further assignments.
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w-])(--[\w-]+[= ]|[\w-]+=)(?=("[^"]*"|'[^']*'|[^\s&;]+))""",
 )
 
 
 def public_settings(values: Any, key: str = "") -> dict[str, Any]:
-    """Flat, by dotted keys. Those named like secrets are left out, and addresses lose theirs."""
-    if _SECRET_KEY.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key)) or values is None:
+    """Flat, by dotted keys. Those named like secrets are left out, and texts lose theirs."""
+    if values is None:
         return {}
     if isinstance(values, Mapping) and values:
-        parts = list(values.items())
+        parts = [(str(name), value) for name, value in values.items() if not _is_secret(str(name))]
     elif isinstance(values, list | tuple) and not all(isinstance(v, int | float) for v in values):
-        parts = list(enumerate(values))
+        parts = [
+            (str(index), value)
+            for index, (before, value) in enumerate(zip(["", *values], values, strict=False))
+            if not (isinstance(before, str) and before.startswith("--") and _is_secret(before))
+        ]
     else:
-        return {key: _SECRET_TEXT.sub("***", values) if isinstance(values, str) else values}
+        return {key: without_secrets(values) if isinstance(values, str) else values}
     flat: dict[str, Any] = {}
     for name, value in parts:
-        flat |= public_settings(value, f"{key}.{name}" if key else str(name))
+        flat |= public_settings(value, f"{key}.{without_secrets(name)}".removeprefix("."))
     return flat
+
+
+def without_secrets(text: str) -> str:
+    """With `***` for whatever looks like a password or a token."""
+    text = _SECRET_TEXT.sub("***", text)
+    public, end = "", 0
+    for match in _ASSIGNMENT.finditer(text):
+        if match.start() >= end and _is_secret(match[1][:-1]):
+            public, end = f"{public}{text[end : match.end()]}***", match.end(2)
+    return public + text[end:]
+
+
+def _is_secret(name: str) -> bool:
+    words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
