@@ -151,6 +151,12 @@ class Run(Protocol):
         `rms`. A tensor stays on its device until the step ends.
         """
 
+    def log_params_norm(self) -> None:
+        """Add the trained weights' norm to this step's metrics, as `params_norm`.
+
+        Call it on every rank, in `StepEnd`. It is worked out once, however many hooks ask.
+        """
+
     def emit(self, event: type[Event], /, **fields: Any) -> None:
         """Send an event of your own to this rank's hooks. Without subscribers it is not built."""
 

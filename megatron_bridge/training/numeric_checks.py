@@ -7,7 +7,6 @@ import torch
 from megatron_bridge.config.sections import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.engine.optimizer import squared_norms
 from megatron_bridge.training.run import Engine
 
 
@@ -27,8 +26,8 @@ class NumericChecks(Hook):
 
     def on_step_end(self, event: events.StepEnd) -> None:
         engine: Engine = event.run.engine
-        if self.checks.params_norm and (weights := engine.optimizer.weights()):
-            event.run.log("params_norm", squared_norms(weights).sum().sqrt(), reduce="norm")
+        if self.checks.params_norm:
+            event.run.log_params_norm()
         if self.checks.replica_hash_every and event.step % self.checks.replica_hash_every == 0:
             _compare_replicas(engine)
 
