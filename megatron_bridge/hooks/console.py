@@ -9,10 +9,12 @@ from datetime import timedelta
 
 import rich.console
 import rich.progress
+from pydantic import PrivateAttr
 
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
+from megatron_bridge.hooks.pace import Pace
 
 _LINES_PER_RUN = 20
 _LONGEST_SILENCE_SECONDS = 30.0
@@ -25,7 +27,7 @@ class Console(Hook):
     """Whether to draw a progress bar. By default, if the output is a terminal."""
 
     _bar: rich.progress.Progress | None = None
-    _start: tuple[float, int] | None = None
+    _pace: Pace = PrivateAttr(default_factory=Pace)
     _last_line: float = -math.inf
 
     def summary(self, run: Run) -> list[str]:
@@ -61,18 +63,12 @@ class Console(Hook):
             f"loss {metrics['loss']:.4f}",
             f"lr {metrics['lr']:.2e}",
             f"{_short(metrics['tokens_per_second'])} tokens/s",
+            f"{timedelta(seconds=round(self.seconds_left(run, metrics)))} left",
         ]
-        if (left := self.seconds_left(run)) is not None:
-            parts.append(f"{timedelta(seconds=round(left))} left")
         return "  ".join(parts)
 
-    def seconds_left(self, run: Run) -> float | None:
-        """At the pace since the first step shown, which keeps start-up out of it."""
-        now, progress = time.monotonic(), run.progress
-        self._start = self._start or (now, progress.samples)
-        done = progress.samples - self._start[1]
-        remaining = progress.total_samples - progress.samples
-        return (now - self._start[0]) / done * remaining if done > 0 else None
+    def seconds_left(self, run: Run, metrics: Mapping[str, float]) -> float:
+        return self._pace.seconds_left(run, metrics)
 
     def write(self, run: Run, line: str) -> None:
         if self._bar is not None:
@@ -84,7 +80,7 @@ class Console(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         run = event.run
-        self._start, self._last_line = None, -math.inf
+        self._pace, self._last_line = Pace(), -math.inf
         self.write(run, "\n".join(self.summary(run)))
         if run.ranks.is_main and (sys.stdout.isatty() if self.live is None else self.live):
             self._bar = rich.progress.Progress(
@@ -121,7 +117,7 @@ class Console(Hook):
             self.write(run, f"{_step(run)}  {shown}")
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
-        self._start = None
+        self._pace = Pace()
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
         self.write(event.run, f"saved {event.path.relative_to(event.run.directory)}")
