@@ -24,6 +24,11 @@ from megatron_bridge.hooks.source_metrics import SourceMetrics
 from megatron_bridge.hooks.spike_guard import SpikeGuard
 from megatron_bridge.hooks.stragglers import Stragglers
 from megatron_bridge.hooks.timing import Timing
+from megatron_bridge.hooks.trackers.base import Tracker
+from megatron_bridge.hooks.trackers.mlflow import MLflow
+from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
+from megatron_bridge.hooks.trackers.tensorboard import TensorBoard
+from megatron_bridge.hooks.trackers.wandb import WandB
 from megatron_bridge.hooks.watchdog import Watchdog
 
 BUILT_IN: Mapping[str, type[Hook]] = {
@@ -45,6 +50,9 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "spike_guard": SpikeGuard,
     "early_stopping": EarlyStopping,
     "fault_injection": FaultInjection,
+    "tensorboard": TensorBoard,
+    "mlflow": MLflow,
+    "wandb": WandB,
     "timing": Timing,
     "pipeline_trace": PipelineTrace,
     "profiler": Profiler,
@@ -66,15 +74,22 @@ __all__ = [
     "History",
     "LayerStatistics",
     "LoRA",
+    "MLflow",
     "MetricsFile",
     "MixedPrecision",
     "Patch",
     "PipelineTrace",
+    "Point",
+    "Position",
     "Preemption",
     "Profiler",
     "SourceMetrics",
     "SpikeGuard",
     "Stragglers",
+    "TensorBoard",
     "Timing",
+    "TrackedRun",
+    "Tracker",
+    "WandB",
     "Watchdog",
 ]

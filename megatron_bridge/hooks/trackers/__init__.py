@@ -1,0 +1,1 @@
+"""Hooks that send a run's metrics to an experiment tracker."""

@@ -1,0 +1,196 @@
+"""What all trackers share: the metrics, the run's identity and the background queue."""
+
+import importlib.util
+import resource
+import sys
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, PrivateAttr
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.secrets import public_settings, without_secrets
+from megatron_bridge.config.sections import Positive
+from megatron_bridge.config.units import PositiveCount, Seconds
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.run import Run, State
+from megatron_bridge.hooks.pace import Pace
+from megatron_bridge.hooks.trackers.delivery import Delivery
+from megatron_bridge.hooks.trackers.flops import flops_per_token, known_peak_tflops
+from megatron_bridge.hooks.trackers.records import Axis, Point, Position, TrackedRun
+
+Axes = Annotated[
+    tuple[Axis, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+]
+
+_GIB = 2**30
+
+
+class Tracker(Hook):
+    """Send the recipe and each step's metrics to an experiment tracker.
+
+    A subclass defines `write`, and as it needs `open`, `rewind` and `close`. They are called in
+    order on a background thread of the main rank, so they may block. One that raises is called
+    again later with the same arguments.
+    """
+
+    rewinds = False
+
+    name: str | None = None
+    """What the tracker calls the run. By default, as its folder."""
+    also_by: Axes = ()
+    """Axes besides steps to draw each curve along, as `by_samples/loss`."""
+    peak_tflops: Positive | None = None
+    """One device's peak, for `mfu`. By default, a known GPU's dense 16-bit peak."""
+    queue_size: PositiveCount = 10_000
+    """How many steps' metrics are kept through an outage."""
+    exit_wait: Seconds = 15.0
+    """The longest that the end of a run waits for the tracker."""
+
+    requires: ClassVar[Mapping[str, str]] = {}
+    """Modules that must be there, each with what to `pip install` for it."""
+    pause: ClassVar[float] = 1.0
+    """Seconds for points to gather between two calls of `write`."""
+
+    _id: str | None = None
+    _delivery: Delivery | None = None
+    _pace: Pace = PrivateAttr(default_factory=Pace)
+    _flops: float | None = None
+    _peak: float | None = None
+    _loss_scale: float | None = None
+
+    def open(self, run: TrackedRun) -> None:
+        """Find the tracker's run by `run.id`, or make it."""
+
+    @abstractmethod
+    def write(self, points: Sequence[Point]) -> None:
+        """Store some steps' metrics."""
+
+    def rewind(self, position: Position) -> None:
+        """The run has rolled back, and what was written after `position` no longer holds."""
+
+    def close(self, state: State, reason: str) -> None:
+        """This job is over."""
+
+    def flops_per_token(self, run: Run) -> float | None:
+        """Override it to get `tflops` and `mfu` for a model of your own."""
+        return flops_per_token(run.recipe.model, run.parameter_shapes, set(run.trained_names))
+
+    def derived_metrics(self, run: Run, metrics: Mapping[str, float]) -> dict[str, float]:
+        """What is tracked besides a training step's own metrics."""
+        derived: dict[str, float] = {
+            "skipped_updates": run.progress.step - run.progress.updates,
+            "seconds_left": self._pace.seconds_left(run, metrics),
+        }
+        if self._loss_scale is not None:
+            derived["loss_scale"] = self._loss_scale
+        if self._flops is not None:
+            tflops = metrics["tokens_per_second"] * self._flops / run.ranks.world_size / 1e12
+            derived |= {"tflops": tflops} | ({"mfu": tflops / self._peak} if self._peak else {})
+        return derived
+
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
+        for module, package in self.requires.items():
+            spec = importlib.util.find_spec(module)
+            # Without an origin it is a mere folder, such as the `wandb` that other runs leave.
+            if spec is None or spec.origin is None:
+                yield f'{module} is not installed. Run: pip install "{package}"'
+
+    def on_setup(self, event: events.Setup) -> None:
+        self._id = self._loss_scale = None
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        run = event.run
+        if not run.ranks.is_main:
+            return
+        self._id = _lasting_id(run, self._id)
+        self._pace, self._flops = Pace(), self.flops_per_token(run)
+        self._peak = self.peak_tflops or _device_peak(run)
+        tracked = TrackedRun(
+            id=self._id,
+            name=self.name or run.directory.name,
+            directory=run.directory,
+            settings=public_settings(run.recipe.to_dict()),
+            resumed_at=_position(run) if event.resumed else None,
+        )
+        label = run.activity.hook or type(self).__name__
+        self._delivery = Delivery(label, self.write, self.queue_size, self.pause)
+        self._delivery.put(partial(self.open, tracked))
+
+    def on_step_end(self, event: events.StepEnd) -> None:
+        self._loss_scale = event.loss_scale
+        event.run.log_params_norm()
+        for name, size in _memory(event.run).items():
+            event.run.log(name, size / _GIB, reduce="max")  # which a second tracker cannot double
+
+    def on_metrics_ready(self, event: events.MetricsReady) -> None:
+        if self._delivery is None:
+            return
+        position = vars(_position(event.run))
+        metrics = {name: float(value) for name, value in event.metrics.items() if name != "step"}
+        if "loss" in metrics:
+            metrics = self.derived_metrics(event.run, metrics) | metrics
+        else:  # an evaluation on resuming, at a step whose counters are written already
+            metrics = {name: value for name, value in metrics.items() if name not in position}
+        self._loss_scale = None  # `every` may hide the next StepEnd, yet not its evaluation
+        self._delivery.put(Point(**position, time=time.time(), metrics=metrics))
+
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        if self._delivery is not None:  # a rollback
+            self._pace = Pace()
+            self._delivery.put(partial(self.rewind, _position(event.run)))
+
+    def on_train_end(self, event: events.TrainEnd) -> None:
+        if self._delivery is not None:
+            delivery, self._delivery = self._delivery, None
+            delivery.put(partial(self.close, event.state, without_secrets(event.reason)))
+            delivery.close(self.exit_wait)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"id": self._id}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._id = state.get("id")
+
+
+def _lasting_id(run: Run, saved: str | None) -> str:
+    """The file outlives a crash before any save; the saved one, a move of only the checkpoints."""
+    path = run.directory / "tracking_id"
+    with suppress(FileNotFoundError):
+        if known := path.read_text().strip():
+            return known
+    chosen = saved or uuid.uuid4().hex
+    path.write_text(f"{chosen}\n")
+    return chosen
+
+
+def _position(run: Run) -> Position:
+    progress = run.progress
+    return Position(step=progress.step, samples=progress.samples, tokens=progress.tokens)
+
+
+def _device_peak(run: Run) -> float | None:
+    from torch import cuda
+
+    is_gpu = run.device.type == "cuda"
+    return known_peak_tflops(cuda.get_device_name(run.device)) if is_gpu else None
+
+
+def _memory(run: Run) -> dict[str, int]:
+    """In bytes. The allocator's counts are on the host, so reading them waits for nothing."""
+    if run.device.type != "cuda":
+        unit = 1 if sys.platform == "darwin" else 1024
+        return {"memory/peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+    from torch import cuda
+
+    counts = cuda.memory_stats(run.device)
+    return {
+        "memory/peak_gib": counts["allocated_bytes.all.peak"],
+        "memory/reserved_gib": counts["reserved_bytes.all.current"],
+    }

@@ -1,0 +1,56 @@
+"""The arithmetic that a model needs, and what a GPU can do at best."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+
+from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.own_model import OwnModelConfig
+from megatron_bridge.config.shapes import EMBEDDING
+
+# Dense 16-bit TFLOP/s, by the words in a device's name. The first match counts.
+_PEAKS = {
+    "GB200": 2500.0,
+    "B200": 2250.0,
+    "GH200": 989.0,
+    "H200 NVL": 835.0,
+    "H200": 989.0,
+    "H100 NVL": 835.0,
+    "H100 PCIE": 756.0,
+    "H100": 989.0,
+    "A100": 312.0,
+    "A40": 150.0,
+    "A10": 125.0,
+    "L40S": 362.0,
+    "L4": 121.0,
+    "V100 SXM2": 125.0,
+    "T4": 65.0,
+    "RTX 4090": 165.0,
+}
+
+
+def known_peak_tflops(device_name: str) -> float | None:
+    words = set(re.split(r"[\s-]+", device_name.upper()))
+    if words & {"MIG", "LAPTOP"}:  # named after a GPU that they are only a part of
+        return None
+    return next((peak for name, peak in _PEAKS.items() if words >= set(name.split())), None)
+
+
+def flops_per_token(
+    model: ModelConfig, shapes: Mapping[str, tuple[int, ...]], trained: Collection[str]
+) -> float | None:
+    """Forward and backward, without recomputation. Unknown for a user's own model."""
+    if isinstance(model, OwnModelConfig):
+        return None
+    in_products = [
+        name
+        for name, shape in shapes.items()
+        if len(shape) == 2
+        and (not name.startswith("embedding.") or (name == EMBEDDING and model.tie_embeddings))
+    ]
+    # A frozen weight needs no gradient of its own, which is one product of the three.
+    products = sum((6 if name in trained else 4) * math.prod(shapes[name]) for name in in_products)
+    window = min(model.sliding_window or model.seq_length, model.seq_length)
+    mean_keys = window - window**2 / (2 * model.seq_length)
+    width = model.num_attention_heads * model.head_size
+    return products + 12 * model.num_layers * width * mean_keys

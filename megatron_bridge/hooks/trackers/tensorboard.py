@@ -1,0 +1,88 @@
+"""TensorBoard's event files."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from megatron_bridge.core.run import State
+from megatron_bridge.hooks.trackers.base import Tracker
+from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
+
+
+class TensorBoard(Tracker):
+    """Write event files that read as one unbroken run, whatever steps were trained twice."""
+
+    directory: Path | None = None
+    """A folder that runs share, each under its `name`. By default, the run's `tensorboard`."""
+
+    requires: ClassVar[Mapping[str, str]] = {"tensorboard": "tensorboard"}
+    pause = 0.0
+
+    _files: dict[str, "_EventFile"] = {}  # noqa: RUF012
+    _step: int = 0
+
+    def open(self, run: TrackedRun) -> None:
+        root = self.directory / run.name if self.directory else run.directory / "tensorboard"
+        # A restart discards by step across a whole folder, so each axis needs its own.
+        self._files = {"step": _EventFile(root)}
+        self._files |= {axis: _EventFile(root / f"by_{axis}") for axis in self.also_by}
+        self._restart(run.resumed_at)
+        settings = "\n".join(f"{key}: {value}" for key, value in run.settings.items())
+        self._files["step"].add_text("recipe", settings, self._step)
+
+    def write(self, points: Sequence[Point]) -> None:
+        for point in points:
+            self._step = point.step
+            self._files["step"].add_scalars(point.metrics, point.step, point.time)
+            for axis in self.also_by:
+                self._files[axis].add_scalars(point.by(axis), getattr(point, axis), point.time)
+
+    def rewind(self, position: Position) -> None:
+        self._restart(position)
+
+    def close(self, state: State, reason: str) -> None:
+        self._files["step"].add_text("state", f"{state}: {reason}", self._step)
+
+    def _restart(self, after: Position | None) -> None:
+        self._step = after.step if after else 0
+        for axis, file in self._files.items():
+            file.add(step=getattr(after, axis) + 1 if after else 0, session_log={"status": "START"})
+
+
+class _EventFile:
+    """TensorBoard's own writer would add a thread, and name its files by the node's clock.
+
+    Readers go by the order of the names, so here each job takes the next number.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = [path.suffix[1:] for path in folder.glob("events.out.tfevents.job.*")]
+        number = 1 + max((int(each) for each in taken if each.isdecimal()), default=0)
+        self._path, self._length = folder / f"events.out.tfevents.job.{number:06d}", 0
+        self.add(file_version="brain.Event:2")
+
+    def add_scalars(self, metrics: Mapping[str, float], step: int, moment: float) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+        self.add(step=step, wall_time=moment, summary={"value": values})
+
+    def add_text(self, name: str, text: str, step: int) -> None:
+        verbatim = "\n".join(f"    {line}" for line in text.splitlines())  # it is read as Markdown
+        value = {
+            "tag": name,
+            "metadata": {"plugin_data": {"plugin_name": "text"}},
+            "tensor": {"dtype": "DT_STRING", "string_val": [verbatim.encode(errors="replace")]},
+        }
+        self.add(step=step, summary={"value": [value]})
+
+    def add(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        event = Event(**{"wall_time": time.time(), **fields})
+        with self._path.open("ab") as file:
+            if file.tell() > self._length:  # a record that a full disk tore would hide the rest
+                file.truncate(self._length)
+            RecordWriter(file).write(event.SerializeToString())
+        self._length = self._path.stat().st_size

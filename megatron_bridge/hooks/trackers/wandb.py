@@ -1,0 +1,113 @@
+"""Weights & Biases."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Names
+from megatron_bridge.core.run import State
+from megatron_bridge.hooks.trackers.base import Tracker
+from megatron_bridge.hooks.trackers.records import Point, TrackedRun
+
+_PROGRAM = Path(__file__).with_name("wandb_process.py")
+
+
+class WandB(Tracker):
+    """Log to one W&B run, however many jobs the training takes.
+
+    The library runs in a process of its own. In this one it would patch the console and
+    `sys.exit`, ask for a login, and hold up the exit until its server answered.
+    """
+
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    tags: Names = ()
+    mode: Literal["online", "offline"] | None = None
+    """By default W&B's own, which WANDB_MODE sets."""
+
+    requires: ClassVar[Mapping[str, str]] = {"wandb": ".[wandb]"}
+
+    _run: TrackedRun
+    _process: "subprocess.Popen[str] | None" = None
+
+    def init_options(self, run: TrackedRun) -> dict[str, Any]:
+        """The keywords of `wandb.init`, as JSON values."""
+        return {
+            "id": run.id,
+            "resume": "allow",
+            "name": run.name,
+            "dir": str(run.directory),
+            "project": self.project,
+            "entity": self.entity,
+            "group": self.group,
+            "tags": self.tags or None,
+            "mode": self.mode,
+            # Its metadata and code would describe the helper process, and not the training.
+            "settings": {"console": "off", "x_disable_meta": True, "save_code": False},
+        }
+
+    def open(self, run: TrackedRun) -> None:
+        self._run = run
+        self._start()
+
+    def write(self, points: Sequence[Point]) -> None:
+        rows = []
+        for point in points:
+            # Names with a leading underscore are W&B's own.
+            row = {f"metric{k}" if k.startswith("_") else k: v for k, v in point.metrics.items()}
+            for axis in self.also_by:
+                row |= point.by(axis)
+            rows.append(row | {axis: getattr(point, axis) for axis in ("step", *self.also_by)})
+        self._call("write", rows=rows)
+
+    def close(self, state: State, reason: str) -> None:
+        self._call("close", state=state, reason=reason)
+
+    def on_train_end(self, event: events.TrainEnd) -> None:
+        try:
+            super().on_train_end(event)
+        finally:
+            self._stop()
+
+    def _start(self) -> None:
+        run = self._run
+        (run.directory / "wandb").mkdir(exist_ok=True)
+        with (run.directory / "wandb" / "output.log").open("ab") as log:
+            # Without -P this file would be found in place of the library.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", _PROGRAM],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self._call("open", options=self.init_options(run), config=run.settings, axes=self.also_by)
+
+    def _call(self, method: str, **arguments: Any) -> None:
+        if self._process is None:
+            self._start()
+        process = self._process
+        assert process is not None
+        assert process.stdin is not None
+        assert process.stdout is not None
+        try:
+            print(json.dumps([method, arguments]), file=process.stdin, flush=True)
+            if error := json.loads(process.stdout.readline() or '"its process ended"'):
+                raise RuntimeError(f"{error}; see wandb/output.log in the run's folder")
+        except Exception:
+            self._stop()
+            with suppress(OSError):
+                process.stdin.close()
+            raise
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            process.wait()
