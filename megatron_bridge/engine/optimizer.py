@@ -107,11 +107,6 @@ class Optimizer:
         """This rank's share of the gradients. Over all ranks, each element appears once."""
         return [slot.master.grad for slot in self._counted if slot.master.grad is not None]
 
-    def weights(self) -> list[torch.Tensor]:
-        """The master weights that go with `gradients`."""
-        self.adopt_edits()
-        return [slot.master.detach() for slot in self._counted]
-
     def squared_gradient_norms(self) -> torch.Tensor:
         """This rank's share of each whole parameter's, in the order of `Model.shapes`."""
         if not self.slots:
