@@ -8,7 +8,7 @@ _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|(api|access|private)_?key|(access|auth)_?token\b"
     # These only as a name's last word, since `tokenizer` and `train_tokens` are no secrets.
     r"|(^|_)(key|token|pass|pwd|auth(orization)?|cookies?|webhook(_url)?|dsn|headers"
-    r"|sig(nature)?)$"
+    r"|sig(nature)?)(_\d+|_value)?$"
 )
 _HARMLESS_NAME = re.compile(
     r"(^|_)((bos|eos|eod|pad|unk|sep|cls|mask|per)_token|(text|label|sort|metric)_key)$"
@@ -16,13 +16,14 @@ _HARMLESS_NAME = re.compile(
 _SECRET_TEXT = re.compile(
     r"(?<=://)([^/\s:@]*:(?!\d+/)\S*|[^/\s]+)(?=@)"  # a user and password in an address
     r"|(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+"
-    r"|\bBearer\s+\S+|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox\w-|wandb_v1_)[\w-]{20,}",
+    r"|(?<=-u )[^\s:]+:\S+|\b(Bearer\s+\S+|Basic\s+[\w+/]{12,}=*)"
+    r"|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox\w-|wandb_v1_)[\w-]{20,}",
     re.IGNORECASE,
 )
-# In a query, a connection string or a command line. The value is only looked ahead at, since it
-# may hold further assignments.
+# In a query, a connection string, a header or a command. The value is only looked ahead at, since
+# it may hold further assignments.
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w-])(--[\w-]+[= ]|[\w-]+=)(?=("[^"]*"|'[^']*'|[^\s&;]+))""",
+    r"""(?<![\w-])(--[\w-]+[= ]|[\w-]+["']?(?: ?= ?|: ))(?=("[^"]*"|'[^']*'|[^\s&;]+))""",
 )
 
 
@@ -51,7 +52,7 @@ def without_secrets(text: str) -> str:
     text = _SECRET_TEXT.sub("***", text)
     public, end = "", 0
     for match in _ASSIGNMENT.finditer(text):
-        if match.start() >= end and _is_secret(match[1][:-1]):
+        if match.start() >= end and _is_secret(match[1].rstrip("\"'=: ")):
             public, end = f"{public}{text[end : match.end()]}***", match.end(2)
     return public + text[end:]
 

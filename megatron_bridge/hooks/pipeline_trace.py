@@ -97,9 +97,13 @@ class PipelineTrace(Hook):
             "otherData": {"step": step, "bubble": bubble},
         }
         path = run.directory / "traces" / f"pipeline_step_{step:08d}.json"
-        path.parent.mkdir(exist_ok=True)
-        (partial := path.with_suffix(".partial")).write_text(json.dumps(trace))
-        partial.replace(path)
+        try:
+            path.parent.mkdir(exist_ok=True)
+            (partial := path.with_suffix(".partial")).write_text(json.dumps(trace))
+            partial.replace(path)
+        except OSError as error:
+            _log.warning("Cannot write %s (%s).", path, error)
+            return
         shares = (100 * share for share in bubble.values())
         _log.info("Wrote %s. The bubble is %.1f%%, and in theory %.1f%%.", path, *shares)
 

@@ -127,7 +127,7 @@ class Profiler(Hook):
     on_train_end = on_failure  # Ctrl-C is no failure
 
     def _end_window(self, run: Run) -> None:
-        """A collective: all ranks sit it out in a phase, since writing can take many steps' time."""
+        """A collective: all ranks sit it out in a phase, since writing can take very long."""
         run.emit(events.PhaseStart, name="trace")
         if recording := self._take_recording():
             recording.finish()

@@ -25,6 +25,7 @@ _OTHER: Stage = "phase", "other"
 # What is left of this phase without the passes and the gradients' sync.
 _RENAMED = {"forward_backward": "schedule"}
 _BETWEEN_STEPS = ("evaluation", "save", "load", "export", "trace")
+_RARE_EVENTS, _RARELY = ("Checkpoint", "Epoch", "Eval", "LastStep", "LoopEnd"), " (between steps)"
 _log = logging.getLogger(__name__)
 
 
@@ -55,7 +56,7 @@ class Timing(Hook):
             raise InputError("nvtx needs CUDA. Set it to false.")
         self._stack, self._marks, self._seconds = [], deque(), {}
         self._totals, self._warned, self._steps = [], set(), 0
-        run.around_hooks(lambda name: self._stage(run, ("hook", name)))
+        run.around_hooks(lambda name: self._stage(run, name))
 
     def on_step_start(self, event: events.StepStart) -> None:
         if not self._stack:
@@ -90,6 +91,12 @@ class Timing(Hook):
         if self.table and event.run.ranks.is_main:
             print("\n".join(self.table_lines(self._totals)), flush=True)
 
+    def on_train_end(self, event: events.TrainEnd) -> None:
+        """After a failure the other ranks may be gone, so only the main one's time is written."""
+        if self._stack and event.run.ranks.is_main:
+            self._write(event.run, [self._seconds], event.run.progress.step, self._steps)
+        self._stack = []
+
     def table_lines(self, by_rank: Sequence[Seconds]) -> list[str]:
         stages = {stage for seconds in by_rank for stage in seconds}
         together = {stage: sum(each.get(stage, 0) for each in by_rank) for stage in stages}
@@ -107,8 +114,9 @@ class Timing(Hook):
         return lines
 
     @contextmanager
-    def _stage(self, run: Run, stage: Stage) -> Iterator[None]:
-        self._enter(run, stage)
+    def _stage(self, run: Run, hook: str) -> Iterator[None]:
+        is_rare = (run.activity.event or "").startswith(_RARE_EVENTS)
+        self._enter(run, ("hook", hook + _RARELY * is_rare))
         yield
         self._leave(run)
 
@@ -143,33 +151,40 @@ class Timing(Hook):
         if not run.ranks.is_main:
             return
         self._totals = self._totals or [{} for _ in by_rank]
-        with (run.directory / "timing.csv").open("a", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file)
-            if not file.tell():
-                writer.writerow(["job", "last_step", "steps", "rank", "kind", "name", "seconds"])
-            for rank, seconds in enumerate(by_rank):
-                totals = self._totals[rank]
-                for (kind, name), value in seconds.items():
-                    totals[kind, name] = totals.get((kind, name), 0) + value
-                    writer.writerow(
-                        [run.job, last_step, steps, rank, kind, _as_text(name), f"{value:.6f}"]
-                    )
-        for rank, seconds in enumerate(by_rank):
-            self._warn(rank, seconds)
+        for rank, (seconds, totals) in enumerate(zip(by_rank, self._totals, strict=True)):
+            totals |= {stage: totals.get(stage, 0) + value for stage, value in seconds.items()}
+            self._warn(run, rank, seconds)
+        self._write(run, by_rank, last_step, steps)
 
-    def _warn(self, rank: int, seconds: Seconds) -> None:
-        between_steps = sum(seconds.get(("phase", name), 0) for name in _BETWEEN_STEPS)
-        for (kind, name), value in seconds.items():
-            share = value / (sum(seconds.values()) - between_steps)
+    def _write(self, run: Run, by_rank: Sequence[Seconds], last_step: int, steps: int) -> None:
+        try:
+            with (run.directory / "timing.csv").open("a", newline="", encoding="utf-8") as file:
+                writer = csv.writer(file)
+                if not file.tell():
+                    writer.writerow(
+                        ["job", "last_step", "steps", "rank", "kind", "name", "seconds"]
+                    )
+                writer.writerows(
+                    [run.job, last_step, steps, rank, kind, _as_text(name), f"{value:.6f}"]
+                    for rank, seconds in enumerate(by_rank)
+                    for (kind, name), value in seconds.items()
+                )
+        except OSError as error:
+            _log.warning("Cannot write timing.csv (%s).", error)
+
+    def _warn(self, run: Run, rank: int, seconds: Seconds) -> None:
+        in_steps = {
+            (kind, name): value
+            for (kind, name), value in seconds.items()
+            if not (name.endswith(_RARELY) or (kind == "phase" and name in _BETWEEN_STEPS))
+        }
+        for (kind, name), value in in_steps.items():
+            share = value / (sum(in_steps.values()) or 1)
             if kind == "hook" and share > self.warn_share and name not in self._warned:
                 self._warned.add(name)
-                _log.warning(
-                    "The hook %s takes %.0f%% of each step on rank %d. Make it cheaper, or give it "
-                    "an `every`.",
-                    name,
-                    100 * share,
-                    rank,
-                )
+                advice = "" if run.hooks[name].needs_every_step else " Try giving it an `every`."
+                message = "The hook %s takes %.0f%% of each step on rank %d.%s"
+                _log.warning(message, name, 100 * share, rank, advice)
 
 
 def _as_text(name: str) -> str:

@@ -1,8 +1,11 @@
 """Reads a run's folder. The run may be going on, or have been killed in the middle of a line."""
 
+import codecs
 import csv
+import io
 import json
 import math
+import os
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,8 +17,7 @@ from typing import Any
 import yaml
 
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.secrets import public_settings
-from megatron_bridge.config.text import open_text
+from megatron_bridge.config.secrets import public_settings, without_secrets
 
 Series = tuple["array[float]", "array[float]"]
 
@@ -51,15 +53,12 @@ def read_run(folder: Path, x_axis: str) -> RunRecords:
                 {k: v for k, v in numbers.items() if k == "step" or is_evaluation(k)}
             )
         last |= numbers
-    history = [
-        line
-        for line in _objects(folder / "history.jsonl")
-        if _is_number(line.get("time")) and _is_number(line.get("step")) and "event" in line
-    ]
-    traces = sorted(folder.glob("traces/pipeline_step_*.json"), reverse=True)
+    history = [_public(line) for line in _objects(folder / "history.jsonl") if _is_history(line)]
+    # By time, since an abandoned attempt may have come further.
+    traces = sorted(folder.glob("traces/pipeline_step_*.json"), key=os.path.getmtime, reverse=True)
     return RunRecords(
         folder=folder,
-        status=_object(folder / "status.json"),
+        status=_public(_object(folder / "status.json")),
         settings=_settings(folder / "recipe.yaml"),
         curves=dict(curves),
         last=last,
@@ -78,10 +77,25 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
 
 
+def _is_history(line: dict[str, Any]) -> bool:
+    seconds = line.get("seconds", {})
+    if "event" not in line or not isinstance(seconds, dict):
+        return False
+    numbers: list[Any] = [line.get("time"), line.get("step"), *seconds.values()]
+    return all(_is_number(each) and 0 <= each < 1e11 for each in numbers)
+
+
+def _public(record: dict[str, Any]) -> dict[str, Any]:
+    """An error's message may quote an address with its password."""
+    return record | {"reason": without_secrets(str(record.get("reason", "")))}
+
+
 def _lines(path: Path) -> Iterator[str]:
-    if path.is_file():
-        with open_text(path) as file:
-            yield from file
+    """A node's crash may leave zeros or garbage, which must cost only their own lines."""
+    with suppress(OSError), path.open("rb") as raw:
+        is_wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8-sig", "replace") as text:
+            yield from (line.replace("\0", "") for line in text)
 
 
 def _objects(path: Path) -> Iterator[dict[str, Any]]:
@@ -98,7 +112,7 @@ def _object(path: Path) -> dict[str, Any]:
 
 
 def _settings(path: Path) -> dict[str, str]:
-    with suppress(yaml.YAMLError):
+    with suppress(yaml.YAMLError, ValueError):
         if isinstance(values := yaml.safe_load("".join(_lines(path))), dict):
             return {key: str(value) for key, value in public_settings(values).items()}
     return {}
@@ -106,9 +120,9 @@ def _settings(path: Path) -> dict[str, str]:
 
 def _stages(path: Path) -> dict[int, dict[str, float]]:
     stages: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for row in csv.DictReader(_lines(path)):
+    for row in csv.DictReader(line[:10_000] for line in _lines(path)):
         with suppress(KeyError, TypeError, ValueError, AttributeError):
             name = "hook " * (row["kind"] == "hook") + row["name"].removeprefix("'")
-            if (seconds := float(row["seconds"])) > 0:
+            if 0 < (seconds := float(row["seconds"])) < 1e11:
                 stages[int(row["rank"])][name] += seconds
     return dict(stages)

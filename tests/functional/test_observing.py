@@ -230,6 +230,38 @@ def test_a_report_needs_only_metrics_however_long_or_odd(tmp_path):
         assert (refused.exit_code, message in refused.stderr) == (2, True)
 
 
+def test_files_that_cannot_be_written_end_no_run(workspace, notices):
+    (workspace.folder / "run/timing.csv").mkdir(parents=True)
+    workspace.write("run/traces", "a file")
+    hooks = {"timing": {"table": False}, "pipeline_trace": {}}
+    (outcome,) = workspace.fit({"run_dir": workspace.folder / "run", "hooks": hooks})
+    assert outcome.result.state == "finished"
+    assert notices.text.count("Cannot write") == 3
+
+
+def test_damaged_side_files_cost_the_report_only_their_own_lines(tmp_path):
+    start = {"time": 1e9, "event": "start", "step": 0, "seconds": {"set-up": 2}}
+    odd = [{"time": 1e12}, {"seconds": 5}, {"seconds": {"other": None}}]
+    failed = start | {"event": "end", "state": "failed", "reason": "no db://me:hunter2@db"}
+    lines = [start, *(start | each for each in odd), failed]
+    files = {
+        "status.json": json.dumps(failed).encode(),
+        "history.jsonl": "\n".join(map(json.dumps, lines)).encode() + b"\n\xff" + bytes(9000),
+        "timing.csv": b"rank,kind,name,seconds\n0,phase,data,1\n0,phase,save,inf\n"
+        + bytes(200_000),
+        "recipe.yaml": b"note: 2024-13-45",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    assert report(tmp_path).exit_code == 0
+    records = read_run(tmp_path, "step")
+    assert ([line["event"] for line in records.history], records.stages) == (
+        ["start", "end"],
+        {0: {"data": 1}},
+    )
+    assert "hunter2" not in (tmp_path / "report.html").read_text()
+
+
 def test_nvtx_needs_cuda(workspace):
     with pytest.raises(InputError, match="nvtx needs CUDA"):
         workspace.fit({"hooks.timing.nvtx": True})

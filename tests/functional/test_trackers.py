@@ -266,3 +266,13 @@ def test_a_missing_library_is_a_recipe_error(workspace, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(RecipeError, match=rf'hooks.{name}: .* pip install "\.\[{name}\]"'):
         build_hooks(workspace.recipe({f"hooks.{name}": {}}), ())
+
+
+def test_runs_of_one_name_keep_their_own_curves_in_a_shared_folder(workspace):
+    shared = {"hooks.tensorboard.directory": workspace.folder / "boards"}
+    for parent, steps in [("x", 3), ("y", 1)]:
+        workspace.fit(
+            shared, {"run_dir": workspace.folder / parent / "run", "train.train_iters": steps}
+        )
+    folders = sorted((workspace.folder / "boards").iterdir())
+    assert [len(read_tensorboard(folder)["loss"]) for folder in folders] == [3, 1]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,7 +24,11 @@ class TensorBoard(Tracker):
     _step: int = 0
 
     def open(self, run: TrackedRun) -> None:
-        root = self.directory / run.name if self.directory else run.directory / "tensorboard"
+        root = (
+            _own_folder(self.directory / run.name, run.id)
+            if self.directory
+            else run.directory / "tensorboard"
+        )
         # A restart discards by step across a whole folder, so each axis needs its own.
         self._files = {"step": _EventFile(root)}
         self._files |= {axis: _EventFile(root / f"by_{axis}") for axis in self.also_by}
@@ -48,6 +53,15 @@ class TensorBoard(Tracker):
         self._step = after.step if after else 0
         for axis, file in self._files.items():
             file.add(step=getattr(after, axis) + 1 if after else 0, session_log={"status": "START"})
+
+
+def _own_folder(folder: Path, run_id: str) -> Path:
+    """Two runs in one folder would discard each other's steps."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), (folder / "tracking_id").open("x") as file:
+        file.write(run_id)
+    is_ours = (folder / "tracking_id").read_text() == run_id
+    return folder if is_ours else folder.with_name(f"{folder.name}-{run_id[:6]}")
 
 
 class _EventFile:
