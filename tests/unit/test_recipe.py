@@ -2,6 +2,7 @@ import codecs
 import re
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -186,8 +187,16 @@ def test_a_broken_file_is_named(workspace, text, message):
 
 @pytest.mark.parametrize("name", bundled_recipes())
 def test_bundled_recipes_pass_their_checks(workspace, name):
-    overrides = {"data.train": workspace.folder / "train.txt", "run_dir": workspace.folder / "run"}
-    assert make_plan(Recipe.load(name, overrides), (), world_size=1).timeline.end()[0] >= 200
+    overrides = {"run_dir": workspace.folder / "run"}
+    if name.startswith("shakespeare"):
+        overrides["data.train"] = workspace.folder / "train.txt"
+    if name.startswith("smollm2"):
+        try:
+            huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M", "model.safetensors")
+        except Exception as error:
+            pytest.skip(f"cannot download SmolLM2-135M: {error}")
+    steps = {"tiny": 200, "shakespeare": 2000, "smollm2": 23}[name.partition("-")[0]]
+    assert make_plan(Recipe.load(name, overrides), (), world_size=1).timeline.end()[0] == steps
 
 
 @given(text=st.text(alphabet="a1e.-$\\{}: #'\"\né", max_size=10))
