@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_bridge.checkpoint.manifest import INDEX, MANIFEST, Damaged, Manifest, read_manifest
@@ -23,6 +24,15 @@ def marked(run_dir: Path, suffix: str) -> list[Path]:
 
 def committed(run_dir: Path) -> list[Path]:
     return marked(run_dir, "")
+
+
+def manifests_newest_first(run_dir: Path) -> Iterator[Manifest]:
+    """Those that are damaged are left out."""
+    for path in reversed(committed(run_dir)):
+        try:
+            yield read_manifest(path)
+        except Damaged:
+            continue
 
 
 def set_aside(path: Path, suffix: str) -> Path:

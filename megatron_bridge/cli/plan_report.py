@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict
 
 from megatron_bridge.checkpoint import folder
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.config.data import source_names
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.memory import MemoryEstimate
@@ -29,7 +27,7 @@ _NEEDS_DATA = "unknown without the data"
 class PlanReport:
     def __init__(self, preview: Preview) -> None:
         self._preview, self._recipe = preview, preview.recipe
-        self._resumed = self._newest_manifest()
+        self._resumed = next(folder.manifests_newest_first(self._recipe.run_dir), None)
         self._end: tuple[int, int] | None = None
         """The last step, and the samples by then."""
         if timeline := preview.timeline:
@@ -195,12 +193,6 @@ class PlanReport:
     def _dtype(self) -> DType:
         hooks = self._preview.hooks.values()
         return next((hook.dtype for hook in hooks if isinstance(hook, MixedPrecision)), "fp32")
-
-    def _newest_manifest(self) -> Manifest | None:
-        for path in reversed(folder.committed(self._recipe.run_dir)):
-            with suppress(Damaged):
-                return read_manifest(path)
-        return None
 
 
 def _some(count: int, noun: str) -> str:

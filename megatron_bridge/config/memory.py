@@ -6,13 +6,17 @@ from dataclasses import astuple, dataclass
 
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.shapes import EMBEDDING, OUTPUT, parameter_shapes
+from megatron_bridge.config.shapes import (
+    EMBEDDING,
+    FEWEST_ROWS,
+    LOGITS_PER_CHUNK,
+    OUTPUT,
+    VOCABULARY_MULTIPLE,
+    parameter_shapes,
+)
 
 _FP32 = 4
 _SPLIT = re.compile(r"linear_(qkv|fc1)|(linear_proj|linear_fc2|word_embeddings|output_layer)\.w")
-# As the model pads its vocabulary, and as the loss cuts its logits.
-_VOCABULARY_MULTIPLE, _FEWEST_ROWS = 64, 256
-_LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 27}
 
 
 @dataclass(frozen=True)
@@ -90,8 +94,8 @@ class MemoryEstimate:
 
     @property
     def _local_vocabulary(self) -> int:
-        multiples = math.ceil(self.vocab_size / _VOCABULARY_MULTIPLE / self.recipe.parallel.tp)
-        return multiples * _VOCABULARY_MULTIPLE
+        multiples = math.ceil(self.vocab_size / VOCABULARY_MULTIPLE / self.recipe.parallel.tp)
+        return multiples * VOCABULARY_MULTIPLE
 
     @property
     def _layers_per_chunk(self) -> int:
@@ -132,8 +136,8 @@ class MemoryEstimate:
         waiting = table * (model.tie_embeddings and parallel.pp == 1)
         needs = [waiting + mlp + recomputed, waiting + table * (stage == 0)]
         if stage == parallel.pp - 1:
-            per_chunk = _LOGITS_PER_CHUNK["cpu" if self.recipe.device == "cpu" else "cuda"]
-            logits = rows * min(self._tokens, max(_FEWEST_ROWS, per_chunk // rows))
+            per_chunk = LOGITS_PER_CHUNK["cpu" if self.recipe.device == "cpu" else "cuda"]
+            logits = rows * min(self._tokens, max(FEWEST_ROWS, per_chunk // rows))
             # Both are formed in the model's type, and kept in fp32.
             needs.append((_FP32 + 2 * self.is_half) * (logits + rows * model.hidden_size))
         return max(needs)

@@ -1,10 +1,15 @@
-"""A model's parameters, worked out without building it."""
+"""A model's parameters and sizes, for the engine and for plans that do not build it."""
 
 from megatron_bridge.config.model import ModelConfig
 
 Shapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+# Tensor cores want each rank's part of the vocabulary to be a multiple of this.
+VOCABULARY_MULTIPLE = 64
+# On a CPU the logits of a chunk should stay in cache; a GPU needs large products to be busy.
+LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 27}
+FEWEST_ROWS = 256
 
 
 def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:

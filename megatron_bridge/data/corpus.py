@@ -17,7 +17,7 @@ from megatron_bridge.config.sections import Split
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend
-from megatron_bridge.data.packing import Rules, arrange_in_cache
+from megatron_bridge.data.packing import Rules, arrange_in_cache, keeps_documents_whole
 from megatron_bridge.data.samples import Sample, Samples, Windows
 from megatron_bridge.data.sources import Items, Opener
 from megatron_bridge.data.stores.base import Range, TokenStore
@@ -168,9 +168,8 @@ class Cutter:
 
     def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, Part]]:
         config, length = self.recipe.data, self.recipe.model.seq_length
-        whole, edges = config.whole_documents, self._edges(store.length)
-        if whole is None:
-            whole = config.packing or store.prefers_whole_documents
+        whole = keeps_documents_whole(store, config.whole_documents, config.packing)
+        edges = self._edges(store.length)
         if whole:
             edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
         for split, (start, stop) in self._ranges(edges):

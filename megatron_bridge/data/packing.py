@@ -22,6 +22,11 @@ _SECONDS_BETWEEN_LINES = 30.0
 _log = logging.getLogger(__name__)
 
 
+def keeps_documents_whole(store: TokenStore, setting: bool | None, packing: bool) -> bool:
+    """`data.whole_documents`, or what the packing and the source imply."""
+    return (packing or store.prefers_whole_documents) if setting is None else setting
+
+
 class Rules(NamedTuple):
     seq_length: int
     packing: bool
@@ -44,8 +49,9 @@ def arrange_in_cache(
     store: TokenStore, part: Range, rules: Rules, cache: Cache
 ) -> tuple[WholeDocuments, int]:
     """With the number of documents that are longer than a sample."""
-    fill = functools.partial(_write, store, part, rules.for_(store))
-    (entry,) = cache.entries([Job(["rows", store.version, part, rules.for_(store)], fill)])
+    rules = rules.for_(store)
+    fill = functools.partial(_write, store, part, rules)
+    (entry,) = cache.entries([Job(["rows", store.version, part, rules], fill)])
 
     def open_files() -> tuple[Ids, Ids]:
         return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")

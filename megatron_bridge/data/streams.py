@@ -15,7 +15,7 @@ from megatron_bridge.config.data import TooLong
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.encoding import Encoded, Encoder
 from megatron_bridge.data.order import DataOrder, Ids
-from megatron_bridge.data.packing import Rules, arrange_in_memory
+from megatron_bridge.data.packing import Rules, arrange_in_memory, keeps_documents_whole
 from megatron_bridge.data.records import Record, Shard, rough_size
 from megatron_bridge.data.samples import Sample, Samples, Windows
 from megatron_bridge.data.stores.prepared import Block
@@ -107,8 +107,7 @@ class Reader:
         if documents:  # one that the block cuts off must not run into its new neighbour
             documents[-1][-1] = documents[-1][-1]._replace(ends_document=True)
         block = Block([each for i in _shuffle(seed, len(documents)) for each in documents[i]])
-        whole = stream.whole_documents
-        if whole or (whole is None and (stream.packing or block.prefers_whole_documents)):
+        if keeps_documents_whole(block, stream.whole_documents, stream.packing):
             return arrange_in_memory(
                 block, Rules(stream.seq_length, stream.packing, stream.too_long)
             )

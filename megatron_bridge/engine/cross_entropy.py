@@ -11,11 +11,9 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
+from megatron_bridge.config.shapes import FEWEST_ROWS, LOGITS_PER_CHUNK
 from megatron_bridge.engine import compat
 
-# On a CPU the logits of a chunk should stay in cache; a GPU needs large products to be busy.
-_LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 27}
-_FEWEST_ROWS = 256
 # Not -inf: a shard that holds only padding would compute inf - inf.
 _PADDING_LOGIT = -1e30
 
@@ -140,7 +138,7 @@ class _Gradients:
 
 
 def _row_slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
-    rows = max(_FEWEST_ROWS, _LOGITS_PER_CHUNK[hidden.device.type] // len(weight) // 64 * 64)
+    rows = max(FEWEST_ROWS, LOGITS_PER_CHUNK[hidden.device.type] // len(weight) // 64 * 64)
     return (slice(start, start + rows) for start in range(0, len(hidden), rows))
 
 

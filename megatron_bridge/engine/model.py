@@ -14,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
 from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.shapes import EMBEDDING, OUTPUT
 from megatron_bridge.core.patterns import matching, unmatched
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine import patching
@@ -21,7 +22,6 @@ from megatron_bridge.engine.cross_entropy import OutputLayer
 from megatron_bridge.engine.shards import Shard, describe
 from megatron_bridge.engine.world import World
 
-_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 # Containers whose extent depends on the layout, and modules that never run on their own.
 _UNNAMED_MODULES = ("", "decoder", "decoder.layers", "output_layer", "rotary_pos_emb")
 
@@ -196,7 +196,7 @@ class Model:
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"`build` must return a module, not {module!r}.")
         if self.chunks[0].share_embeddings_and_output_weights:
-            patching.check_keeps_tied_weight(name, module, _EMBEDDING)
+            patching.check_keeps_tied_weight(name, module, EMBEDDING)
         if self._world.ranks.tp_size > 1:
             patching.check_gradients_are_whole(name, module, known)
         return module
@@ -206,9 +206,9 @@ class Model:
         for chunk in self.chunks:
             for local_name, parameter in chunk.named_parameters():
                 tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-                is_tied = local_name == _OUTPUT and chunk.share_embeddings_and_output_weights
-                name = _EMBEDDING if is_tied else _global_name(chunk, local_name)
-                is_vocabulary = name == _OUTPUT or (
+                is_tied = local_name == OUTPUT and chunk.share_embeddings_and_output_weights
+                name = EMBEDDING if is_tied else _global_name(chunk, local_name)
+                is_vocabulary = name == OUTPUT or (
                     name.startswith("embedding.") and parameter.tensor_model_parallel
                 )
                 rows = self.vocab_size if is_vocabulary else None

@@ -7,6 +7,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.shapes import VOCABULARY_MULTIPLE
 from megatron_bridge.core.precision import DType
 from megatron_bridge.engine import compat
 from megatron_bridge.engine.layers import block_spec
@@ -18,9 +19,7 @@ from megatron_bridge.models.initial_weights import initialise
 from megatron_bridge.models.own import build_own_chunk
 from megatron_bridge.models.rotary import scale_frequencies
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Tensor cores want each rank's part of the vocabulary to be a multiple of this.
-_VOCABULARY_MULTIPLE = 64
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_model(
@@ -29,7 +28,7 @@ def build_model(
     """A `blank` model has zeros for weights, for a caller that is about to load them all."""
     settings, ranks = recipe.model, world.ranks
     config = _transformer_config(recipe, dtype)
-    multiple = _VOCABULARY_MULTIPLE * ranks.tp_size
+    multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
     for index in range(ranks.vpp_size):
         stage = index * ranks.pp_size + ranks.pp_rank
@@ -54,7 +53,7 @@ def build_model(
             if settings.rope_scaling is not None:
                 rotary = chunk.rotary_pos_emb
                 rotary.inv_freq = scale_frequencies(rotary.inv_freq, settings.rope_scaling)
-            chunks.append(chunk.to(world.device, _DTYPES[dtype]))
+            chunks.append(chunk.to(world.device, DTYPES[dtype]))
     model = Model(chunks, vocab_size, world)
     is_own = isinstance(chunks[0], OwnChunk)
     model.uses_all_parameters = not is_own
@@ -93,8 +92,8 @@ def _transformer_config(recipe: Recipe, dtype: DType) -> TransformerConfig:
         init_method=_leave_unset,
         output_layer_init_method=_leave_unset,
         embedding_init_method=_leave_unset,
-        params_dtype=_DTYPES[dtype],
-        pipeline_dtype=_DTYPES[dtype],
+        params_dtype=DTYPES[dtype],
+        pipeline_dtype=DTYPES[dtype],
         bf16=dtype == "bf16",
         fp16=dtype == "fp16",
         transformer_impl="local",

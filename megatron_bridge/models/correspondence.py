@@ -11,8 +11,9 @@ from megatron_bridge.config.architectures import ARCHITECTURES, Architecture
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.pretrained import WINDOW_LAYERS
+from megatron_bridge.config.shapes import EMBEDDING
 
-EMBEDDING, THEIR_OUTPUT = "embedding.word_embeddings.weight", "lm_head.weight"
+THEIR_OUTPUT = "lm_head.weight"
 
 Shape = tuple[int, ...]
 

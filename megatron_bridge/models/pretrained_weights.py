@@ -8,7 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.models.correspondence import EMBEDDING, THEIR_OUTPUT, Correspondence, Part
+from megatron_bridge.config.shapes import EMBEDDING
+from megatron_bridge.models.correspondence import THEIR_OUTPUT, Correspondence, Part
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_TO_COMPARE = 4096

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint import folder
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.torch_dist.index import is_megatron_checkpoint, read_megatron_index
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError
@@ -31,11 +31,7 @@ def check_continuity(plan: "Plan") -> None:
     """Against the run's own newest checkpoint or, if it has none, against its first weights."""
     recipe = plan.recipe
     own = folder.committed(recipe.run_dir)
-    for path in reversed(own):
-        try:
-            manifest = read_manifest(path)
-        except Damaged:
-            continue
+    if manifest := next(folder.manifests_newest_first(recipe.run_dir), None):
         if refused := list(_changes_refused_at_resume(plan, manifest)):
             raise RecipeError(
                 f"{recipe.run_dir} holds a run that cannot go on with this recipe:"

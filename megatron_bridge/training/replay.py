@@ -1,13 +1,13 @@
 """Works out what a step trained on, or will, without a model or ranks."""
 
 import itertools
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from megatron_bridge.checkpoint import folder
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import DURATIONS
@@ -65,10 +65,9 @@ def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSampl
 
 
 def _checkpoint_before(recipe: Recipe, step: int) -> Manifest | None:
-    for path in reversed(folder.committed(recipe.run_dir)):
-        with suppress(Damaged):
-            if (manifest := read_manifest(path)).progress.step < step:
-                return manifest if manifest.recipe["seed"] == recipe.seed else None
+    for manifest in folder.manifests_newest_first(recipe.run_dir):
+        if manifest.progress.step < step:
+            return manifest if manifest.recipe["seed"] == recipe.seed else None
     return None
 
 

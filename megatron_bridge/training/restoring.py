@@ -131,14 +131,10 @@ def restore(
     return None
 
 
-def missing_patches(run: RunState, manifest: Manifest) -> list[str]:
-    """Counted, since two hooks may patch one module."""
-    return list(Counter(manifest.patches) - Counter(run.engine.model.patches))
-
-
 def check_patches(run: RunState, path: Path, manifest: Manifest) -> None:
     """A patch without weights of its own would otherwise go missing unnoticed."""
-    if missing := missing_patches(run, manifest):
+    # Counted, since two hooks may patch one module.
+    if missing := list(Counter(manifest.patches) - Counter(run.engine.model.patches)):
         raise InputError(
             f"{path} was trained with a patch on {missing[0]}. Add the hook that makes it "
             "(in `eval`, with --trust-code)."

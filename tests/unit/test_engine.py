@@ -46,7 +46,7 @@ class LargestTensor(TorchDispatchMode):
 def check_cross_entropy(placement):
     rank, ranks = placement.rank, placement.world_size
     dist.init_process_group("gloo", placement.rendezvous, rank=rank, world_size=ranks)
-    cross_entropy._LOGITS_PER_CHUNK["cpu"], cross_entropy._FEWEST_ROWS = 0, 16
+    cross_entropy.LOGITS_PER_CHUNK["cpu"], cross_entropy.FEWEST_ROWS = 0, 16
     torch.manual_seed(0)
     errors = []
     for vocabulary in (101, 40, 128):  # at 40, one of two ranks holds nothing but padding

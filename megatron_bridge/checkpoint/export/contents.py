@@ -15,7 +15,7 @@ from megatron_bridge.engine.model import Model
 from megatron_bridge.models.correspondence import Correspondence, Shape
 from megatron_bridge.models.pretrained_weights import some_of
 
-LORA_A, LORA_B, LORA_SCALE = LORA = "lora_a", "lora_b", "lora_scale"
+LORA = "lora_a", "lora_b", "lora_scale"
 
 _ADAPTABLE = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 _INSTEAD = "Use the format huggingface, which writes the whole model."

@@ -13,8 +13,7 @@ from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.precision import DType
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from megatron_bridge.models.build import DTYPES
 
 
 class StoredModel:
