@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from megatron_bridge.config.experts import ExpertsConfig
 from megatron_bridge.config.pretrained import model_keys, read_config
 from megatron_bridge.config.sections import Positive, Probability, Section, refuse
 from megatron_bridge.config.units import PositiveCount
@@ -61,6 +62,7 @@ class ModelConfig(Section):
     rope_scaling: RopeScaling | None = None
     norm_epsilon: Positive = 1e-5
     init_method_std: Positive = 0.02
+    moe: ExpertsConfig | None = None
     recompute_granularity: Literal["selective", "full"] | None = None
     pretrained_config: dict[str, Any] | None = None
     """Filled in from config.json, so that a stored recipe needs neither the hub nor the folder."""

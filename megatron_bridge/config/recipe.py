@@ -44,6 +44,7 @@ class Recipe(Section):
     seed: Count = 1234
     device: Literal["auto", "cpu", "cuda"] = "auto"
     deterministic: bool = False
+    compile: bool = False
     init_from: InitFrom | None = None
     model: SerializeAsAny[ModelConfig]
     data: DataConfig

@@ -161,7 +161,13 @@ class ParallelConfig(Section):
     tp: PositiveCount = 1
     pp: PositiveCount = 1
     vpp: PositiveCount = 1
+    cp: PositiveCount = 1
+    ep: PositiveCount = 1
+    sequence_parallel: bool = False
+    shard: Literal["none", "optimizer", "gradients", "parameters"] = "optimizer"
     overlap_grad_reduce: bool | None = None
+    overlap_param_gather: bool | None = None
+    grad_reduce_in_fp32: bool = True
     distributed_timeout_minutes: Positive = 30.0
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ from megatron_bridge.config.model import ModelConfig
 Shapes = dict[str, tuple[int, ...]]
 
 EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+OUTPUT_BIAS = "output_layer.bias"
 # Tensor cores want each rank's part of the vocabulary to be a multiple of this.
 VOCABULARY_MULTIPLE = 64
 # On a CPU the logits of a chunk should stay in cache; a GPU needs large products to be busy.
@@ -40,4 +41,4 @@ def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
         shapes["embedding.position_embeddings.weight"] = model.positions, hidden
     if not model.tie_embeddings:
         shapes[OUTPUT] = vocab_size, hidden
-    return shapes
+    return shapes if model.moe is None else model.moe.in_place_of_mlps(shapes, model.ffn_size)

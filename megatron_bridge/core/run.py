@@ -42,6 +42,10 @@ class Ranks:
     pp_rank: int
     pp_size: int
     vpp_size: int
+    cp_rank: int = 0
+    cp_size: int = 1
+    ep_rank: int = 0
+    ep_size: int = 1
 
     @property
     def is_main(self) -> bool:

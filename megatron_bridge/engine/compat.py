@@ -15,6 +15,7 @@ MEGATRON_VERSION = version("megatron-core")
 vars(moe_utils).setdefault("te_general_gemm", None)
 
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def pipeline_options(interleaved: bool) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class OutputLayer:
     weight: Tensor
     vocab_size: int
     group: Any
+    bias: Tensor | None = None
 
     def token_losses(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss and logsumexp. Their backward pass computes the logits again."""

@@ -1,10 +1,12 @@
 """Megatron's transformer layer, with torch's fused attention and norms."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_bridge.engine.attention import FusedAttention
@@ -18,15 +20,23 @@ class Norm:
         return kind(hidden_size, eps)
 
 
-def block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    """The layers of one chunk of the model."""
-    layer = get_gpt_layer_local_spec(normalization=config.normalization)
-    layer.submodules.self_attention.submodules.core_attention = FusedAttention
+def block_spec(
+    config: TransformerConfig, has_experts: Iterable[bool], is_causal: bool
+) -> TransformerBlockSubmodules:
+    """The layers of one chunk of the model, of which `has_experts` tells one by one."""
+    layers = [_layer_spec(config, each, is_causal) for each in has_experts]
+    return TransformerBlockSubmodules(layers, Norm)
+
+
+def _layer_spec(config: TransformerConfig, has_experts: bool, is_causal: bool) -> ModuleSpec:
+    layer = get_gpt_layer_local_spec(
+        num_experts=config.num_moe_experts if has_experts else None,
+        normalization=config.normalization,
+    )
+    attention = layer.submodules.self_attention
+    attention.params["attn_mask_type"] = AttnMaskType.causal if is_causal else AttnMaskType.no_mask
+    attention.submodules.core_attention = FusedAttention
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
     if config.qk_layernorm:
-        attention = layer.submodules.self_attention.submodules
-        attention.q_layernorm = attention.k_layernorm = Norm
-    stages = config.pipeline_model_parallel_size * (
-        config.virtual_pipeline_model_parallel_size or 1
-    )
-    return TransformerBlockSubmodules([layer] * (config.num_layers // stages), Norm)
+        attention.submodules.q_layernorm = attention.submodules.k_layernorm = Norm
+    return layer

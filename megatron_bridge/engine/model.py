@@ -9,45 +9,21 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
 from megatron_bridge.config.errors import InputError, RecipeError
-from megatron_bridge.config.shapes import EMBEDDING, OUTPUT
+from megatron_bridge.config.shapes import EMBEDDING, OUTPUT, OUTPUT_BIAS
 from megatron_bridge.core.patterns import matching, unmatched
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine import patching
+from megatron_bridge.engine.chunk import Chunk
 from megatron_bridge.engine.cross_entropy import OutputLayer
 from megatron_bridge.engine.shards import Shard, describe
 from megatron_bridge.engine.world import World
 
 # Containers whose extent depends on the layout, and modules that never run on their own.
 _UNNAMED_MODULES = ("", "decoder", "decoder.layers", "output_layer", "rotary_pos_emb")
-
-
-class Chunk(GPTModel):  # type: ignore[misc]
-    """Megatron's model up to the final hidden states. `OutputLayer` goes on from there."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.first_layer: int = self.decoder.layers[0].layer_number - 1
-
-    def forward(
-        self,
-        tokens: torch.Tensor,
-        position_ids: torch.Tensor,
-        document_lengths: torch.Tensor | None,
-    ) -> torch.Tensor:
-        embedded, angles, *_ = self._preprocess(tokens, position_ids)
-        if angles is not None and document_lengths is not None:
-            # Megatron's rotary angles count along the row, whatever `position_ids` says.
-            angles_per_position = self.rotary_pos_emb(2)[1]
-            angles = position_ids.T[:, :, None, None] * angles_per_position
-        hidden: torch.Tensor = self.decoder(
-            hidden_states=embedded, attention_mask=document_lengths, rotary_pos_emb=angles
-        )
-        return hidden
 
 
 class Model:
@@ -91,7 +67,7 @@ class Model:
         last = self.chunks[-1]
         tied = last.share_embeddings_and_output_weights
         weight = last.shared_embedding_or_output_weight() if tied else last.output_layer.weight
-        return OutputLayer(weight, self.vocab_size, self._world.groups.tp)
+        return OutputLayer(weight, self.vocab_size, self._world.groups.tp, last.output_layer.bias)
 
     def freeze(self, pattern: str) -> None:
         """Takes effect in `finish_edits`."""
@@ -208,7 +184,7 @@ class Model:
                 tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
                 is_tied = local_name == OUTPUT and chunk.share_embeddings_and_output_weights
                 name = EMBEDDING if is_tied else _global_name(chunk, local_name)
-                is_vocabulary = name == OUTPUT or (
+                is_vocabulary = name in (OUTPUT, OUTPUT_BIAS) or (
                     name.startswith("embedding.") and parameter.tensor_model_parallel
                 )
                 rows = self.vocab_size if is_vocabulary else None

@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.engine.model import Chunk
+from megatron_bridge.engine.chunk import run_layers
 
 _ALIASES = {"input_ids": "tokens"}
 _GIVEN_IF_TAKEN = ("input_ids", "tokens", "position_ids")
@@ -61,9 +61,7 @@ class OwnChunk(torch.nn.Module):
 
     def forward(self, batch: Batch) -> Any:
         if self.ends_in_hidden_states:
-            return Chunk.forward(
-                self._own, batch.tokens, batch.position_ids, batch.document_lengths
-            )
+            return run_layers(self._own, batch.tokens, batch.position_ids, batch.document_lengths)
         positional, named = [], {}
         for place, (name, parameter) in enumerate(self._signature.parameters.items()):
             is_needed = parameter.default is parameter.empty and parameter.kind in _NAMED

@@ -8,10 +8,10 @@ from megatron.core.transformer import TransformerConfig
 from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.shapes import VOCABULARY_MULTIPLE
-from megatron_bridge.core.precision import DType
+from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import compat
 from megatron_bridge.engine.layers import block_spec
-from megatron_bridge.engine.model import Chunk, Model
+from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.own_chunk import OwnChunk
 from megatron_bridge.engine.world import World
 from megatron_bridge.models.families import family_of
@@ -23,24 +23,27 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_model(
-    recipe: Recipe, vocab_size: int, dtype: DType, world: World, *, blank: bool = False
+    recipe: Recipe, vocab_size: int, precision: Precision, world: World, *, blank: bool = False
 ) -> Model:
     """A `blank` model has zeros for weights, for a caller that is about to load them all."""
-    settings, ranks = recipe.model, world.ranks
-    config = _transformer_config(recipe, dtype)
+    settings, ranks, family = recipe.model, world.ranks, family_of(recipe.model)
+    config = _transformer_config(recipe, precision)
+    depth = settings.num_layers // (ranks.pp_size * ranks.vpp_size)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
     for index in range(ranks.vpp_size):
         stage = index * ranks.pp_size + ranks.pp_rank
+        layers = range(stage * depth, (stage + 1) * depth)
+        has_experts = [settings.moe is not None and settings.moe.has_experts(n) for n in layers]
         arguments = {
             "config": config,
-            "transformer_layer_spec": block_spec(config),
+            "transformer_layer_spec": block_spec(config, has_experts, family.chunk.is_causal),
             "vocab_size": -(-vocab_size // multiple) * multiple,
             "max_sequence_length": settings.positions,
             "pre_process": stage == 0,
             "post_process": stage == ranks.pp_size * ranks.vpp_size - 1,
             "share_embeddings_and_output_weights": settings.tie_embeddings,
-            "position_embedding_type": family_of(settings).positions,
+            "position_embedding_type": family.positions,
             "rotary_base": settings.rotary_base,
             "pg_collection": world.groups,
             "vp_stage": index if ranks.vpp_size > 1 else None,
@@ -49,11 +52,11 @@ def build_model(
             chunks.append(build_own_chunk(recipe, vocab_size, arguments, world))
         else:
             with world.constructing():
-                chunk = Chunk(**arguments)
+                chunk = family.chunk(**arguments)
             if settings.rope_scaling is not None:
                 rotary = chunk.rotary_pos_emb
                 rotary.inv_freq = scale_frequencies(rotary.inv_freq, settings.rope_scaling)
-            chunks.append(chunk.to(world.device, DTYPES[dtype]))
+            chunks.append(chunk.to(world.device, config.params_dtype))
     model = Model(chunks, vocab_size, world)
     is_own = isinstance(chunks[0], OwnChunk)
     model.uses_all_parameters = not is_own
@@ -69,8 +72,8 @@ def _leave_unset(weight: torch.Tensor) -> None:
     """Megatron's own values would differ by layout. Its initialiser still marks the shards."""
 
 
-def _transformer_config(recipe: Recipe, dtype: DType) -> TransformerConfig:
-    settings, parallel = recipe.model, recipe.parallel
+def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConfig:
+    settings, parallel, dtype = recipe.model, recipe.parallel, precision.dtype
     family = family_of(settings)
     whole_layers = {"recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(

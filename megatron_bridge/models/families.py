@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.engine.chunk import Chunk
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Family:
     activation: Callable[[torch.Tensor], torch.Tensor]
     gated: bool
     biases: bool
+    chunk: type[Chunk] = Chunk
 
 
 FAMILIES = {

@@ -24,7 +24,7 @@ def assemble(
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)
     blank = isinstance(source, PretrainedSource)
-    model = build_model(recipe, run.plan.vocab_size, precision.dtype, world, blank=blank)
+    model = build_model(recipe, run.plan.vocab_size, precision, world, blank=blank)
     engine.model = model
     if source is not None:
         source.load_new_weights()
