@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from megatron_bridge import Hook, Recipe, Trainer, events
@@ -215,6 +216,23 @@ class Interrupt(Hook):
     def on_step_end(self, event):
         if event.step == self.at:
             event.run.request_stop("interrupted by a test", requeue=True)
+
+
+def assert_same_metrics(outcome, expected):
+    """Every figure of every step, as closely as promised for another layout."""
+    for line, wanted in zip(outcome.history, expected.history, strict=True):
+        assert line == pytest.approx(wanted, rel=1e-4)
+
+
+def assert_resumes_exactly(workspace, changes, layout):
+    """Three steps and three more, against six. Returns the unbroken run."""
+    changes = changes | {"train.train_iters": 6}
+    unbroken = workspace.fit(changes, layout=layout)[0]
+    stopped = workspace.fit(changes, layout=layout, hooks=[Interrupt(at=3)])[0]
+    resumed = workspace.fit(changes, {"run_dir": stopped.result.directory}, layout=layout)[0]
+    assert resumed.history == unbroken.history
+    assert same_weights(read_tensors(resumed.checkpoint()), read_tensors(unbroken.checkpoint()))
+    return unbroken
 
 
 def read_tensors(checkpoint, prefix=""):

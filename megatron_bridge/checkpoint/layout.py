@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from megatron_bridge.checkpoint.manifest import Index
 from megatron_bridge.checkpoint.pieces import Span
-from megatron_bridge.core.run import Ranks
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import MOMENTS, Optimizer
 from megatron_bridge.engine.parameter_state import ShardedState
+from megatron_bridge.engine.shards import replica_group
 
 WEIGHTS = "weights/"
 
@@ -24,18 +24,15 @@ def state_key(state: str, name: str) -> str:
     return f"states/{state}/{name}"
 
 
-def live_spans(model: Model) -> Iterator[Span]:
-    """All that this rank computes with, for loading before there is an optimizer."""
-    for shard in model.shards:
-        yield Span.of_shard(WEIGHTS + shard.name, shard, shard.parameter)
+def buffer_spans(model: Model) -> Iterator[Span]:
     for name, buffer in model.buffers():
         yield Span.of_tensor(WEIGHTS + name, buffer)
 
 
-def untrained_spans(model: Model) -> Iterator[Span]:
-    """Frozen parameters and buffers, which have no master copy."""
-    trained = {WEIGHTS + name for name in model.trainable_names}
-    return (span for span in live_spans(model) if span.key not in trained)
+def frozen_spans(optimizer: Optimizer) -> Iterator[Span]:
+    """These have no master copy."""
+    for share in optimizer.frozen:
+        yield Span.of_shard(WEIGHTS + share.shard.name, share.shard, share.live, share.start)
 
 
 def master_spans(optimizer: Optimizer) -> Iterator[Span]:
@@ -58,14 +55,15 @@ def state_spans(optimizer: Optimizer, name: str, state: ShardedState) -> Iterato
 
 
 def spans_to_write(
-    model: Model, optimizer: Optimizer, states: dict[str, ShardedState], ranks: Ranks
+    model: Model, optimizer: Optimizer, states: dict[str, ShardedState]
 ) -> list[Span]:
     """Over all ranks, every value once."""
     spans = [*master_spans(optimizer), *moment_spans(optimizer)]
     for name, state in states.items():
         spans += state_spans(optimizer, name, state)
-    if ranks.dp_rank == 0:
-        spans += untrained_spans(model)
-    copies = {shard.name for shard in model.shards if shard.is_copy}
-    copies |= {name for name, _ in model.buffers() if ranks.tp_rank > 0}
+    spans += [*frozen_spans(optimizer), *buffer_spans(model)]
+    copies = {share.shard.name for share in (*optimizer.slots, *optimizer.frozen) if share.is_copy}
+    for name, _ in model.buffers():
+        if model.groups.tp.rank() > 0 or replica_group(name, model.groups).rank() > 0:
+            copies.add(name)
     return [span for span in spans if span.key.rpartition("/")[2] not in copies]

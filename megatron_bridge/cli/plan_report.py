@@ -56,7 +56,10 @@ class PlanReport:
     def _layout(self) -> Iterator[str]:
         parallel, ranks = self._recipe.parallel, _some(self._preview.world_size, "rank")
         chunks = f", {parallel.vpp} chunks a stage" * (parallel.vpp > 1)
-        yield f"{ranks}: dp {self._preview.dp} x tp {parallel.tp} x pp {parallel.pp}{chunks}"
+        axes = f"dp {self._preview.dp}{f' x cp {parallel.cp}' * (parallel.cp > 1)}"
+        experts = f", experts over {parallel.ep} ranks" * (parallel.ep > 1)
+        sharding = f", shard: {parallel.shard}" * (parallel.shard != "optimizer")
+        yield f"{ranks}: {axes} x tp {parallel.tp} x pp {parallel.pp}{chunks}{experts}{sharding}"
 
     def _duration(self) -> Iterator[str]:
         if self._end is None:

@@ -1,7 +1,7 @@
 """The recipe's `model.moe`: mixtures of experts in place of the layers' MLPs."""
 
 import re
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -20,6 +20,7 @@ class ExpertsConfig(Section):
     ffn_hidden_size: PositiveCount | None = None
     shared_expert_intermediate_size: PositiveCount | None = None
     layer_freq: PositiveCount = 1
+    router_load_balancing_type: Literal["seq_aux_loss", "aux_loss"] = "seq_aux_loss"
     aux_loss_coeff: NonNegative = 0.01
 
     def has_experts(self, layer: int) -> bool:

@@ -4,8 +4,10 @@ import math
 import re
 from dataclasses import astuple, dataclass
 
+from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.config.shapes import (
     EMBEDDING,
     FEWEST_ROWS,
@@ -52,12 +54,17 @@ class MemoryEstimate:
         return max(range(self.recipe.parallel.pp), key=lambda stage: self.of_stage(stage).total)
 
     def of_stage(self, stage: int) -> Memory:
-        count = self.parameters(stage)
-        sharded = _FP32 * math.ceil(count / self.dp)
+        parallel, count = self.recipe.parallel, self.parameters(stage)
+        experts = sum(size for name, size in self._sizes(stage).items() if EXPERT.search(name))
+        share = math.ceil((count + experts * (parallel.ep - 1)) / (self.dp * parallel.cp))
+        sharded = _FP32 * (count if parallel.shard == "none" else share)
+        weights, gradients = count, share if parallel.uses_fsdp else count
+        if parallel.shard == "parameters":  # what lies outside the layers stays whole in a step
+            weights = share + count - self._in_layers(stage) + 2 * self._a_layer(stage)
         return Memory(
-            weights=self._width * count,
-            gradients=_FP32 * count,
-            masters=sharded * self.is_half,
+            weights=self._width * weights,
+            gradients=self._gradient_width * gradients,
+            masters=sharded * (self.is_half or parallel.uses_fsdp),
             moments=2 * sharded,
             averages=self.averages * sharded,
             activations=self._activations(stage),
@@ -66,15 +73,7 @@ class MemoryEstimate:
 
     def parameters(self, stage: int) -> int:
         """On one of its ranks, with the vocabulary's padding and a tied weight's second copy."""
-        model, parallel = self.recipe.model, self.recipe.parallel
-        shapes = parameter_shapes(model, self._local_vocabulary * parallel.tp)
-        if parallel.pp > 1:
-            shapes[OUTPUT] = shapes[EMBEDDING]
-        return sum(
-            math.prod(shape) // (parallel.tp if _SPLIT.search(name) else 1)
-            for name, shape in shapes.items()
-            if self._stage_of(name) == stage
-        )
+        return sum(self._sizes(stage).values())
 
     def chunks_in_flight(self, stage: int) -> int:
         """The most forward passes of a chunk that wait for their backward pass."""
@@ -90,7 +89,14 @@ class MemoryEstimate:
 
     @property
     def _tokens(self) -> int:
-        return self.recipe.train.micro_batch_size * self.recipe.model.seq_length
+        recipe = self.recipe
+        return recipe.train.micro_batch_size * recipe.model.seq_length // recipe.parallel.cp
+
+    @property
+    def _between_layers(self) -> int:
+        """Values a token, on average, of a tensor that sequence parallelism splits."""
+        parallel = self.recipe.parallel
+        return self.recipe.model.hidden_size // (parallel.tp if parallel.sequence_parallel else 1)
 
     @property
     def _local_vocabulary(self) -> int:
@@ -102,6 +108,29 @@ class MemoryEstimate:
         parallel = self.recipe.parallel
         return self.recipe.model.num_layers // (parallel.pp * parallel.vpp)
 
+    @property
+    def _gradient_width(self) -> int:
+        return _FP32 if self.recipe.parallel.grad_reduce_in_fp32 else self._width
+
+    def _sizes(self, stage: int) -> dict[str, int]:
+        model, parallel = self.recipe.model, self.recipe.parallel
+        shapes = parameter_shapes(model, self._local_vocabulary * parallel.tp)
+        if parallel.pp > 1:
+            shapes[OUTPUT] = shapes[EMBEDDING]
+        return {
+            name: math.prod(shape)
+            // (parallel.tp if _SPLIT.search(name) else 1)
+            // (parallel.ep if EXPERT.search(name) else 1)
+            for name, shape in shapes.items()
+            if self._stage_of(name) == stage
+        }
+
+    def _in_layers(self, stage: int) -> int:
+        return sum(size for name, size in self._sizes(stage).items() if ".layers." in name)
+
+    def _a_layer(self, stage: int) -> int:
+        return self._in_layers(stage) * self.recipe.parallel.pp // self.recipe.model.num_layers
+
     def _stage_of(self, name: str) -> int:
         pp = self.recipe.parallel.pp
         if layer := re.match(r"decoder\.layers\.(\d+)", name):
@@ -111,17 +140,17 @@ class MemoryEstimate:
     @property
     def _layer_bytes(self) -> int:
         """Fused attention keeps no scores, so selective recomputation saves next to nothing."""
-        model = self.recipe.model
-        size = self._width * _kept_by_a_layer(model, self.recipe.parallel.tp)
-        size += 2 * model.hidden_size * (model.dropout > 0)  # the masks
+        model, hidden = self.recipe.model, self._between_layers
+        size = self._width * (4 * hidden + _kept_by_a_layer(model, self.recipe.parallel))
+        size += 2 * hidden * (model.dropout > 0)  # the masks
         if model.family == "llama" and self.recipe.device == "cpu":
             # There RMSNorm is not fused, and keeps its steps in fp32.
-            size += 2 * model.hidden_size * (2 * _FP32 - self._width)
+            size += 2 * hidden * (2 * _FP32 - self._width)
         return self._tokens * size
 
     def _activations(self, stage: int) -> int:
         model = self.recipe.model
-        hidden = self._tokens * self._width * model.hidden_size
+        hidden = self._tokens * self._width * self._between_layers
         layer = hidden if model.recompute_granularity == "full" else self._layer_bytes
         # Into and out of the final norm or the next stage, and the gradient that comes back.
         return self._layers_per_chunk * self.chunks_in_flight(stage) * layer + 3 * hidden
@@ -140,16 +169,24 @@ class MemoryEstimate:
             logits = rows * min(self._tokens, max(FEWEST_ROWS, per_chunk // rows))
             # Both are formed in the model's type, and kept in fp32.
             needs.append((_FP32 + 2 * self.is_half) * (logits + rows * model.hidden_size))
+        if parallel.uses_fsdp:  # whole gradients, on their way to being summed
+            outside = self.parameters(stage) - self._in_layers(stage)
+            return max(needs) + self._gradient_width * max(outside, 3 * self._a_layer(stage))
         return max(needs)
 
 
-def _kept_by_a_layer(model: ModelConfig, tp: int) -> int:
-    """Values a token, for the backward pass."""
-    shapes = parameter_shapes(model.model_copy(update={"num_layers": 1}), 0)
+def _kept_by_a_layer(model: ModelConfig, parallel: ParallelConfig) -> int:
+    """Values a token inside its attention and its MLP, for the backward pass."""
+    shapes = parameter_shapes(model.model_copy(update={"num_layers": 1, "moe": None}), 0)
     qkv, _ = shapes["decoder.layers.0.self_attention.linear_qkv.weight"]
     _, context = shapes["decoder.layers.0.self_attention.linear_proj.weight"]
     widened, _ = shapes["decoder.layers.0.mlp.linear_fc1.weight"]
     # The MLP keeps its widened input and its output; a gated one also both factors of that.
     mlp = widened + model.ffn_size * (3 if widened > model.ffn_size else 1)
-    around_norms = 4 * model.hidden_size
-    return around_norms + (qkv + 2 * context + mlp) // tp
+    if (moe := model.moe) is not None:
+        width = moe.router_topk * (moe.ffn_hidden_size or model.ffn_size)
+        width += moe.shared_expert_intermediate_size or 0
+        mlp = mlp * width // model.ffn_size + 2 * moe.router_topk * model.hidden_size
+    # The keys and values of whole rows: both slices' documents, which is up to twice that.
+    gathered = (qkv - context) * 2 * parallel.cp * (parallel.cp > 1)
+    return (qkv + 2 * context + mlp + gathered) // parallel.tp

@@ -1,5 +1,7 @@
 """The sections of a recipe, each with the checks that need no other section."""
 
+import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -170,13 +172,46 @@ class ParallelConfig(Section):
     grad_reduce_in_fp32: bool = True
     distributed_timeout_minutes: Positive = 30.0
 
+    @property
+    def replica_size(self) -> int:
+        """How many ranks work on one microbatch."""
+        return self.tp * self.cp * self.pp
+
+    @property
+    def fewest_ranks(self) -> int:
+        """Any multiple of it will do. Experts are spread over the ranks of `cp` and of dp."""
+        return self.tp * math.lcm(self.cp, self.ep) * self.pp
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return self.shard in ("gradients", "parameters")
+
+    @property
+    def gathers_weights_late(self) -> bool:
+        """Whether a rank has current weights only during a pass."""
+        return self.shard == "parameters" or bool(self.overlap_param_gather)
+
     @model_validator(mode="after")
-    def _interleaves_a_pipeline(self) -> Self:
-        if self.vpp > 1 and self.pp == 1:
-            raise ValueError(
-                f"vpp ({self.vpp}) needs a pipeline. Set pp to 2 or more, or vpp to 1."
-            )
+    def _fits_together(self) -> Self:
+        refuse(list(self._problems()))
         return self
+
+    def _problems(self) -> Iterator[str]:
+        if self.vpp > 1 and self.pp == 1:
+            yield f"vpp ({self.vpp}) needs a pipeline. Set pp to 2 or more, or vpp to 1."
+        if self.uses_fsdp and self.pp > 1:
+            yield (
+                f"shard: {self.shard} sends data for every microbatch, so it does not go with a "
+                "pipeline. Set pp to 1, or shard to optimizer."
+            )
+        if self.uses_fsdp and self.overlap_grad_reduce is False:
+            yield f"shard: {self.shard} always overlaps. Remove overlap_grad_reduce."
+        if self.shard == "parameters" and self.overlap_param_gather is False:
+            yield "shard: parameters always overlaps. Remove overlap_param_gather."
+        if self.shard == "none" and self.overlap_param_gather:
+            yield "shard: none gathers no parameters. Remove overlap_param_gather."
+        if self.overlap_param_gather and self.overlap_grad_reduce is False:
+            yield "overlap_param_gather needs overlap_grad_reduce. Remove one of them."
 
 
 class NumericChecksConfig(Section):

@@ -44,8 +44,10 @@ class Ranks:
     vpp_size: int
     cp_rank: int = 0
     cp_size: int = 1
+    """Context-parallel ranks, like tensor-parallel ones, see the same batches and losses."""
     ep_rank: int = 0
     ep_size: int = 1
+    """Not an axis of its own: it runs along the context- and data-parallel ranks."""
 
     @property
     def is_main(self) -> bool:

@@ -35,6 +35,12 @@ class SplitLinear:
         self._ranks = dist.get_world_size(self._group) if is_megatrons else 1
         self._splits_outputs = self._ranks > 1 and weight.partition_dim == 0
         self._splits_inputs = self._ranks > 1 and weight.partition_dim == 1
+        if self._ranks > 1 and getattr(module, "is_expert", False):
+            raise InputError(
+                "an expert's layers cannot be adapted under tensor parallelism. Choose other "
+                "targets, or spread the experts with parallel.ep and set parallel.tp=1."
+            )
+        self._splits_sequence = self._ranks > 1 and module.sequence_parallel
         self.out_features: int = weight.shape[0] * (self._ranks if self._splits_outputs else 1)
         """Of the whole layer, like `in_features`."""
         self.in_features: int = weight.shape[1] * (self._ranks if self._splits_inputs else 1)
@@ -70,13 +76,23 @@ class SplitLinear:
         return parameter
 
     def adapt(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """Have the layer return `change(input, output)`. The output includes any bias."""
+        """Have the layer return `change(input, output)`. The output includes any bias.
+
+        Both have the whole sequence, also where sequence parallelism leaves a rank only a part.
+        """
+
+        def on_whole_sequence(inputs: Tensor, output: Tensor) -> Tensor:
+            if not self._splits_sequence:
+                return change(inputs, output)
+            if self._splits_outputs:
+                return change(_resize(inputs, self._group, True), output)
+            return _resize(change(inputs, _resize(output, self._group, True)), self._group, False)
 
         def after_forward(module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
             if isinstance(output, Tensor):
-                return change(inputs[0], output)
+                return on_whole_sequence(inputs[0], output)
             product, bias = output  # Megatron may leave it to the caller to add the bias
-            return change(inputs[0], product if bias is None else product + bias), None
+            return on_whole_sequence(inputs[0], product if bias is None else product + bias), None
 
         self.module.register_forward_hook(after_forward)
 
@@ -96,6 +112,11 @@ class SplitLinear:
         """Dropout on the layer's input, in training only."""
         if not (probability and self.module.training):
             return inputs
+        if self._splits_sequence and self._splits_outputs:
+            # Each rank has a random stream of its own then, and all need one mask.
+            mask = F.dropout(torch.ones_like(inputs), probability).contiguous()
+            dist.broadcast(mask, group=self._group, group_src=0)
+            return inputs * mask
         if not self._splits_inputs:
             return F.dropout(inputs, probability)
         # The ranks share one random stream, so masks of their own slices would all be alike.
@@ -131,5 +152,28 @@ class _Share(torch.autograd.Function):
         return _all_reduced(gradient, ctx.group), None
 
 
+def _joined_or_split(tensor: Tensor, group: Any, joins: bool) -> Tensor:
+    if not joins:
+        mine: Tensor = tensor.chunk(group.size())[group.rank()]
+        return mine.clone()
+    parts = tensor.new_empty(group.size(), *tensor.shape)
+    dist.all_gather(list(parts), tensor.contiguous(), group=group)
+    return parts.flatten(0, 1).detach()
+
+
+class _Resize(torch.autograd.Function):
+    """Between a rank's part of the sequence and the whole, which all ranks treat alike."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Any, joins: bool) -> Tensor:
+        ctx.group, ctx.joins = group, joins
+        return _joined_or_split(tensor, group, joins)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _joined_or_split(gradient, ctx.group, not ctx.joins), None, None
+
+
+_resize: Callable[[Tensor, Any, bool], Tensor] = _Resize.apply
 _sum: Callable[[Tensor, Any], Tensor] = _Sum.apply
 _share: Callable[[Tensor, Any], Tensor] = _Share.apply

@@ -1,6 +1,7 @@
 """One piece of a built-in model: Megatron's modules from the tokens to the final hidden states."""
 
-from typing import Any, ClassVar
+import functools
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from megatron.core import tensor_parallel
@@ -8,6 +9,22 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_bridge.engine.context_parallel import my_slices
+
+
+class Ending(NamedTuple):
+    """What the logits are made of.
+
+    Megatron gathers a module's weights when it is called, and learns of a backward pass from a
+    chunk's outputs. So the output layer is called for its weights, and they are outputs.
+    """
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+def _hand_over(output_layer: Any, tied: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return output_layer.weight if tied is None else tied, output_layer.bias
 
 
 class Chunk(GPTModel):  # type: ignore[misc]
@@ -18,13 +35,19 @@ class Chunk(GPTModel):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.first_layer: int = self.decoder.layers[0].layer_number - 1
+        if self.post_process:
+            self.output_layer.forward = functools.partial(_hand_over, self.output_layer)
 
     def forward(
         self, tokens: Tensor, position_ids: Tensor, document_lengths: Tensor | None
-    ) -> Tensor:
+    ) -> Tensor | Ending:
         scale = self.embedding_scale(tokens, document_lengths) if self.pre_process else None
         hidden = run_layers(self, tokens, position_ids, document_lengths, scale)
-        return self.head(hidden) if self.post_process else hidden
+        if not self.post_process:
+            return hidden
+        tied = self.share_embeddings_and_output_weights
+        weights = self.output_layer(self.shared_embedding_or_output_weight() if tied else None)
+        return Ending(self.head(hidden), *weights)
 
     def embedding_scale(self, tokens: Tensor, document_lengths: Tensor | None) -> Tensor | None:
         """A factor for each token's embedding. It sees whole rows, in every layout."""
@@ -48,16 +71,19 @@ def run_layers(
     """From whole rows to `[sequence, batch, features]`, for this context-parallel rank's slices."""
     groups, splits_sequence = model.pg_collection, model.config.sequence_parallel
     tokens, position_ids = (my_slices(each, groups.cp) for each in (tokens, position_ids))
-    embedded, angles, *_ = model._preprocess(tokens, position_ids)
-    if embedding_scale is not None:
+    embedded = model.embedding(tokens, position_ids) if model.pre_process else None
+    if embedded is not None and embedding_scale is not None:
         scale = my_slices(embedding_scale, groups.cp).T[..., None]
         if splits_sequence:
             scale = scale.chunk(groups.tp.size())[groups.tp.rank()]
         embedded = (embedded * scale).to(embedded.dtype)
-    if angles is not None and document_lengths is not None:
-        # Megatron's rotary angles count along the row, whatever `position_ids` says.
+    angles = None
+    if model.position_embedding_type == "rope":
+        # Megatron's own angles count along the row, whatever `position_ids` says.
         frequencies = model.rotary_pos_emb.inv_freq
         angles = position_ids.T[:, :, None, None] * torch.cat([frequencies, frequencies])
+    elif model.position_embedding_type not in ("learned_absolute", "none"):
+        angles = model._preprocess(tokens, position_ids, decoder_input=embedded)[1]
     hidden: Tensor = model.decoder(
         hidden_states=embedded, attention_mask=document_lengths, rotary_pos_emb=angles
     )

@@ -3,10 +3,13 @@
 Megatron-Core 0.16.1 is the last release for Python 3.11; 0.21 runs on 3.12 and later.
 """
 
+from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.transformer.moe import moe_utils
 
 MEGATRON_VERSION = version("megatron-core")
@@ -14,8 +17,33 @@ MEGATRON_VERSION = version("megatron-core")
 # 0.16.1 reads this name without defining it when Transformer Engine is absent.
 vars(moe_utils).setdefault("te_general_gemm", None)
 
+_IS_OLDEST = MEGATRON_VERSION.startswith("0.16.")
+
+FSDP_ADAPTER: Any = import_module(
+    f"megatron.core.distributed.fsdp.mcore_{'fsdp_adapter' if _IS_OLDEST else 'adapter_v1'}"
+)
+"""The module that makes Megatron-FSDP's device mesh."""
+# Without Transformer Engine, 0.16.1 gives this to `isinstance` though it is no class.
+if _IS_OLDEST and not isinstance(FSDP_ADAPTER.TELinear, type):
+    FSDP_ADAPTER.TELinear = type("TELinear", (), {})
+
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def mend_lone_gradient_buffers(fsdp: Any) -> None:
+    """Where a group has one rank, 0.16.1 sums gradients in place and then adds them once more."""
+    for group in fsdp.param_and_grad_buffer.parameter_groups if _IS_OLDEST else ():
+        if group.main_grad_buffer is not None:
+            group.main_grad_buffer.is_data_distributed = True
+
+
+def fsdp_gradient_options(in_fp32: bool) -> dict[str, Any]:
+    """The settings of `DistributedDataParallelConfig` for the type that gradients are summed in."""
+    options: dict[str, Any] = {"grad_reduce_in_fp32": in_fp32}
+    if in_fp32 and hasattr(DistributedDataParallelConfig, "megatron_fsdp_main_grads_dtype"):
+        options["megatron_fsdp_main_grads_dtype"] = torch.float32
+    return options
 
 
 def pipeline_options(interleaved: bool) -> dict[str, Any]:

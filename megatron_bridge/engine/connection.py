@@ -48,6 +48,8 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
                 parallel.tp,
                 parallel.pp,
                 parallel.vpp if parallel.vpp > 1 else None,
+                context_parallel_size=parallel.cp,
+                expert_model_parallel_size=parallel.ep,
                 distributed_timeout_minutes=parallel.distributed_timeout_minutes,
                 create_gloo_process_groups=False,
             )
@@ -65,6 +67,10 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
             pp_rank=groups.pp.rank(),
             pp_size=parallel.pp,
             vpp_size=parallel.vpp,
+            cp_rank=groups.cp.rank(),
+            cp_size=parallel.cp,
+            ep_rank=groups.ep.rank(),
+            ep_size=parallel.ep,
         )
         world = World(device, ranks, groups, own_group, background_group)
         world.reseed(recipe.seed, tensor_parallel_stream=True)

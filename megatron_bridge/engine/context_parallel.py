@@ -27,6 +27,17 @@ def my_slices(rows: Tensor, group: Any) -> Tensor:
     return torch.cat([rows[:, s.start : s.stop] for s in stretches(rows.size(1), group)], dim=1)
 
 
+def whole_rows(output: Tensor, axis: int, length: int, groups: Any) -> Tensor:
+    """A module's output for all `length` positions, however they are shared out. A collective."""
+    mine = length // groups.cp.size()
+    if groups.tp.size() > 1 and output.size(axis) * groups.tp.size() == mine:
+        part = output.movedim(axis, 0).contiguous()
+        output = part.new_empty(mine, *part.shape[1:])
+        compat.all_gather_single(output, part, group=groups.tp)
+        output = output.movedim(0, axis)
+    return join_slices(output, groups.cp, axis) if output.size(axis) == mine else output
+
+
 def join_slices(mine: Tensor, group: Any, axis: int) -> Tensor:
     """Whole rows on every rank. A collective, whose backward pass sums the ranks' gradients."""
     if group.size() == 1:

@@ -17,7 +17,11 @@ from unittest.mock import patch
 import torch
 from megatron.core import optimizer
 from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe import token_dispatcher
+from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
+
+from megatron_bridge.engine import compat
 
 _CPU = torch.device("cpu")
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "empty_like", "zeros_like")
@@ -99,6 +103,17 @@ _TORCH = _StandIn(
 )
 
 
+def _to_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
+    """Megatron's own converts only what it finds on a GPU, and an all-to-all needs numbers."""
+    return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
+
+
+class _MeshOnCpu:
+    @staticmethod
+    def from_group(groups: Any, device_type: str, **options: Any) -> DeviceMesh:
+        return DeviceMesh.from_group(groups, "cpu", **options)
+
+
 def _needs_stand_in(name: str) -> bool:
     # The fusions are compiled, and the compiler must see the real torch.
     return name.startswith("megatron.core") and ".fusions." not in name
@@ -144,6 +159,8 @@ def megatron_on_cpu() -> Iterator[None]:
         undo.callback(_swap_everywhere, _TORCH, torch)
         undo.enter_context(patch.object(random, "_get_cuda_rng_state", _get_rng_state))
         undo.enter_context(patch.object(random, "_set_cuda_rng_state", _set_rng_state))
+        undo.enter_context(patch.object(compat.FSDP_ADAPTER, "DeviceMesh", _MeshOnCpu))
+        undo.enter_context(patch.object(token_dispatcher, "maybe_move_tensor_to_cpu", _to_host))
         # Transformer Engine's and Apex's Adam, where they are installed, run on CUDA alone.
         undo.enter_context(patch.object(optimizer, "USING_PYTORCH_OPTIMIZER", True))
         yield

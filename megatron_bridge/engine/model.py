@@ -13,12 +13,15 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
 from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.shapes import EMBEDDING, OUTPUT, OUTPUT_BIAS
 from megatron_bridge.core.patterns import matching, unmatched
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine import patching
 from megatron_bridge.engine.chunk import Chunk
-from megatron_bridge.engine.cross_entropy import OutputLayer
+from megatron_bridge.engine.experts import Balancing
+from megatron_bridge.engine.hollow import HollowWeights
+from megatron_bridge.engine.names import global_name, model_order
 from megatron_bridge.engine.shards import Shard, describe
 from megatron_bridge.engine.world import World
 
@@ -31,7 +34,7 @@ class Model:
         self.chunks = chunks
         self.config: TransformerConfig = chunks[0].config
         self.vocab_size = vocab_size
-        self._world = world
+        self._world, self.groups = world, world.groups
         self._frozen: set[str] = set()
         self._trained: set[str] = set()
         self.module_names: list[str] = []
@@ -44,6 +47,8 @@ class Model:
         """The names of the modules that hooks have replaced."""
         self.uses_all_parameters = True
         """Whether each is known to get a gradient from every microbatch."""
+        self.balancing: Balancing | None = None
+        self.hollow = HollowWeights()
         self._survey()
         self._base = {id(shard.parameter): shard.parameter for shard in self.shards}
 
@@ -51,8 +56,9 @@ class Model:
         for chunk in self.chunks:
             for name, module in chunk.named_modules():
                 unnamed = _UNNAMED_MODULES if getattr(chunk, "is_megatron", True) else ("",)
-                if name not in unnamed and not isinstance(module, IdentityOp):
-                    yield _global_name(chunk, name), module
+                is_plumbing = isinstance(module, IdentityOp) or name.endswith(".local_experts")
+                if name not in unnamed and not is_plumbing:
+                    yield self._name(chunk, name), module
 
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The persistent buffers, which only users' own modules have."""
@@ -61,13 +67,6 @@ class Model:
             for key, buffer in module.named_buffers(recurse=False):
                 if key not in module._non_persistent_buffers_set:
                     yield f"{name}.{key}".lstrip("."), buffer
-
-    def output_layer(self) -> OutputLayer:
-        """On the last stage."""
-        last = self.chunks[-1]
-        tied = last.share_embeddings_and_output_weights
-        weight = last.shared_embedding_or_output_weight() if tied else last.output_layer.weight
-        return OutputLayer(weight, self.vocab_size, self._world.groups.tp, last.output_layer.bias)
 
     def freeze(self, pattern: str) -> None:
         """Takes effect in `finish_edits`."""
@@ -127,6 +126,12 @@ class Model:
             # A recomputed layer gets no gradients unless its input asks for them.
             self.chunks[0].embedding.register_forward_hook(_require_gradient)
 
+    def compile_layers(self) -> None:
+        """In place, so that no name changes. Layers that are alike share one compilation."""
+        for name, module in self.modules():
+            if re.fullmatch(r"(?:\D+\.)?\d+", name):  # a member of an outermost list
+                module.compile()
+
     @property
     def trainable_names(self) -> list[str]:
         return [name for name in self.shapes if name not in self._frozen]
@@ -154,12 +159,12 @@ class Model:
         for chunk in self.chunks:
             # Innermost first, since replacing a module moves those inside it.
             for local_name, module in reversed(list(chunk.named_modules())):
-                if (name := _global_name(chunk, local_name)) not in names:
+                if (name := self._name(chunk, local_name)) not in names:
                     continue
                 # A second patch of one module must not draw the first one's numbers.
                 repeats = [each for each in self.patches if each == name]
                 try:
-                    with self._world.private_randomness():
+                    with self._world.private_randomness(), self.hollow.holding(module):
                         self._world.reseed(derive_seed(seed, "patch", name, *repeats))
                         replacement = self._checked(name, build(module), known)
                 except InputError as error:
@@ -167,6 +172,9 @@ class Model:
                 patching.convert(replacement, self._world.device, self.config.params_dtype)
                 chunk.set_submodule(local_name, replacement)
         return None
+
+    def _name(self, chunk: Chunk, local_name: str) -> str:
+        return global_name(chunk, local_name, self._world.ranks.ep_rank)
 
     def _checked(self, name: str, module: object, known: Container[int]) -> torch.nn.Module:
         if not isinstance(module, torch.nn.Module):
@@ -183,40 +191,33 @@ class Model:
             for local_name, parameter in chunk.named_parameters():
                 tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
                 is_tied = local_name == OUTPUT and chunk.share_embeddings_and_output_weights
-                name = EMBEDDING if is_tied else _global_name(chunk, local_name)
+                name = EMBEDDING if is_tied else self._name(chunk, local_name)
                 is_vocabulary = name in (OUTPUT, OUTPUT_BIAS) or (
                     name.startswith("embedding.") and parameter.tensor_model_parallel
                 )
                 rows = self.vocab_size if is_vocabulary else None
+                # Megatron's marks, which torch's own modules and patches lack.
+                if EXPERT.search(name) and self._world.ranks.ep_size > 1:
+                    vars(parameter)["allreduce"] = False
+                if self.config.sequence_parallel and patching.sees_part_of_a_row(
+                    name, parameter, chunk
+                ):
+                    vars(parameter)["sequence_parallel"] = True
                 self.shards.append(describe(name, parameter, self._world.ranks, rows))
         mine = (
             {shard.name: shard.shape for shard in self.shards},
             [name for name, _ in self.modules()],
             [name for name, _ in self.buffers()],
         )
-        is_speaker = self._world.ranks.dp_rank == self._world.ranks.tp_rank == 0
+        is_speaker = self.groups.expt_dp.rank() == self.groups.tp.rank() == 0
         stages = filter(None, self._world.gather_objects(mine if is_speaker else None))
         shapes, modules, buffers = zip(*stages, strict=True)
         whole = ChainMap(*shapes)
-        self.shapes = {name: whole[name] for name in sorted(whole, key=_model_order)}
-        self.module_names = sorted(itertools.chain(*modules), key=_model_order)
+        self.shapes = {name: whole[name] for name in sorted(whole, key=model_order)}
+        self.module_names = sorted(set().union(*modules), key=model_order)
         self.weight_names = {*self.shapes, *itertools.chain(*buffers)}
 
 
 def _require_gradient(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> None:
     if torch.is_grad_enabled():
         output.requires_grad_()
-
-
-def _global_name(chunk: Chunk, name: str) -> str:
-    """Number the layers through the whole model, from 0."""
-    layer = re.match(r"decoder\.layers\.(\d+)", name)
-    if layer is None:
-        return name
-    return f"decoder.layers.{chunk.first_layer + int(layer[1])}{name[layer.end() :]}"
-
-
-def _model_order(name: str) -> tuple[int, int, str]:
-    if layer := re.match(r"decoder\.layers\.(\d+)", name):
-        return 1, int(layer[1]), name
-    return 0 if name.startswith("embedding") else 2, 0, name

@@ -1,7 +1,6 @@
-"""Megatron's distributed optimizer, with its update split in parts and its state within reach."""
+"""Megatron's optimizer, with its update split in parts and its state within reach."""
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,44 +12,37 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.timeline import RateLengths
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import optimizer_setup as setup
+from megatron_bridge.engine.data_parallel import DataParallel, Replicated, Slot
+from megatron_bridge.engine.fully_sharded import FullySharded
 from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.shards import Shard
 from megatron_bridge.engine.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-@dataclass(frozen=True, eq=False)
-class Slot:
-    """The run of a flattened shard that this data-parallel rank updates."""
-
-    shard: Shard
-    start: int
-    master: torch.Tensor
-    """In fp32. Its `grad` is the reduced gradient, which `parameter.main_grad` is not."""
-    adam_state: dict[str, torch.Tensor]
-    """Empty until the first update."""
-
-    @property
-    def live(self) -> torch.Tensor:
-        """The same elements of the parameter that the model computes with."""
-        return self.shard.parameter.detach().view(-1)[self.start : self.start + len(self.master)]
+_DATA_PARALLEL = {"none": Replicated, "optimizer": DataParallel}
 
 
 class Optimizer:
     def __init__(self, model: Model, recipe: Recipe, precision: Precision, world: World) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
-        overrides = setup.group_overrides(model, recipe)
+        if precision.dtype == "fp16" and recipe.parallel.ep > 1:
+            raise InputError(
+                "with parallel.ep, Megatron would keep two loss scales for fp16. Use bf16."
+            )
+        kind = _DATA_PARALLEL.get(recipe.parallel.shard, FullySharded)
         with world.constructing():
-            self.replicas = setup.replicate(model, recipe, world)
+            self._data_parallel = kind(model, recipe.parallel, world)
+            self.replicas = self._data_parallel.replicas
             self.megatron = get_megatron_optimizer(
                 setup.optimizer_config(recipe, precision, model.config.params_dtype),
                 self.replicas,
-                config_overrides=overrides,
+                config_overrides=setup.group_overrides(model, recipe, self._data_parallel.shard_of),
                 use_gloo_process_groups=False,
             )
-        for part in self.megatron.chained_optimizers:
+        self._parts = getattr(self.megatron, "chained_optimizers", [self.megatron])
+        for part in self._parts:
             if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron leaves it unfused
                 for group in part.optimizer.param_groups:
                     group["fused"] = True
@@ -58,15 +50,16 @@ class Optimizer:
         self.updated_samples = 0
         self.late_starts: dict[str, int] = {}
         self._exposed: dict[str, Slot] = {}
-        self.slots = _slots(self.megatron, model)
-        self._counted = [slot for slot in self.slots if not slot.shard.is_copy]
+        self.slots = [slot for part in self._parts for slot in self._data_parallel.slots(part)]
+        self.frozen = list(self._data_parallel.frozen())
+        self._counted = [slot for slot in self.slots if not slot.is_copy]
         places = {name: place for place, name in enumerate(model.shapes)}
         self._places = torch.tensor(
             [places[slot.shard.name] for slot in self.slots],
             dtype=torch.long,
             device=world.device,
         )
-        self._counts = torch.tensor([not s.shard.is_copy for s in self.slots], device=world.device)
+        self._counts = torch.tensor([not s.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
 
     def schedule(self, lengths: RateLengths, updates: int) -> None:
@@ -85,23 +78,21 @@ class Optimizer:
         return float(self.megatron.get_loss_scale()) if self.precision.dtype == "fp16" else 1.0
 
     def close(self) -> None:
-        """Autograd's nodes hold DDP from C++, in cycles that the collector cannot see."""
-        for replica in self.replicas:
-            vars(replica).clear()
-            # After an error, a schedule's `no_sync` still looks at these as it unwinds.
-            vars(replica).update(bucket_groups=[], expert_parallel_bucket_groups=[])
+        self._data_parallel.close()
 
     def zero_gradients(self) -> None:
         for replica in self.replicas:
             replica.zero_grad_buffer()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        if self.precision.dtype != "fp16":
+            return loss
         scaled: torch.Tensor = self.megatron.scale_loss(loss)
         return scaled
 
     def unscale_gradients(self) -> None:
         """Hand the gradients to the master weights. In fp16 this also moves the loss scale."""
-        self.megatron.prepare_grads()
+        self._data_parallel.prepare_gradients(self.megatron)
 
     def gradients(self) -> list[torch.Tensor]:
         """This rank's share of the gradients. Over all ranks, each element appears once."""
@@ -129,25 +120,25 @@ class Optimizer:
 
     def expose(self, names: Container[str]) -> None:
         """A hook holds these parameters, and may edit them at any time."""
-        if self.precision.dtype != "fp32":
-            self._exposed |= {s.shard.name: s for s in self.slots if s.shard.name in names}
+        apart = (s for s in self.slots if s.live.data_ptr() != s.master.data_ptr())
+        self._exposed |= {slot.shard.name: slot for slot in apart if slot.shard.name in names}
 
     def adopt_edits(self, slots: Iterable[Slot] | None = None) -> None:
-        """Copy edited 16-bit weights to their masters, or the next update would undo the edit."""
+        """Copy edited weights to their masters, or the next update would undo the edit."""
         for slot in self._exposed.values() if slots is None else slots:
             live, master = slot.live, slot.master.detach()
             torch.where(master.to(live.dtype) == live, master, live, out=master)
 
-    def copy_masters_to_live(self) -> None:
-        """This rank's share only."""
-        for slot in self.slots:
-            slot.live.copy_(slot.master.detach())
+    def finish_gathering(self) -> None:
+        """Before writing to the live values of a slot or a frozen share. A collective."""
+        self._data_parallel.finish_gathering()
 
     def publish_weights(self) -> None:
         """Set every rank's live weights from the master weights. A collective."""
-        self.copy_masters_to_live()
-        for replica in self.replicas:
-            replica.start_param_sync(force_sync=True)
+        self.finish_gathering()
+        for slot in self.slots:
+            slot.live.copy_(slot.master.detach())
+        self._data_parallel.publish()
 
     def reset_moments(self, names: Container[str], updates: int) -> None:
         """Make room for the moments of `names`, as of `updates`. Other parameters start afresh.
@@ -160,8 +151,8 @@ class Optimizer:
                 slot.adam_state.update({each: torch.zeros_like(slot.master) for each in MOMENTS})
                 steps = updates - self.late_starts.get(slot.shard.name, 0)
                 slot.adam_state["step"] = slot.master.new_tensor(steps)
-        for part in self.megatron.chained_optimizers:
-            if not isinstance(part.optimizer, torch.optim.AdamW):
+        for part in self._parts:
+            if part.optimizer is not None and not isinstance(part.optimizer, torch.optim.AdamW):
                 for group in part.optimizer.param_groups:
                     group["step"] = updates  # where Transformer Engine and Apex count
 
@@ -183,7 +174,7 @@ class Optimizer:
                 )
 
     def _dynamic_scalers(self) -> list[Any]:
-        scalers = [part.grad_scaler for part in self.megatron.chained_optimizers]
+        scalers = [getattr(part, "grad_scaler", None) for part in self._parts]
         return [scaler for scaler in scalers if isinstance(scaler, DynamicGradScaler)]
 
 
@@ -200,21 +191,3 @@ def _dot_in_parts(tensor: torch.Tensor, size: int = 1 << 20) -> torch.Tensor:
         return torch.stack([_dot_in_parts(part, size) for part in tensor.split(size)]).sum()
     tensor = tensor.float()
     return torch.dot(tensor, tensor)
-
-
-def _slots(optimizer: Any, model: Model) -> list[Slot]:
-    shards = {id(shard.parameter): shard for shard in model.shards}
-    slots = []
-    for part in optimizer.chained_optimizers:
-        # Not `model_param_group_index_map`: on 0.16.1 it pairs the wrong tensors when dtypes mix.
-        for parameters, masters in zip(
-            part.model_fp32_groups + part.model_float16_groups,
-            part.shard_fp32_groups + part.shard_fp32_from_float16_groups,
-            strict=True,
-        ):
-            for parameter, master in zip(parameters, masters, strict=True):
-                start = part._get_model_param_range_map(parameter)["param"].start
-                slots.append(
-                    Slot(shards[id(parameter)], start, master, part.optimizer.state[master])
-                )
-    return slots

@@ -1,9 +1,9 @@
-"""A recipe's settings in the terms of Megatron's DDP, optimizer and rate scheduler."""
+"""A recipe's settings in the terms of Megatron's optimizer and rate scheduler."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
@@ -15,23 +15,7 @@ from megatron_bridge.config.timeline import RateLengths
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.world import World
-
-
-def replicate(model: Model, recipe: Recipe, world: World) -> list[DistributedDataParallel]:
-    overlap = recipe.parallel.overlap_grad_reduce
-    if overlap is None:  # it needs a gradient for every parameter, which a patch may not give
-        overlap = model.uses_all_parameters
-    config = DistributedDataParallelConfig(
-        use_distributed_optimizer=True,
-        grad_reduce_in_fp32=True,
-        overlap_grad_reduce=overlap and world.ranks.dp_size > 1,
-    )
-    return [
-        # A later chunk's reduction hides behind the backward passes of the earlier ones.
-        DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)
-        for index, chunk in enumerate(model.chunks)
-    ]
+from megatron_bridge.engine.shards import Shard
 
 
 def optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -> OptimizerConfig:
@@ -44,7 +28,7 @@ def optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -
         adam_beta1=settings.betas[0],
         adam_beta2=settings.betas[1],
         adam_eps=settings.eps,
-        use_distributed_optimizer=True,
+        use_distributed_optimizer=recipe.parallel.shard != "none",
         params_dtype=dtype,
         bf16=precision.dtype == "bf16",
         fp16=precision.dtype == "fp16",
@@ -52,7 +36,9 @@ def optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -
     )
 
 
-def group_overrides(model: Model, recipe: Recipe) -> dict[ParamKey, dict[str, float]]:
+def group_overrides(
+    model: Model, recipe: Recipe, shard_of: Callable[[Any], Shard]
+) -> dict[ParamKey, dict[str, float]]:
     """Megatron's own matching sees a stage's local names, so we hand it finished sets."""
     settings = recipe.optimizer
     chosen: dict[str, ParameterGroup] = {}
@@ -61,20 +47,22 @@ def group_overrides(model: Model, recipe: Recipe) -> dict[ParamKey, dict[str, fl
             chosen |= dict.fromkeys(matching(group.match, model.shapes, "parameter"), group)
         except InputError as error:
             raise RecipeError(f"optimizer.groups.{index}.match: {error}") from None
-    members: dict[tuple[float, float], set[int]] = {}
+    members: dict[tuple[float, float], set[Shard]] = {}
     for shard in model.shards:
         lr_mult, decay = 1.0, settings.weight_decay if len(shard.shape) > 1 else 0.0
         if own := chosen.get(shard.name):
             lr_mult, decay = own.lr_mult, decay if own.weight_decay is None else own.weight_decay
-        members.setdefault((lr_mult, decay), set()).add(id(shard.parameter))
+        members.setdefault((lr_mult, decay), set()).add(shard)
     return {
-        ParamKey(predicate=ParamPredicate(f"{lr_mult} {decay}", lambda p, ids=ids: id(p) in ids)): {
+        ParamKey(
+            predicate=ParamPredicate(f"{lr_mult} {decay}", lambda p, of=shards: shard_of(p) in of)
+        ): {
             "max_lr": settings.lr * lr_mult,
             "min_lr": settings.min_lr * lr_mult,
             "start_wd": decay,
             "end_wd": decay,
         }
-        for (lr_mult, decay), ids in members.items()
+        for (lr_mult, decay), shards in members.items()
     }
 
 

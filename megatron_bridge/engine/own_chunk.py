@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.engine.chunk import run_layers
+from megatron_bridge.engine.chunk import Ending, run_layers
 
 _ALIASES = {"input_ids": "tokens"}
 _GIVEN_IF_TAKEN = ("input_ids", "tokens", "position_ids")
@@ -61,7 +61,13 @@ class OwnChunk(torch.nn.Module):
 
     def forward(self, batch: Batch) -> Any:
         if self.ends_in_hidden_states:
-            return run_layers(self._own, batch.tokens, batch.position_ids, batch.document_lengths)
+            own = self._own
+            hidden = run_layers(own, batch.tokens, batch.position_ids, batch.document_lengths)
+            if not own.post_process:
+                return hidden
+            tied = own.share_embeddings_and_output_weights
+            weight = own.shared_embedding_or_output_weight() if tied else own.output_layer.weight
+            return Ending(hidden, weight, own.output_layer.bias)
         positional, named = [], {}
         for place, (name, parameter) in enumerate(self._signature.parameters.items()):
             is_needed = parameter.default is parameter.empty and parameter.kind in _NAMED

@@ -1,6 +1,7 @@
 """Checks and fits the modules that hooks put into the model, and takes them out again."""
 
 from collections.abc import Callable, Container, Iterable
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from megatron_bridge.core.split_linear import WHOLE_GRADIENT
 # Each tensor-parallel rank sees only its part of what goes into or comes out of these.
 _SPLIT_MODULES = (
     *("linear_qkv", "q_layernorm", "k_layernorm", "core_attention", "linear_proj"),
-    *("linear_fc1", "linear_fc2"),
+    *("linear_fc1", "linear_fc2", "experts"),
 )
 
 
@@ -39,6 +40,15 @@ def check_gradients_are_whole(name: str, module: torch.nn.Module, known: Contain
                 "Make it with SplitLinear.parameter, patch the enclosing self_attention or mlp "
                 "instead, or set parallel.tp=1."
             )
+
+
+def sees_part_of_a_row(name: str, parameter: torch.nn.Parameter, chunk: Any) -> bool:
+    """Under sequence parallelism: whether tensor-parallel ranks must add up its gradient."""
+    if vars(parameter).get("tensor_model_parallel") or vars(parameter).get(WHOLE_GRADIENT):
+        return False
+    if name.startswith("embedding.word_embeddings."):
+        return bool(chunk.embedding.reduce_scatter_embeddings)
+    return name.startswith(("decoder.", "embedding.")) and ".position_embeddings." not in name
 
 
 def convert(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:

@@ -14,7 +14,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.run import PassContext
+from megatron_bridge.core.run import PassContext, Ranks
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.own_chunk import OwnChunk
@@ -118,7 +118,7 @@ class Pipeline:
         if len(replicas) > 1:
             group = interleaving_group(microbatches, ranks.pp_size)
             self._config.microbatch_group_size_per_vp_stage = group
-        tracker = _Tracker(passes, replicas, is_last_stage=ranks.pp_rank == ranks.pp_size - 1)
+        tracker = _Tracker(passes, replicas, ranks)
         self._config.timers = tracker.timer
         self._schedule(
             forward_step_func=tracker.forward,
@@ -157,8 +157,9 @@ class _Tracker:
 
     _NO_TIMER = _NoTimer()
 
-    def __init__(self, passes: Passes, replicas: list[Any], is_last_stage: bool) -> None:
-        self._passes, self._replicas, self._is_last_stage = passes, replicas, is_last_stage
+    def __init__(self, passes: Passes, replicas: list[Any], ranks: Ranks) -> None:
+        self._passes, self._replicas = passes, replicas
+        self._is_last_stage, self._cp_size = ranks.pp_rank == ranks.pp_size - 1, ranks.cp_size
         self._forwarded = [0] * len(replicas)
         self._backwards: deque[tuple[int, int]] = deque()
 
@@ -173,8 +174,12 @@ class _Tracker:
                 return replica(batch)
             return replica(batch.tokens, batch.position_ids, batch.document_lengths)
 
-        # Three results tell the schedule that the loss is a sum, which it then leaves as it is.
-        return self._passes.forward(model, next(batches), place), lambda loss: (loss, 0, None)
+        return self._passes.forward(model, next(batches), place), self._loss_result
+
+    def _loss_result(self, loss: torch.Tensor) -> tuple[torch.Tensor, int, None]:
+        """Three results tell the schedule that the loss is a sum, which it then leaves as it is."""
+        # Each context-parallel rank has the whole loss, and their gradients are added up.
+        return loss / self._cp_size if self._cp_size > 1 else loss, 0, None
 
     def timer(self, name: str, **_: Any) -> "_Tracker | _NoTimer":
         return self if name == "backward-compute" else self._NO_TIMER

@@ -11,51 +11,78 @@ from torch import Tensor
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.predictions import Predictions
-from megatron_bridge.engine.cross_entropy import OutputLayer
+from megatron_bridge.engine.chunk import Ending
+from megatron_bridge.engine.context_parallel import join_slices, my_slices
+from megatron_bridge.engine.cross_entropy import OutputLayer, masked_sum
 from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.own_chunk import OwnChunk
 
 
 def predictions_of(model: Model, output: Any, batch: Batch) -> Predictions:
     """From what the model's last chunk returned."""
-    last = model.chunks[-1]
-    if isinstance(last, OwnChunk) and not last.ends_in_hidden_states:
-        is_padded = last.is_megatron and "tokens" in batch
-        return Outputs(output, batch, model.vocab_size if is_padded else None)
-    return HiddenStates(model.output_layer(), output, batch)
+    if isinstance(output, Ending):
+        layer = OutputLayer(output.weight, model.vocab_size, model.groups.tp, output.bias)
+        return HiddenStates(layer, output.hidden, batch, model.groups.cp)
+    is_padded = model.chunks[-1].is_megatron and "tokens" in batch
+    return Outputs(output, batch, model.vocab_size if is_padded else None)
 
 
 class HiddenStates(Predictions):
-    """Only `logits` holds all the logits."""
+    """Only `logits` holds all the logits.
 
-    def __init__(self, layer: OutputLayer, hidden: Tensor, batch: Batch) -> None:
-        self._layer, self._hidden, self.batch = layer, hidden, batch
-        self.outputs = {"hidden": hidden.transpose(0, 1)}
+    Each rank of the `context` group computes for its slices of the rows, and gets whole rows back.
+    The gradient that it receives is then the group's size times its share.
+    """
+
+    def __init__(self, layer: OutputLayer, hidden: Tensor, batch: Batch, context: Any) -> None:
+        self._layer, self._hidden, self.batch, self._context = layer, hidden, batch, context
+
+    @cached_property
+    def outputs(self) -> Mapping[str, Tensor]:  # type: ignore[override]
+        return {"hidden": self._whole(self._hidden.transpose(0, 1))}
 
     def logits(self) -> Tensor:
         return self._logits
 
     def cross_entropy(self) -> Tensor:
-        return self._losses[0]
+        return self._cross_entropy
 
     def logsumexp(self) -> Tensor:
-        return self._losses[1]
+        return self._logsumexp
 
     def mean_logit(self) -> Tensor:
-        return self._layer.mean_logit(self._hidden)
+        return self._whole(self._layer.mean_logit(self._hidden))
 
     def summed_cross_entropy(self) -> tuple[Tensor, Tensor]:
         """The sum under the mask and each token's part, detached: the cheapest way to both."""
-        known = vars(self).get("_losses")
-        return self._layer.loss_sum(self._hidden, self.batch.labels, self.batch.loss_mask, known)
+        known, mask = vars(self).get("_my_losses"), self.batch.loss_mask
+        labels, my_mask = self._mine(self.batch.labels), self._mine(mask)
+        total, losses = self._layer.loss_sum(self._hidden, labels, my_mask, known)
+        if (ranks := self._context.size()) > 1:
+            losses = self._whole(losses)
+            total = masked_sum(losses, mask) + ranks * (total - total.detach())
+        return total, losses
 
     @cached_property
     def _logits(self) -> Tensor:
-        return self._layer.logits(self._hidden)
+        return self._whole(self._layer.logits(self._hidden))
 
     @cached_property
-    def _losses(self) -> tuple[Tensor, Tensor]:
-        return self._layer.token_losses(self._hidden, self.batch.labels)
+    def _cross_entropy(self) -> Tensor:
+        return self._whole(self._my_losses[0])
+
+    @cached_property
+    def _logsumexp(self) -> Tensor:
+        return self._whole(self._my_losses[1])
+
+    @cached_property
+    def _my_losses(self) -> tuple[Tensor, Tensor]:
+        return self._layer.token_losses(self._hidden, self._mine(self.batch.labels))
+
+    def _mine(self, rows: Tensor) -> Tensor:
+        return my_slices(rows, self._context)
+
+    def _whole(self, mine: Tensor) -> Tensor:
+        return join_slices(mine, self._context, axis=1)
 
 
 class Outputs(Predictions):

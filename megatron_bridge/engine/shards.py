@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.core.run import Ranks
 
 
@@ -39,6 +41,11 @@ class Shard:
         return math.prod(self.shape)
 
 
+def replica_group(name: str, groups: Any) -> Any:
+    """The ranks that hold the same slice of a tensor, and work on other tokens."""
+    return groups.expt_dp if EXPERT.search(name) else groups.dp_cp
+
+
 def describe(name: str, parameter: torch.nn.Parameter, ranks: Ranks, rows: int | None) -> Shard:
     """Read Megatron's marks on a parameter. `rows` is its true length, if it is padded."""
     is_split = getattr(parameter, "tensor_model_parallel", False)
@@ -46,9 +53,8 @@ def describe(name: str, parameter: torch.nn.Parameter, ranks: Ranks, rows: int |
     shape = list(parameter.shape)
     everything, origin = [slice(None)] * len(shape), [0] * len(shape)
     if not is_split:
-        return Shard(
-            name, parameter, tuple(shape), (Block(tuple(everything), tuple(origin)),), is_copy
-        )
+        whole = Block(tuple(everything), tuple(origin))
+        return Shard(name, parameter, tuple(shape), (whole,), is_copy)
     # A stride of 2 marks a gated MLP: a rank has a slice of the gate, then one of the values.
     axis: int = getattr(parameter, "partition_dim")  # noqa: B009
     stride: int = getattr(parameter, "partition_stride")  # noqa: B009

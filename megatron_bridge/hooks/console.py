@@ -53,7 +53,10 @@ class Console(Hook):
             + tokens * model.reads_tokens
             + (f", {epochs:.3g} epochs" if epochs else ""),
             "ranks": f"{ranks.world_size} on {run.device.type} (dp {ranks.dp_size}, "
-            f"tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size})",
+            f"tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size}"
+            + f", cp {ranks.cp_size}" * (ranks.cp_size > 1)
+            + f", ep {ranks.ep_size}" * (ranks.ep_size > 1)
+            + ")",
             "hooks": ", ".join(run.hooks),
         }
         return [f"{label:<6} {text}" for label, text in rows.items()]

@@ -1,15 +1,19 @@
 """Builds this rank's chunks of the model that a recipe describes."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
 
+from megatron_bridge.config.experts import ExpertsConfig
 from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.shapes import VOCABULARY_MULTIPLE
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import compat
+from megatron_bridge.engine.experts import Balancing
+from megatron_bridge.engine.hollow import built_hollow
 from megatron_bridge.engine.layers import block_spec
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.own_chunk import OwnChunk
@@ -31,6 +35,7 @@ def build_model(
     depth = settings.num_layers // (ranks.pp_size * ranks.vpp_size)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
+    is_hollow = recipe.parallel.shard == "parameters"
     for index in range(ranks.vpp_size):
         stage = index * ranks.pp_size + ranks.pp_rank
         layers = range(stage * depth, (stage + 1) * depth)
@@ -51,7 +56,10 @@ def build_model(
         if isinstance(settings, OwnModelConfig):
             chunks.append(build_own_chunk(recipe, vocab_size, arguments, world))
         else:
-            with world.constructing():
+            storage = (
+                built_hollow(config.params_dtype, world.device) if is_hollow else nullcontext()
+            )
+            with world.constructing(), storage:
                 chunk = family.chunk(**arguments)
             if settings.rope_scaling is not None:
                 rotary = chunk.rotary_pos_emb
@@ -60,8 +68,12 @@ def build_model(
     model = Model(chunks, vocab_size, world)
     is_own = isinstance(chunks[0], OwnChunk)
     model.uses_all_parameters = not is_own
+    if settings.moe is not None:
+        model.balancing = Balancing(chunks, settings.moe, world.groups)
     for shard in model.shards:
-        if blank:
+        if is_hollow:
+            model.hollow[id(shard.parameter)] = shard
+        elif blank:
             shard.parameter.detach().zero_()  # nothing is loaded into the vocabulary's padding
         elif not is_own or (chunks[0].is_megatron and len(shard.shape) == 2):
             initialise(shard, settings, recipe.seed)
@@ -70,6 +82,21 @@ def build_model(
 
 def _leave_unset(weight: torch.Tensor) -> None:
     """Megatron's own values would differ by layout. Its initialiser still marks the shards."""
+
+
+def _expert_settings(moe: ExpertsConfig, ffn_size: int) -> dict[str, Any]:
+    return {
+        "num_moe_experts": moe.num_experts,
+        "moe_router_topk": moe.router_topk,
+        "moe_ffn_hidden_size": moe.ffn_hidden_size or ffn_size,
+        "moe_shared_expert_intermediate_size": moe.shared_expert_intermediate_size,
+        "moe_layer_freq": moe.layer_freq,
+        # A softmax over one choice would be constant, and leave the router without a gradient.
+        "moe_router_pre_softmax": moe.router_topk == 1,
+        "moe_router_dtype": "fp32",
+        "moe_token_dispatcher_type": "alltoall",
+        "moe_router_load_balancing_type": "none",  # `Balancing` does it
+    }
 
 
 def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConfig:
@@ -103,6 +130,10 @@ def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConf
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        sequence_parallel=parallel.sequence_parallel and parallel.tp > 1,
+        **({} if settings.moe is None else _expert_settings(settings.moe, settings.ffn_size)),
         calculate_per_token_loss=True,
         recompute_granularity=settings.recompute_granularity,
         **(whole_layers if settings.recompute_granularity == "full" else {}),

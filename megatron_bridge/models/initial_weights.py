@@ -15,19 +15,23 @@ _TILE = 256
 _FEEDS_THE_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight")
 
 
-@torch.no_grad()
 def initialise(shard: Shard, config: ModelConfig, seed: int) -> None:
+    values = shard.parameter.detach().zero_()  # the vocabulary's padding stays zero
+    for offset, box in shard.views(values):
+        box.copy_(initial_box(shard.name, offset, box.shape, config, seed))
+
+
+def initial_box(
+    name: str, offset: tuple[int, ...], shape: tuple[int, ...], config: ModelConfig, seed: int
+) -> torch.Tensor:
     """GPT-2's scheme: normal matrices, smaller where they feed the residual stream."""
-    is_norm_gain = len(shard.shape) == 1 and shard.name.endswith("weight")
-    shard.parameter.fill_(1.0 if is_norm_gain else 0.0)  # the vocabulary's padding stays zero
-    if len(shard.shape) == 1:
-        return
+    if len(shape) == 1:
+        is_norm_gain = name.endswith("weight")
+        return torch.full(shape, float(is_norm_gain))
     std = config.init_method_std
-    if shard.name.endswith(_FEEDS_THE_RESIDUAL):
+    if name.endswith(_FEEDS_THE_RESIDUAL):
         std /= math.sqrt(2 * config.num_layers)
-    for (top, left), view in shard.views(shard.parameter):
-        normal = _normal_box(derive_seed(seed, "weights", shard.name), top, left, *view.shape)
-        view.copy_(normal.mul_(std))
+    return _normal_box(derive_seed(seed, "weights", name), *offset, *shape).mul_(std)
 
 
 def _normal_box(seed: int, top: int, left: int, height: int, width: int) -> torch.Tensor:

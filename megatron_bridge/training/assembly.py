@@ -3,13 +3,19 @@
 import functools
 from collections.abc import Container
 
+import torch
+
+from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.engine.data_parallel import Slot
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
+from megatron_bridge.engine.shards import Shard
 from megatron_bridge.models.build import build_model
+from megatron_bridge.models.initial_weights import initial_box
 from megatron_bridge.training.branching import StartingWeights
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.pretrained import PretrainedSource
@@ -17,15 +23,14 @@ from megatron_bridge.training.restoring import on_all_ranks
 from megatron_bridge.training.run import RunState
 
 
-def assemble(
-    run: RunState, source: StartingWeights | PretrainedSource | None, trained: Container[str] = ()
-) -> None:
+def assemble(run: RunState, source: StartingWeights | None, trained: Container[str] = ()) -> None:
     """No hook can freeze the parameters in `trained`."""
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)
     blank = isinstance(source, PretrainedSource)
     model = build_model(recipe, run.plan.vocab_size, precision, world, blank=blank)
     engine.model = model
+    model.hollow.fill = lambda shard: _fill_hollow(run, source, shard, shard.parameter, 0)
     if source is not None:
         source.load_new_weights()
     world.reseed(derive_seed(recipe.seed, "model built"))
@@ -35,12 +40,38 @@ def assemble(
         source.load_new_weights()
     engine.optimizer = Optimizer(model, recipe, precision, world)
     engine.optimizer.expose(engine.exposed)
+    if recipe.parallel.shard == "parameters":
+        on_all_ranks(run, functools.partial(_fill_shares, run, source))
     if source is not None:
         source.finish()
+    if recipe.parallel.shard == "parameters":
+        model.hollow.clear()
+        engine.optimizer.publish_weights()
+    if recipe.compile:
+        model.compile_layers()
     shape = recipe.train.micro_batch_size, recipe.model.seq_length
     engine.pipeline = Pipeline(model, engine.optimizer, world, shape)
     run.go_to(run.progress)
     on_all_ranks(run, functools.partial(_set_up_loss, run))
+
+
+def _fill_shares(run: RunState, source: StartingWeights | None) -> None:
+    """Each rank makes or reads only the elements that it keeps."""
+    optimizer = run.engine.optimizer
+    for share in (*optimizer.slots, *optimizer.frozen):
+        if shard := run.engine.model.hollow.get(id(share.shard.parameter)):
+            values = share.master if isinstance(share, Slot) else share.live
+            _fill_hollow(run, source, shard, values, share.start)
+
+
+def _fill_hollow(
+    run: RunState, source: StartingWeights | None, shard: Shard, values: torch.Tensor, start: int
+) -> None:
+    if source is None or not source.fill(shard, values, start):
+        model, seed = run.recipe.model, run.recipe.seed
+        for piece in Span.of_shard(shard.name, shard, values, start).pieces():
+            box = initial_box(shard.name, piece.offset, piece.view.shape, model, seed)
+            piece.view.copy_(box.to(shard.parameter.dtype))  # rounded, as in any other layout
 
 
 def _set_up_loss(run: RunState) -> None:

@@ -3,11 +3,13 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from pathlib import Path
 
+import torch
+
 from megatron_bridge.checkpoint import folder, hook_state, layout
-from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.checkpoint.torch_dist.index import checkpoint_at, read_megatron_index
@@ -15,6 +17,7 @@ from megatron_bridge.checkpoint.torch_dist.reading import fill_from_megatron
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.init_from import MegatronFolder
 from megatron_bridge.config.shapes import EMBEDDING, OUTPUT, Shapes
+from megatron_bridge.engine.shards import Shard
 from megatron_bridge.training.restoring import check_patches, load_parameter_state, on_all_ranks
 from megatron_bridge.training.run import RunState
 
@@ -25,24 +28,46 @@ _log = logging.getLogger(__name__)
 
 
 class StartingWeights(ABC):
-    """Each public method is a collective."""
+    """Making one is a collective, and so are its methods unless they say otherwise."""
 
     def __init__(self, run: RunState, path: Path) -> None:
         self._run, self.path = run, path
         self._shapes: Shapes = {}
         """Of the stored weights, by our names."""
         self._loaded: set[str] = set()
+        self._origins: dict[int, Shard] = {}
+        """Each loaded parameter by its identity, since a patch that wraps it renames it."""
         self._patches: Counter[str] = Counter()
 
     def load_new_weights(self) -> None:
         """Once for the plain model, and again for what hooks have patched into it."""
-        spans = self._fitting(layout.live_spans(self._run.engine.model))
+        model = self._run.engine.model
         # A patch that the checkpoint had too may have made a weight anew under its old name.
-        now = Counter(self._run.engine.model.patches)
+        now = Counter(model.patches)
         again = tuple(f"{name}." for name in now if now[name] <= self._patches[name])
-        new = [s for s in spans if _name(s) not in self._loaded or _name(s).startswith(again)]
-        self._together(lambda: self._fill(new))
-        self._loaded.update(map(_name, new))
+
+        def is_new(name: str, shape: tuple[int, ...]) -> bool:
+            is_due = name not in self._loaded or name.startswith(again)
+            return is_due and self._shapes.get(name) == shape
+
+        shards = [shard for shard in model.shards if is_new(shard.name, shard.shape)]
+        spans = [s for s in layout.buffer_spans(model) if is_new(_name(s), s.whole_shape)]
+        self._origins |= {id(shard.parameter): shard for shard in shards}
+        self._loaded.update(map(_name, spans), (shard.name for shard in shards))
+        solid = [shard for shard in shards if id(shard.parameter) not in model.hollow]
+        spans += [_span(shard, shard.parameter, 0) for shard in solid]
+        self._together(lambda: self._fill(spans))
+
+    def fill(self, shard: Shard, values: torch.Tensor, start: int) -> bool:
+        """Set a run of a parameter's elements, if it is a stored one. Not a collective."""
+        origin = self._origins.get(id(shard.parameter))
+        if origin is None or origin.shape != shard.shape:
+            return False
+        try:
+            self._fill([_span(origin, values, start)])
+        except Damaged as damage:
+            raise folder.unusable(self.path, damage) from None
+        return True
 
     def finish(self) -> None:
         """Once there is an optimizer."""
@@ -67,8 +92,10 @@ class StartingWeights(ABC):
             )
         optimizer = self._run.engine.optimizer
         if optimizer.precision.dtype != "fp32":  # the masters were made from rounded weights
-            self._together(lambda: self._fill(self._fitting(layout.master_spans(optimizer))))
-            optimizer.adopt_edits(optimizer.slots)
+            solid = [s for s in optimizer.slots if id(s.shard.parameter) not in model.hollow]
+            self._together(lambda: [self.fill(s.shard, s.master, s.start) for s in solid])
+            optimizer.adopt_edits(solid)
+        self._origins = {}  # a replaced module's weights may go now
 
     @abstractmethod
     def _fill(self, spans: list[Span]) -> None:
@@ -79,10 +106,7 @@ class StartingWeights(ABC):
             "Add the hook that patched it, with the options that it had (in `eval`, --trust-code)."
         )
 
-    def _fitting(self, spans: Iterable[Span]) -> list[Span]:
-        return [span for span in spans if self._shapes.get(_name(span)) == span.whole_shape]
-
-    def _together(self, read: Callable[[], None]) -> None:
+    def _together(self, read: Callable[[], object]) -> None:
         if damage := on_all_ranks(self._run, read):
             raise folder.unusable(self.path, damage)
 
@@ -173,6 +197,10 @@ def open_source(run: RunState, init_from: Path | MegatronFolder) -> StartingWeig
     if isinstance(init_from, MegatronFolder):
         return MegatronSource(run, run.world.from_main(checkpoint_at(init_from.path)))
     return WeightSource(run, *run.world.from_main(folder.open_newest(init_from)))
+
+
+def _span(shard: Shard, values: torch.Tensor, start: int) -> Span:
+    return Span.of_shard(layout.WEIGHTS + shard.name, shard, values, start)
 
 
 def _name(span: Span) -> str:

@@ -27,6 +27,7 @@ from megatron_bridge.core.precision import DType
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import Activity, ExportFormat, PassContext, Ranks, Reduction
 from megatron_bridge.core.sources import Source
+from megatron_bridge.engine.data_parallel import Share
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.parameter_state import ShardedState
 from megatron_bridge.engine.weight_squares import weight_squares
@@ -105,6 +106,12 @@ class HookRun:
 
     def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
         model = self._model()
+        if self.recipe.parallel.gathers_weights_late:
+            raise InputError(
+                "with parallel.shard=parameters or overlap_param_gather, a rank has its weights "
+                "only during a pass. Use run.parameter_state(...).weights, run.weight_squares or "
+                "a patch, or choose another parallel.shard."
+            )
         names = set(matching(pattern, model.shapes, "parameter"))
         if not names <= self.engine.exposed:
             self.engine.exposed |= names
@@ -113,14 +120,19 @@ class HookRun:
         return {shard.name: shard.parameter for shard in model.shards if shard.name in names}
 
     def weight_squares(self, pattern: str = "*") -> dict[str, torch.Tensor]:
-        model, world = self._model(), self._state.world
+        model = self._model()
         names = matching(pattern, model.shapes, "parameter")
         if not hasattr(self.engine, "optimizer"):
-            return weight_squares(names, model.shards, (), world)
-        self.engine.optimizer.adopt_edits()
-        trained = set(model.trainable_names)
-        frozen = [shard for shard in model.shards if shard.name not in trained]
-        return weight_squares(names, frozen, self.engine.optimizer.slots, world)
+            if model.hollow:
+                raise InputError(
+                    "with parallel.shard=parameters there are no weights yet. "
+                    "Use on_train_start or a later event."
+                )
+            shares = (Share.whole(shard, model.groups) for shard in model.shards)
+            return weight_squares(names, shares, self.device)
+        optimizer = self.engine.optimizer
+        optimizer.adopt_edits()
+        return weight_squares(names, [*optimizer.slots, *optimizer.frozen], self.device)
 
     def parameter_state(
         self, name: str, *, initial: Initial = "zeros", on_host: bool = False

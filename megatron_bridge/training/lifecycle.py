@@ -75,7 +75,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     recipe, folder, is_main = run.recipe, run.folder, run.world.ranks.is_main
     _check_same_data(run)
     checkpoints = find_checkpoints(run)
-    source: StartingWeights | PretrainedSource | None = None
+    source: StartingWeights | None = None
     if recipe.init_from is not None and not checkpoints:
         source = open_source(run, recipe.init_from)
     elif recipe.model.pretrained and recipe.model.load_weights and not checkpoints:

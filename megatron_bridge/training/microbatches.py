@@ -1,20 +1,18 @@
 """A training microbatch's way through a chunk: its events, its random seed and its loss."""
 
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
-from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.pipeline import Passes, Place
 from megatron_bridge.engine.predictions import predictions_of
+from megatron_bridge.training.module_outputs import ModuleWatcher
 from megatron_bridge.training.objective import MicrobatchLoss
 from megatron_bridge.training.run import RunState
 
@@ -23,25 +21,24 @@ class TrainingPasses(Passes):
     def __init__(self, run: RunState) -> None:
         self._run, self._bus = run, run.bus
         self._sums: list[torch.Tensor] = []
-        self._running: dict[str, Any] | None = None
         self._contexts = run.engine.pipeline.pass_contexts
         self._around_backward = ExitStack()
         self.loss_weights: dict[str, float] = {}
-        self._reporters = self._find_watched_modules()
-        self._attached: list[RemovableHandle] = []
+        self._watcher = ModuleWatcher(run)
+        self._balancing = run.engine.model.balancing
 
     def take_totals(self) -> torch.Tensor:
         """This rank's share of the step's loss sum, of its token count, and of a check.
 
-        The check adds up to zero if the tensor-parallel ranks computed the same loss.
+        The check adds up to zero if the ranks that share a microbatch computed the same loss.
         """
         sums, self._sums, world = self._sums, [], self._run.world
         if not sums:
             return torch.zeros(3, dtype=torch.float64, device=world.device)
         loss, count = torch.stack(sums).view(-1, 2).sum(0, dtype=torch.float64)
-        if world.ranks.tp_rank > 0:
+        if world.ranks.tp_rank > 0 or world.ranks.cp_rank > 0:
             return torch.stack([torch.zeros_like(loss), torch.zeros_like(count), -loss])
-        return torch.stack([loss, count, loss * (world.ranks.tp_size - 1)])
+        return torch.stack([loss, count, loss * (world.ranks.tp_size * world.ranks.cp_size - 1)])
 
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
@@ -55,8 +52,12 @@ class TrainingPasses(Passes):
         if self._contexts:
             self._around_backward = self._enter_contexts("backward", microbatch, chunk)
         self._bus.emit(events.BackwardStart, **self._where(microbatch, chunk))
+        if self._balancing:
+            self._balancing.backward_start(microbatch, chunk)
 
     def backward_end(self, microbatch: int, chunk: int) -> None:
+        if self._balancing:
+            self._balancing.backward_end()
         self._bus.emit(events.BackwardEnd, **self._where(microbatch, chunk))
         self._around_backward.close()
 
@@ -70,11 +71,13 @@ class TrainingPasses(Passes):
         if self._bus.subscribers(events.ForwardStart):
             self._offer(batch, place, where)
         self._reseed(place)
-        if self._reporters:
-            self._attach_reporters(bool(self._bus.subscribers(events.ModuleOutput)))
-        self._running = {"batch": batch, **where}
+        self._watcher.start(batch, where)
+        if self._balancing:
+            self._balancing.forward_start(batch, place.microbatch, place.chunk)
         output = model(batch)
-        self._running = None
+        if self._balancing and (balance := self._balancing.forward_end()):
+            self._run.logbook.add("moe/balancing_loss", balance[0], "mean", balance[1])
+        self._watcher.stop()
         if place.ends_model:
             output, token_losses = self._loss(output, batch, where)
             self._sums += output.detach(), batch.loss_mask.sum(dtype=output.dtype)
@@ -114,8 +117,9 @@ class TrainingPasses(Passes):
         """Dropout then depends on nothing that a hook, an evaluation or a resume did before."""
         run, ranks = self._run, self._run.world.ranks
         where = run.progress.step, ranks.dp_rank, ranks.pp_rank, place.microbatch, place.chunk
-        seed = derive_seed(run.recipe.seed, "dropout", *where)
-        run.world.reseed(seed, tensor_parallel_stream=run.recipe.model.dropout > 0)
+        seed = derive_seed(run.recipe.seed, "dropout", *where, *filter(None, [ranks.cp_rank]))
+        uses_own_stream = run.recipe.model.dropout > 0 or run.recipe.parallel.sequence_parallel
+        run.world.reseed(seed, tensor_parallel_stream=uses_own_stream)
 
     def _loss(
         self, output: Any, batch: Batch, where: dict[str, int]
@@ -132,50 +136,6 @@ class TrainingPasses(Passes):
                 **where,
             )
         return loss.finish(self._run.logbook)
-
-    def _find_watched_modules(self) -> list[tuple[torch.nn.Module, Callable[..., None]]]:
-        model = self._run.engine.model
-        watchers: dict[str, set[str]] = {}
-        for hook, _ in self._bus.subscribers(events.ModuleOutput):
-            for pattern in self._run.plan.hooks[hook].modules:
-                try:
-                    names = matching(pattern, model.module_names, "module")
-                except InputError as error:
-                    raise RecipeError(f"hooks.{hook}.modules: {error}") from None
-                for name in names:
-                    watchers.setdefault(name, set()).add(hook)
-        return [
-            (module, functools.partial(self._report, name, watchers[name]))
-            for name, module in model.modules()
-            if name in watchers
-        ]
-
-    def _attach_reporters(self, are_wanted: bool) -> None:
-        """A forward hook slows its module's calls, so a step that the hooks sit out has none."""
-        if are_wanted and not self._attached:
-            self._attached = [each.register_forward_hook(call) for each, call in self._reporters]
-        while self._attached and not are_wanted:
-            self._attached.pop().remove()
-
-    def _report(self, name: str, hooks: set[str], module: Any, inputs: Any, output: Any) -> None:
-        if self._running is None:
-            return  # a recomputation or an evaluation
-        is_megatron = getattr(self._run.engine.model.chunks[0], "is_megatron", True)
-        if isinstance(output, tuple) and output:  # Megatron leaves it to the caller to add a bias
-            has_bias = is_megatron and len(output) == 2 and isinstance(output[1], torch.Tensor)
-            output = output[0] + output[1] if has_bias else output[0]
-        if not isinstance(output, torch.Tensor):
-            return
-        is_table = name.startswith("embedding.") and "_embeddings" in name
-        with self._run.world.private_randomness():
-            self._bus.emit_to(
-                hooks,
-                events.ModuleOutput,
-                name=name,
-                output=output.detach(),
-                sample_axis=1 if is_megatron and not is_table else 0,
-                **self._running,
-            )
 
 
 def _changed_shape(batch: Batch, before: dict[str, tuple[torch.Size, torch.device]]) -> str | None:

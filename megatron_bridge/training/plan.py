@@ -133,7 +133,8 @@ def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: Parall
     """A run that comes back on another number of ranks keeps its batch, divisible or not."""
 
     def cut(train: TrainConfig, parallel: ParallelConfig) -> tuple[object, ...]:
-        return train.batch_sizes, train.micro_batch_size, parallel.tp, parallel.pp, parallel.vpp
+        sizes = parallel.tp, parallel.cp, parallel.pp, parallel.vpp
+        return train.batch_sizes, train.micro_batch_size, *sizes
 
     with suppress(InputError):
         if run_dir is not None and read_status(run_dir):
@@ -165,5 +166,12 @@ def _section_problems(
     yield from own
     if parallel and model and not own:
         yield from layout.model_problems(model, parallel)
+        yield from layout.feature_problems(model, parallel)
+    checks = sections.get("numeric_checks")
+    if parallel and checks and checks.replica_hash_every and parallel.gathers_weights_late:
+        yield (
+            "numeric_checks.replica_hash_every: with parallel.shard=parameters or "
+            "overlap_param_gather, ranks hold no replicas between steps. Remove it."
+        )
     if parallel and train and not _has_trained_with(sections.get("run_dir"), train, parallel):
         yield from layout.batch_problems(train, parallel, world_size)

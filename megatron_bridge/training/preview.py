@@ -27,7 +27,7 @@ class Preview:
 
     @property
     def dp(self) -> int:
-        return self.world_size // (self.recipe.parallel.tp * self.recipe.parallel.pp)
+        return self.world_size // self.recipe.parallel.replica_size
 
     @property
     def timeline(self) -> Timeline | None:
@@ -40,7 +40,7 @@ class Preview:
 
 def fewest_ranks(source: str, overrides: Overrides) -> int:
     parallel = sound_sections(read_values(source, overrides)).get("parallel")
-    return int(parallel.tp * parallel.pp) if parallel else 1
+    return int(parallel.fewest_ranks) if parallel else 1
 
 
 def preview(recipe: Recipe, world_size: int, read_data: bool | None = None) -> Preview:

@@ -68,7 +68,7 @@ def resume(run: RunState, found: Found) -> Manifest:
     return manifest
 
 
-def on_all_ranks(run: RunState, read: Callable[[], None]) -> Damaged | None:
+def on_all_ranks(run: RunState, read: Callable[[], object]) -> Damaged | None:
     """Ranks read different bytes, so one may meet a fault that the others do not. A collective."""
     fault: Exception | None = None
     try:
@@ -116,6 +116,7 @@ def restore(
             if state := manifest.hooks.get(name):
                 hook_states[name] = hook_state.decode(state, stored.whole, run.world.device)
 
+    run.engine.optimizer.finish_gathering()
     known_states = dict(run.engine.states)
     if damage := on_all_ranks(run, read):
         run.engine.states = known_states
@@ -163,8 +164,9 @@ def _load_model_and_optimizer(run: RunState, stored: StoredTensors, manifest: Ma
     optimizer.updated_samples = saved.updated_samples
     optimizer.reset_moments(begun, updates)
     stored.fill([*layout.master_spans(optimizer), *layout.moment_spans(optimizer)])
-    stored.fill(layout.untrained_spans(model))
-    optimizer.copy_masters_to_live()
+    stored.fill([*layout.frozen_spans(optimizer), *layout.buffer_spans(model)])
+    for slot in optimizer.slots:  # or the old live weights would pass for a hook's edits
+        slot.live.copy_(slot.master.detach())
 
 
 def _announce(run: RunState, path: Path, manifest: Manifest, damaged: dict[Path, Damaged]) -> None:

@@ -185,7 +185,7 @@ class Saver:
 
     def _engine_spans(self) -> list[Span]:
         engine = self._run.engine
-        return spans_to_write(engine.model, engine.optimizer, engine.states, engine.world.ranks)
+        return spans_to_write(engine.model, engine.optimizer, engine.states)
 
     def _add_tags(self, tags: tuple[str, ...]) -> None:
         newest = self._run.checkpoints[-1]

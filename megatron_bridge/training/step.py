@@ -82,8 +82,8 @@ class Step:
         loss_sum, count, discord, *squares = self._run.world.sum(mine)
         if abs(discord) > 1e-5 * abs(loss_sum):
             raise InputError(
-                "the tensor-parallel ranks computed different losses. A hook that edits a batch "
-                "or adds a loss must do the same on all of them."
+                "context- or tensor-parallel ranks computed different losses. A hook that edits a "
+                "batch or adds a loss must do the same on all of them."
             )
         self._reseed("gradients")
         correction = self._tokens / count if count else 1.0

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
+from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.shapes import EMBEDDING
@@ -49,7 +50,9 @@ def flops_per_token(
         and (not name.startswith("embedding.") or (name == EMBEDDING and model.tie_embeddings))
     ]
     # A frozen weight needs no gradient of its own, which is one product of the three.
-    products = sum((6 if name in trained else 4) * math.prod(shapes[name]) for name in in_products)
+    costs = {name: (6 if name in trained else 4) * math.prod(shapes[name]) for name in in_products}
+    chosen = model.moe.router_topk / model.moe.num_experts if model.moe else 1
+    products = sum(cost * (chosen if EXPERT.search(name) else 1) for name, cost in costs.items())
     window = min(model.sliding_window or model.seq_length, model.seq_length)
     mean_keys = window - window**2 / (2 * model.seq_length)
     width = model.num_attention_heads * model.head_size

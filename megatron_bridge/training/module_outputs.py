@@ -1,0 +1,85 @@
+"""Sends `ModuleOutput` to the hooks whose `modules` match."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.core import events
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.patterns import matching
+from megatron_bridge.engine.context_parallel import whole_rows
+from megatron_bridge.training.run import RunState
+
+
+class ModuleWatcher:
+    def __init__(self, run: RunState) -> None:
+        self._run, self._bus = run, run.bus
+        self._reporters = self._find_watched_modules()
+        self._attached: list[RemovableHandle] = []
+        self._running: dict[str, Any] | None = None
+
+    def start(self, batch: Batch, where: dict[str, int]) -> None:
+        """A forward hook slows its module's calls, so a step that the hooks sit out has none."""
+        if not self._reporters:
+            return
+        are_wanted = bool(self._bus.subscribers(events.ModuleOutput))
+        self._running = {"batch": batch, **where} if are_wanted else None
+        if are_wanted or self._run.recipe.compile:  # which would not notice them come and go
+            self._attached = self._attached or [
+                module.register_forward_hook(report) for module, report in self._reporters
+            ]
+        else:
+            while self._attached:
+                self._attached.pop().remove()
+
+    def stop(self) -> None:
+        self._running = None
+
+    def _find_watched_modules(self) -> list[tuple[torch.nn.Module, Callable[..., None]]]:
+        model = self._run.engine.model
+        watchers: dict[str, set[str]] = {}
+        for hook, _ in self._bus.subscribers(events.ModuleOutput):
+            for pattern in self._run.plan.hooks[hook].modules:
+                try:
+                    names = matching(pattern, model.module_names, "module")
+                except InputError as error:
+                    raise RecipeError(f"hooks.{hook}.modules: {error}") from None
+                for name in names:
+                    watchers.setdefault(name, set()).add(hook)
+        return [
+            (module, functools.partial(self._report, name, watchers[name]))
+            for name, module in model.modules()
+            if name in watchers
+        ]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _report(self, name: str, hooks: set[str], module: Any, inputs: Any, output: Any) -> None:
+        if self._running is None:
+            return  # a recomputation or an evaluation
+        is_megatron = getattr(self._run.engine.model.chunks[0], "is_megatron", True)
+        if isinstance(output, tuple) and output:  # Megatron leaves it to the caller to add a bias
+            has_bias = is_megatron and len(output) == 2 and isinstance(output[1], torch.Tensor)
+            has_bias &= not name.endswith(".router")  # whose second result is the choices
+            output = output[0] + output[1] if has_bias else output[0]
+        if not isinstance(output, torch.Tensor):
+            return
+        is_table = name.startswith("embedding.") and "_embeddings" in name
+        axis, output = 1 if is_megatron and not is_table else 0, output.detach()
+        if is_table and getattr(module, "reduce_scatter_embeddings", False):
+            output = output.transpose(0, 1)
+        recipe = self._run.recipe
+        if (recipe.parallel.sequence_parallel or recipe.parallel.cp > 1) and output.dim() > 2:
+            output = whole_rows(output, 1 - axis, recipe.model.seq_length, self._run.world.groups)
+        with self._run.world.private_randomness():
+            self._bus.emit_to(
+                hooks,
+                events.ModuleOutput,
+                name=name,
+                output=output,
+                sample_axis=axis,
+                **self._running,
+            )
