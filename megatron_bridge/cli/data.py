@@ -27,7 +27,8 @@ def data(
 ) -> None:
     """Show what a step trains on, decoded, and where it comes from.
 
-    Text between ⟦ and ⟧ is context only: no loss is taken on it.
+    Text between ⟦ and ⟧ is context only: no loss is taken on it. For a masked language model
+    the tokens to predict stand between [ and ], and --json shows what it is given in their place.
     """
     from megatron_bridge.training.plan import open_data
     from megatron_bridge.training.replay import samples_of_step
@@ -36,14 +37,21 @@ def data(
         if (Path(recipe) / "recipe.yaml").is_file():
             folder = json.dumps(str(Path(recipe).absolute()).replace("${", "\\${"))
             recipe, overrides = f"{recipe}/recipe.yaml", [f"run_dir={folder}", *(overrides or ())]
-        for row, sample in enumerate(samples_of_step(*open_data(recipe, overrides or ()), step)):
-            print(json.dumps(dataclasses.asdict(sample)) if as_json else _as_text(row, sample))
+        loaded, corpus = open_data(recipe, overrides or ())
+        for row, sample in enumerate(samples_of_step(loaded, corpus, step)):
+            if as_json:
+                print(json.dumps(dataclasses.asdict(sample)))
+            else:
+                print(_as_text(row, sample, loaded.model.is_encoder))
 
 
-def _as_text(row: int, sample: "SeenSample") -> str:
+def _as_text(row: int, sample: "SeenSample", is_masked: bool) -> str:
     lines = [f"row {row}: sample {sample.sample_id}, from {sample.source}"]
     for document in sample.documents:
-        text = "".join(each if trained else f"⟦{each}⟧" for each, trained in document.passages)
+        context, predicted = ("{}", "[{}]") if is_masked else ("⟦{}⟧", "{}")
+        text = "".join(
+            (predicted if trained else context).format(each) for each, trained in document.passages
+        )
         lines += [f"  {origin}" for origin in document.origins]
         lines += [f"    | {line}" for line in text.split("\n")]
     return as_plain_text("\n".join(lines))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
+    Field,
     PlainSerializer,
     PlainValidator,
     ValidationInfo,
@@ -22,6 +23,7 @@ from megatron_bridge.config.units import Count, PositiveCount, parse_count
 from megatron_bridge.config.values import anchor, hub_id_or_path, locate
 
 PYTHON_TEXT, CHATS = BUILT_IN = "builtin:python", "builtin:chats"
+BUILT_IN_TOKENIZERS = ("bytes", "esm2")
 HUB, GIVEN = "hf:", "python:"
 STRATEGIES = ("weight", "size", "temperature", "even")
 
@@ -141,8 +143,8 @@ def source_names(sources: Sources) -> list[str]:
 
 def _read_tokenizer(written: object) -> str:
     if not isinstance(written, str | Path) or written == "":
-        raise ValueError(f"expected bytes, a Hugging Face id or a folder, not {written!r}")
-    return "bytes" if written == "bytes" else hub_id_or_path(written)
+        raise ValueError(f"expected bytes, esm2, a Hugging Face id or a folder, not {written!r}")
+    return str(written) if written in BUILT_IN_TOKENIZERS else hub_id_or_path(written)
 
 
 def _read_template(written: object) -> str:
@@ -184,6 +186,8 @@ class DataConfig(Section):
     packing: bool = False
     whole_documents: bool | None = None
     too_long: TooLong | None = None
+    mlm_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """The share of tokens that an encoder is asked to predict."""
     blend: Annotated[str, BeforeValidator(_read_strategy)] | None = None
     temperature: Positive | None = None
     fixed_shares: Annotated[

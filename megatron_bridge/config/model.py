@@ -8,13 +8,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from megatron_bridge.config.experts import ExpertsConfig
-from megatron_bridge.config.pretrained import model_keys, read_config
+from megatron_bridge.config.pretrained import FREQUENCIES, model_keys, read_config, with_frequencies
 from megatron_bridge.config.sections import Positive, Probability, Section, refuse
-from megatron_bridge.config.units import PositiveCount
+from megatron_bridge.config.units import Count, PositiveCount
 from megatron_bridge.config.values import hub_id_or_path
 
 # Many models take 128k tokens, which nobody wants to train on by accident.
 _LONGEST_DEFAULT_SEQUENCE = 2048
+# Its config.json says 1026, the length of a table that it does not use.
+_ESM2_SEQUENCE = 1024
 
 
 def _read_pretrained(written: object) -> str:
@@ -43,7 +45,7 @@ class ModelConfig(Section):
     pretrained: Annotated[str, BeforeValidator(_read_pretrained)] | None = None
     pretrained_revision: str | None = None
     load_weights: bool = True
-    family: Literal["gpt", "llama"]
+    family: Literal["gpt", "llama", "esm2"]
     num_layers: PositiveCount
     hidden_size: PositiveCount
     ffn_hidden_size: PositiveCount | None = None
@@ -60,6 +62,9 @@ class ModelConfig(Section):
     qk_layernorm: bool = False
     rotary_base: Positive = 10000.0
     rope_scaling: RopeScaling | None = None
+    token_dropout: bool = True
+    """In esm2, whether the embedding of `mask_token_id` is zeroed, and the others rescaled."""
+    mask_token_id: Count | None = 32
     norm_epsilon: Positive = 1e-5
     init_method_std: Positive = 0.02
     moe: ExpertsConfig | None = None
@@ -73,9 +78,18 @@ class ModelConfig(Section):
         if self.ffn_hidden_size is not None:
             return self.ffn_hidden_size
         # A gated MLP has three matrices, so 8/3 costs what 4 does with two.
-        return (
-            4 * self.hidden_size if self.family == "gpt" else math.ceil(self.hidden_size / 12) * 32
-        )
+        is_plain = self.family in ("gpt", "esm2")
+        return 4 * self.hidden_size if is_plain else math.ceil(self.hidden_size / 12) * 32
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it sees a document both ways and predicts masked tokens, not the next one."""
+        return self.family == "esm2"
+
+    @property
+    def stored_frequencies(self) -> list[float] | None:
+        """The rotary frequencies that came with pretrained weights, in place of the formula's."""
+        return (self.pretrained_config or {}).get(FREQUENCIES) if self.load_weights else None
 
     @property
     def reads_tokens(self) -> bool:
@@ -114,6 +128,8 @@ class ModelConfig(Section):
             raise ValueError(f"pretrained_revision must be text. Put {revision!r} in quotes.")
         name = _read_pretrained(name)
         config, commit = read_config(name, revision, written.get("pretrained_config"))
+        if written.get("load_weights") is not False:
+            config = with_frequencies(config, name, commit)
         theirs = model_keys(config)
         # null hands a key back to the pretrained model. Without its weights it can switch one off.
         switches = ("rope_scaling", "sliding_window") * (written.get("load_weights") is False)
@@ -124,9 +140,8 @@ class ModelConfig(Section):
         }
         if values.get("seq_length") is None:
             limits = values["max_position_embeddings"], values["sliding_window"]
-            values["seq_length"] = min(
-                [_LONGEST_DEFAULT_SEQUENCE, *(each for each in limits if isinstance(each, int))]
-            )
+            longest = _ESM2_SEQUENCE if theirs["family"] == "esm2" else _LONGEST_DEFAULT_SEQUENCE
+            values["seq_length"] = min([longest, *(n for n in limits if isinstance(n, int))])
         return values | {"pretrained_revision": commit, "pretrained_config": config}
 
     @model_validator(mode="after")
@@ -138,6 +153,11 @@ class ModelConfig(Section):
     def _contradictions(self) -> Iterator[str]:
         if self.pretrained_config is None or not self.load_weights:
             return
+        if self.moe is not None:
+            yield (
+                f"{self.pretrained} has no weights for experts. "
+                "Remove moe, or set load_weights=false to train from scratch."
+            )
         keys = model_keys(self.pretrained_config)
         ours, theirs = self.explicit(), ModelConfig(**keys, seq_length=1).explicit()
         for key, stated in keys.items():
@@ -155,7 +175,7 @@ class ModelConfig(Section):
                 f"hidden_size ({self.hidden_size}) must be a multiple of "
                 f"num_attention_heads ({heads}). Change one of them."
             )
-        elif self.family == "llama" and self.head_size % 2:
+        elif self.family in ("llama", "esm2") and self.head_size % 2:
             source = "kv_channels" if self.kv_channels else "hidden_size / num_attention_heads"
             yield (
                 f"rotary positions need an even head size, but {source} is {self.head_size}. "

@@ -6,10 +6,12 @@ from typing import Any
 
 from megatron_bridge.config.architectures import ARCHITECTURES, Architecture
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.frequencies import read_frequencies
 from megatron_bridge.config.hub import Repository
 from megatron_bridge.config.sections import refuse
 
 WINDOW_LAYERS = ("use_sliding_window", "max_window_layers", "layer_types")
+FREQUENCIES = "_inv_freq"
 
 _ORIGIN = "_origin"
 _ROPE_FIELDS = {
@@ -51,13 +53,20 @@ def read_config(
         return stored, revision
     config, commit = Repository(name, revision).config()
     architecture = architecture_of(config)
-    config = _with_plain_rope(config) if "rope_theta" in architecture.fields else config
+    config = _with_plain_rope(config) if "rope_scaling" in architecture.fields else config
     kept = ["model_type", *architecture.fields, *WINDOW_LAYERS * architecture.chooses_window_layers]
     others = {field: value for field, value in config.items() if field not in kept}
     problems = [*_field_problems(others, architecture), *_rope_problems(config.get("rope_scaling"))]
     refuse([f"{name}: {problem}" for problem in problems])
     relevant = {field: config[field] for field in kept if field in config}
     return {_ORIGIN: _origin(name, commit), **relevant}, commit
+
+
+def with_frequencies(config: dict[str, Any], name: str, commit: str | None) -> dict[str, Any]:
+    """For a type whose rotary frequencies are stored with its weights, this fetches those."""
+    if architecture_of(config).frequencies is None or FREQUENCIES in config:
+        return config
+    return config | {FREQUENCIES: read_frequencies(Repository(name, commit).weight_files())}
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
@@ -116,6 +125,8 @@ def _rope_problems(rope: Mapping[str, Any] | None) -> Iterator[str]:
 
 def _field_problems(fields: Mapping[str, Any], architecture: Architecture) -> Iterator[str]:
     only = {**_ONLY, **architecture.only}
+    only |= {field: (value,) for field, value in architecture.required.items()}
+    fields = dict.fromkeys(architecture.required) | dict(fields)
     irrelevant = {*_IRRELEVANT.split(), *architecture.irrelevant, *architecture.dropouts}
     for field, value in fields.items():
         if field == "quantization_config":

@@ -15,7 +15,7 @@ FEWEST_ROWS = 256
 
 def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
     """The whole shape of each parameter, by name, before any hook has patched the model."""
-    hidden, ffn, is_gpt = model.hidden_size, model.ffn_size, model.family == "gpt"
+    hidden, ffn, is_plain = model.hidden_size, model.ffn_size, model.family in ("gpt", "esm2")
     head = model.head_size
     queries, keys = head * model.num_attention_heads, head * model.query_groups
     layer: Shapes = {
@@ -23,7 +23,7 @@ def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
         "self_attention.linear_qkv": (queries + 2 * keys, hidden),
         "self_attention.linear_proj": (hidden, queries),
         "pre_mlp_layernorm": (hidden,),
-        "mlp.linear_fc1": (ffn if is_gpt else 2 * ffn, hidden),
+        "mlp.linear_fc1": (ffn if is_plain else 2 * ffn, hidden),
         "mlp.linear_fc2": (hidden, ffn),
     }
     if model.qk_layernorm:
@@ -33,12 +33,16 @@ def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
         for number in range(model.num_layers)
         for name, shape in layer.items()
     } | {"decoder.final_layernorm": (hidden,)}
+    if model.is_encoder:
+        modules |= {"lm_head.dense": (hidden, hidden), "lm_head.layer_norm": (hidden,)}
     shapes: Shapes = {EMBEDDING: (vocab_size, hidden)}
     shapes |= {f"{name}.weight": shape for name, shape in modules.items()}
-    biased = [name for name in modules if is_gpt or (model.add_qkv_bias and name.endswith("qkv"))]
+    biased = [name for name in modules if is_plain or (model.add_qkv_bias and name.endswith("qkv"))]
     shapes |= {f"{name}.bias": modules[name][:1] for name in biased}
-    if is_gpt:
+    if model.family == "gpt":
         shapes["embedding.position_embeddings.weight"] = model.positions, hidden
     if not model.tie_embeddings:
         shapes[OUTPUT] = vocab_size, hidden
+    if model.is_encoder:
+        shapes[OUTPUT_BIAS] = (vocab_size,)
     return shapes if model.moe is None else model.moe.in_place_of_mlps(shapes, model.ffn_size)

@@ -72,6 +72,7 @@ def _is_prepared(recipe: Recipe, tokenizer: Tokenizer, split: Split, source: Sou
         vocab_size=vocab_size,
         datasets={},
         workers=1,
+        masks=recipe.model.is_encoder,
     )
     opener.cache = _ReadOnlyCache(recipe.data.cache_dir)
     shares: dict[Split, float] = recipe.data.shares if split == "train" else {split: 1.0}

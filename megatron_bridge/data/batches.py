@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.batch import Batch
+from megatron_bridge.data.masking import Masking
 from megatron_bridge.data.sampler import Draw
 from megatron_bridge.data.samples import Sample
 
@@ -26,6 +27,7 @@ class Collator:
     has_tokens: bool = True
     filler: Sample | None = None
     """Gives padding a Python dataset's own fields, even on a rank that has nothing else."""
+    masking: Masking | None = None
 
     def collate(self, draw: Draw, rows: Sequence[Sample | None]) -> list[Batch]:
         """On the host, and pinned for CUDA. A row that is None is all padding.
@@ -33,6 +35,8 @@ class Collator:
         Slices of one tensor would share autograd's version counter, so that editing one
         microbatch invalidated the pending backward pass of another.
         """
+        if self.masking:
+            rows = self.masking.apply(draw, rows)
         batches, extras = [], _extras([row or self.filler for row in rows])
         if "loss_mask" in extras:
             extras["loss_mask"][[row is None for row in rows]] = 0
@@ -59,7 +63,8 @@ class Collator:
 
     def _arrays(self, rows: Sequence[Sample | None]) -> dict[str, NDArray[Any]]:
         shape = len(rows), self.seq_length
-        tokens, labels = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        tokens = np.full(shape, self.masking.pad_id if self.masking else 0, np.int64)
+        labels = np.zeros(shape, np.int64)
         mask, positions = np.zeros(shape, np.float32), np.empty(shape, np.int64)
         positions[:] = np.arange(self.seq_length)
         for row, sample in enumerate(rows):
@@ -71,7 +76,7 @@ class Collator:
             return {"loss_mask": mask}
         arrays: dict[str, NDArray[Any]] = {"tokens": tokens, "labels": labels}
         arrays |= {"loss_mask": mask, "position_ids": positions}
-        if not self.packing:
+        if not (self.packing or self.masking):  # an encoder would attend to the padding
             return arrays
         documents = [list(sample.document_lengths) if sample else [] for sample in rows]
         documents = [[n for n in (*each, self.seq_length - sum(each)) if n] for each in documents]

@@ -17,6 +17,7 @@ from megatron_bridge.config.sections import Split
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend
+from megatron_bridge.data.masking import Masking
 from megatron_bridge.data.packing import Rules, arrange_in_cache, keeps_documents_whole
 from megatron_bridge.data.samples import Sample, Samples, Windows
 from megatron_bridge.data.sources import Items, Opener
@@ -56,6 +57,8 @@ class Corpus:
     shuffle_window: int | None
     notes: list[str]
     """What its user should be told, once."""
+    masking: Masking | None = None
+    """For an encoder."""
 
     def size(self, split: Split) -> int | None:
         """In samples. With a stream it is unknown."""
@@ -99,6 +102,7 @@ def open_corpus(
             f"model.vocab_size: {vocab_size} is less than the tokenizer's "
             f"{tokenizer.vocab_size}. Raise it, or remove it."
         )
+    masking = Masking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
     opener = Opener(
         config,
         tokenizer,
@@ -106,6 +110,7 @@ def open_corpus(
         vocab_size=vocab_size,
         datasets=datasets or {},
         workers=workers or min(usable_cores(), _MOST_WORKERS_UNASKED),
+        masks=masking is not None,
     )
     splits: dict[Split, tuple[Part, ...]] = {}
     problems, notes = [], list[str]()
@@ -122,7 +127,7 @@ def open_corpus(
         raise RecipeError(*problems)
     sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
     blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()), notes)
-    return Corpus(splits, blend, tokenizer, vocab_size, config.shuffle_window, notes)
+    return Corpus(splits, blend, tokenizer, vocab_size, config.shuffle_window, notes, masking)
 
 
 @dataclass(frozen=True)
@@ -163,18 +168,22 @@ class Cutter:
                 raise InputError(f"{self._share(split)} has no items. Give more of them.")
             seed, length = derive_seed(self.recipe.seed, split), self.recipe.model.seq_length
             items = range(start, stop)
-            samples = kind(dataset, self.source.path, items, length, self.vocab_size, seed)
+            samples = kind(
+                dataset, self.source.path, items, length, self.vocab_size, seed, self._shift
+            )
             yield split, Part(self.name, samples, f"items {start} to {stop} of {size}")
 
     def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, Part]]:
         config, length = self.recipe.data, self.recipe.model.seq_length
-        whole = keeps_documents_whole(store, config.whole_documents, config.packing)
+        whole = not self._shift or keeps_documents_whole(
+            store, config.whole_documents, config.packing
+        )
         edges = self._edges(store.length)
         if whole:
             edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
         for split, (start, stop) in self._ranges(edges):
             samples: Samples = Windows(store, (start, stop), length, config.packing)
-            rules, long = Rules(length, config.packing, config.too_long).for_(store), 0
+            rules, long = Rules(length, config.packing, config.too_long, self._shift).for_(store), 0
             if whole:
                 samples, long = arrange_in_cache(store, (start, stop), rules, self.opener.cache)
             if long and not samples:
@@ -195,6 +204,10 @@ class Cutter:
             described += ", packed" * config.packing + f", whole in {len(samples)} samples" * whole
             described += f", {rules.too_long}" * (long > 0)
             yield split, Part(self.name, samples, described, store)
+
+    @property
+    def _shift(self) -> int:
+        return 0 if self.recipe.model.is_encoder else 1
 
     def _edges(self, size: int) -> list[int]:
         totals = list(itertools.accumulate(Fraction(str(each)) for each in self.shares.values()))

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import logging
 import time
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ class Rules(NamedTuple):
     seq_length: int
     packing: bool
     too_long: TooLong | None
+    shift: int = 1
+    """How far a label lies after its token: 0 for an encoder."""
 
     def for_(self, store: TokenStore) -> "Rules":
         """The rest of a chat would teach answers without their questions."""
@@ -42,7 +45,7 @@ def arrange_in_memory(store: TokenStore, rules: Rules) -> WholeDocuments:
     rows = [row for rows, _ in stretches for row in rows]
     pieces = np.array([piece for row in rows for piece in row], np.int64)
     ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
-    return WholeDocuments(store, lambda: (pieces, ends), len(rows))
+    return WholeDocuments(store, lambda: (pieces, ends), len(rows), rules.shift)
 
 
 def arrange_in_cache(
@@ -56,7 +59,9 @@ def arrange_in_cache(
     def open_files() -> tuple[Ids, Ids]:
         return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")
 
-    samples = WholeDocuments(store, lambda: kept_open(open_files), entry.facts["samples"])
+    samples = WholeDocuments(
+        store, lambda: kept_open(open_files), entry.facts["samples"], rules.shift
+    )
     return samples, entry.facts["long_documents"]
 
 
@@ -79,29 +84,40 @@ def _write(store: TokenStore, part: Range, rules: Rules, folder: Path) -> dict[s
 def _arrange(
     store: TokenStore, part: Range, rules: Rules
 ) -> Iterator[tuple[list[list[Range]], int]]:
-    """A document of n tokens fills n - 1 places, so the pieces of a long one share a token."""
     (begun, stop), length = part, rules.seq_length
     for first in range(begun, stop, _SAMPLES_AT_ONCE * length):
         end, pieces, long = min(first + _SAMPLES_AT_ONCE * length, stop), [], 0
         ends = store.document_starts(first, min(end + 1, stop)).tolist() + [stop] * (end == stop)
         for ended in ends:
-            starts = range(begun, ended - 1, length)
-            if len(starts) > 1:
-                long += 1
-                starts = (
-                    starts if rules.too_long == "divide" else starts[: rules.too_long != "drop"]
-                )
-            pieces += [(start, min(start + length + 1, ended)) for start in starts]
+            long += ended - begun - rules.shift > length
+            pieces += _pieces(begun, ended, rules)
             begun = ended
-        yield _best_fit(pieces, length) if rules.packing else [[each] for each in pieces], long
+        yield (
+            _best_fit(pieces, length, rules.shift)
+            if rules.packing
+            else [[each] for each in pieces],
+            long,
+        )
 
 
-def _best_fit(pieces: list[Range], seq_length: int) -> list[list[Range]]:
+def _pieces(begun: int, ended: int, rules: Rules) -> list[Range]:
+    """A document of n tokens fills n - shift places, so shifted pieces share a token."""
+    length, shift = rules.seq_length, rules.shift
+    starts = range(begun, ended - shift, length)
+    if len(starts) > 1 and rules.too_long != "divide":
+        starts = starts[: rules.too_long != "drop"]
+    elif len(starts) > 1 and not shift:  # even pieces, since a short rest would have no context
+        edges = [begun + (ended - begun) * n // len(starts) for n in range(len(starts) + 1)]
+        return list(itertools.pairwise(edges))
+    return [(start, min(start + length + shift, ended)) for start in starts]
+
+
+def _best_fit(pieces: list[Range], seq_length: int, shift: int) -> list[list[Range]]:
     """Longest first, each into the fullest sample that still has room."""
     rows: list[list[Range]] = []
     rooms: list[tuple[int, int]] = []
     for start, stop in sorted(pieces, key=lambda piece: piece[0] - piece[1]):
-        need = stop - start - 1
+        need = stop - start - shift
         if (fitting := bisect.bisect_left(rooms, (need, 0))) < len(rooms):
             room, row = rooms.pop(fitting)
         else:

@@ -27,8 +27,16 @@ class DatasetSamples(Samples):
     """Each item is read under its own random seed, so that augmentations repeat in any layout."""
 
     def __init__(
-        self, dataset: Any, name: str, items: range, seq_length: int, vocab_size: int, seed: int
+        self,
+        dataset: Any,
+        name: str,
+        items: range,
+        seq_length: int,
+        vocab_size: int,
+        seed: int,
+        shift: int,
     ) -> None:
+        self._shift = shift
         self._dataset, self._name, self._items = dataset, name, items
         self._seq_length, self._vocab_size, self._seed = seq_length, vocab_size, seed
         self._workers: Workers[list[tuple[int, int]], list[Sample]] | None = None
@@ -75,6 +83,7 @@ class DatasetSamples(Samples):
         if isinstance(item, tuple) and len(item) == 2 and np.ndim(item[0]):
             given = {"tokens": item[0], "labels": item[1]}
         is_shifted = "input_ids" not in given and "labels" in given
+        is_masked = not self._shift and "labels" in given
         ids = given.pop("input_ids" if "input_ids" in given else "tokens", None)
         tokens = _row(ids, "its tokens", None, "iu")
         row = functools.partial(_row, length=len(tokens))
@@ -83,7 +92,7 @@ class DatasetSamples(Samples):
         if "attention_mask" in given:
             real = row(given.pop("attention_mask"), "attention_mask", kinds="biuf") != 0
             tokens, labels, mask = tokens[real], labels[real], mask[real]
-        if not is_shifted:
+        if self._shift and not is_shifted:
             tokens, labels, mask = tokens[:-1], labels[1:], mask[1:]
         if len(tokens) > self._seq_length:
             raise InputError(
@@ -98,7 +107,9 @@ class DatasetSamples(Samples):
             )
         extras = {key: _array(value) for key, value in given.items() if key not in _OWN_FIELDS}
         numbers = {key: value for key, value in extras.items() if value.dtype.kind in "biuf"}
-        return Sample(tokens, labels.clip(0), mask, [len(tokens)], extras=numbers)
+        return Sample(
+            tokens, labels.clip(0), mask, [len(tokens)], extras=numbers, is_masked=is_masked
+        )
 
 
 class ArraySamples(DatasetSamples):

@@ -24,6 +24,8 @@ class Sample(NamedTuple):
     origins: Sequence[str] = ()
     """Where it came from, if that cannot be looked up later."""
     extras: Mapping[str, NDArray[Any]] | None = None
+    is_masked: bool = False
+    """For an encoder, whether its tokens have been hidden already."""
 
 
 class Samples(ABC):
@@ -92,8 +94,10 @@ class Windows(Samples):
 class WholeDocuments(Samples):
     """Each sample is some documents, as `packing` has arranged them."""
 
-    def __init__(self, store: TokenStore, rows: Callable[[], tuple[Ids, Ids]], size: int) -> None:
-        self._store, self._rows, self._size = store, rows, size
+    def __init__(
+        self, store: TokenStore, rows: Callable[[], tuple[Ids, Ids]], size: int, shift: int
+    ) -> None:
+        self._store, self._rows, self._size, self._shift = store, rows, size, shift
 
     def __len__(self) -> int:
         return self._size
@@ -101,7 +105,7 @@ class WholeDocuments(Samples):
     def read(self, indices: Ids, turns: Ids) -> list[Sample]:
         rows = [self._ranges(index) for index in indices.tolist()]
         spans = iter(self._store.read(list(itertools.chain(*rows))))
-        return [_packed(list(itertools.islice(spans, len(row)))) for row in rows]
+        return [_packed(list(itertools.islice(spans, len(row))), self._shift) for row in rows]
 
     def origins(self, index: int) -> list[str]:
         return [self._store.locate(start) for start, _ in self._ranges(index)]
@@ -111,7 +115,10 @@ class WholeDocuments(Samples):
         return [(a, b) for a, b in pieces[ends[index - 1] if index else 0 : ends[index]].tolist()]
 
 
-def _packed(spans: list[Span]) -> Sample:
-    labels = concatenate([Span(ids[1:], None if mask is None else mask[1:]) for ids, mask in spans])
-    tokens = np.concatenate([span.ids[:-1] for span in spans])
-    return Sample(tokens, labels.ids, labels.trained, [len(span.ids) - 1 for span in spans])
+def _packed(spans: list[Span], shift: int) -> Sample:
+    labels = concatenate(
+        [Span(ids[shift:], None if mask is None else mask[shift:]) for ids, mask in spans]
+    )
+    lengths = [len(span.ids) - shift for span in spans]
+    tokens = np.concatenate([span.ids[:n] for span, n in zip(spans, lengths, strict=True)])
+    return Sample(tokens, labels.ids, labels.trained, lengths)

@@ -45,7 +45,9 @@ class Opener:
         vocab_size: int,
         datasets: Mapping[str, Any],
         workers: int,
+        masks: bool,
     ) -> None:
+        self._masks = masks
         self._config, self._tokenizer, self._datasets = config, tokenizer, datasets
         self._seq_length, self._vocab_size, self._workers = seq_length, vocab_size, workers
         self._template = load_chat_template(config.chat_template, tokenizer)
@@ -58,6 +60,11 @@ class Opener:
             format, files = formats.find_files(source.path, source.format)
             if format in _TOKEN_FORMATS:
                 return join([self._token_file(source, format, path) for path in files])
+            if format == "text" and self._masks:
+                raise InputError(
+                    f"{source.path} is read as plain text, which does not say where a sequence "
+                    "ends. Give FASTA or a table, or name the file's format, as in format: fasta."
+                )
             shards = [_file_shard(path, format, encoder) for path in files]
             whole = format == "fasta"
         elif source.path == CHATS:
@@ -73,7 +80,7 @@ class Opener:
                 return Items(dataset)
             shards = _dataset_shards(dataset, source, encoder, is_stream)
         if is_stream and may_stream and source.max_records is None:
-            return self._stream(shards, encoder, whole)
+            return self._stream(shards, encoder, whole or self._masks)
         preparer = Preparer(encoder, self._vocab_size, self.cache, self._workers)
         store = preparer.tokens(source.path, shards, source.max_records)
         if not store.length:
@@ -158,6 +165,7 @@ class Opener:
             whole_documents=(whole or None)
             if config.whole_documents is None
             else config.whole_documents,
+            shift=0 if self._masks else 1,
         )
 
 

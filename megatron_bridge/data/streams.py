@@ -33,6 +33,7 @@ class Stream:
     packing: bool
     whole_documents: bool | None
     too_long: TooLong | None
+    shift: int = 1
 
 
 class Place(NamedTuple):
@@ -109,7 +110,7 @@ class Reader:
         block = Block([each for i in _shuffle(seed, len(documents)) for each in documents[i]])
         if keeps_documents_whole(block, stream.whole_documents, stream.packing):
             return arrange_in_memory(
-                block, Rules(stream.seq_length, stream.packing, stream.too_long)
+                block, Rules(stream.seq_length, stream.packing, stream.too_long, stream.shift)
             )
         return Windows(block, (0, block.length), stream.seq_length, stream.packing, keep_rest=True)
 

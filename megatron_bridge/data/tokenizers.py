@@ -1,8 +1,9 @@
-"""Text to token ids: plain bytes, or a Hugging Face tokenizer."""
+"""Text to token ids: plain bytes, ESM-2's residues, or a Hugging Face tokenizer."""
 
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -12,6 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatron_bridge.config.errors import InputError, RecipeError
+
+_RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
+# As in transformers, a run of them is one <unk>.
+_UNKNOWN_RESIDUES = re.compile(rf"[^\s{re.escape(_RESIDUES + _RESIDUES.lower())}]+")
 
 
 class Located(NamedTuple):
@@ -32,6 +37,10 @@ class Tokenizer(Protocol):
     """Jinja texts by name. A lone one is named `default`."""
     named_tokens: Mapping[str, str]
     """What templates refer to, such as `eos_token`."""
+    named_ids: Mapping[str, int]
+    """The ids of those that have one."""
+    special_ids: Sequence[int]
+    """Those that stand for no text, and so are never masked."""
     added_tokens: Sequence[str]
     """Texts that always make a token of their own."""
 
@@ -54,6 +63,8 @@ class ByteTokenizer:
     fingerprint = "bytes"
     chat_templates: Mapping[str, str] = MappingProxyType({})
     named_tokens: Mapping[str, str] = MappingProxyType({"bos_token": "", "eos_token": ""})
+    named_ids: Mapping[str, int] = MappingProxyType({})
+    special_ids: Sequence[int] = (256,)
     added_tokens: Sequence[str] = ()
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
@@ -76,9 +87,43 @@ class ByteTokenizer:
         return "".join(parts)
 
 
+class ProteinTokenizer:
+    """ESM-2's vocabulary, with a token a residue. Unlike transformers' it reads lower case too."""
+
+    tokens = ("<cls>", "<pad>", "<eos>", "<unk>", *_RESIDUES, "<null_1>", "<mask>")
+    vocab_size = len(tokens)
+    document_start: Sequence[int] = (0,)
+    document_end: Sequence[int] = (2,)
+    fingerprint = "esm2"
+    chat_templates: Mapping[str, str] = MappingProxyType({})
+    named_ids: Mapping[str, int] = MappingProxyType(
+        {"cls_token": 0, "pad_token": 1, "eos_token": 2, "unk_token": 3, "mask_token": 32}
+    )
+    special_ids: Sequence[int] = tuple(named_ids.values())
+    added_tokens: Sequence[str] = ()
+
+    def __init__(self) -> None:
+        self.named_tokens: Mapping[str, str] = {
+            name: self.tokens[id_] for name, id_ in self.named_ids.items()
+        }
+        self._ids = np.full(128, self.named_ids["unk_token"], np.uint8)
+        for letters in _RESIDUES, _RESIDUES.lower():
+            self._ids[list(letters.encode())] = [self.tokens.index(each) for each in _RESIDUES]
+
+    def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
+        known = ("".join(_UNKNOWN_RESIDUES.sub("?", text).split()) for text in texts)
+        return [self._ids[np.frombuffer(text.encode(), np.uint8)] for text in known]
+
+    def locate(self, texts: list[str]) -> list[Located]:
+        raise InputError("the tokenizer esm2 reads no chats or prompts. Set data.text_field.")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self.tokens[n] if 0 <= n < self.vocab_size else f"<id {n}>" for n in ids)
+
+
 class HuggingFaceTokenizer:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        advice = "Give bytes, a Hugging Face id, or a folder that `save_pretrained` wrote."
+        advice = "Give bytes, esm2, a Hugging Face id, or a folder that `save_pretrained` wrote."
         self._tokenizer = tokenizer = load_pretrained(name, revision, "data.tokenizer", advice)
         vocabulary = tokenizer.get_vocab()
         self.vocab_size: int = max(vocabulary.values()) + 1
@@ -93,6 +138,12 @@ class HuggingFaceTokenizer:
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
         self.chat_templates: Mapping[str, str] = chat_templates_of(tokenizer)
         self.named_tokens: Mapping[str, str] = dict(tokenizer.special_tokens_map)
+        self.named_ids: Mapping[str, int] = {
+            name: vocabulary[text]
+            for name, text in self.named_tokens.items()
+            if isinstance(text, str) and text in vocabulary
+        }
+        self.special_ids: Sequence[int] = tokenizer.all_special_ids
         self.added_tokens: Sequence[str] = sorted(tokenizer.get_added_vocab())
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
@@ -152,4 +203,6 @@ def chat_templates_of(pretrained: Any) -> dict[str, str]:
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+    if name == "esm2":
+        return ProteinTokenizer()
     return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name, revision)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
@@ -20,7 +21,7 @@ _PADDING_LOGIT = -1e30
 
 @dataclass(frozen=True)
 class OutputLayer:
-    """This rank's rows of the output weight. Rows from `vocab_size` on are padding.
+    """This rank's rows of the output weight and bias. Rows from `vocab_size` on are padding.
 
     `hidden` is `[sequence, batch, features]`, as Megatron's layers give it. All else is
     `[batch, sequence]`. Every method is a collective of the tensor-parallel `group`.
@@ -33,7 +34,9 @@ class OutputLayer:
 
     def token_losses(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss and logsumexp. Their backward pass computes the logits again."""
-        losses, logsumexp = _token_losses(self._rows(hidden), self.weight, _flat(labels), self)
+        losses, logsumexp = _token_losses(
+            self._rows(hidden), self.weight, self.bias, _flat(labels), self
+        )
         return losses.view(hidden.shape[:2]).T, logsumexp.view(hidden.shape[:2]).T
 
     def loss_sum(
@@ -54,13 +57,19 @@ class OutputLayer:
             return masked_sum(losses, mask), losses.detach()
         flat = None if known is None else [_flat(each.detach()) for each in known]
         total, losses = _loss_sum(
-            self._rows(hidden), self.weight, _flat(labels), _flat(mask.float()), self, flat
+            self._rows(hidden),
+            self.weight,
+            self.bias,
+            _flat(labels),
+            _flat(mask.float()),
+            self,
+            flat,
         )
         return total, losses.view(hidden.shape[:2]).T
 
     def logits(self, hidden: Tensor) -> Tensor:
         """All the logits, in fp32."""
-        local = (self._rows(hidden) @ self.weight.T).view(*hidden.shape[:2], -1)
+        local = F.linear(self._rows(hidden), self.weight, self.bias).view(*hidden.shape[:2], -1)
         whole: Tensor = tensor_parallel.gather_from_tensor_model_parallel_region(local, self.group)
         return whole[..., : self.vocab_size].transpose(0, 1).float()
 
@@ -68,6 +77,8 @@ class OutputLayer:
         """Over the vocabulary: the logit of its mean row."""
         real = max(0, self.vocab_size - self.group.rank() * len(self.weight))
         mine = self._rows(hidden).float() @ self.weight[:real].sum(0, dtype=torch.float32)
+        if self.bias is not None:
+            mine = mine + self.bias[:real].sum(dtype=torch.float32)
         total: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(mine, self.group)
         return total.view(hidden.shape[:2]).T / self.vocab_size
 
@@ -92,7 +103,7 @@ class _Chunk:
         self._group = layer.group
         width = len(layer.weight)
         first = layer.group.rank() * width
-        self._values = (hidden @ layer.weight.T).float()
+        self._values = F.linear(hidden, layer.weight, layer.bias).float()
         self._values[:, max(0, layer.vocab_size - first) :] = _PADDING_LOGIT
         self._is_here = ((labels >= first) & (labels < first + width))[:, None]
         self._column = (labels - first).clamp_(0, width - 1)[:, None]
@@ -126,9 +137,12 @@ class _Gradients:
         self._inputs = hidden, weight
         self.hidden = torch.empty_like(hidden) if needed[0] else None
         self.weight = torch.zeros_like(weight, dtype=torch.float32) if needed[1] else None
+        self.bias = weight.new_zeros(len(weight), dtype=torch.float32) if needed[2] else None
 
     def add(self, rows: slice, of_logits: Tensor) -> None:
         hidden, weight = self._inputs
+        if self.bias is not None:
+            self.bias.add_(of_logits.sum(0))
         of_logits = of_logits.to(hidden.dtype)
         if self.hidden is not None:
             torch.mm(of_logits, weight, out=self.hidden[rows])
@@ -146,7 +160,12 @@ def _row_slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, layer: OutputLayer
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        layer: OutputLayer,
     ) -> tuple[Tensor, Tensor]:
         parts = [_Chunk(layer, hidden[r], labels[r]).losses() for r in _row_slices(hidden, weight)]
         losses, logsumexp = map(torch.cat, zip(*parts, strict=True))
@@ -165,7 +184,7 @@ class _TokenLosses(torch.autograd.Function):
             chunk = _Chunk(ctx.layer, hidden[rows], labels[rows])
             chunk.exponentiate(logsumexp[rows])
             gradients.add(rows, chunk.gradient(logsumexp[rows], of_softmax[rows], of_losses[rows]))
-        return gradients.hidden, gradients.weight, None, None
+        return gradients.hidden, gradients.weight, gradients.bias, None, None
 
 
 class _LossSum(torch.autograd.Function):
@@ -176,6 +195,7 @@ class _LossSum(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         labels: Tensor,
         mask: Tensor,
         layer: OutputLayer,
@@ -191,7 +211,7 @@ class _LossSum(torch.autograd.Function):
                 chunk.exponentiate()
             gradients.add(rows, chunk.gradient(logsumexp, mask[rows], mask[rows]))
             parts.append(losses)
-        ctx.gradients = gradients.hidden, gradients.weight
+        ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
         losses = torch.cat(parts)
         ctx.mark_non_differentiable(losses)
         return masked_sum(losses, mask), losses

@@ -1,7 +1,7 @@
 """Which of transformers' tensors hold which rows of ours, and the config.json to go with them."""
 
 import itertools
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,7 @@ from megatron_bridge.config.architectures import ARCHITECTURES, Architecture
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.pretrained import WINDOW_LAYERS
-from megatron_bridge.config.shapes import EMBEDDING
-
-THEIR_OUTPUT = "lm_head.weight"
+from megatron_bridge.config.shapes import parameter_shapes
 
 Shape = tuple[int, ...]
 
@@ -48,20 +46,20 @@ class Correspondence:
         self.architecture = architecture = _architecture_for(model)
         self.parts: dict[str, list[Part]] = {}
         """By the name of each parameter that the model has before any patch."""
-        self.shapes: dict[str, Shape] = {}
-        for name, shape in _outer_shapes(model, vocab_size):
+        self.shapes: dict[str, Shape] = parameter_shapes(model, vocab_size)
+        for name, shape in self.shapes.items():
             module, _, kind = name.rpartition(".")
-            inside = architecture.modules.get(module)
-            self._add(name, shape, [f"{architecture.body}.{inside}.{kind}"])
-        if not model.tie_embeddings:
-            self._add("output_layer.weight", (vocab_size, model.hidden_size), [THEIR_OUTPUT])
-        for layer, (name, shape) in itertools.product(
-            range(model.num_layers), _layer_shapes(model)
-        ):
-            module, _, kind = name.rpartition(".")
-            prefix = f"{architecture.body}.{architecture.layers}.{layer}"
-            theirs = [f"{prefix}.{each}.{kind}" for each in architecture.layer_modules[module]]
-            self._add(f"decoder.layers.{layer}.{name}", shape, theirs, architecture.transposed)
+            if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", module):
+                prefix = f"{architecture.body}.{architecture.layers}.{layer[1]}"
+                inside = architecture.layer_modules[layer[2]]
+                theirs = [f"{prefix}.{each}.{kind}" for each in inside]
+                self._add(name, shape, theirs, architecture.transposed)
+            elif name in architecture.head:
+                self._add(name, shape, [architecture.head[name]])
+            else:
+                self._add(
+                    name, shape, [f"{architecture.body}.{architecture.modules[module]}.{kind}"]
+                )
 
     def config(self) -> dict[str, Any]:
         """RoPE is in transformers 4's spelling, which version 5 and other programs read too."""
@@ -74,6 +72,7 @@ class Correspondence:
             "architectures": [architecture.model_class],
             "model_type": architecture.model_type,
             **{field: keys[key.name] for field, key in architecture.fields.items()},
+            **architecture.required,
             **dict.fromkeys(architecture.dropouts, model.dropout),
             **(_window_layers(model) if architecture.chooses_window_layers else {}),
         }
@@ -85,7 +84,6 @@ class Correspondence:
         else:
             size = shape[0] // len(theirs)
             rows = [(range(start, start + size),) for start in range(0, shape[0], size)]
-        self.shapes[name] = shape
         self.parts[name] = [
             Part(their_name, their_rows, shape[1:], transposed and len(shape) == 2)
             for their_name, their_rows in zip(theirs, rows, strict=True)
@@ -130,35 +128,3 @@ def _window_layers(model: ModelConfig) -> dict[str, Any]:
     if original.get("use_sliding_window") and original.get("num_hidden_layers") == model.num_layers:
         return {field: original[field] for field in WINDOW_LAYERS if field in original}
     return {"use_sliding_window": True, "max_window_layers": 0}
-
-
-def _module_shapes(name: str, shape: Shape, has_bias: bool) -> Iterator[tuple[str, Shape]]:
-    yield f"{name}.weight", shape
-    if has_bias:
-        yield f"{name}.bias", shape[:1]
-
-
-def _outer_shapes(model: ModelConfig, vocab_size: int) -> Iterator[tuple[str, Shape]]:
-    is_gpt = model.family == "gpt"
-    yield EMBEDDING, (vocab_size, model.hidden_size)
-    if is_gpt:
-        yield "embedding.position_embeddings.weight", (model.positions, model.hidden_size)
-    yield from _module_shapes("decoder.final_layernorm", (model.hidden_size,), is_gpt)
-
-
-def _layer_shapes(model: ModelConfig) -> Iterator[tuple[str, Shape]]:
-    is_gpt, hidden, head = model.family == "gpt", model.hidden_size, model.head_size
-    queries = model.num_attention_heads * head
-    shapes: dict[str, Shape] = {
-        "input_layernorm": (hidden,),
-        "self_attention.linear_qkv": (queries + 2 * model.query_groups * head, hidden),
-        "self_attention.linear_proj": (hidden, queries),
-        "pre_mlp_layernorm": (hidden,),
-        "mlp.linear_fc1": (model.ffn_size * (1 if is_gpt else 2), hidden),
-        "mlp.linear_fc2": (hidden, model.ffn_size),
-    }
-    if model.qk_layernorm:
-        shapes |= {"self_attention.q_layernorm": (head,), "self_attention.k_layernorm": (head,)}
-    for name, shape in shapes.items():
-        has_bias = is_gpt or (model.add_qkv_bias and name.endswith("qkv"))
-        yield from _module_shapes(name, shape, has_bias)

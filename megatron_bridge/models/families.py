@@ -1,14 +1,16 @@
-"""What sets one family of decoders apart from another."""
+"""What sets one family of models apart from another."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.engine.chunk import Chunk
+from megatron_bridge.engine.encoder import EncoderChunk
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Family:
     gated: bool
     biases: bool
     chunk: type[Chunk] = Chunk
+    options: Callable[[ModelConfig], dict[str, Any]] = lambda settings: {}
+    """The chunk's arguments, beyond Megatron's."""
 
 
 FAMILIES = {
@@ -31,6 +35,17 @@ FAMILIES = {
     ),
     "llama": Family(
         normalization="RMSNorm", positions="rope", activation=F.silu, gated=True, biases=False
+    ),
+    "esm2": Family(
+        normalization="LayerNorm",
+        positions="rope",
+        activation=F.gelu,
+        gated=False,
+        biases=True,
+        chunk=EncoderChunk,
+        options=lambda settings: {
+            "dropped_token": settings.mask_token_id if settings.token_dropout else None
+        },
     ),
 }
 

@@ -8,11 +8,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.shapes import EMBEDDING
-from megatron_bridge.models.correspondence import THEIR_OUTPUT, Correspondence, Part
+from megatron_bridge.config.shapes import EMBEDDING, OUTPUT
+from megatron_bridge.models.correspondence import Correspondence, Part
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_TO_COMPARE = 4096
+# transformers reads both, and some of its releases write the old ones.
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 class _Stored(NamedTuple):
@@ -27,16 +29,19 @@ class PretrainedWeights:
 
     def __init__(self, files: Sequence[Path], correspondence: Correspondence) -> None:
         self._correspondence = correspondence
-        self._stored = dict(self._read_headers(files))
+        architecture, found = correspondence.architecture, dict(self._read_headers(files))
+        self._unused = {k: v for k, v in found.items() if k.endswith(architecture.buffers)}
+        self._stored = {k: v for k, v in found.items() if k not in self._unused}
         self._second_copy: _Stored | None = None
-        if correspondence.model.tie_embeddings and THEIR_OUTPUT in self._stored:
+        if correspondence.model.tie_embeddings and architecture.head[OUTPUT] in self._stored:
             # Writers keep either name of a tied weight, or both.
-            self._second_copy = self._stored.pop(THEIR_OUTPUT)
+            self._second_copy = self._stored.pop(architecture.head[OUTPUT])
             self._stored.setdefault(correspondence.parts[EMBEDDING][0].name, self._second_copy)
         if problems := list(self._problems()):
             raise InputError(
                 f"the weights of {correspondence.model.pretrained} do not fit its config.json: "
-                f"{'; '.join(problems)}. Use a whole causal language model, saved by transformers."
+                f"{'; '.join(problems)}. Use a whole {architecture.model_class}, saved by "
+                "transformers."
             )
 
     def fill(self, name: str, offset: tuple[int, ...], box: torch.Tensor) -> None:
@@ -50,6 +55,14 @@ class PretrainedWeights:
                 for ours, theirs in _overlaps(part, offset[0], len(box)):
                     index = (theirs, *columns)
                     box[ours].copy_(tensor[index[::-1]].T if part.transposed else tensor[index])
+
+    def unused_tensors(self) -> dict[str, torch.Tensor]:
+        """What the files hold beside our weights."""
+        tensors = {}
+        for name, stored in self._unused.items():
+            with _open(stored.file) as file:
+                tensors[name] = file.get_tensor(stored.key)
+        return tensors
 
     def check_tie(self) -> None:
         """Where the files hold a tied weight twice, this reads both."""
@@ -68,14 +81,17 @@ class PretrainedWeights:
 
     def _read_headers(self, files: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
         architecture = self._correspondence.architecture
+        head = architecture.head.values()
         for path in files:
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
-                    if not key.endswith(architecture.buffers):
-                        is_whole = key == THEIR_OUTPUT or key.startswith(f"{architecture.body}.")
-                        tensor = file.get_slice(key)
-                        stored = _Stored(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
-                        yield key if is_whole else f"{architecture.body}.{key}", stored
+                    is_whole = key in head or key.startswith(f"{architecture.body}.")
+                    tensor = file.get_slice(key)
+                    stored = _Stored(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
+                    name = key if is_whole else f"{architecture.body}.{key}"
+                    for old, new in _OLD_NAMES.items():
+                        name = name.replace(old, new)
+                    yield name, stored
 
     def _problems(self) -> Iterator[str]:
         wanted = {p.name: p.shape for parts in self._correspondence.parts.values() for p in parts}

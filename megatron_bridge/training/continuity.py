@@ -72,7 +72,7 @@ def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
 def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:
     model, stored = plan.recipe.model, read_model(manifest.recipe["model"])
     free = [*_FREE_IN_A_BRANCH, "options"]  # of an own model, whose shapes then decide
-    if model.family == "llama" or model.positions == stored.positions:
+    if model.family in ("llama", "esm2") or model.positions == stored.positions:
         free += ["seq_length", "max_position_embeddings"]
     if refused := list(_model_changes(plan, manifest, free)):
         raise InputError(
@@ -141,6 +141,8 @@ def _blend_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
 def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterator[str]:
     def settings(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
         values = model.explicit() | {"vocab_size": vocab_size}
+        if model.moe is not None:  # a loss's weight is no part of the model
+            values["moe"] = model.moe.model_dump(exclude={"aux_loss_coeff"})
         return {f"model.{k}": v for k, v in values.items() if k not in ignored}
 
     stored = read_model(manifest.recipe["model"])

@@ -66,6 +66,7 @@ class RunState:
             world.device,
             self.recipe.model.reads_tokens,
             plan.corpus.first_sample(),
+            plan.corpus.masking,
         )
         self.checkpoints: list[SavedCheckpoint] = []
         self.expects_saves = self.has_ended = False

@@ -37,7 +37,7 @@ def write_adapter(stored: StoredModel, correspondence: Correspondence, out: Path
     usual_rank, usual_alpha = mode(ranks.values()), mode(alphas.values())
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": None if correspondence.model.is_encoder else "CAUSAL_LM",
         "base_model_name_or_path": correspondence.model.pretrained,
         "revision": correspondence.model.pretrained_revision,
         "target_modules": list(ranks),

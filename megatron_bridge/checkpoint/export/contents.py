@@ -49,6 +49,11 @@ class Contents:
                 f"transformers and Megatron do not know the model that {model.family} builds. "
                 "Use the checkpoint in `eval` or with init_from, or read its tensors."
             )
+        if model.moe is not None:
+            raise InputError(
+                "a model with experts (model.moe) cannot be converted for transformers, peft or "
+                "Megatron. Use the checkpoint in `eval` or with init_from, or read its tensors."
+            )
         return model
 
     @property
@@ -64,6 +69,8 @@ class Contents:
 
     def check(self, export: Export) -> None:
         if export.format == "megatron":
+            if self.model.is_encoder:
+                raise InputError(f"Megatron's GPTModel is no {self.model.family}. {_INSTEAD}")
             plain = parameter_shapes(self.model, self.vocab_size)
             self._check_equals(plain, "Megatron's GPTModel", export.ignore_patches)
         else:

@@ -91,6 +91,8 @@ def write_export(
             case "peft":
                 write_adapter(stored, correspondence, out)
         tokenizer.write(out)
+        if not correspondence.model.is_encoder:
+            tokenizer.write_generation_config(out)
 
 
 def check_weights(weights: str, states: Collection[str]) -> None:

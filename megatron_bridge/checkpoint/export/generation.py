@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_bridge.checkpoint.export.exporting import check_weights
 from megatron_bridge.checkpoint.folder import open_newest
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.own_model import read_model
 from megatron_bridge.core.events import LIVE
 
 if TYPE_CHECKING:
@@ -37,6 +38,11 @@ def generate_text(
         )
     path, manifest = open_newest(Path(path).absolute())
     check_weights(weights, manifest.parameter_states)
+    if (model := read_model(manifest.recipe["model"])).is_encoder:
+        raise InputError(
+            f"the family {model.family} fills in masked tokens, and cannot continue a text. "
+            "Export it, and use transformers' fill-mask pipeline."
+        )
     import torch  # bad input need not wait for these
 
     from megatron_bridge.checkpoint.export.tokenizer import RunTokenizer

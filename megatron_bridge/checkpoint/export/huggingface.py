@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from megatron_bridge.checkpoint.export.destination import write_json
+from megatron_bridge.checkpoint.export.esm import other_tensors
 from megatron_bridge.config.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
 from megatron_bridge.models.correspondence import Correspondence
 
@@ -31,8 +32,8 @@ def write_model(
     weights: Weights, correspondence: Correspondence, token_ids: Mapping[str, Any], out: Path
 ) -> None:
     shards: list[list[str]] = []
-    held: dict[str, torch.Tensor] = {}
-    held_bytes = total_bytes = 0
+    held = other_tensors(correspondence) if correspondence.model.family == "esm2" else {}
+    held_bytes = total_bytes = sum(tensor.nbytes for tensor in held.values())
 
     def write_shard() -> None:
         write_tensors(held, out / str(len(shards)))  # its name needs the count of all

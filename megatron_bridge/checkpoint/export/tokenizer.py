@@ -1,20 +1,21 @@
 """A run's tokenizer, chat template and stop tokens, as transformers has them."""
 
 import logging
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import EsmTokenizer, PreTrainedTokenizerFast
 
 from megatron_bridge.checkpoint.export.destination import write_json
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.config.data import DataConfig
+from megatron_bridge.config.data import BUILT_IN_TOKENIZERS, DataConfig
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.hub import GENERATION_CONFIG, Repository
 from megatron_bridge.data.chat import load_chat_template
-from megatron_bridge.data.tokenizers import load_pretrained, load_tokenizer
+from megatron_bridge.data.tokenizers import ProteinTokenizer, load_pretrained, load_tokenizer
 
 _END_OF_DOCUMENT = "<eod>"
 _ANSWER = "ANSWER"
@@ -69,7 +70,7 @@ class RunTokenizer:
     def generation_config(self) -> dict[str, Any]:
         """The sampling settings that came with the tokenizer, and every token that ends a text."""
         published = {}
-        if not self._is_bytes:
+        if self._data.tokenizer not in BUILT_IN_TOKENIZERS:
             with suppress(InputError):
                 source = Repository(self._data.tokenizer, self._data.tokenizer_revision)
                 published = source.generation_config()
@@ -84,7 +85,6 @@ class RunTokenizer:
     def write(self, out: Path) -> None:
         """After config.json: for some types of model AutoTokenizer insists on their own class."""
         self.theirs.save_pretrained(out)
-        write_json(out / GENERATION_CONFIG, self.generation_config())
         loaded = load_pretrained(str(out), None, "the exported tokenizer", "")
         if loaded.encode(_PROBE) != self.theirs.encode(_PROBE):
             _log.warning(
@@ -93,10 +93,15 @@ class RunTokenizer:
                 type(loaded).__name__,
             )
 
+    def write_generation_config(self, out: Path) -> None:
+        write_json(out / GENERATION_CONFIG, self.generation_config())
+
     def _for_transformers(self) -> Any:
         data, template = self._data, self.template
         if self._is_bytes:
             theirs = _byte_tokenizer()
+        elif data.tokenizer == "esm2":
+            theirs = _protein_tokenizer()
         else:
             theirs = load_pretrained(data.tokenizer, data.tokenizer_revision, "data.tokenizer", "")
         if template is None:
@@ -109,6 +114,12 @@ class RunTokenizer:
                 tool_use = unnamed + template.tool_source
                 theirs.chat_template = {"default": theirs.chat_template, "tool_use": tool_use}
         return theirs
+
+
+def _protein_tokenizer() -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        (vocabulary := Path(folder, "vocab.txt")).write_text("\n".join(ProteinTokenizer.tokens))
+        return EsmTokenizer(str(vocabulary))
 
 
 def _byte_tokenizer() -> Any:

@@ -1,7 +1,7 @@
 """How a type of transformers' models is described in our terms."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
@@ -26,6 +26,8 @@ class Architecture:
     """Our keys for which the type has no field, since all its models have one value."""
     only: Mapping[str, tuple[Any, ...]]
     """Fields of which we implement these values alone. transformers defaults to the first."""
+    required: Mapping[str, Any] = field(default_factory=dict)
+    """Fields that must have this value, which is not transformers' default."""
     irrelevant: tuple[str, ...] = ()
     """Fields that do not change what the model computes."""
     dropouts: tuple[str, ...] = ()
@@ -37,10 +39,16 @@ class Architecture:
     """The prefix of all but the output layer. Old checkpoints lack it."""
     modules: Mapping[str, str]
     """Their name in the body for each of our modules outside the layers."""
+    head: Mapping[str, str] = field(
+        default_factory=lambda: {"output_layer.weight": "lm_head.weight"}
+    )
+    """Their whole name for each of our parameters after the final norm."""
     layers: str
     layer_modules: Mapping[str, tuple[str, ...]]
     """Our fused modules may be several of theirs: query, key and value; gate and values."""
     transposed: bool = False
     """Whether the layers' matrices are stored as `[in, out]`."""
     buffers: tuple[str, ...] = ()
-    """The endings of stored tensors that are no weights."""
+    """The endings of stored tensors that are no weights of ours."""
+    frequencies: str | None = None
+    """A layer's rotary frequencies, if transformers reads them from the files."""
