@@ -60,7 +60,9 @@ def build_model(
                 built_hollow(config.params_dtype, world.device) if is_hollow else nullcontext()
             )
             with world.constructing(), storage:
-                chunk = family.chunk(**arguments)
+                chunk = family.chunk(**arguments, **family.options(settings))
+            if stored := settings.stored_frequencies:
+                chunk.rotary_pos_emb.inv_freq = torch.tensor(stored, device=world.device)
             if settings.rope_scaling is not None:
                 rotary = chunk.rotary_pos_emb
                 rotary.inv_freq = scale_frequencies(rotary.inv_freq, settings.rope_scaling)
