@@ -102,16 +102,18 @@ class Recipe(Section):
 
     @field_validator("data", mode="before")
     @classmethod
-    def _pretrained_gives_the_tokenizer(cls, written: object, info: ValidationInfo) -> object:
+    def _model_gives_the_tokenizer(cls, written: object, info: ValidationInfo) -> object:
         model = info.data.get("model")
-        if model is None or model.pretrained is None:
+        if model is None or not (model.pretrained or model.is_encoder):
             return written
         if isinstance(written, DataConfig):
             written = {key: getattr(written, key) for key in written.model_fields_set}
+        if isinstance(written, dict) and model.is_encoder:
+            written = {"text_field": "sequence"} | written
         if not isinstance(written, dict) or written.get("tokenizer") is not None:
             return written
         revision = written.get("tokenizer_revision") or model.pretrained_revision
-        return written | {"tokenizer": model.pretrained, "tokenizer_revision": revision}
+        return written | {"tokenizer": model.pretrained or "esm2", "tokenizer_revision": revision}
 
 
 def sound_sections(values: Mapping[str, Any]) -> dict[str, Any]:

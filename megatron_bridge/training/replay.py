@@ -49,6 +49,8 @@ def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSampl
         rows = [
             a or b for a, b in zip(read_rows(feed.parts, draw), feed.consume(draw), strict=True)
         ]
+    if corpus.masking:
+        rows = corpus.masking.apply(draw, rows)
     seen = []
     for sample, source, _, index, sample_id in zip(rows, *(a.tolist() for a in draw), strict=True):
         assert sample is not None
@@ -99,7 +101,8 @@ def _decode(sample: Sample, sample_id: int, source: str, tokenizer: Tokenizer) -
     for number, (start, stop) in enumerate(itertools.pairwise(edges)):
         # The first token is no label. It is shown like the second, to keep a word in one piece.
         marked = list(zip(labels[start:stop], map(bool, mask[start:stop]), strict=True))
-        marked[:0] = [(tokens[start], trained) for _, trained in marked[:1]]
+        if not sample.is_masked:
+            marked[:0] = [(tokens[start], trained) for _, trained in marked[:1]]
         passages = [
             (tokenizer.decode([token for token, _ in stretch]), trained)
             for trained, stretch in itertools.groupby(marked, key=lambda each: each[1])
