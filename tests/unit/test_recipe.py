@@ -1,4 +1,5 @@
 import codecs
+import math
 import re
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from hypothesis import strategies as st
 from support import TINY
 
 from megatron_bridge import InputError, Interval, Recipe, RecipeError
-from megatron_bridge.config.loading import bundled_recipes, read_values, to_yaml
+from megatron_bridge.config.loading import BUNDLED, bundled_recipes, read_values, to_yaml
+from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.config.units import parse_count
 from megatron_bridge.training.plan import load_recipe, make_plan
+from megatron_bridge.training.preview import preview
 
 
 def test_scientific_notation_gives_floats_and_integers_in_files_and_overrides(workspace):
@@ -104,7 +107,7 @@ def test_a_recipe_as_people_save_it(workspace, saved):
         ("optimizer.lr=true", "optimizer.lr: expected a number, not true."),
         ("optimizer.lr=.nan", "optimizer.lr: expected a finite number"),
         ("optimizer.min_lr=1", "Lower min_lr."),
-        ("model.family=lama", "expected 'gpt' or 'llama', not 'lama'."),
+        ("model.family=lama", "expected 'gpt', 'llama' or 'esm2', not 'lama'."),
         ("model=3", "model: expected keys with values"),
         (
             "model.num_attention_heads=6",
@@ -185,7 +188,35 @@ def test_a_broken_file_is_named(workspace, text, message):
         Recipe.load(workspace.write("bad.yaml", text))
 
 
-@pytest.mark.parametrize("name", bundled_recipes())
+PARAMETERS = {
+    "esm2-8m": 7.5e6,
+    "esm2-650m": 651e6,
+    "esm2-3b": 2.84e9,
+    "esm2-15b": 15.1e9,
+    "llama3-8b": 8.03e9,
+    "llama3-70b": 70.6e9,
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_pretraining_recipes_pass_their_checks_on_their_clusters(workspace, name):
+    ranks, overrides = 1, {"run_dir": workspace.folder / "run"}
+    if name != "esm2-8m":
+        batch_file = (BUNDLED / f"{name}.sbatch").read_text()
+        assert f" {name} " in batch_file.splitlines()[-1]
+        ranks = math.prod(map(int, re.findall(r"--(?:nodes|gpus-per-node)=(\d+)", batch_file)))
+        assert f"for {ranks} GPUs" in bundled_recipes()[name].read_text()
+    if name.startswith("llama3"):  # its tokenizer is gated
+        overrides |= {"data.train": workspace.folder / "train.txt", "data.tokenizer": "bytes"}
+    checked = preview(Recipe.load(name, overrides), ranks)
+    shapes = parameter_shapes(checked.recipe.model, checked.vocab_size)
+    assert sum(map(math.prod, shapes.values())) == pytest.approx(PARAMETERS[name], rel=0.005)
+    if name.startswith("esm2"):
+        overrides["data.train"] = workspace.write("proteins.fasta", ">one\nMKTAYIAKQR\n")
+        assert make_plan(Recipe.load(name, overrides), (), ranks).timeline.end()[0] == 500_000
+
+
+@pytest.mark.parametrize("name", sorted(bundled_recipes().keys() - PARAMETERS))
 def test_bundled_recipes_pass_their_checks(workspace, name):
     overrides = {"run_dir": workspace.folder / "run"}
     if name.startswith("shakespeare"):

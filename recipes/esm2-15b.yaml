@@ -1,0 +1,8 @@
+# ESM-2 with 15B parameters, for 64 GPUs: esm2-15b.sbatch.
+base: esm2-650m
+run_dir: runs/esm2-15b
+model: {num_layers: 48, hidden_size: 5120, num_attention_heads: 40}
+train: {micro_batch_size: 4}
+optimizer: {lr: 1.6e-4, weight_decay: 0.1}
+scheduler: {lr_warmup_iters: 20000}
+parallel: {shard: parameters}

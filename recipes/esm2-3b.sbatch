@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# sbatch esm2-3b.sbatch RUN_DIR [key=value ...]
+# Keep it beside many-nodes.sbatch, which does the work and lists the variables.
+#SBATCH --job-name=esm2-3b
+#SBATCH --nodes=4
+#SBATCH --gpus-per-node=8
+#SBATCH --time=4:00:00
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# SLURM runs a copy of this file, and knows where the original is.
+original=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%o)
+exec bash "$(dirname "${original%.sbatch*}")/many-nodes.sbatch" \
+  "${1:?give the folder of the run}" esm2-3b "${@:2}"

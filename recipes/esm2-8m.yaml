@@ -1,0 +1,24 @@
+# ESM-2 with 8M parameters, on a CPU too. For your own proteins, and a run that ends soon:
+#   megatron-hooks train esm2-8m data.train=proteins.fasta train.train_iters=3000
+run_dir: runs/esm2-8m
+model:
+  family: esm2
+  num_layers: 6
+  hidden_size: 320
+  num_attention_heads: 20
+  seq_length: 1024
+data:
+  tokenizer: esm2
+  train: {path: "hf:nvidia/esm2_uniref_pretraining_data", streaming: true}
+  text_field: sequence
+  mlm_probability: 0.15
+  packing: true
+  shuffle_buffer: 10000
+  readers: 8                    # of a stream, spread over the ranks
+  workers: 1                    # of a Python dataset, on each rank
+train: {train_iters: 500000, global_batch_size: 4, micro_batch_size: 1}
+optimizer: {lr: 4e-4, betas: [0.9, 0.98], eps: 1e-8, weight_decay: 0.01}
+scheduler: {lr_decay_style: linear, lr_warmup_iters: 2000}
+hooks:
+  checkpoint: {every: 1000, keep: 5, background: true}
+  export: {}
