@@ -9,13 +9,13 @@ import zlib
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_serializer
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.sections import Split
 from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.parameter_state import Initial
-from megatron_bridge.core.precision import Precision
+from megatron_bridge.core.precision import LowPrecision, Precision
 from megatron_bridge.core.progress import Progress
 
 FORMAT = 1
@@ -94,6 +94,13 @@ class Manifest(_Record):
     rollbacks: tuple[Rollback, ...] = ()
     feed: StoredFeed | None = None
     index_crc32: int = 0
+
+    @field_serializer("precision")
+    def _without_unused_options(self, precision: Precision) -> dict[str, Any]:
+        """Earlier releases take an unknown option for damage."""
+        fields = LowPrecision.model_fields
+        unused = {key for key, field in fields.items() if getattr(precision, key) == field.default}
+        return precision.model_dump(mode="json", exclude=unused)
 
     def summary(self, path: Path) -> SavedCheckpoint:
         return SavedCheckpoint(

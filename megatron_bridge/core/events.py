@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ValidationError
 
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.options import explain
 from megatron_bridge.core.patterns import matching
-from megatron_bridge.core.precision import DType, Precision
+from megatron_bridge.core.precision import DType, Operand, Precision
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,13 +60,13 @@ class Setup(Event):
 
     _set_precision: Callable[[Precision], None] = field(repr=False)
 
-    def set_precision(self, dtype: DType, **loss_scaling: float | None) -> None:
+    def set_precision(self, dtype: DType, **options: Any) -> None:
         """Have all ranks compute in `dtype`, with master weights and the optimizer in fp32.
 
-        The keywords are the other fields of `Precision`.
+        The keywords are the other fields of `Precision`: loss scaling, FP8 and FP4.
         """
         try:
-            self._set_precision(Precision.model_validate({"dtype": dtype, **loss_scaling}))
+            self._set_precision(Precision.model_validate({"dtype": dtype, **options}))
         except ValidationError as error:
             raise RecipeError(*explain(error, Precision)) from None
 
@@ -171,6 +171,24 @@ class ModuleOutput(_MicrobatchEvent):
     sample_axis: int
     """1 in Megatron's layers. 0 in its embedding tables and, by convention, in a plain module."""
     batch: Batch
+
+
+@dataclass(frozen=True)
+class TensorQuantized(_StepEvent):
+    """A linear layer in FP8 or FP4 has used a tensor, in a training microbatch.
+
+    Recomputation does not repeat it. The tensors are detached, and are this rank's slices.
+    """
+
+    name: str
+    """The linear layer's."""
+    operand: Operand
+    values: Tensor
+    """A matrix in fp32, not to be changed. An input or a gradient has a row for each token."""
+    rounded: Tensor
+    """What is left of `values` in the layer's format, with the scaling undone."""
+    scales: Tensor
+    """The factor that took each block into the format's range, or 0 if the block became zeros."""
 
 
 @dataclass(frozen=True)

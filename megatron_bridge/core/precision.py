@@ -1,14 +1,29 @@
-"""The number format that a run computes in."""
+"""The number formats that a run computes in."""
 
-from typing import Literal, Self
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, StrictInt, model_validator
 
 from megatron_bridge.config.options import Options
-from megatron_bridge.config.sections import Positive
+from megatron_bridge.config.own_model import OwnModelConfig
+from megatron_bridge.config.sections import Positive, refuse
+from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.config.units import PositiveCount
 
+if TYPE_CHECKING:
+    from megatron_bridge.config.recipe import Recipe
+
 DType = Literal["fp32", "bf16", "fp16"]
+FP8Recipe = Literal["delayed", "current", "block", "mx"]
+Scheme = Literal[FP8Recipe, "nvfp4"]
+"""How a layer's tensors are scaled and rounded."""
+Operand = Literal["input", "weight", "gradient"]
+"""What a linear layer multiplies. The gradient is that of its output."""
+
+_LINEAR = re.compile(r"decoder\.layers\.(\d+)\..*\.linear_(qkv|proj|fc1|fc2)")
+_DELAYED_OPTIONS = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
 
 
 class LossScaling(Options):
@@ -30,7 +45,139 @@ class LossScaling(Options):
         return self
 
 
-class Precision(LossScaling):
+class LowPrecision(Options):
+    """Eight or four bits for the matrix products of the transformer layers."""
+
+    fp8: Literal["e4m3", "hybrid"] | None = None
+    """`hybrid` is E4M3 with gradients in E5M2."""
+    fp8_recipe: FP8Recipe = "delayed"
+    """How values are scaled into FP8's range."""
+    fp8_layers: tuple[StrictInt, ...] | None = None
+    """Counted from 1. By default, all that are not in `fp4_layers`."""
+    fp8_margin: Annotated[int, Field(ge=0, le=32)] = 0
+    """Delayed scaling leaves room for values 2 ** margin times as large as it has seen."""
+    fp8_amax_history_len: PositiveCount = 1024
+    """How many of a tensor's largest magnitudes delayed scaling remembers."""
+    fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
+    """Which of them it goes by."""
+    fp4: Literal["nvfp4"] | None = None
+    fp4_layers: tuple[StrictInt, ...] | None = None
+    """Counted from 1. By default, all that are not in `fp8_layers`."""
+    quantized_params: bool = False
+    """Keep the trained weights of the FP8 layers in FP8 alone, beside their master weights."""
+    master_weights: bool = True
+    """Update fp32 copies of the weights."""
+    backend: Literal["transformer_engine", "emulated"] | None = None
+    """By default Transformer Engine with `fp8` or `fp4`, and torch's own layers without."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.fp8 or self.fp4)
+
+    @property
+    def uses_transformer_engine(self) -> bool:
+        return self.is_quantized if self.backend is None else self.backend == "transformer_engine"
+
+    def scheme_of(self, module: str) -> Scheme | None:
+        """For a module's name. None unless it is a linear layer in low precision."""
+        if (found := _LINEAR.fullmatch(module)) is None:
+            return None
+        layer = int(found[1]) + 1
+        if layer in (self.fp4_layers or ()):
+            return "nvfp4"
+        if self.fp8 and (self.fp8_layers is None or layer in self.fp8_layers):
+            return self.fp8_recipe
+        return self.fp4 if self.fp4_layers is None else None
+
+    @model_validator(mode="after")
+    def _is_one_plan(self) -> Self:
+        refuse([*self._idle_options(), *self._layer_conflicts(), *self._storage_problems()])
+        return self
+
+    def _idle_options(self) -> Iterator[str]:
+        is_delayed = self.fp8 and self.fp8_recipe == "delayed"
+        needs: dict[str, tuple[object, str]] = {
+            "fp8_recipe": (self.fp8, "fp8: hybrid or e4m3"),
+            "fp8_layers": (self.fp8, "fp8: hybrid or e4m3"),
+            "fp4_layers": (self.fp4, "fp4: nvfp4"),
+            **dict.fromkeys(_DELAYED_OPTIONS, (is_delayed, "fp8, with fp8_recipe: delayed")),
+        }
+        for key, (is_met, need) in needs.items():
+            if not is_met and getattr(self, key) != LowPrecision.model_fields[key].default:
+                yield f"{key}: has no effect. Set {need}, or remove it."
+
+    def _layer_conflicts(self) -> Iterator[str]:
+        if self.fp8 and self.fp4 and self.fp8_layers is None and self.fp4_layers is None:
+            yield "fp4: fp8 takes every layer already. Share them out by fp8_layers or fp4_layers."
+        for kind, layers in ("fp8", self.fp8_layers), ("fp4", self.fp4_layers):
+            if layers == ():
+                yield f"{kind}_layers: is empty. Name some layers, or remove it and {kind}."
+            elif layers and min(layers) < 1:
+                yield f"{kind}_layers: there is no layer {min(layers)}. Count them from 1."
+        if both := sorted({*(self.fp8_layers or ())} & {*(self.fp4_layers or ())}):
+            yield f"fp4_layers: fp8_layers has {both} too. Give each layer one format."
+
+    def _storage_problems(self) -> Iterator[str]:
+        if not self.quantized_params:
+            return
+        if not self.fp8 or self.fp4:
+            yield (
+                "quantized_params: is for fp8 without fp4, since Megatron-Core's optimizer "
+                "gathers one quantised format, and before 0.21 no NVFP4. Remove it."
+            )
+        elif self.fp8_recipe == "mx":
+            yield (
+                "quantized_params: Megatron-Core's optimizer gathers MX weights through the "
+                "gradients' memory, which hooks read. Remove it, or choose another fp8_recipe."
+            )
+        elif self.backend == "emulated":
+            yield (
+                "quantized_params: it saves memory and changes no product, so there is nothing "
+                "to emulate. Remove it."
+            )
+
+
+class Precision(LossScaling, LowPrecision):
     model_config = ConfigDict(frozen=True)
 
     dtype: DType = "fp32"
+
+    def problems(self, recipe: "Recipe") -> Iterator[str]:
+        """Why no machine could train `recipe` in this way."""
+        depth = recipe.model.num_layers
+        for kind, layers in ("fp8", self.fp8_layers), ("fp4", self.fp4_layers):
+            if beyond := sorted(layer for layer in layers or () if layer > depth):
+                yield f"{kind}_layers has {beyond}, but the model's layers are 1 to {depth}."
+        if not self.master_weights and self.dtype != "fp32":
+            yield (
+                "master_weights cannot be false: Megatron-Core's optimizer updates 16-bit and "
+                "quantised weights only through master weights. Remove it."
+            )
+        if self.uses_transformer_engine:
+            yield from self._transformer_engine_problems(recipe)
+
+    def _transformer_engine_problems(self, recipe: "Recipe") -> Iterator[str]:
+        if recipe.device == "cpu":
+            yield (
+                "Transformer Engine needs a GPU, and device is cpu. "
+                "To study fp8 or fp4 without one, set backend: emulated."
+            )
+        if self.fp4 and self.dtype != "bf16":
+            yield f"Transformer Engine's NVFP4 starts from bf16, not {self.dtype}. Set dtype: bf16."
+        if self.quantized_params and recipe.parallel.shard in ("gradients", "parameters"):
+            yield "quantized_params needs parallel.shard: optimizer. Change one of the two."
+        if not isinstance(recipe.model, OwnModelConfig):
+            yield from list(self._odd_sizes(recipe))[:1]
+
+    def _odd_sizes(self, recipe: "Recipe") -> Iterator[str]:
+        tokens = recipe.train.micro_batch_size * recipe.model.seq_length // recipe.parallel.cp
+        for name, shape in parameter_shapes(recipe.model, 1).items():
+            if scheme := self.scheme_of(module := name.removesuffix(".weight")):
+                multiple, sizes = 32 if scheme == "mx" else 16, [*shape, tokens]
+                sizes[module.endswith(("proj", "fc2"))] //= recipe.parallel.tp
+                if any(size % multiple for size in sizes):
+                    yield (
+                        f"Transformer Engine needs multiples of {multiple}, but a rank's {module} "
+                        f"is {sizes[0]} x {sizes[1]}, for {tokens} tokens at a time. Change the "
+                        "model's sizes, parallel.tp or train.micro_batch_size."
+                    )

@@ -1,4 +1,4 @@
-"""Megatron's transformer layer, with torch's fused attention and norms."""
+"""Megatron's transformer layer, with torch's fused attention, and its norms or TE's."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_bridge.engine.attention import FusedAttention
+from megatron_bridge.engine.low_precision import transformer_engine
 
 
 class Norm:
@@ -25,7 +26,10 @@ def block_spec(
 ) -> TransformerBlockSubmodules:
     """The layers of one chunk of the model, of which `has_experts` tells one by one."""
     layers = [_layer_spec(config, each, is_causal) for each in has_experts]
-    return TransformerBlockSubmodules(layers, Norm)
+    block = TransformerBlockSubmodules(layers, Norm)
+    if config.transformer_impl == "transformer_engine":
+        transformer_engine.replace_classes(block, transformer_engine.counterparts(Norm))
+    return block
 
 
 def _layer_spec(config: TransformerConfig, has_experts: bool, is_causal: bool) -> ModuleSpec:

@@ -20,6 +20,7 @@ from megatron_bridge.hooks.mixed_precision import MixedPrecision
 from megatron_bridge.hooks.pipeline_trace import PipelineTrace
 from megatron_bridge.hooks.preemption import Preemption
 from megatron_bridge.hooks.profiler import Profiler
+from megatron_bridge.hooks.quantization_statistics import QuantizationStatistics
 from megatron_bridge.hooks.source_metrics import SourceMetrics
 from megatron_bridge.hooks.spike_guard import SpikeGuard
 from megatron_bridge.hooks.stragglers import Stragglers
@@ -57,6 +58,7 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "pipeline_trace": PipelineTrace,
     "profiler": Profiler,
     "layer_statistics": LayerStatistics,
+    "quantization_statistics": QuantizationStatistics,
 }
 """By their keys in a recipe."""
 
@@ -83,6 +85,7 @@ __all__ = [
     "Position",
     "Preemption",
     "Profiler",
+    "QuantizationStatistics",
     "SourceMetrics",
     "SpikeGuard",
     "Stragglers",

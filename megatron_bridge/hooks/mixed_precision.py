@@ -1,18 +1,28 @@
-"""Training in 16 bits."""
+"""Training in 16 bits, with the layers' matrix products in 8 or 4 if asked."""
 
+from collections.abc import Iterable
+from typing import Any
+
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.precision import DType, LossScaling
+from megatron_bridge.core.precision import DType, LossScaling, LowPrecision, Precision
 
 
-class MixedPrecision(Hook, LossScaling):
-    """Compute in bf16 or fp16, with master weights, gradient sums and the optimizer in fp32."""
+class MixedPrecision(Hook, LossScaling, LowPrecision):
+    """Compute in bf16 or fp16, and FP8 or FP4, with master weights and the optimizer in fp32."""
 
     dtype: DType = "bf16"
 
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
+        return Precision(**self._options()).problems(recipe)
+
     def on_setup(self, event: events.Setup) -> None:
-        event.set_precision(self.dtype, **self.model_dump(include=set(LossScaling.model_fields)))
+        event.set_precision(**self._options())
 
     def on_step_end(self, event: events.StepEnd) -> None:
         if self.dtype == "fp16":
             event.run.log("loss_scale", event.loss_scale, reduce="max")
+
+    def _options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Precision.model_fields))

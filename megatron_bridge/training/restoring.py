@@ -4,8 +4,11 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from megatron_bridge.checkpoint import folder, hook_state, layout
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
@@ -106,6 +109,7 @@ def restore(
     def read() -> None:
         stored = StoredTensors(path, manifest)
         _load_model_and_optimizer(run, stored, manifest)
+        run.engine.quantization.load_scaling(partial(_scaling, stored), manifest.precision)
         for name, described in manifest.parameter_states.items():
             if described.owner in (None, *hooks):
                 load_parameter_state(run, stored, manifest, name)
@@ -167,6 +171,11 @@ def _load_model_and_optimizer(run: RunState, stored: StoredTensors, manifest: Ma
     stored.fill([*layout.frozen_spans(optimizer), *layout.buffer_spans(model)])
     for slot in optimizer.slots:  # or the old live weights would pass for a hook's edits
         slot.live.copy_(slot.master.detach())
+
+
+def _scaling(stored: StoredTensors, key: str) -> torch.Tensor | None:
+    key = layout.SCALING + key
+    return stored.whole(key) if key in stored.index else None
 
 
 def _announce(run: RunState, path: Path, manifest: Manifest, damaged: dict[Path, Damaged]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_bridge.checkpoint import folder, hook_state
-from megatron_bridge.checkpoint.layout import WEIGHTS, spans_to_write, state_key
+from megatron_bridge.checkpoint.layout import SCALING, WEIGHTS, spans_to_write, state_key
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
     StoredFeed,
@@ -185,7 +185,9 @@ class Saver:
 
     def _engine_spans(self) -> list[Span]:
         engine = self._run.engine
-        return spans_to_write(engine.model, engine.optimizer, engine.states)
+        spans = spans_to_write(engine.model, engine.optimizer, engine.states)
+        scaling = engine.quantization.scaling_to_write()
+        return spans + [Span.of_tensor(SCALING + key, tensor) for key, tensor in scaling.items()]
 
     def _add_tags(self, tags: tuple[str, ...]) -> None:
         newest = self._run.checkpoints[-1]

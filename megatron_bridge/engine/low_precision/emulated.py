@@ -1,0 +1,132 @@
+"""Linear products whose operands are rounded through FP8 or FP4, on any device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.precision import Operand, Precision
+from megatron_bridge.engine.low_precision.formats import Format, spread
+from megatron_bridge.engine.low_precision.quantization import OPERANDS, Linear, Quantization
+from megatron_bridge.engine.model import Model
+from megatron_bridge.engine.world import World
+
+
+class RoundedProduct:
+    """Stands in for `_forward_impl`, the matrix product inside Megatron's linear layers."""
+
+    def __init__(self, formats: dict[Operand, Format]) -> None:
+        self.formats = formats
+        self.generator: torch.Generator | None = None
+        self.scales: Tensor | None = None
+        """In delayed scaling, one for each operand."""
+        self.seen: Tensor | None = None
+        """In delayed scaling and while training, where each operand's largest magnitude goes."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *,
+        allreduce_dgrad: bool,
+        sequence_parallel: bool,
+        tp_group: Any,
+        **_: Any,
+    ) -> Tensor:
+        if sequence_parallel:
+            input = tensor_parallel.gather_from_sequence_parallel_region(input, group=tp_group)
+        elif allreduce_dgrad:
+            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=tp_group)
+        # An expert may have no tokens. Its weight must still get a gradient, of zeros.
+        output = _multiply(input, weight, self) if input.numel() else input @ weight.T
+        return output if bias is None else output + bias
+
+    def round(self, operand: Operand, matrix: Tensor) -> Tensor:
+        place = OPERANDS.index(operand)
+        if self.seen is not None:
+            self.seen[place].clamp_(min=matrix.abs().max())
+        scale = None if self.scales is None else self.scales[place]
+        return self.formats[operand].round(matrix, scale, self.generator).values
+
+
+class _Products(torch.autograd.Function):
+    """Each of the three products rounds its own operands, in blocks along the axis of its sum."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, product: RoundedProduct) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.product = product
+        rows = product.round("input", inputs.flatten(0, -2)).reshape(inputs.shape)
+        return (rows @ product.round("weight", weight).T).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (inputs, weight), product = ctx.saved_tensors, ctx.product
+        gradient, of_inputs, of_weight = gradient.flatten(0, -2), None, None
+        if ctx.needs_input_grad[0]:
+            of_inputs = product.round("gradient", gradient) @ product.round("weight", weight.T).T
+            of_inputs = of_inputs.to(inputs.dtype).view(inputs.shape)
+        if ctx.needs_input_grad[1]:
+            left, right = gradient.T, inputs.flatten(0, -2).T
+            if product.formats["input"].dtype is None:
+                left, right = spread(left), spread(right)
+            of_weight = product.round("gradient", left) @ product.round("input", right).T
+            of_weight = of_weight.to(weight.dtype)
+        return of_inputs, of_weight, None
+
+
+_multiply: Callable[[Tensor, Tensor, RoundedProduct], Tensor] = _Products.apply
+
+
+class Emulated(Quantization):
+    """Delayed scales move once a step, by what all ranks saw, and so suit any layout."""
+
+    def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
+        super().__init__(model, precision, seed, world)
+        self._products = {linear: RoundedProduct(linear.formats) for linear in self._linears}
+        for linear, product in self._products.items():
+            linear.module._forward_impl = product
+        self._histories: dict[Linear, Tensor] = {}
+        self.load_scaling(lambda key: None, precision)
+        delayed = sorted(name for name in self._writers if precision.scheme_of(name) == "delayed")
+        self._all_seen = torch.zeros(len(delayed), len(OPERANDS), device=world.device)
+        self._seen = dict(zip(delayed, self._all_seen, strict=True))
+
+    @contextmanager
+    def training(self, step: int, bus: Bus) -> Iterator[None]:
+        generator = self._generator("rounding", step)
+        self._all_seen.zero_()
+        for linear, product in self._products.items():
+            product.generator, product.seen = generator, self._seen.get(linear.name)
+        with super().training(step, bus):
+            yield
+        for product in self._products.values():
+            product.seen = None
+        if self._seen:
+            self._update_scales()
+
+    def _update_scales(self) -> None:
+        self._world.maximise(self._all_seen.nan_to_num_(nan=torch.inf, posinf=torch.inf))
+        for linear, history in self._histories.items():
+            seen = self._seen[linear.name]
+            # An overflow, or a step that an expert sat out, says nothing of the next step.
+            longer = torch.cat([seen[None], history[:-1]])
+            self._set_scaling(linear, longer.where(seen.isfinite() & (seen > 0), history), None)
+
+    def _scaling(self, linear: Linear) -> dict[str, Tensor]:
+        return {"amax_history": self._histories[linear]}
+
+    def _set_scaling(self, linear: Linear, history: Tensor, scales: Tensor | None) -> None:
+        self._histories[linear] = history
+        self._products[linear].scales = self._scales_from(linear, history)
+
+    def _delayed_scale(self, linear: Linear, operand: Operand) -> Tensor:
+        scales = self._products[linear].scales
+        assert scales is not None
+        return scales[OPERANDS.index(operand)]

@@ -1,0 +1,158 @@
+"""What the backends share: which layers are quantised, their saved state, and their event."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.core import events
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.precision import Operand, Precision, Scheme
+from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.engine.low_precision.formats import Format, scale_for
+from megatron_bridge.engine.model import Model
+from megatron_bridge.engine.world import World
+
+OPERANDS: tuple[Operand, ...] = get_args(Operand)
+Read = Callable[[str], Tensor | None]
+"""A checkpoint's scaling state by key, if it has that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """One of this rank's quantised linear layers."""
+
+    name: str
+    module: Any
+    scheme: Scheme
+    formats: dict[Operand, Format]
+
+
+class Quantization:
+    """As it stands, that of a run without FP8 or FP4. Each backend is a subclass."""
+
+    def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
+        self.precision, self._model, self._seed, self._world = precision, model, seed, world
+        self._linears = [
+            Linear(name, module, scheme, {o: Format.of(scheme, o, precision) for o in OPERANDS})
+            for name, module in model.modules()
+            if (scheme := precision.scheme_of(name))
+        ]
+        self._delayed = [each for each in self._linears if each.scheme == "delayed"]
+        self._writers: dict[str, int] = {}
+        """The whole model's quantised layers, each with the first rank that holds it."""
+        if precision.is_quantized:
+            for rank, names in enumerate(world.gather_objects([e.name for e in self._linears])):
+                self._writers = dict.fromkeys(names, rank) | self._writers
+            if not self._writers:
+                raise InputError(
+                    "fp8 and fp4 are for Megatron's transformer layers, and this model has none. "
+                    "Remove them from hooks.mixed_precision."
+                )
+
+    def finish_weights(self) -> None:
+        """The weights are loaded and patched, and the optimizer comes next."""
+
+    @contextmanager
+    def training(self, step: int, bus: Bus) -> Iterator[None]:
+        """Around a step's passes. A collective."""
+        with ExitStack() as watching:
+            if self._linears and bus.subscribers(events.TensorQuantized):
+                generator = self._generator("watching", step)
+                for linear in self._linears:
+                    report = functools.partial(self._report, bus, step, generator, linear)
+                    watch = functools.partial(_watch, report)
+                    watching.enter_context(linear.module.register_forward_hook(watch, prepend=True))
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """What happens inside leaves no trace in the scales."""
+        yield
+
+    def scaling_to_write(self) -> dict[str, Tensor]:
+        """This rank's share of delayed scaling's state, under keys that no layout changes."""
+        return {
+            f"{linear.name}/{key}": tensor.contiguous()
+            for linear in self._delayed
+            if self._writers[linear.name] == self._world.ranks.rank
+            for key, tensor in self._scaling(linear).items()
+        }
+
+    def load_scaling(self, read: Read, saved: Precision) -> None:
+        """A layer of which the checkpoint knows nothing starts afresh."""
+        now, length = self.precision, self.precision.fp8_amax_history_len
+        same_meaning = (saved.fp8, saved.fp8_margin) == (now.fp8, now.fp8_margin)
+        for linear in self._delayed:
+            history = torch.zeros(length, len(OPERANDS), device=self._world.device)
+            if (stored := read(f"{linear.name}/amax_history")) is not None:
+                history[: len(stored)] = stored[:length]
+            scales = read(f"{linear.name}/scales") if same_meaning else None
+            self._set_scaling(linear, history, scales)
+
+    def _scaling(self, linear: Linear) -> dict[str, Tensor]:
+        """`amax_history`, newest first with a column an operand, and any `scales` to keep."""
+        raise NotImplementedError
+
+    def _set_scaling(self, linear: Linear, history: Tensor, scales: Tensor | None) -> None:
+        raise NotImplementedError
+
+    def _delayed_scale(self, linear: Linear, operand: Operand) -> Tensor:
+        """The one that is in force."""
+        raise NotImplementedError
+
+    def _scales_from(self, linear: Linear, history: Tensor) -> Tensor:
+        """One for each operand, or 0 if it has no history."""
+        amax = history.amax(0) if self.precision.fp8_amax_compute_algo == "max" else history[0]
+        scales = [
+            scale_for(a, linear.formats[o].largest) for a, o in zip(amax, OPERANDS, strict=True)
+        ]
+        return torch.stack(scales).div_(2**self.precision.fp8_margin)
+
+    def _generator(self, purpose: str, step: int) -> torch.Generator:
+        """A stream of its own for stochastic rounding, which so leaves dropout as it is."""
+        seed = derive_seed(self._seed, purpose, step, self._world.ranks.rank)
+        return torch.Generator(self._world.device).manual_seed(seed)
+
+    @torch.no_grad()
+    def _report(
+        self,
+        bus: Bus,
+        step: int,
+        generator: torch.Generator,
+        linear: Linear,
+        operand: Operand,
+        tensor: Tensor,
+    ) -> None:
+        if not tensor.numel():  # an expert without tokens
+            return
+        values = tensor.detach().float().flatten(0, -2)
+        scale = self._delayed_scale(linear, operand) if linear.scheme == "delayed" else None
+        rounded, scales = linear.formats[operand].round(values, scale, generator)
+        with self._world.private_randomness():
+            bus.emit(
+                events.TensorQuantized,
+                step=step,
+                name=linear.name,
+                operand=operand,
+                values=values,
+                rounded=rounded,
+                scales=scales,
+            )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _watch(
+    report: Callable[[Operand, Tensor], None], module: Any, inputs: tuple[Tensor, ...], output: Any
+) -> None:
+    is_recomputing = torch._C._current_graph_task_id() != -1
+    if not is_recomputing:
+        report("input", inputs[0])
+        report("weight", module.weight)
+    if output[0].requires_grad:
+        output[0].register_hook(functools.partial(report, "gradient"))

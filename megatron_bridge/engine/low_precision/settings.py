@@ -1,0 +1,95 @@
+"""A precision in the terms of Megatron's settings, and what it asks of the machine."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.precision import LossScaling, Precision
+from megatron_bridge.engine.world import World
+
+_RECIPES = {"delayed": "delayed", "current": "tensorwise", "block": "blockwise", "mx": "mxfp8"}
+# The least compute capability, and Transformer Engine's own test, which knows of CUDA's version.
+_NEEDS = {
+    "delayed": ((8, 9), "is_fp8_available"),
+    "current": ((8, 9), "is_fp8_available"),
+    "block": ((9, 0), "is_fp8_block_scaling_available"),
+    "mx": ((10, 0), "is_mxfp8_available"),
+    "nvfp4": ((10, 0), "is_nvfp4_available"),
+}
+
+
+def transformer_options(precision: Precision) -> dict[str, Any]:
+    """For `TransformerConfig`, which takes one format. Layers that differ override it."""
+    if not precision.uses_transformer_engine:
+        return {"transformer_impl": "local"}
+    options: dict[str, Any] = {"transformer_impl": "transformer_engine"}
+    if find_spec("fused_weight_gradient_mlp_cuda"):  # Apex's, without which Megatron refuses it
+        options["gradient_accumulation_fusion"] = True
+    if precision.fp8:
+        same = {"fp8", "fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo"}
+        options |= precision.model_dump(include=same)
+        options["fp8_recipe"] = _RECIPES[precision.fp8_recipe]
+    elif precision.fp4:
+        options |= {"fp4": "e2m1", "fp4_recipe": precision.fp4}
+    return options
+
+
+def optimizer_options(precision: Precision) -> dict[str, Any]:
+    """For `OptimizerConfig`."""
+    scaling = set(LossScaling.model_fields) if precision.dtype == "fp16" else set()
+    options = precision.model_dump(include=scaling)
+    if precision.quantized_params:
+        options["fp8_recipe"] = _RECIPES[precision.fp8_recipe]
+    return options
+
+
+def check(precision: Precision, recipe: Recipe, world: World) -> None:
+    """Refuse, on all ranks, what the recipe or any rank's machine cannot do. A collective."""
+    if problems := list(precision.problems(recipe)):
+        raise RecipeError(*problems)
+    if not precision.uses_transformer_engine:
+        return
+    is_cuda = world.device.type == "cuda"
+    capability = torch.cuda.get_device_capability(world.device) if is_cuda else None
+    mine = list(lacking(precision, capability)) or list(_objections_of_the_package(precision))
+    if missing := dict.fromkeys(each for rank in world.gather_objects(mine) for each in rank):
+        raise RecipeError(
+            f"Transformer Engine cannot run here: {'; '.join(missing)}. To study fp8 or fp4 "
+            "without it, set hooks.mixed_precision.backend=emulated."
+        )
+
+
+def lacking(precision: Precision, capability: tuple[int, int] | None) -> Iterator[str]:
+    """`capability` is the GPU's, if there is one."""
+    if find_spec("transformer_engine") is None:
+        yield "the package is missing (pip install 'megatron-bridge-hooks[transformer-engine]')"
+    if capability is None:
+        yield "the run has no GPU"
+        return
+    for scheme in _schemes(precision):
+        if capability < (least := _NEEDS[scheme][0]):
+            yield (
+                f"{scheme} scaling needs compute capability {least[0]}.{least[1]}, and the GPU "
+                f"has {capability[0]}.{capability[1]}"
+            )
+
+
+def _objections_of_the_package(precision: Precision) -> Iterator[str]:
+    try:
+        import transformer_engine.pytorch as te
+
+        tests = [getattr(te, _NEEDS[scheme][1]) for scheme in _schemes(precision)]
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        yield f"the package is too old or does not load ({error})"
+        return
+    for is_available, reason in (test(return_reason=True) for test in tests):
+        if not is_available:
+            yield reason.rstrip(".")
+
+
+def _schemes(precision: Precision) -> list[str]:
+    return [precision.fp8_recipe] * bool(precision.fp8) + ["nvfp4"] * bool(precision.fp4)
