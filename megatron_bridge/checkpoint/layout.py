@@ -1,6 +1,6 @@
 """Under which key each tensor of a run is stored, and which rank writes it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from megatron_bridge.checkpoint.manifest import Index
 from megatron_bridge.checkpoint.pieces import Span
@@ -9,7 +9,7 @@ from megatron_bridge.engine.optimizer import MOMENTS, Optimizer
 from megatron_bridge.engine.parameter_state import ShardedState
 from megatron_bridge.engine.shards import replica_group
 
-WEIGHTS = "weights/"
+WEIGHTS, SCALING = "weights/", "scaling/"
 
 
 def stored_weights(index: Index) -> set[str]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from megatron_bridge.core.events import Event
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.parameter_state import Initial, ParameterState
-    from megatron_bridge.core.precision import DType
+    from megatron_bridge.core.precision import DType, Precision
     from megatron_bridge.core.progress import Progress
     from megatron_bridge.core.sources import Source
 
@@ -105,6 +105,10 @@ class Run(Protocol):
     @property
     def trained_names(self) -> tuple[str, ...]:
         """Those of `parameter_shapes` that are not frozen. Final from `TrainStart` on."""
+
+    @property
+    def precision(self) -> Precision:
+        """What `Setup.set_precision` was given, on any rank. From `ModelBuilt` on."""
 
     @property
     def checkpoints(self) -> tuple[SavedCheckpoint, ...]:

@@ -14,13 +14,13 @@ from megatron_bridge.config.sections import ParameterGroup
 from megatron_bridge.config.timeline import RateLengths
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.precision import Precision
+from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.shards import Shard
 
 
 def optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -> OptimizerConfig:
     settings = recipe.optimizer
-    scaling = precision.model_dump(exclude={"dtype"}) if precision.dtype == "fp16" else {}
     return OptimizerConfig(
         lr=settings.lr,
         min_lr=settings.min_lr,
@@ -32,7 +32,7 @@ def optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -
         params_dtype=dtype,
         bf16=precision.dtype == "bf16",
         fp16=precision.dtype == "fp16",
-        **scaling,
+        **low_precision.optimizer_options(precision),
     )
 
 

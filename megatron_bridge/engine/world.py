@@ -36,6 +36,11 @@ class World:
             dist.all_reduce(values, group=self._group)
         return values.tolist()
 
+    def maximise(self, values: torch.Tensor) -> None:
+        """In place, and without a read from the device."""
+        if self.ranks.world_size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=self._group)
+
     def gather_rows(self, row: Sequence[float]) -> NDArray[np.float64]:
         """Every rank's row. All rows have one length."""
         if self.ranks.world_size == 1:

@@ -11,7 +11,7 @@ from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.shapes import VOCABULARY_MULTIPLE
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.engine import compat
+from megatron_bridge.engine import compat, low_precision
 from megatron_bridge.engine.experts import Balancing
 from megatron_bridge.engine.hollow import built_hollow
 from megatron_bridge.engine.layers import block_spec
@@ -128,7 +128,7 @@ def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConf
         pipeline_dtype=DTYPES[dtype],
         bf16=dtype == "bf16",
         fp16=dtype == "fp16",
-        transformer_impl="local",
+        **low_precision.transformer_options(precision),
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,

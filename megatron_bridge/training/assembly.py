@@ -11,6 +11,7 @@ from megatron_bridge.core import events
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.data_parallel import Slot
+from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.shards import Shard
@@ -27,10 +28,12 @@ def assemble(run: RunState, source: StartingWeights | None, trained: Container[s
     """No hook can freeze the parameters in `trained`."""
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)
+    low_precision.check(precision, recipe, world)
     blank = isinstance(source, PretrainedSource)
     model = build_model(recipe, run.plan.vocab_size, precision, world, blank=blank)
     engine.model = model
     model.hollow.fill = lambda shard: _fill_hollow(run, source, shard, shard.parameter, 0)
+    engine.quantization = low_precision.quantize(model, precision, recipe.seed, world)
     if source is not None:
         source.load_new_weights()
     world.reseed(derive_seed(recipe.seed, "model built"))
@@ -38,6 +41,7 @@ def assemble(run: RunState, source: StartingWeights | None, trained: Container[s
     model.finish_edits(trained)
     if source is not None:
         source.load_new_weights()
+    engine.quantization.finish_weights()
     engine.optimizer = Optimizer(model, recipe, precision, world)
     engine.optimizer.expose(engine.exposed)
     if recipe.parallel.shard == "parameters":

@@ -61,7 +61,7 @@ def _run_through(run: RunState, request: Evaluate) -> None:
     if request.weights != LIVE:
         prefix += f"{request.weights}/"
         weights = run.engine.states[request.weights].standing_in()
-    with weights, run.logbook.prefixed(prefix):
+    with run.engine.quantization.evaluating(), weights, run.logbook.prefixed(prefix):
         for microbatches in _rounds(run, request):
             run.engine.pipeline.evaluate(iter(microbatches), len(microbatches), passes)
 

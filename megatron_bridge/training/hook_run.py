@@ -23,7 +23,7 @@ from megatron_bridge.core.events import LIVE, Event
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.patterns import matching
-from megatron_bridge.core.precision import DType
+from megatron_bridge.core.precision import DType, Precision
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import Activity, ExportFormat, PassContext, Ranks, Reduction
 from megatron_bridge.core.sources import Source
@@ -97,6 +97,11 @@ class HookRun:
     @property
     def trained_names(self) -> tuple[str, ...]:
         return tuple(self._model().trainable_names)
+
+    @property
+    def precision(self) -> Precision:
+        self._model()
+        return self.engine.quantization.precision
 
     def sources(self, split: Split = "train") -> tuple[Source, ...]:
         if split == "train":

@@ -13,6 +13,7 @@ from megatron_bridge.data.batches import Collator
 from megatron_bridge.data.feed import Feed
 from megatron_bridge.data.order import position_of
 from megatron_bridge.data.stream_cursor import Peers
+from megatron_bridge.engine.low_precision import Quantization
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.parameter_state import ShardedState
@@ -29,6 +30,7 @@ class Engine:
     """Filled in as the run is built."""
 
     model: Model
+    quantization: Quantization
     optimizer: Optimizer
     pipeline: Pipeline
 

@@ -76,7 +76,8 @@ class Step:
         if engine.exposed:
             engine.model.check_freezing(engine.exposed)
         loss_scale = engine.optimizer.loss_scale
-        engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
+        with engine.quantization.training(self._run.progress.step, self._run.bus):
+            engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
         engine.optimizer.unscale_gradients()
         mine = torch.cat([self._passes.take_totals(), engine.optimizer.squared_gradient_norms()])
         loss_sum, count, discord, *squares = self._run.world.sum(mine)
