@@ -31,7 +31,7 @@ class SplitLinear:
             )
         self.module: Any = module
         weight: Any = module.weight
-        self._group: Any = getattr(module, "tp_group", None)
+        self._group: Any = getattr(module, "_tp_group", getattr(module, "tp_group", None))
         self._ranks = dist.get_world_size(self._group) if is_megatrons else 1
         self._splits_outputs = self._ranks > 1 and weight.partition_dim == 0
         self._splits_inputs = self._ranks > 1 and weight.partition_dim == 1

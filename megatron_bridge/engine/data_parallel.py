@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
+from megatron.core.fp8_utils import is_float8tensor
+
 from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.shards import Shard, replica_group
@@ -66,7 +68,9 @@ class DataParallel:
             for parameter, master in zip(parameters, masters, strict=True):
                 shard = self.shard_of(parameter)
                 start = part._get_model_param_range_map(parameter)["param"].start
-                live = parameter.detach().view(-1)[start : start + len(master)]
+                live = master.detach()  # a quantised weight has no flat view; `publish` sets it
+                if not is_float8tensor(parameter):
+                    live = parameter.detach().view(-1)[start : start + len(master)]
                 yield Slot(shard, start, live, shard.is_copy, master, part.optimizer.state[master])
 
     def frozen(self) -> Iterator[Share]:
@@ -102,6 +106,7 @@ class DataParallel:
         config = DistributedDataParallelConfig(
             use_distributed_optimizer=parallel.shard != "none",
             grad_reduce_in_fp32=parallel.grad_reduce_in_fp32,
+            fp8_param_gather=model.config.fp8_param,
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap and bool(parallel.overlap_param_gather),
         )

@@ -27,10 +27,6 @@ class Optimizer:
     def __init__(self, model: Model, recipe: Recipe, precision: Precision, world: World) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
-        if precision.dtype == "fp16" and recipe.parallel.ep > 1:
-            raise InputError(
-                "with parallel.ep, Megatron would keep two loss scales for fp16. Use bf16."
-            )
         kind = _DATA_PARALLEL.get(recipe.parallel.shard, FullySharded)
         with world.constructing():
             self._data_parallel = kind(model, recipe.parallel, world)
@@ -138,6 +134,9 @@ class Optimizer:
         self.finish_gathering()
         for slot in self.slots:
             slot.live.copy_(slot.master.detach())
+        for part in self._parts if self.precision.quantized_params else ():
+            with torch.no_grad():  # the ranks agree on each weight's scale
+                part._copy_main_params_to_model_params()
         self._data_parallel.publish()
 
     def reset_moments(self, names: Container[str], updates: int) -> None:
