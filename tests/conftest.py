@@ -4,7 +4,9 @@ import os
 import pytest
 import torch
 from hypothesis import settings
-from support import Workspace
+
+pytest.register_assert_rewrite("support")
+from support import Workspace  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

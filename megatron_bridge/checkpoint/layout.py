@@ -1,6 +1,6 @@
 """Under which key each tensor of a run is stored, and which rank writes it."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 from megatron_bridge.checkpoint.manifest import Index
 from megatron_bridge.checkpoint.pieces import Span

@@ -153,6 +153,8 @@ class Precision(LossScaling, LowPrecision):
                 "master_weights cannot be false: Megatron-Core's optimizer updates 16-bit and "
                 "quantised weights only through master weights. Remove it."
             )
+        if self.dtype == "fp16" and recipe.parallel.ep > 1:
+            yield "with parallel.ep, Megatron would keep two loss scales for fp16. Use bf16."
         if self.uses_transformer_engine:
             yield from self._transformer_engine_problems(recipe)
 
@@ -164,7 +166,7 @@ class Precision(LossScaling, LowPrecision):
             )
         if self.fp4 and self.dtype != "bf16":
             yield f"Transformer Engine's NVFP4 starts from bf16, not {self.dtype}. Set dtype: bf16."
-        if self.quantized_params and recipe.parallel.shard in ("gradients", "parameters"):
+        if self.quantized_params and recipe.parallel.shard != "optimizer":
             yield "quantized_params needs parallel.shard: optimizer. Change one of the two."
         if not isinstance(recipe.model, OwnModelConfig):
             yield from list(self._odd_sizes(recipe))[:1]

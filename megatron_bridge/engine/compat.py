@@ -3,6 +3,8 @@
 Megatron-Core 0.16.1 is the last release for Python 3.11; 0.21 runs on 3.12 and later.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
@@ -29,6 +31,22 @@ if _IS_OLDEST and not isinstance(FSDP_ADAPTER.TELinear, type):
 
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@contextmanager
+def frozen_parameters_ignore_hooks(module: torch.nn.Module) -> Iterator[None]:
+    """0.16.1's FSDP asks every parameter to announce its gradient, which a frozen one refuses."""
+    frozen = [each for each in module.parameters() if _IS_OLDEST and not each.requires_grad]
+    idle = torch.zeros((), requires_grad=True)
+    for parameter in frozen:
+        vars(parameter)["register_post_accumulate_grad_hook"] = (
+            idle.register_post_accumulate_grad_hook
+        )
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            del vars(parameter)["register_post_accumulate_grad_hook"]
 
 
 def mend_lone_gradient_buffers(fsdp: Any) -> None:

@@ -15,8 +15,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from megatron.core import optimizer
-from megatron.core.tensor_parallel import random
+from megatron.core.tensor_parallel import mappings, random
 from megatron.core.transformer.moe import token_dispatcher
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
@@ -108,6 +109,24 @@ def _to_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
     return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
 
 
+def _gather_uneven(parts: list[torch.Tensor], mine: torch.Tensor, group: Any) -> None:
+    """Gloo's own takes parts of one size, and experts get different numbers of tokens."""
+    parts[group.rank()].copy_(mine)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+
+
+def _scatter_uneven(mine: torch.Tensor, parts: list[torch.Tensor], group: Any) -> None:
+    total = torch.cat(parts)
+    dist.all_reduce(total, group=group)
+    mine.copy_(total.split([len(part) for part in parts])[group.rank()])
+
+
+_TORCH_FOR_MAPPINGS = _StandIn(
+    _TORCH, distributed=_StandIn(dist, all_gather=_gather_uneven, reduce_scatter=_scatter_uneven)
+)
+
+
 class _MeshOnCpu:
     @staticmethod
     def from_group(groups: Any, device_type: str, **options: Any) -> DeviceMesh:
@@ -160,6 +179,7 @@ def megatron_on_cpu() -> Iterator[None]:
         undo.enter_context(patch.object(random, "_get_cuda_rng_state", _get_rng_state))
         undo.enter_context(patch.object(random, "_set_cuda_rng_state", _set_rng_state))
         undo.enter_context(patch.object(compat.FSDP_ADAPTER, "DeviceMesh", _MeshOnCpu))
+        undo.enter_context(patch.object(mappings, "torch", _TORCH_FOR_MAPPINGS))
         undo.enter_context(patch.object(token_dispatcher, "maybe_move_tensor_to_cpu", _to_host))
         # Transformer Engine's and Apex's Adam, where they are installed, run on CUDA alone.
         undo.enter_context(patch.object(optimizer, "USING_PYTORCH_OPTIMIZER", True))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-
 from megatron.core.fp8_utils import is_float8tensor
 
 from megatron_bridge.config.sections import ParallelConfig

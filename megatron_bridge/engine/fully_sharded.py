@@ -72,13 +72,14 @@ class FullySharded(DataParallel):
             suggested_communication_unit_size=2 * layer,
             **compat.fsdp_gradient_options(parallel.grad_reduce_in_fp32),
         )
-        replica = FullyShardedDataParallel(
-            self._model.config,
-            config,
-            _Root(chunk),
-            fsdp_unit_modules=[TransformerLayer] if frees_layers else [],
-            device=self._world.device,
-        )
+        with compat.frozen_parameters_ignore_hooks(chunk):
+            replica = FullyShardedDataParallel(
+                self._model.config,
+                config,
+                _Root(chunk),
+                fsdp_unit_modules=[TransformerLayer] if frees_layers else [],
+                device=self._world.device,
+            )
         self._fsdp = replica.module
         compat.mend_lone_gradient_buffers(self._fsdp)
         return [replica]

@@ -10,8 +10,8 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.seeds import derive_seed
-from megatron_bridge.engine.data_parallel import Slot
 from megatron_bridge.engine import low_precision
+from megatron_bridge.engine.data_parallel import Slot
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.shards import Shard
@@ -71,6 +71,7 @@ def _fill_shares(run: RunState, source: StartingWeights | None) -> None:
 def _fill_hollow(
     run: RunState, source: StartingWeights | None, shard: Shard, values: torch.Tensor, start: int
 ) -> None:
+    values.detach().zero_()  # the vocabulary's padding stays so
     if source is None or not source.fill(shard, values, start):
         model, seed = run.recipe.model, run.recipe.seed
         for piece in Span.of_shard(shard.name, shard, values, start).pieces():

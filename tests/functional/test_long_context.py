@@ -1,6 +1,7 @@
 """Sequence and context parallelism give the run of one rank, and hooks see whole rows."""
 
 import functools
+import string
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ pytestmark = pytest.mark.engine
 
 CP2 = {"parallel.cp": 2}
 SP2 = {"parallel.tp": 2, "parallel.sequence_parallel": True}
+
+ENCODER = {"model.family": "esm2", "model.num_query_groups": 4}
 
 
 class ShiftedLoss(Hook):
@@ -53,11 +56,16 @@ class Shapes(Probe):
 @pytest.fixture(scope="module")
 def train(shared_workspace):
     packed = {"train": shared_workspace.write("d.jsonl", json_lines(documents(400)))}
-    valid = {"data.valid": shared_workspace.text_of(9), "hooks.layer_statistics": {"every": 10}}
+    residues = str.maketrans(string.ascii_letters, ("ACDEFGHIKLMNPQRSTVWY" * 3)[:52])
+    fasta = "".join(f">p\n{text.translate(residues)}\n" for text in documents(400))
+    proteins = {"train": shared_workspace.write("p.fasta", fasta), "mlm_probability": 0.3}
+    valid = {"data.split": "98,2", "hooks.layer_statistics": {"every": 10}}
     variants = {
         "plain": ({"model.qk_layernorm": True}, lambda: [Shapes(every=20)]),
         "packed": ({"data": packed | {"packing": True}}, lambda: [Patches(), ShiftedLoss()]),
         "gpt": ({"model.family": "gpt", "model.recompute_granularity": "full"}, list),
+        "encoder": (ENCODER | {"data": proteins}, list),
+        "packed encoder": (ENCODER | {"data": proteins | {"packing": True}}, list),
         "lora": ({"hooks.lora": {"train": "*layernorm*"}}, list),
     }
 
@@ -83,6 +91,8 @@ def reference(train):
         ("packed", 4, {"parallel.cp": 4}),
         ("gpt", 4, CP2 | {"parallel.pp": 2, "parallel.vpp": 2}),
         ("gpt", 4, SP2 | {"parallel.pp": 2}),
+        ("encoder", 2, CP2 | {"parallel.shard": "parameters"}),
+        ("packed encoder", 4, CP2 | SP2),
         ("lora", 2, SP2),
     ],
 )

@@ -54,6 +54,6 @@ def flops_per_token(
     chosen = model.moe.router_topk / model.moe.num_experts if model.moe else 1
     products = sum(cost * (chosen if EXPERT.search(name) else 1) for name, cost in costs.items())
     window = min(model.sliding_window or model.seq_length, model.seq_length)
-    mean_keys = window - window**2 / (2 * model.seq_length)
+    mean_keys = window if model.is_encoder else window - window**2 / (2 * model.seq_length)
     width = model.num_attention_heads * model.head_size
     return products + 12 * model.num_layers * width * mean_keys
