@@ -42,7 +42,7 @@ class Batch(dict[str, "Tensor"]):
 
         It is int64, `[samples, most documents in a row]` with zeros on the right, and stays on the
         CPU. Each row sums to `seq_length`: a padded tail counts as a document. In `ForwardStart` a
-        hook may add, reshape or remove it.
+        hook may add, reshape or remove it. An encoder always gets it, to keep padding out of sight.
         """
         return self.get("document_lengths")
 

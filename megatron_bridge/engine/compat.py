@@ -50,7 +50,7 @@ def frozen_parameters_ignore_hooks(module: torch.nn.Module) -> Iterator[None]:
 
 
 def mend_lone_gradient_buffers(fsdp: Any) -> None:
-    """Where a group has one rank, 0.16.1 sums gradients in place and then adds them once more."""
+    """Where an expert has one rank, 0.16.1 sums its gradients in place and adds them again."""
     for group in fsdp.param_and_grad_buffer.parameter_groups if _IS_OLDEST else ():
         if group.main_grad_buffer is not None:
             group.main_grad_buffer.is_data_distributed = True

@@ -20,14 +20,13 @@ from megatron_bridge.engine.world import World
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-_DATA_PARALLEL = {"none": Replicated, "optimizer": DataParallel}
-
-
 class Optimizer:
     def __init__(self, model: Model, recipe: Recipe, precision: Precision, world: World) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
-        kind = _DATA_PARALLEL.get(recipe.parallel.shard, FullySharded)
+        kind = Replicated if recipe.parallel.shard == "none" else DataParallel
+        if recipe.parallel.uses_fsdp and world.groups.dp_cp.size() > 1:
+            kind = FullySharded
         with world.constructing():
             self._data_parallel = kind(model, recipe.parallel, world)
             self.replicas = self._data_parallel.replicas

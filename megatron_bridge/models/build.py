@@ -35,7 +35,7 @@ def build_model(
     depth = settings.num_layers // (ranks.pp_size * ranks.vpp_size)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
-    is_hollow = recipe.parallel.shard == "parameters"
+    is_hollow = recipe.parallel.shard == "parameters" and world.groups.dp_cp.size() > 1
     for index in range(ranks.vpp_size):
         stage = index * ranks.pp_size + ranks.pp_rank
         layers = range(stage * depth, (stage + 1) * depth)

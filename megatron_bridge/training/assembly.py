@@ -31,7 +31,7 @@ def assemble(run: RunState, source: StartingWeights | None, trained: Container[s
     low_precision.check(precision, recipe, world)
     blank = isinstance(source, PretrainedSource)
     model = build_model(recipe, run.plan.vocab_size, precision, world, blank=blank)
-    engine.model = model
+    engine.model, is_hollow = model, bool(model.hollow)
     model.hollow.fill = lambda shard: _fill_hollow(run, source, shard, shard.parameter, 0)
     engine.quantization = low_precision.quantize(model, precision, recipe.seed, world)
     if source is not None:
@@ -44,11 +44,11 @@ def assemble(run: RunState, source: StartingWeights | None, trained: Container[s
     engine.quantization.finish_weights()
     engine.optimizer = Optimizer(model, recipe, precision, world)
     engine.optimizer.expose(engine.exposed)
-    if recipe.parallel.shard == "parameters":
+    if is_hollow:
         on_all_ranks(run, functools.partial(_fill_shares, run, source))
     if source is not None:
         source.finish()
-    if recipe.parallel.shard == "parameters":
+    if is_hollow:
         model.hollow.clear()
         engine.optimizer.publish_weights()
     if recipe.compile:

@@ -128,7 +128,7 @@ class HookRun:
         model = self._model()
         names = matching(pattern, model.shapes, "parameter")
         if not hasattr(self.engine, "optimizer"):
-            if model.hollow:
+            if self.recipe.parallel.shard == "parameters":
                 raise InputError(
                     "with parallel.shard=parameters there are no weights yet. "
                     "Use on_train_start or a later event."

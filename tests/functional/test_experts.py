@@ -112,7 +112,11 @@ def test_loss_and_gradients_match_transformers(workspace, kind):
 @pytest.fixture(scope="module")
 def train(shared_workspace):
     common = {"train.train_iters": 20, "data.valid": shared_workspace.text_of(9), **MIXED}
-    common |= {"numeric_checks.params_norm": True, "hooks.layer_statistics": {"every": 10}}
+    common |= {
+        "optimizer.lr": 1e-3,
+        "numeric_checks.params_norm": True,
+        "hooks.layer_statistics": {"every": 10},
+    }
     common |= {"hooks.finetune": {"freeze": "*.2.mlp.experts.3.*"}}
     return lambda *layout: shared_workspace.fit(common, layout=layout)[0]
 

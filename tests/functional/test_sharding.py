@@ -17,6 +17,7 @@ pytestmark = pytest.mark.engine
 
 COMMON = {
     "train.train_iters": 20,
+    "optimizer.lr": 1e-3,
     "model.tie_embeddings": False,
     "optimizer.groups": [{"match": "decoder.layers.2.*", "lr_mult": 0.5}],
     "numeric_checks": {"params_norm": True, "num_zeros": True},
@@ -58,7 +59,6 @@ def reference(train):
         level("none", 4, pp=2),
         level("optimizer", 4, pp=2, vpp=2, overlap_param_gather=True),
         level("gradients"),
-        level("parameters", 1),
         level("parameters", 4, tp=2, sequence_parallel=True),
         level("parameters", cp=2),
     ],
@@ -72,7 +72,7 @@ def test_a_run_moves_through_all_the_levels(train, reference, tmp_path):
     route = [level("parameters"), level("none"), level("gradients", overlap_param_gather=True)]
     for stop, layout in zip((5, 10, 15), route, strict=True):
         train(layout, {"run_dir": tmp_path}, hooks=[Interrupt(at=stop)])
-    train(level("optimizer", 1), {"run_dir": tmp_path}, hooks=[Interrupt(at=18)])
+    train(level("optimizer"), {"run_dir": tmp_path}, hooks=[Interrupt(at=18)])
     outcome = train(level("parameters", 4), {"run_dir": tmp_path})
     for name in "loss", "grad_norm", "params_norm":
         assert outcome.column(name) == pytest.approx(reference.column(name), rel=1e-4)
@@ -115,6 +115,7 @@ class Patches(Probe):
     def on_model_built(self, event):
         event.patch("decoder.layers.0.mlp", Wrapper)
         event.patch("decoder.final_layernorm", self.halve)
+        event.train("*gain")
         shards = event.run.engine.model.shards
         self._seen = [s.name for s in shards if s.parameter.untyped_storage().nbytes() > 4]
 
@@ -126,7 +127,7 @@ class Patches(Probe):
 
 @pytest.mark.parametrize("branched", [False, True])
 def test_patches_see_weights_that_no_rank_keeps(workspace, branched):
-    changes = {"hooks.lora": {"targets": "*.linear_qkv", "train": "*gain"}}
+    changes = {"hooks.lora": {"targets": "*.linear_qkv"}}
     if branched:
         changes |= {"init_from": workspace.fit()[0].checkpoint()}
     (expected,) = workspace.fit(changes, hooks=[Patches()])
