@@ -14,7 +14,7 @@ def check(
     recipe: RecipeName,
     overrides: Overrides = None,
     world_size: Annotated[
-        int | None, typer.Option(min=1, help="Plan for this many ranks. By default tp x pp.")
+        int | None, typer.Option(min=1, help="Plan for this many ranks. By default the fewest.")
     ] = None,
     data: Annotated[
         bool | None,

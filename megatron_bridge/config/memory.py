@@ -141,11 +141,13 @@ class MemoryEstimate:
     def _layer_bytes(self) -> int:
         """Fused attention keeps no scores, so selective recomputation saves next to nothing."""
         model, hidden = self.recipe.model, self._between_layers
-        size = self._width * (4 * hidden + _kept_by_a_layer(model, self.recipe.parallel))
+        # What a fused RMSNorm gives is made again in the backward pass.
+        is_remade = model.family == "llama" and self.recipe.device == "cpu" and not self.is_half
+        size = self._width * ((2 if is_remade else 4) * hidden)
+        size += self._width * _kept_by_a_layer(model, self.recipe.parallel)
         size += 2 * hidden * (model.dropout > 0)  # the masks
-        if model.family == "llama" and self.recipe.device == "cpu":
-            # There RMSNorm is not fused, and keeps its steps in fp32.
-            size += 2 * hidden * (2 * _FP32 - self._width)
+        if model.family == "llama" and self.recipe.device == "cpu" and self.is_half:
+            size += 2 * hidden * (2 * _FP32 - self._width)  # unfused, it keeps its steps in fp32
         return self._tokens * size
 
     def _activations(self, stage: int) -> int:
@@ -181,12 +183,12 @@ def _kept_by_a_layer(model: ModelConfig, parallel: ParallelConfig) -> int:
     qkv, _ = shapes["decoder.layers.0.self_attention.linear_qkv.weight"]
     _, context = shapes["decoder.layers.0.self_attention.linear_proj.weight"]
     widened, _ = shapes["decoder.layers.0.mlp.linear_fc1.weight"]
-    # The MLP keeps its widened input and its output; a gated one also both factors of that.
-    mlp = widened + model.ffn_size * (3 if widened > model.ffn_size else 1)
+    # The MLP keeps its widened input. A gated one makes its output again from that.
+    mlp = widened if widened > model.ffn_size else 2 * widened
     if (moe := model.moe) is not None:
         width = moe.router_topk * (moe.ffn_hidden_size or model.ffn_size)
         width += moe.shared_expert_intermediate_size or 0
-        mlp = mlp * width // model.ffn_size + 2 * moe.router_topk * model.hidden_size
+        mlp = 4 * width + 2 * moe.router_topk * model.hidden_size
     # The keys and values of whole rows: both slices' documents, which is up to twice that.
     gathered = (qkv - context) * 2 * parallel.cp * (parallel.cp > 1)
     return (qkv + 2 * context + mlp + gathered) // parallel.tp

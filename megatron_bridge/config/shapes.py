@@ -9,8 +9,8 @@ OUTPUT_BIAS = "output_layer.bias"
 # Tensor cores want each rank's part of the vocabulary to be a multiple of this.
 VOCABULARY_MULTIPLE = 64
 # On a CPU the logits of a chunk should stay in cache; a GPU needs large products to be busy.
-LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 27}
-FEWEST_ROWS = 256
+LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27}
+FEWEST_ROWS = 512
 
 
 def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:

@@ -1,5 +1,6 @@
 """Core attention on torch's fused kernels, over whole rows or within each document of a row."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 
 from megatron_bridge.engine.context_parallel import join_slices, stretches
+from megatron_bridge.engine.fused.remaking import mark
 
 # SDPA pads a head to this for the flash kernel, and `varlen_attn` does not.
 _FLASH_HEAD_MULTIPLE = 8
@@ -63,7 +65,7 @@ class FusedAttention(torch.nn.Module):
         forks = dropout and self._needs_own_stream
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else nullcontext():
             if document_lengths is None and self._context_group is None:
-                return _whole_rows(query, key, value, self.causal, dropout).flatten(2)
+                return _merge_heads(_whole_rows(query, key, value, self.causal, dropout))
             context: Tensor = self._by_documents(query, key, value, document_lengths, dropout)
             return context.flatten(2)
 
@@ -125,6 +127,12 @@ def _whole_rows(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout
         enable_gqa=query.size(1) != key.size(1),
     )
     return context.permute(2, 0, 1, 3)
+
+
+def _merge_heads(context: Tensor) -> Tensor:
+    """A copy, of what attention keeps for its own backward pass."""
+    merge = functools.partial(torch.flatten, start_dim=2)
+    return merge(context) if torch.compiler.is_compiling() else mark(merge(context), merge, context)
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_bridge.engine.context_parallel import my_slices
+from megatron_bridge.engine.fused.modules import fuse
+from megatron_bridge.engine.fused.pointwise import rotary_table
 
 
 class Ending(NamedTuple):
@@ -35,6 +37,7 @@ class Chunk(GPTModel):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.first_layer: int = self.decoder.layers[0].layer_number - 1
+        fuse(self)
         if self.post_process:
             self.output_layer.forward = functools.partial(_hand_over, self.output_layer)
 
@@ -78,7 +81,11 @@ def run_layers(
             scale = scale.chunk(groups.tp.size())[groups.tp.rank()]
         embedded = (embedded * scale).to(embedded.dtype)
     angles = None
-    if model.position_embedding_type == "rope":
+    if model.position_embedding_type == "rope" and isinstance(model, Chunk):
+        angles = rotary_table(
+            position_ids, model.rotary_pos_emb.inv_freq, model.config.params_dtype
+        )
+    elif model.position_embedding_type == "rope":
         # Megatron's own angles count along the row, whatever `position_ids` says.
         frequencies = model.rotary_pos_emb.inv_freq
         angles = position_ids.T[:, :, None, None] * torch.cat([frequencies, frequencies])

@@ -22,6 +22,7 @@ from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.run import Ranks
+from megatron_bridge.engine.allocator import freed_memory_kept
 from megatron_bridge.engine.cpu import megatron_on_cpu
 from megatron_bridge.engine.quiet import quiet_megatron
 from megatron_bridge.engine.world import World, fork_rng
@@ -39,6 +40,7 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
             torch.cuda.set_device(device)
         else:
             stack.enter_context(megatron_on_cpu())
+            stack.enter_context(freed_memory_kept())
         stack.enter_context(fork_rng(device))
         if recipe.deterministic:
             stack.enter_context(_deterministic_kernels())

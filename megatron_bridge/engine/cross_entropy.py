@@ -14,6 +14,12 @@ from torch import Tensor
 
 from megatron_bridge.config.shapes import FEWEST_ROWS, LOGITS_PER_CHUNK
 from megatron_bridge.engine import compat
+from megatron_bridge.engine.fused.products import (
+    add_weight_gradient,
+    gradient_buffer,
+    product,
+    weight_gradient,
+)
 
 # Not -inf: a shard that holds only padding would compute inf - inf.
 _PADDING_LOGIT = -1e30
@@ -103,7 +109,7 @@ class _Chunk:
         self._group = layer.group
         width = len(layer.weight)
         first = layer.group.rank() * width
-        self._values = F.linear(hidden, layer.weight, layer.bias).float()
+        self._values = product(hidden, layer.weight, layer.bias).float()
         self._values[:, max(0, layer.vocab_size - first) :] = _PADDING_LOGIT
         self._is_here = ((labels >= first) & (labels < first + width))[:, None]
         self._column = (labels - first).clamp_(0, width - 1)[:, None]
@@ -136,7 +142,8 @@ class _Gradients:
     def __init__(self, hidden: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> None:
         self._inputs = hidden, weight
         self.hidden = torch.empty_like(hidden) if needed[0] else None
-        self.weight = torch.zeros_like(weight, dtype=torch.float32) if needed[1] else None
+        self.weight: Tensor | None = None
+        self._needs_weight = needed[1]
         self.bias = weight.new_zeros(len(weight), dtype=torch.float32) if needed[2] else None
 
     def add(self, rows: slice, of_logits: Tensor) -> None:
@@ -145,11 +152,11 @@ class _Gradients:
             self.bias.add_(of_logits.sum(0))
         of_logits = of_logits.to(hidden.dtype)
         if self.hidden is not None:
-            torch.mm(of_logits, weight, out=self.hidden[rows])
-        if self.weight is not None and hidden.dtype == torch.float32:
-            self.weight.addmm_(of_logits.T, hidden[rows])
-        elif self.weight is not None:
-            self.weight.add_(of_logits.T @ hidden[rows])
+            self.hidden[rows] = product(of_logits, weight.T)
+        if self.weight is not None:
+            add_weight_gradient(self.weight, of_logits, hidden[rows])
+        elif self._needs_weight:
+            self.weight = weight_gradient(of_logits, hidden[rows]).float()
 
 
 def _row_slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
@@ -212,14 +219,18 @@ class _LossSum(torch.autograd.Function):
             gradients.add(rows, chunk.gradient(logsumexp, mask[rows], mask[rows]))
             parts.append(losses)
         ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
-        losses = torch.cat(parts)
+        ctx.weight, losses = weight, torch.cat(parts)
         ctx.mark_non_differentiable(losses)
         return masked_sum(losses, mask), losses
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = [None if each is None else each.mul_(factor) for each in ctx.gradients]
+        of_hidden, of_weight, of_bias = ctx.gradients
         del ctx.gradients
+        if of_weight is not None and (total := gradient_buffer(ctx.weight)) is not None:
+            total.addcmul_(of_weight, factor)
+            of_weight = None
+        scaled = [None if g is None else g.mul_(factor) for g in (of_hidden, of_weight, of_bias)]
         return *scaled, None, None, None, None
 
 

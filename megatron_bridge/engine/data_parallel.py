@@ -9,7 +9,9 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.fp8_utils import is_float8tensor
 
+from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.sections import ParallelConfig
+from megatron_bridge.engine.fused.products import accumulate_in_place
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.shards import Shard, replica_group
 from megatron_bridge.engine.world import World
@@ -101,14 +103,26 @@ class DataParallel:
         overlap = parallel.overlap_grad_reduce
         if overlap is None:  # it needs a gradient for every parameter, which a patch may not give
             overlap = model.uses_all_parameters
-        overlap &= self._world.groups.dp_cp.size() > 1
+        if parallel.overlap_param_gather and not overlap:
+            raise RecipeError(
+                "parallel.overlap_param_gather: it needs overlap_grad_reduce, which a patch has "
+                "switched off. Remove it or, if every parameter is always used, set both."
+            )
+        replicas = self._world.groups.dp_cp.size()
+        overlap &= replicas > 1
+        trained = sum(s.parameter.numel() for s in model.shards if s.parameter.requires_grad)
         config = DistributedDataParallelConfig(
-            use_distributed_optimizer=parallel.shard != "none",
+            use_distributed_optimizer=not isinstance(self, Replicated),
+            # Megatron's own size would put a small model into one bucket, with nothing to overlap.
+            bucket_size=min(max(40_000_000, 1_000_000 * replicas), trained // 4 + 1),
             grad_reduce_in_fp32=parallel.grad_reduce_in_fp32,
             fp8_param_gather=model.config.fp8_param,
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap and bool(parallel.overlap_param_gather),
         )
+        if model.config.transformer_impl == "local":  # Transformer Engine has its own way
+            matrices = (s.parameter for s in model.shards if len(s.shape) == 2)
+            self._gradient_nodes = accumulate_in_place(matrices)
         return [
             # A later chunk's reduction hides behind the backward passes of the earlier ones.
             DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)
@@ -117,7 +131,7 @@ class DataParallel:
 
 
 class Replicated(DataParallel):
-    """For `shard: none`: each rank updates all of its weights."""
+    """For `shard: none`, or a single replica: each rank updates all of its weights."""
 
     def __init__(self, model: Model, parallel: ParallelConfig, world: World) -> None:
         super().__init__(model, parallel, world)

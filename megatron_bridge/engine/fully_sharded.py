@@ -72,6 +72,9 @@ class FullySharded(DataParallel):
             suggested_communication_unit_size=2 * layer,
             **compat.fsdp_gradient_options(parallel.grad_reduce_in_fp32),
         )
+        for parameter in self._model.maybe_unused():
+            # FSDP then sums it at the end of the pass, in one order on all ranks.
+            vars(parameter)["_is_shared"] = True
         with compat.frozen_parameters_ignore_hooks(chunk):
             replica = FullyShardedDataParallel(
                 self._model.config,

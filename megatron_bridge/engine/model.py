@@ -122,8 +122,10 @@ class Model:
         self._base = {}  # or replaced weights would stay in memory
         for shard in self.shards:
             shard.parameter.requires_grad_(shard.name not in self._frozen)
-        if self.config.recompute_granularity == "full" and self.chunks[0].pre_process:
-            # A recomputed layer gets no gradients unless its input asks for them.
+        # Unless its input asks for gradients, a recomputed layer gets none, and a rank whose
+        # experts are frozen would stay out of the others' backward exchange.
+        needs_path = self.config.recompute_granularity == "full" or self._world.ranks.ep_size > 1
+        if needs_path and self.chunks[0].pre_process:
             self.chunks[0].embedding.register_forward_hook(_require_gradient)
 
     def compile_layers(self) -> None:
@@ -135,6 +137,11 @@ class Model:
     @property
     def trainable_names(self) -> list[str]:
         return [name for name in self.shapes if name not in self._frozen]
+
+    def maybe_unused(self) -> list[torch.nn.Parameter]:
+        """This rank's parameters that a microbatch may leave without a gradient."""
+        patched = () if self.uses_all_parameters else tuple(f"{name}." for name in self.patches)
+        return [shard.parameter for shard in self.shards if shard.name.startswith(patched)]
 
     def check_freezing(self, names: Container[str]) -> None:
         for shard in self.shards:

@@ -9,6 +9,7 @@ from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.config.timeline import RateLengths
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import optimizer_setup as setup
@@ -24,14 +25,14 @@ class Optimizer:
     def __init__(self, model: Model, recipe: Recipe, precision: Precision, world: World) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
-        kind = Replicated if recipe.parallel.shard == "none" else DataParallel
-        if recipe.parallel.uses_fsdp and world.groups.dp_cp.size() > 1:
-            kind = FullySharded
+        kind = _data_parallel_for(recipe.parallel, precision, world)
         with world.constructing():
             self._data_parallel = kind(model, recipe.parallel, world)
             self.replicas = self._data_parallel.replicas
             self.megatron = get_megatron_optimizer(
-                setup.optimizer_config(recipe, precision, model.config.params_dtype),
+                setup.optimizer_config(
+                    recipe, precision, model.config.params_dtype, is_sharded=kind is not Replicated
+                ),
                 self.replicas,
                 config_overrides=setup.group_overrides(model, recipe, self._data_parallel.shard_of),
                 use_gloo_process_groups=False,
@@ -174,6 +175,17 @@ class Optimizer:
     def _dynamic_scalers(self) -> list[Any]:
         scalers = [getattr(part, "grad_scaler", None) for part in self._parts]
         return [scaler for scaler in scalers if isinstance(scaler, DynamicGradScaler)]
+
+
+def _data_parallel_for(
+    parallel: ParallelConfig, precision: Precision, world: World
+) -> type[DataParallel]:
+    if precision.quantized_params:
+        return DataParallel
+    # With nobody to share with, scattering and gathering would only copy.
+    if parallel.shard == "none" or world.groups.dp_cp.size() == 1:
+        return Replicated
+    return FullySharded if parallel.uses_fsdp else DataParallel
 
 
 def squared_norms(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -19,7 +19,9 @@ from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.shards import Shard
 
 
-def optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -> OptimizerConfig:
+def optimizer_config(
+    recipe: Recipe, precision: Precision, dtype: torch.dtype, is_sharded: bool
+) -> OptimizerConfig:
     settings = recipe.optimizer
     return OptimizerConfig(
         lr=settings.lr,
@@ -28,7 +30,7 @@ def optimizer_config(recipe: Recipe, precision: Precision, dtype: torch.dtype) -
         adam_beta1=settings.betas[0],
         adam_beta2=settings.betas[1],
         adam_eps=settings.eps,
-        use_distributed_optimizer=recipe.parallel.shard != "none",
+        use_distributed_optimizer=is_sharded,
         params_dtype=dtype,
         bf16=precision.dtype == "bf16",
         fp16=precision.dtype == "fp16",

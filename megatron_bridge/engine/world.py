@@ -43,8 +43,6 @@ class World:
 
     def gather_rows(self, row: Sequence[float]) -> NDArray[np.float64]:
         """Every rank's row. All rows have one length."""
-        if self.ranks.world_size == 1:
-            return np.array([row], dtype=np.float64)
         mine = torch.tensor(row, dtype=torch.float64, device=self.device)
         rows = mine.new_empty(self.ranks.world_size * len(row))
         compat.all_gather_single(rows, mine, group=self._group)

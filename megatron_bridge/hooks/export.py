@@ -1,7 +1,9 @@
 """The final model, in a form that other programs load."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
 from megatron_bridge.core.precision import DType
@@ -22,6 +24,10 @@ class Export(Hook):
     """Vouches that patched modules compute what the plain ones do."""
 
     after: Names = ("ema",)
+
+    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+        if recipe.model.moe is not None:
+            yield "a model with experts (model.moe) cannot be exported. Set hooks.export=false."
 
     def on_train_start(self, event: events.TrainStart) -> None:
         event.run.export_at_end(

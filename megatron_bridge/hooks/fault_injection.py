@@ -5,9 +5,11 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.units import Count, PositiveCount, Seconds
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
@@ -30,6 +32,10 @@ class FaultInjection(Hook):
     """Leave a mark in the run's folder, and spare the step after a restart or a rollback."""
 
     _poison: Any = None
+
+    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+        if self.kind == "nan" and recipe.parallel.gathers_weights_late:
+            yield "nan needs whole parameters. Rehearse it with parallel.shard=gradients."
 
     def on_setup(self, event: events.Setup) -> None:
         size, has_struck = event.run.ranks.world_size, (event.run.directory / "faults").exists()

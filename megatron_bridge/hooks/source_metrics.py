@@ -5,12 +5,9 @@ from typing import TYPE_CHECKING
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.run import Run
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from megatron_bridge.config.sections import Split
 
 
 class SourceMetrics(Hook):
@@ -25,21 +22,21 @@ class SourceMetrics(Hook):
         self._rows.append(_by_row(event.batch, event.token_losses))
 
     def on_step_end(self, event: events.StepEnd) -> None:
-        self._log_losses(event.run, "train", self._rows)
-        for source in event.run.sources() if event.run.ranks.is_main else ():
-            event.run.log(f"source/{source.name}/epochs", source.epochs)
-
-    def on_eval_batch_end(self, event: events.EvalBatchEnd) -> None:
-        if len(event.run.sources(event.split)) > 1:
-            self._log_losses(event.run, event.split, [_by_row(event.batch, event.token_losses)])
-
-    def _log_losses(self, run: Run, split: "Split", rows: "list[Tensor]") -> None:
         import torch
 
-        sources = run.sources(split)
-        for source, total, count in torch.cat(rows).tolist() if rows else ():
+        run, sources = event.run, event.run.sources()
+        for source, total, count in torch.cat(self._rows).tolist() if self._rows else ():
             if count and source >= 0:
                 run.log(f"source/{sources[int(source)].name}/loss", total / count, weight=count)
+        for each in sources if run.ranks.is_main else ():
+            run.log(f"source/{each.name}/epochs", each.epochs)
+
+    def on_eval_batch_end(self, event: events.EvalBatchEnd) -> None:
+        if len(sources := event.run.sources(event.split)) > 1:
+            rows = _by_row(event.batch, event.token_losses)
+            for index, source in enumerate(sources):  # all of them, which needs no read
+                _, total, count = rows.where(rows[:, :1] == index, 0.0).sum(0)
+                event.run.log(f"source/{source.name}/loss", total / count, weight=count)
 
 
 def _by_row(batch: Batch, token_losses: "Tensor") -> "Tensor":

@@ -2,11 +2,12 @@
 
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
@@ -19,7 +20,7 @@ _log = logging.getLogger(__name__)
 class Stragglers(Hook):
     """Compare each rank's time in forward and backward passes with its stage's other replicas.
 
-    Tensor-parallel ranks wait for each other inside those passes, so they are named together.
+    Tensor- and context-parallel ranks wait for each other in those, and are named together.
     """
 
     needs_every_step = True
@@ -39,15 +40,24 @@ class Stragglers(Hook):
 
     def ratios(self, times: Sequence[tuple[Ranks, float]]) -> dict[int, float]:
         """Each rank's time over that of the ranks that do the same work in other replicas."""
-        alike: dict[tuple[int, int], dict[int, float]] = {}
+        alike: dict[tuple[int, ...], dict[int, float]] = {}
         for ranks, seconds in times:
-            alike.setdefault((ranks.pp_rank, ranks.tp_rank), {})[ranks.rank] = seconds
+            alike.setdefault((ranks.pp_rank, ranks.cp_rank, ranks.tp_rank), {})[ranks.rank] = (
+                seconds
+            )
         return {
             # The lower median, so that of two replicas the faster one sets the pace.
             rank: seconds / statistics.median_low(group.values())
             for group in alike.values()
             for rank, seconds in group.items()
         }
+
+    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+        if recipe.parallel.uses_fsdp or recipe.parallel.ep > 1:
+            yield (
+                "with parallel.ep, or shard set to gradients or parameters, replicas wait for each "
+                "other inside every pass, so none stands out. Remove this hook."
+            )
 
     def on_train_start(self, event: events.TrainStart) -> None:
         self._marks, self._steps, self._slow_for = [], [], {}

@@ -47,6 +47,12 @@ class Distillation(Term):
     _model: Any = None
 
     def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+        if recipe.model.is_encoder and type(self).teacher_logits is Distillation.teacher_logits:
+            yield (
+                "an encoder's teacher would attend across padding and documents. Subclass "
+                "Distillation, and give it batch.document_lengths in teacher_logits."
+            )
+            return
         try:
             if callable(self.teacher):
                 inspect.signature(self.teacher).bind()

@@ -88,6 +88,9 @@ class Agreement:
         """A collective."""
         logged = self._logbook.drain()
         new_keys = [key for key in logged if self._keys.get(key.name) != key]
+        if self._world.ranks.world_size == 1:
+            self._agree_alone(logged, new_keys)
+            return
         rows = self._world.gather_rows(self._row(logged, bool(self._outbox or new_keys)))
         if rows[:, _HAS_NEWS].any():
             outbox, self._outbox = self._outbox, []
@@ -118,6 +121,16 @@ class Agreement:
     def take_metrics(self, prefix: str = "") -> dict[str, float]:
         names = [name for name in self._tallies if name.startswith(prefix)]
         return {name: self._tallies.pop(name).value for name in names}
+
+    def _agree_alone(self, logged: dict[Key, Tally], new_keys: list[Key]) -> None:
+        self._agreed, self._outbox = self._agreed + self._outbox, []
+        self._learn(new_keys)
+        self.seconds = time.monotonic() - self._epoch
+        for key in self._keys.values() if logged else ():
+            if (tally := logged.get(key)) and tally.weight:
+                self._tallies.setdefault(key.name, Tally(key.reduce)).join(
+                    tally.total, tally.weight
+                )
 
     def _row(self, logged: dict[Key, Tally], has_news: bool) -> list[float]:
         row = [float(has_news), time.monotonic() - self._epoch]

@@ -37,18 +37,18 @@ class Tally:
         if weight == 0:
             return
         total = value * value if self.reduce in ("rms", "norm") else value
-        self._join(total * weight if self.reduce in ("mean", "rms") else total, weight)
+        self.join(total * weight if self.reduce in ("mean", "rms") else total, weight)
 
     def add_tallies(self, totals: NDArray[np.float64], weights: NDArray[np.float64]) -> None:
         combine = _EXTREMES.get(self.reduce, np.add)
-        self._join(float(combine.reduce(totals[weights != 0])), float(weights.sum()))
+        self.join(float(combine.reduce(totals[weights != 0])), float(weights.sum()))
 
     @property
     def value(self) -> float:
         value = self.total / self.weight if self.reduce in ("mean", "rms") else self.total
         return math.sqrt(value) if self.reduce in ("rms", "norm") else value
 
-    def _join(self, total: float, weight: float) -> None:
+    def join(self, total: float, weight: float) -> None:
         if self.reduce not in _EXTREMES:
             self.total += total
         else:
@@ -102,7 +102,10 @@ def _number(name: str, value: object) -> Number:
 
 
 def _read(numbers: list[Number]) -> list[float]:
-    """One read from the GPU for all of them."""
-    on_gpu = [each for each in numbers if isinstance(each, torch.Tensor) and each.is_cuda]
-    values = iter(torch.stack(on_gpu).tolist() if on_gpu else ())
-    return [next(values) if getattr(each, "is_cuda", False) else float(each) for each in numbers]
+    """One read from each device for all of them."""
+    tensors = [each for each in numbers if isinstance(each, torch.Tensor)]
+    values = {
+        device: iter(torch.stack([each for each in tensors if each.device == device]).tolist())
+        for device in {each.device for each in tensors}
+    }
+    return [next(values[n.device]) if isinstance(n, torch.Tensor) else n for n in numbers]

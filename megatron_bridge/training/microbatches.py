@@ -70,7 +70,7 @@ class TrainingPasses(Passes):
         where = self._where(place.microbatch, place.chunk)
         if self._bus.subscribers(events.ForwardStart):
             self._offer(batch, place, where)
-        self._reseed(place)
+        self._reseed(place, "dropout", *filter(None, [self._run.world.ranks.cp_rank]))
         self._watcher.start(batch, where)
         if self._balancing:
             self._balancing.forward_start(batch, place.microbatch, place.chunk)
@@ -78,6 +78,8 @@ class TrainingPasses(Passes):
         if self._balancing and (balance := self._balancing.forward_end()):
             self._run.logbook.add("moe/balancing_loss", balance[0], "mean", balance[1])
         self._watcher.stop()
+        if self._run.world.ranks.cp_size > 1:  # from here on, these ranks must draw alike again
+            self._reseed(place, "loss")
         if place.ends_model:
             output, token_losses = self._loss(output, batch, where)
             self._sums += output.detach(), batch.loss_mask.sum(dtype=output.dtype)
@@ -113,11 +115,11 @@ class TrainingPasses(Passes):
             in_range = (batch.labels < run.plan.vocab_size).all()
             torch._assert_async(in_range, "a hook set a label beyond the vocabulary")
 
-    def _reseed(self, place: Place) -> None:
+    def _reseed(self, place: Place, purpose: str, *more: int) -> None:
         """Dropout then depends on nothing that a hook, an evaluation or a resume did before."""
         run, ranks = self._run, self._run.world.ranks
         where = run.progress.step, ranks.dp_rank, ranks.pp_rank, place.microbatch, place.chunk
-        seed = derive_seed(run.recipe.seed, "dropout", *where, *filter(None, [ranks.cp_rank]))
+        seed = derive_seed(run.recipe.seed, purpose, *where, *more)
         uses_own_stream = run.recipe.model.dropout > 0 or run.recipe.parallel.sequence_parallel
         run.world.reseed(seed, tensor_parallel_stream=uses_own_stream)
 

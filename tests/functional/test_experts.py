@@ -141,6 +141,12 @@ def test_twenty_steps_match_one_rank(train, reference, ranks, changes):
     assert_same_metrics(train(ranks, changes), reference)
 
 
+def test_one_ranks_expert_trains_alone(workspace):
+    changes = MIXED | {"hooks.finetune": {"train": "*.experts.0.*"}}
+    outcome, _ = workspace.fit(changes, layout=(2, {"parallel.ep": 2}))
+    assert_same_metrics(outcome, workspace.fit(changes)[0])
+
+
 def test_a_resume_is_exact_and_takes_another_spread(workspace):
     changes = MIXED | {"model.dropout": 0.1, "hooks.mixed_precision": {"dtype": "bf16"}}
     unbroken = assert_resumes_exactly(workspace, changes, layout=(2, {"parallel.ep": 2}))

@@ -32,6 +32,11 @@ class ShiftedLoss(Hook):
         event.add_loss("sharp", event.logits().amax(-1) + event.outputs["hidden"].mean(-1), 0.1)
 
 
+class DropsLosses(Hook):
+    def on_loss_computed(self, event):
+        event.add_loss("some", event.token_losses * (torch.rand_like(event.token_losses) < 0.5))
+
+
 class Scaled(torch.nn.Module):
     def __init__(self, norm):
         super().__init__()
@@ -110,6 +115,7 @@ def test_a_resume_is_exact_with_dropout_in_bf16(workspace):
         "hooks.lora": {"dropout": 0.2, "train": "*"},
         "numeric_checks.replica_hash_every": 1,
     }
+    changes["hooks.drops"] = {"type": f"{__file__}:DropsLosses"}
     assert_resumes_exactly(workspace, changes, layout=(4, CP2 | SP2))
 
 

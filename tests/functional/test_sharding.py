@@ -139,6 +139,22 @@ def test_patches_see_weights_that_no_rank_keeps(workspace, branched):
     ]
 
 
+class Sometimes(torch.nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.gain = norm, torch.nn.Parameter(torch.ones(32))
+
+    def forward(self, hidden):
+        return self.norm(hidden) * (self.gain if hidden[0, 0, 0] > 0 else 1)
+
+
+@pytest.mark.parametrize("shard", ["gradients", "parameters"])
+def test_a_patchs_parameter_may_go_unused_on_some_ranks(workspace, shard):
+    patch = {"replace": "*.pre_mlp_layernorm", "build": f"{__file__}:Sometimes"}
+    changes = {"hooks.finetune.patches": [patch]}
+    assert_same_metrics(workspace.fit(changes, layout=level(shard))[0], workspace.fit(changes)[0])
+
+
 class Decays(Hook):
     def on_step_end(self, event):
         for weight in event.run.parameters("*.linear_fc1.weight").values():

@@ -1,0 +1,80 @@
+"""How a step's time and memory change with more ranks, more steps and a larger model."""
+
+import functools
+import itertools
+import logging
+import os
+import resource
+import statistics
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from workloads import WORKLOADS, Workload, llama
+
+from megatron_bridge import Hook, Trainer
+from megatron_bridge.launch.local import run_local
+
+LAYOUTS = {"one rank": (1, {}), "DP2": (2, {}), "PP2 x VPP2": (2, {"pp": 2, "vpp": 2})}
+
+
+class Watch(Hook):
+    _marks: list = []  # noqa: RUF012
+
+    def on_step_start(self, event):
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        self._marks.append((time.perf_counter(), peak))
+
+
+def watch(recipe, threads, placement):
+    """Each step's seconds, and the most MiB that the process had gained by its end."""
+    torch.set_num_threads(threads)
+    logging.disable(logging.INFO)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    Trainer(recipe, hooks=[hook := Watch()], placement=placement).fit()
+    return [(b[0] - a[0], b[1] - before) for a, b in itertools.pairwise(hook._marks)]
+
+
+def run(workload, folder, device, steps, ranks=1, threads=2, **changes):
+    recipe = workload.recipe(Path(folder), device, **changes)
+    recipe = recipe.model_copy(
+        update={"train": recipe.train.model_copy(update={"train_iters": steps + 1})}
+    )
+    return run_local(functools.partial(watch, recipe, threads), ranks, timeout=1800)[0]
+
+
+def seconds(steps):
+    return statistics.median(each for each, _ in steps)
+
+
+def over_ranks(device):
+    """The reference model on one batch of 16 microbatches, with a thread a rank."""
+    workload = replace(WORKLOADS["reference"], micro_batch_size=1, microbatches=16)
+    steps = {name: [] for name in LAYOUTS}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (ranks, parallel) in [*LAYOUTS.items()] * 2:
+            steps[name] += run(workload, folder, device, 5, ranks, 1, parallel=parallel)[1:]
+    for name, taken in steps.items():
+        ratio = seconds(steps["one rank"]) / seconds(taken)
+        print(f"{name:<14}{workload.tokens / seconds(taken):>8,.0f} tokens/s{ratio:>8.2f}")
+
+
+def over_steps_and_sizes(device):
+    def line(label, steps):
+        print(f"{label:<24}{seconds(steps) * 1e3:>8.1f} ms a step{steps[-1][1]:>8,.0f} MiB")
+
+    with tempfile.TemporaryDirectory() as folder:
+        steps = run(Workload(llama(2, 64, 176, 4, 2, 512), 64, 4, 2, 0), folder, device, 3000)
+    line("steps 101 to 300", steps[100:300])
+    line("steps 2,801 to 3,000", steps[2800:])
+    for config in llama(4, 256, 704, 4, 2, 8192), llama(12, 576, 1536, 9, 3, 14336):
+        with torch.device("meta"):
+            size = Workload(config, 0, 0, 0, 0).model_class(config).num_parameters()
+        with tempfile.TemporaryDirectory() as folder:
+            line(
+                f"{size / 1e6:.1f}M parameters",
+                run(Workload(config, 512, 1, 2, 0), folder, device, 6)[1:],
+            )

@@ -1,0 +1,33 @@
+"""Keeps glibc from handing a step's memory back to the system, to fault it in again in the next."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_DURING_A_RUN = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
+# Where glibc's own adjustments end up. It makes no more of them after `mallopt`.
+_AFTERWARDS = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}
+
+
+@contextmanager
+def freed_memory_kept() -> Iterator[None]:
+    """Unless the user has tuned the allocator."""
+    is_tuned = any(
+        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) and name != "MALLOC_ARENA_MAX"
+        for name in os.environ
+    )
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for setting in _DURING_A_RUN.items():
+        libc.mallopt(*setting)
+    try:
+        yield
+    finally:
+        for setting in _AFTERWARDS.items():
+            libc.mallopt(*setting)
+        libc.malloc_trim(0)
