@@ -1,7 +1,8 @@
 """Megatron's DDP, and which elements of the model each data-parallel rank looks after."""
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.fp8_utils import is_float8tensor
 
 from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.engine.fused.products import accumulate_in_place
 from megatron_bridge.engine.model import Model
@@ -95,6 +97,15 @@ class DataParallel:
             # After an error, a schedule's `no_sync` still looks at these as it unwinds.
             vars(replica).update(bucket_groups=[], expert_parallel_bucket_groups=[])
 
+    def _size_on_a_rank(self, names: Iterable[str]) -> int:
+        """Roughly, but alike on all: ranks with other experts must still cut the same buckets."""
+        ranks = self._world.ranks
+        sizes = (
+            math.prod(self._model.shapes[n]) // (ranks.ep_size if EXPERT.search(n) else 1)
+            for n in names
+        )
+        return sum(sizes) // (ranks.tp_size * ranks.pp_size)
+
     def _frozen_shards(self) -> Iterator[Shard]:
         return (shard for shard in self._model.shards if not shard.parameter.requires_grad)
 
@@ -110,7 +121,7 @@ class DataParallel:
             )
         replicas = self._world.groups.dp_cp.size()
         overlap &= replicas > 1
-        trained = sum(s.parameter.numel() for s in model.shards if s.parameter.requires_grad)
+        trained = self._size_on_a_rank(model.trainable_names)
         config = DistributedDataParallelConfig(
             use_distributed_optimizer=not isinstance(self, Replicated),
             # Megatron's own size would put a small model into one bucket, with nothing to overlap.

@@ -60,7 +60,8 @@ class FullySharded(DataParallel):
     def _wrap(self) -> list[Any]:
         (chunk,), parallel = self._model.chunks, self._parallel
         frees_layers = parallel.shard == "parameters"
-        layer = max(sum(p.numel() for p in each.parameters()) for each in chunk.decoder.layers)
+        in_layers = (name for name in self._model.shapes if name.startswith("decoder.layers."))
+        layer = self._size_on_a_rank(in_layers) // len(chunk.decoder.layers)
         config = DistributedDataParallelConfig(
             use_megatron_fsdp=True,
             use_distributed_optimizer=True,

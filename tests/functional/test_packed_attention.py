@@ -171,7 +171,10 @@ LENGTHS = torch.tensor([[200, 1, 55], [256, 0, 0], [3, 253, 0]])
 
 
 def core_attention():
-    return attention.FusedAttention(SimpleNamespace(attention_dropout=0.0), AttnMaskType.causal)
+    config = SimpleNamespace(
+        attention_dropout=0.0, context_parallel_size=1, sequence_parallel=False
+    )
+    return attention.FusedAttention(config, AttnMaskType.causal)
 
 
 def masked_formula(query, key, value, lengths):
