@@ -4,7 +4,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
-import resource
+import re
 import statistics
 import sys
 import tempfile
@@ -21,6 +21,12 @@ from megatron_bridge.hooks.trackers.flops import known_peak_tflops
 
 CHECKED_STEPS = 3
 TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # fp32 and bf16
+NORM_TOLERANCE = 2e-2  # on a CPU, torch's norm of a large tensor is itself off by a percent
+
+
+def most_resident():
+    """Not `ru_maxrss`, which a new process inherits."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 class Turns:
@@ -29,13 +35,14 @@ class Turns:
     def __init__(self, pipe, device):
         self._pipe, self._is_cuda, self._started = pipe, device == "cuda", time.perf_counter()
 
-    def __call__(self, loss, batches=None):
+    def __call__(self, loss, norm, batches=None):
         if self._is_cuda:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self._started
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = torch.cuda.max_memory_allocated() if self._is_cuda else resident
-        self._pipe.send({"seconds": seconds, "loss": loss, "peak": peak, "batches": batches})
+        peak = torch.cuda.max_memory_allocated() if self._is_cuda else most_resident()
+        self._pipe.send(
+            {"seconds": seconds, "loss": loss, "norm": norm, "peak": peak, "batches": batches}
+        )
         goes_on = self._pipe.recv()
         self._started = time.perf_counter()
         return goes_on
@@ -45,11 +52,11 @@ class TakeTurns(Hook):
     """From one step's start to the next, so that all of the loop and its hooks is timed."""
 
     _turns: Turns
-    _loss: float = 0.0
+    _figures: tuple = ()
     _batches: list = []  # noqa: RUF012
 
     def on_step_start(self, event):
-        if event.step > 1 and not self._turns(self._loss, self._batches):
+        if event.step > 1 and not self._turns(*self._figures, self._batches):
             os._exit(0)  # without a last save
         self._batches = []
 
@@ -58,7 +65,7 @@ class TakeTurns(Hook):
             self._batches.append({key: value.cpu().numpy() for key, value in event.batch.items()})
 
     def on_step_end(self, event):
-        self._loss = event.loss
+        self._figures = event.loss, event.grad_norm
 
 
 def contend(pipe, name, workload, recipe, batches, onednn):
@@ -119,7 +126,7 @@ def matmul_rates(device):
 
 def compare(workload, options):
     device, onednn = options.device, not options.no_onednn
-    peers = [name for name in options.peers if not (workload.is_encoder and name == "megatron")]
+    peers = [name for name in options.peers if name != "megatron" or workload.suits_stock_layers]
     print(f"{'':<14}{'tokens/s':>10}{'ours':>10}{'ratio':>8}{'peak MiB':>10}{'loss off by':>13}")
     all_ours = []
     with tempfile.TemporaryDirectory() as folder:
@@ -127,18 +134,9 @@ def compare(workload, options):
         with contextlib.closing(Contender("ours", workload, recipe, None, onednn)) as ours:
             batches = [step["batches"] for step in ours.first]
             for name in peers:
-                try:
-                    peer = Contender(name, workload, recipe, batches, onednn)
-                except EOFError:
-                    print(f"{name:<14}failed, as shown above")
-                    continue
+                peer = Contender(name, workload, recipe, batches, onednn)
                 with contextlib.closing(peer):
-                    off = max(
-                        abs(a["loss"] / b["loss"] - 1)
-                        for a, b in zip(peer.first, ours.first, strict=True)
-                    )
-                    if not off <= TOLERANCE[device]:
-                        raise SystemExit(f"{name} computes another loss: off by {off:.1e}")
+                    off = check_same(name, peer.first, ours.first, device)
                     mine, theirs = zip(
                         *[(ours.step(), peer.step()) for _ in range(workload.turns)], strict=True
                     )
@@ -154,6 +152,17 @@ def compare(workload, options):
     print(f"{'ours':<14}{us:>10,.0f}{'':>18}{all_ours[-1]['peak'] / 2**20:>10,.0f}")
     for name, flops in matmul_rates(device).items():
         print(f"{us * workload.flops_per_token / flops:.0%} of {name}: {flops / 1e9:,.0f} GFLOP/s")
+
+
+def check_same(name, theirs, ours, device):
+    """At first any model's loss is about log(vocabulary), so the gradient norm is compared too."""
+    off = {
+        key: max(abs(a[key] / b[key] - 1) for a, b in zip(theirs, ours, strict=True))
+        for key in ("loss", "norm")
+    }
+    if not (off["loss"] <= TOLERANCE[device] and off["norm"] <= NORM_TOLERANCE):
+        raise SystemExit(f"{name} computes something else: off by {off}")
+    return off["loss"]
 
 
 def rate(workload, steps):

@@ -70,11 +70,14 @@ class BareSteps(Hook):
 
 def loop_overhead(device):
     hook = BareSteps()
-    train(Workload(llama(4, 128, 352, 4, 2, 1024), 128, 4, 2, 0), device, 400, [hook])
+    train(Workload(llama(4, 128, 352, 4, 2, 1024), 128, 3, 2, 0), device, 500, [hook])
     bare = statistics.median(hook._bare)
-    more = statistics.median(a - b for a, b in zip(hook._whole, hook._bare, strict=True))
+    extras = [a - b for a, b in zip(hook._whole, hook._bare, strict=True)]
+    more, mean = statistics.median(extras), statistics.mean(extras)
+    doubt = statistics.stdev(extras) / len(extras) ** 0.5
     print(f"a bare step takes {bare * 1e3:.1f} ms; the loop, its data and the default hooks add")
     print(f"{more * 1e3:.2f} ms: {more / bare:.1%} of it, and {more / 0.05:.1%} of a 50 ms step")
+    print(f"the mean, which includes rare costs, is {mean * 1e3:.2f} +- {doubt * 1e3:.2f} ms")
 
 
 class Idle(Hook):

@@ -1,6 +1,7 @@
-"""What a user would pick instead. Each trains on `batches`, and calls `between(loss)` after a step.
+"""What a user would pick instead. Each trains on `batches`, and calls `between` after a step.
 
-`batches` is a list of steps, each a list of microbatches. `between` returns whether to go on.
+`batches` is a list of steps, each a list of microbatches. `between(loss, norm)` returns
+whether to go on.
 """
 
 import functools
@@ -50,10 +51,10 @@ def plain_loop(workload, recipe, batches, between, compiled=False):
                 loss = loss_of(tokens, labels) / count
             loss.backward()
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
         optimizer.zero_grad()
-        if not between(float(total)):
+        if not between(float(total), float(norm)):
             return
 
 
@@ -81,13 +82,14 @@ def with_lightning(workload, recipe, batches, between):
 
         def on_train_batch_end(self, outputs, batch, index):
             if (index + 1) % workload.microbatches == 0:
-                self.trainer.should_stop, self.total = not between(float(self.total)), 0.0
+                self.trainer.should_stop = not between(float(self.total), float(self.norm))
+                self.total = 0.0
 
         def configure_optimizers(self):
             return adamw(self.model)
 
         def configure_gradient_clipping(self, *_, **__):
-            torch.nn.utils.clip_grad_norm_(self.parameters(), CLIP)
+            self.norm = torch.nn.utils.clip_grad_norm_(self.parameters(), CLIP)
 
     trainer = quiet_lightning(
         accelerator=recipe.device,

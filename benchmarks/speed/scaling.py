@@ -17,7 +17,12 @@ from workloads import WORKLOADS, Workload, llama
 from megatron_bridge import Hook, Trainer
 from megatron_bridge.launch.local import run_local
 
-LAYOUTS = {"one rank": (1, {}), "DP2": (2, {}), "PP2 x VPP2": (2, {"pp": 2, "vpp": 2})}
+LAYOUTS = {
+    "one rank": (1, {}),
+    "DP2": (2, {}),
+    "PP2 x VPP2": (2, {"pp": 2, "vpp": 2}),
+    "the same, as 1 + 1 + 2 + 0 layers": (2, {"pp": 2, "vpp": 2, "layers_per_chunk": [1, 1, 2, 0]}),
+}
 
 
 class Watch(Hook):
@@ -25,17 +30,20 @@ class Watch(Hook):
 
     def on_step_start(self, event):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        self._marks.append((time.perf_counter(), peak))
+        started = time.perf_counter()
+        for _ in range(20):  # a fixed piece of work, which shows how fast the machine is just now
+            torch.ones(128, 128) @ torch.ones(128, 128)
+        self._marks.append((started, time.perf_counter(), peak))
 
 
 def watch(recipe, threads, placement):
-    """Each step's seconds, and the most MiB that the process had gained by its end."""
+    """Each step's seconds, the most MiB that the process had gained, and the fixed work's time."""
     torch.set_num_threads(threads)
     logging.disable(logging.INFO)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     Trainer(recipe, hooks=[hook := Watch()], placement=placement).fit()
-    return [(b[0] - a[0], b[1] - before) for a, b in itertools.pairwise(hook._marks)]
+    return [(b[0] - a[1], b[2] - before, b[1] - b[0]) for a, b in itertools.pairwise(hook._marks)]
 
 
 def run(workload, folder, device, steps, ranks=1, threads=2, **changes):
@@ -47,7 +55,7 @@ def run(workload, folder, device, steps, ranks=1, threads=2, **changes):
 
 
 def seconds(steps):
-    return statistics.median(each for each, _ in steps)
+    return statistics.median(step[0] for step in steps)
 
 
 def over_ranks(device):
@@ -59,12 +67,13 @@ def over_ranks(device):
             steps[name] += run(workload, folder, device, 5, ranks, 1, parallel=parallel)[1:]
     for name, taken in steps.items():
         ratio = seconds(steps["one rank"]) / seconds(taken)
-        print(f"{name:<14}{workload.tokens / seconds(taken):>8,.0f} tokens/s{ratio:>8.2f}")
+        print(f"{name:<36}{workload.tokens / seconds(taken):>8,.0f} tokens/s{ratio:>8.2f}")
 
 
 def over_steps_and_sizes(device):
     def line(label, steps):
-        print(f"{label:<24}{seconds(steps) * 1e3:>8.1f} ms a step{steps[-1][1]:>8,.0f} MiB")
+        print(f"{label:<24}{seconds(steps) * 1e3:>8.1f} ms a step{steps[-1][1]:>8,.0f} MiB", end="")
+        print(f"{statistics.median(step[2] for step in steps) * 1e3:>8.2f} ms for the fixed work")
 
     with tempfile.TemporaryDirectory() as folder:
         steps = run(Workload(llama(2, 64, 176, 4, 2, 512), 64, 4, 2, 0), folder, device, 3000)

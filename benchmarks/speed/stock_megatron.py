@@ -100,6 +100,6 @@ def train(workload, recipe, batches, between):
                 forward_only=False,
             )
             with world.constructing():
-                optimizer.step()
-            if not between(float(sum(losses))):
+                _, norm, _ = optimizer.step()
+            if not between(float(sum(losses)), float(norm)):
                 return

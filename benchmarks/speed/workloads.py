@@ -30,6 +30,11 @@ class Workload:
         return self.config.model_type == "esm"
 
     @property
+    def suits_stock_layers(self):
+        """They have no ESM-2, and keep every attention score, which for long rows does not fit."""
+        return not self.is_encoder and self.seq_length <= 1024
+
+    @property
     def model_class(self):
         return transformers.EsmForMaskedLM if self.is_encoder else transformers.LlamaForCausalLM
 
@@ -123,5 +128,5 @@ WORKLOADS = {
     "reference": Workload(llama(4, 256, 704, 4, 2, 8192), 512, 4, 2, turns=11),
     "smollm2": Workload(llama(30, 576, 1536, 9, 3, 49152), 1024, 1, 1, turns=5),
     "esm2": Workload(ESM2_8M, 1024, 2, 1, turns=7),
-    "llama-1b": Workload(llama(16, 2048, 8192, 32, 8, 128256), 4096, 2, 8, turns=7),
+    "llama-1b": Workload(llama(16, 2048, 8192, 32, 8, 128256), 4096, 1, 16, turns=7),
 }

@@ -10,7 +10,13 @@ from megatron_bridge.config.sections import ParallelConfig, TrainConfig
 
 def model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
     stages = parallel.pp * parallel.vpp
-    if model.num_layers % stages:
+    if parallel.layers_per_chunk is not None:
+        if (total := sum(parallel.layers_per_chunk)) != model.num_layers:
+            yield (
+                f"parallel.layers_per_chunk: it adds up to {total}, and the model has "
+                f"{model.num_layers} layers. Change one of them."
+            )
+    elif model.num_layers % stages:
         yield (
             f"model.num_layers: {model.num_layers} layers do not divide into {stages} stages "
             f"(parallel.pp {parallel.pp} x parallel.vpp {parallel.vpp}). "
@@ -36,6 +42,7 @@ def feature_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[s
     if isinstance(model, OwnModelConfig):
         asked = {
             "parallel.cp": parallel.cp > 1,
+            "parallel.layers_per_chunk": parallel.layers_per_chunk,
             "parallel.sequence_parallel": parallel.sequence_parallel,
             "parallel.shard": parallel.uses_fsdp,
             "parallel.overlap_param_gather": parallel.overlap_param_gather,

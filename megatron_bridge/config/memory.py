@@ -104,9 +104,8 @@ class MemoryEstimate:
         return multiples * VOCABULARY_MULTIPLE
 
     @property
-    def _layers_per_chunk(self) -> int:
-        parallel = self.recipe.parallel
-        return self.recipe.model.num_layers // (parallel.pp * parallel.vpp)
+    def _chunks(self) -> list[range]:
+        return self.recipe.parallel.chunk_layers(self.recipe.model.num_layers)
 
     @property
     def _gradient_width(self) -> int:
@@ -134,7 +133,7 @@ class MemoryEstimate:
     def _stage_of(self, name: str) -> int:
         pp = self.recipe.parallel.pp
         if layer := re.match(r"decoder\.layers\.(\d+)", name):
-            return int(layer[1]) // self._layers_per_chunk % pp
+            return next(i for i, chunk in enumerate(self._chunks) if int(layer[1]) in chunk) % pp
         return 0 if name.startswith("embedding.") else pp - 1
 
     @property
@@ -155,7 +154,8 @@ class MemoryEstimate:
         hidden = self._tokens * self._width * self._between_layers
         layer = hidden if model.recompute_granularity == "full" else self._layer_bytes
         # Into and out of the final norm or the next stage, and the gradient that comes back.
-        return self._layers_per_chunk * self.chunks_in_flight(stage) * layer + 3 * hidden
+        depth = max(map(len, self._chunks[stage :: self.recipe.parallel.pp]))
+        return depth * self.chunks_in_flight(stage) * layer + 3 * hidden
 
     def _workspace(self, stage: int) -> int:
         """The most that a layer's backward pass, the embedding's or the loss needs."""

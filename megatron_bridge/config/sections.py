@@ -1,5 +1,6 @@
 """The sections of a recipe, each with the checks that need no other section."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -163,6 +164,7 @@ class ParallelConfig(Section):
     tp: PositiveCount = 1
     pp: PositiveCount = 1
     vpp: PositiveCount = 1
+    layers_per_chunk: tuple[Count, ...] | None = None
     cp: PositiveCount = 1
     ep: PositiveCount = 1
     sequence_parallel: bool = False
@@ -182,6 +184,14 @@ class ParallelConfig(Section):
         """Any multiple of it will do. Experts are spread over the ranks of `cp` and of dp."""
         return self.tp * math.lcm(self.cp, self.ep) * self.pp
 
+    def chunk_layers(self, num_layers: int) -> list[range]:
+        """The layers of each chunk, in the model's order. Chunk `i` is on stage `i % pp`."""
+        chunks = self.pp * self.vpp
+        counts = self.layers_per_chunk or [num_layers // chunks] * chunks
+        return list(
+            itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0)))
+        )
+
     @property
     def uses_fsdp(self) -> bool:
         return self.shard in ("gradients", "parameters")
@@ -199,6 +209,12 @@ class ParallelConfig(Section):
     def _problems(self) -> Iterator[str]:
         if self.vpp > 1 and self.pp == 1:
             yield f"vpp ({self.vpp}) needs a pipeline. Set pp to 2 or more, or vpp to 1."
+        counts, chunks = self.layers_per_chunk, self.pp * self.vpp
+        if counts is not None and (len(counts) != chunks or 0 in counts[:-1]):
+            yield (
+                f"layers_per_chunk needs a count for each of the {chunks} chunks (pp x vpp), and "
+                "only the last may be 0. Change it, or set it to null."
+            )
         if self.uses_fsdp and self.pp > 1:
             yield (
                 f"shard: {self.shard} sends data for every microbatch, so it does not go with a "

@@ -36,7 +36,8 @@ class Chunk(GPTModel):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.first_layer: int = self.decoder.layers[0].layer_number - 1
+        layers = self.decoder.layers
+        self.first_layer: int = layers[0].layer_number - 1 if layers else 0
         fuse(self)
         if self.post_process:
             self.output_layer.forward = functools.partial(_hand_over, self.output_layer)

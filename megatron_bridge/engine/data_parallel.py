@@ -13,6 +13,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.sections import ParallelConfig
+from megatron_bridge.engine.fused.modules import weights_of
 from megatron_bridge.engine.fused.products import accumulate_in_place
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.shards import Shard, replica_group
@@ -132,8 +133,7 @@ class DataParallel:
             overlap_param_gather=overlap and bool(parallel.overlap_param_gather),
         )
         if model.config.transformer_impl == "local":  # Transformer Engine has its own way
-            matrices = (s.parameter for s in model.shards if len(s.shape) == 2)
-            self._gradient_nodes = accumulate_in_place(matrices)
+            self._gradient_nodes = accumulate_in_place(weights_of(model.chunks))
         return [
             # A later chunk's reduction hides behind the backward passes of the earlier ones.
             DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)

@@ -9,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron_bridge.config.experts import ExpertsConfig
 from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.config.shapes import VOCABULARY_MULTIPLE
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import compat, low_precision
@@ -32,13 +33,12 @@ def build_model(
     """A `blank` model has zeros for weights, for a caller that is about to load them all."""
     settings, ranks, family = recipe.model, world.ranks, family_of(recipe.model)
     config = _transformer_config(recipe, precision)
-    depth = settings.num_layers // (ranks.pp_size * ranks.vpp_size)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
     is_hollow = recipe.parallel.shard == "parameters" and world.groups.dp_cp.size() > 1
     for index in range(ranks.vpp_size):
         stage = index * ranks.pp_size + ranks.pp_rank
-        layers = range(stage * depth, (stage + 1) * depth)
+        layers = recipe.parallel.chunk_layers(settings.num_layers)[stage]
         has_experts = [settings.moe is not None and settings.moe.has_experts(n) for n in layers]
         arguments = {
             "config": config,
@@ -84,6 +84,13 @@ def build_model(
 
 def _leave_unset(weight: torch.Tensor) -> None:
     """Megatron's own values would differ by layout. Its initialiser still marks the shards."""
+
+
+def _uneven_layout(parallel: ParallelConfig) -> list[list[str]] | None:
+    if parallel.layers_per_chunk is None or parallel.pp == 1:
+        return None
+    chunks = [["decoder"] * count for count in parallel.layers_per_chunk]
+    return [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]]
 
 
 def _expert_settings(moe: ExpertsConfig, ffn_size: int) -> dict[str, Any]:
@@ -132,6 +139,7 @@ def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConf
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        pipeline_model_parallel_layout=_uneven_layout(parallel),
         context_parallel_size=parallel.cp,
         expert_model_parallel_size=parallel.ep,
         sequence_parallel=parallel.sequence_parallel and parallel.tp > 1,

@@ -3,7 +3,8 @@
 import gc
 import logging
 import traceback
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from megatron_bridge.config.errors import InputError
@@ -103,7 +104,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     run.world.reseed(derive_seed(recipe.seed, "train start", run.progress.step))
     run.agreement.set_clock(run.progress.seconds)
     boundary = Boundary(run, saver)
-    with closing(step):
+    with closing(step), _old_objects_left_alone():
         ending = train(run, step, boundary, resumed=bool(checkpoints))
     if ending.state != "interrupted":
         export_requested(run, saver)
@@ -117,6 +118,16 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
         metrics=boundary.metrics,
         directory=recipe.run_dir,
     )
+
+
+@contextmanager
+def _old_objects_left_alone() -> Iterator[None]:
+    """A full collection would walk all of torch and the model, while the other ranks wait."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _check_same_data(run: RunState) -> None:

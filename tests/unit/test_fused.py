@@ -65,6 +65,7 @@ CASES = {
 def _either_library(request, monkeypatch):
     monkeypatch.setattr(products, "_IS_AMD", request.param)
     monkeypatch.setattr(products, "_SMALLEST_FOR_ONEDNN", 1)
+    monkeypatch.setattr(products, "_BLOCK", 5)
     torch.manual_seed(0)
 
 
@@ -120,6 +121,23 @@ def test_gradients_go_into_the_buffer_once(is_also_used, dtype, device):
     weight.register_hook(lambda gradient: -2 * gradient)
     loss(weight, products.linear, products.embedding).backward()
     assert weight.main_grad.norm() < 0.02 * exact.grad.norm()
+
+
+def test_a_wide_layers_gradient_is_added_in_blocks():
+    total, of_outputs, inputs = torch.ones(23, 4), torch.randn(7, 23), torch.randn(7, 4)
+    products.add_weight_gradient(total, of_outputs, inputs)
+    assert_near(total, 1 + of_outputs.double().T @ inputs.double(), torch.float32)
+
+
+def test_inference_mode_and_autocast_work_as_on_torchs_own():
+    both, weight = torch.randn(5, 3, 22), torch.randn(8, 11, requires_grad=True)
+    expected = plain_swiglu(both.double()) @ weight.double().T
+    with torch.inference_mode():
+        assert_near(products.linear(pointwise.swiglu(both), weight, None), expected, torch.float32)
+    with torch.autocast("cpu"):
+        result = products.linear(pointwise.swiglu(both), weight, None)
+    result.sum().backward()
+    assert_near(weight.grad[0], plain_swiglu(both.double()).sum((0, 1)), torch.bfloat16)
 
 
 def test_what_can_be_made_again_is_not_kept():

@@ -29,6 +29,8 @@ MOE = {"model.moe.num_experts": 4}
         ({"parallel.shard": "gradients", "parallel.overlap_grad_reduce": False}, 1, "always"),
         ({"parallel.shard": "none", "parallel.overlap_param_gather": True}, 1, "gathers no"),
         ({"parallel.shard": "parameters", "numeric_checks.replica_hash_every": 1}, 1, "replicas"),
+        ({"parallel.pp": 2, "parallel.layers_per_chunk": [0, 4]}, 2, "only the last may be 0"),
+        ({"parallel.pp": 2, "parallel.layers_per_chunk": [2, 1]}, 2, "adds up to 3"),
         ({"parallel.ep": 2}, 2, "has no experts"),
         (MOE | {"parallel.ep": 2}, 1, "ep 2 needs a multiple of 2 ranks"),
         (MOE | {"parallel.ep": 3, "train.global_batch_size": 6}, 3, "4 does not divide"),

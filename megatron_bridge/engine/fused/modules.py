@@ -1,5 +1,6 @@
 """Megatron's modules with the same parts and names, computing by the faster ways."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,6 +23,14 @@ def fuse(chunk: torch.nn.Module) -> None:
             module.disable_grad_reduce = True  # so that it gets its input itself, with its mark
 
 
+def weights_of(chunks: Iterable[torch.nn.Module]) -> list[torch.nn.Parameter]:
+    """Those of the fused layers and tables. Others may have their own arrangement with DDP."""
+    kinds = ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+    modules = (module for chunk in chunks for module in chunk.modules())
+    weights = (module._parameters.get("weight") for module in modules if isinstance(module, kinds))
+    return list({id(each): each for each in weights if each is not None}.values())
+
+
 def _suits(module: Any) -> bool:
     if isinstance(module, MLP):
         return bool(module.config.gated_linear_unit and module.config.activation_func is F.silu)
@@ -39,9 +48,9 @@ class RMSNorm(torch.nn.RMSNorm):
 
 class GatedMLP(MLP):  # type: ignore[misc]
     def forward(
-        self, hidden: Tensor, per_token_scale: Tensor | None = None, **_: Any
+        self, hidden_states: Tensor, per_token_scale: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, Tensor | None]:
-        both, bias = self.linear_fc1(hidden)
+        both, bias = self.linear_fc1(hidden_states)
         gated = pointwise.swiglu(both if bias is None else both + bias)
         if per_token_scale is not None:  # the router's weight for this expert
             gated = (gated * per_token_scale[..., None]).to(gated.dtype)
@@ -51,10 +60,14 @@ class GatedMLP(MLP):  # type: ignore[misc]
 
 class RotarySelfAttention(SelfAttention):  # type: ignore[misc]
     def forward(
-        self, hidden: Tensor, attention_mask: Any, rotary_pos_emb: Tensor | None = None, **_: Any
+        self,
+        hidden_states: Tensor,
+        attention_mask: Any,
+        rotary_pos_emb: Tensor | None = None,
+        **_: Any,
     ) -> tuple[Tensor, Tensor | None]:
         """`rotary_pos_emb` is a `rotary_table`, in place of angles."""
-        query, key, value = self.get_query_key_value_tensors(hidden)
+        query, key, value = self.get_query_key_value_tensors(hidden_states)
         if rotary_pos_emb is not None:
             query, key = (pointwise.rotate(each, rotary_pos_emb) for each in (query, key))
             # As a view it would keep the unrotated queries and keys in memory.
@@ -71,7 +84,8 @@ class _Linear:
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **how: Any) -> Any:
         if how["allreduce_dgrad"] or how["sequence_parallel"]:  # Megatron overlaps the transfer
             return super()._forward_impl(input, weight, bias, **how)  # type: ignore[misc]
-        return products.linear(input, weight, bias)
+        # A hook may have edited the input through `.data`, which leaves no trace.
+        return products.linear(input, weight, bias, remakes=not vars(self)["_forward_pre_hooks"])
 
 
 class ColumnParallelLinear(_Linear, tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]

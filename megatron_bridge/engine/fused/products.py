@@ -14,6 +14,7 @@ _IS_AMD = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # In multiplications. Below it, calling oneDNN takes longer than the product.
 _SMALLEST_FOR_ONEDNN = 1 << 22
+_BLOCK = 8192
 _IN_PLACE = "accumulates_in_place"
 
 
@@ -28,7 +29,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def add_weight_gradient(total: Tensor, of_outputs: Tensor, inputs: Tensor) -> None:
     """`total += of_outputs.T @ inputs`. `total` may be in fp32 where the others are not."""
     if _suits_onednn(of_outputs.T, inputs.T):
-        total.add_(weight_gradient(of_outputs, inputs))
+        # oneDNN cannot add in place, and a whole vocabulary's product would raise the peak.
+        for rows, part in zip(total.split(_BLOCK), of_outputs.split(_BLOCK, 1), strict=True):
+            rows.add_(weight_gradient(part.contiguous(), inputs))
     elif total.dtype == inputs.dtype:
         total.addmm_(of_outputs.T, inputs)
     elif total.is_cuda:
@@ -88,10 +91,11 @@ def gradient_buffer(weight: Any) -> Tensor | None:
     )
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if torch.compiler.is_compiling():
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, remakes: bool = True) -> Tensor:
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled(inputs.device.type):
         return F.linear(inputs, weight, bias)
-    return _linear(inputs.flatten(0, -2), weight, bias, how_to_remake(inputs)).view(
+    remake = how_to_remake(inputs if remakes else inputs.detach())
+    return _linear(inputs.flatten(0, -2), weight, bias, remake).view(
         *inputs.shape[:-1], len(weight)
     )
 

@@ -9,11 +9,12 @@ Remake = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
 
 def mark(result: Tensor, make: Callable[..., Tensor], *ingredients: Tensor) -> Tensor:
     """`make(*ingredients)` gives `result` again, from tensors that are kept anyway."""
-    vars(result)["remake"] = result._version, (make, ingredients)
+    if result.requires_grad:
+        vars(result)["remake"] = result._version, (make, ingredients)
     return result
 
 
 def how_to_remake(tensor: Tensor) -> Remake:
     """An unmarked tensor, or one that was edited since, is its own ingredient."""
     version, remake = vars(tensor).get("remake", (None, None))
-    return remake if version == tensor._version else (Tensor.detach, (tensor,))
+    return remake if remake and version == tensor._version else (Tensor.detach, (tensor,))
