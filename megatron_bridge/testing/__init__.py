@@ -1,0 +1,1 @@
+"""Checks that your hooks keep the three promises."""
