@@ -3,10 +3,8 @@
 It finds wrong keys and types. No key is required, since a `base` or an override may give it.
 """
 
-import ast
 import inspect
 import itertools
-import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import core_schema
 
 from megatron_bridge.config.data import SourceConfig
+from megatron_bridge.config.descriptions import attribute_docstrings
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import STYLE_SPELLINGS, read_style
 from megatron_bridge.config.units import NUMBER
@@ -117,7 +116,7 @@ class _AsWritten(GenerateJsonSchema):
         described = super().model_schema(schema)
         described.pop("required", None)
         properties = described.get("properties", {})
-        for name, text in _field_docstrings(schema["cls"]).items():
+        for name, text in attribute_docstrings(schema["cls"]).items():
             if name in properties:
                 properties[name]["description"] = text
         return described
@@ -151,17 +150,3 @@ def _with_deferred_parts(schema: Schema) -> Schema:
         if isinstance(schema.get(key), dict):
             parts[key] = _or_deferred(schema[key])
     return schema | parts
-
-
-def _field_docstrings(model: type[BaseModel]) -> dict[str, str]:
-    """pydantic can collect these too, but only by reading every hook's source at every import."""
-    found = {}
-    for kind in reversed(model.__mro__):
-        if issubclass(kind, BaseModel) and kind is not BaseModel:
-            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(kind))).body
-            assert isinstance(definition, ast.ClassDef)
-            for pair in itertools.pairwise(definition.body):
-                match pair:
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                        found[name] = inspect.cleandoc(text)
-    return found

@@ -23,7 +23,7 @@ class Batch(dict[str, "Tensor"]):
 
     @property
     def labels(self) -> Tensor:
-        """The token to predict at each position."""
+        """The token to predict at each position. A negative label leaves its token out."""
         return self["labels"]
 
     @property
@@ -57,4 +57,5 @@ class Batch(dict[str, "Tensor"]):
         return self["source_ids"]
 
     def clone(self) -> Batch:
+        """A copy with tensors of its own."""
         return Batch({name: tensor.clone() for name, tensor in self.items()})

@@ -39,6 +39,7 @@ class Event:
     """The base of all events. Subclass it, as a frozen dataclass, to define your own."""
 
     run: Run = field(repr=False)
+    """The run that it belongs to."""
 
     handler: ClassVar[str]
     """The name of the method that receives this event."""
@@ -116,13 +117,15 @@ class TrainStart(Event):
     """Everything is built and restored."""
 
     resumed: bool
+    """Whether the run goes on from a checkpoint of its own."""
 
 
 @dataclass(frozen=True)
 class EpochStart(Event):
-    """An epoch begins. Epochs count from 0."""
+    """An epoch begins: as many samples as the data holds."""
 
     epoch: int
+    """Counted from 0."""
 
 
 @dataclass(frozen=True)
@@ -131,17 +134,19 @@ class EpochEnd(Event):
 
     closing = True
     epoch: int
+    """Counted from 0."""
 
 
 @dataclass(frozen=True)
 class _StepEvent(Event):
     per_step = True
     step: int
+    """Counted from 1."""
 
 
 @dataclass(frozen=True)
 class StepStart(_StepEvent):
-    """A step begins. Steps count from 1."""
+    """A step begins."""
 
     sample_ids: tuple[int, ...]
     """The samples of the whole global batch, in order."""
@@ -150,15 +155,17 @@ class StepStart(_StepEvent):
 @dataclass(frozen=True)
 class _MicrobatchEvent(_StepEvent):
     microbatch: int
+    """Among this rank's in this step, from 0."""
     chunk: int
-    """Which of this rank's `vpp` pieces of the model."""
+    """Which of this rank's `vpp` pieces of the model, from 0."""
 
 
 @dataclass(frozen=True)
 class ForwardStart(_MicrobatchEvent):
-    """Before a training microbatch enters a chunk. Each chunk has its own copy of the batch."""
+    """A training microbatch is about to enter a chunk."""
 
     batch: Batch
+    """To read or edit. Each chunk has its own copy, so make the same edit on all of them."""
 
 
 @dataclass(frozen=True)
@@ -166,11 +173,13 @@ class ModuleOutput(_MicrobatchEvent):
     """A module that matches the hook's `modules` has run. Recomputation does not repeat it."""
 
     name: str
+    """The module's, which does not depend on the layout."""
     output: Tensor
     """Detached and not to be changed. In the layers it is `[seq_length, samples, features]`."""
     sample_axis: int
     """1 in Megatron's layers. 0 in its embedding tables and, by convention, in a plain module."""
     batch: Batch
+    """The microbatch."""
 
 
 @dataclass(frozen=True)
@@ -181,8 +190,9 @@ class TensorQuantized(_StepEvent):
     """
 
     name: str
-    """The linear layer's."""
+    """The linear layer's name."""
     operand: Operand
+    """`input`, `weight`, or the `gradient` of the layer's output."""
     values: Tensor
     """A matrix in fp32, not to be changed. An input or a gradient has a row for each token."""
     rounded: Tensor
@@ -194,12 +204,14 @@ class TensorQuantized(_StepEvent):
 @dataclass(frozen=True)
 class _Predictions(Event):
     batch: Batch
+    """The microbatch."""
     token_losses: Tensor
     """The recipe's loss at each token, by default its cross-entropy, before the mask."""
     _predictions: Predictions = field(repr=False)
 
     @property
     def logsumexp(self) -> Tensor:
+        """Of each token's logits, `[samples, seq_length]`."""
         return self._predictions.logsumexp()
 
     @property
@@ -234,6 +246,7 @@ class LossReady(_MicrobatchEvent):
     """
 
     batch: Batch
+    """The microbatch."""
     token_losses: Tensor
     """The cross-entropy of each token, `[samples, seq_length]`, before the mask. Detached."""
 
@@ -244,16 +257,17 @@ class ForwardEnd(_MicrobatchEvent):
 
     closing = True
     batch: Batch
+    """The microbatch."""
 
 
 @dataclass(frozen=True)
 class BackwardStart(_MicrobatchEvent):
-    """Before a microbatch's backward pass through a chunk."""
+    """A microbatch's backward pass through a chunk begins."""
 
 
 @dataclass(frozen=True)
 class BackwardEnd(_MicrobatchEvent):
-    """After a microbatch's backward pass through a chunk."""
+    """A microbatch's backward pass through a chunk is over."""
 
     closing = True
 
@@ -263,7 +277,9 @@ class GradientsReady(_StepEvent):
     """The gradients are reduced, unscaled and finite, and not yet clipped."""
 
     loss: float
+    """The mean over the global batch's tokens, with any added terms."""
     grad_norm: float
+    """Of the whole model's gradients."""
     _norms: Mapping[str, float] = field(repr=False)
     _skip: Callable[[str], None] = field(repr=False)
 
@@ -281,13 +297,17 @@ class WeightsUpdated(_StepEvent):
     """The update was applied."""
 
     lr: float
+    """The learning rate that it was made with."""
 
 
 @dataclass(frozen=True)
 class UpdateSkipped(_StepEvent):
-    """The batch is consumed, but the weights, optimizer and schedule are as they were."""
+    """The update was left out: the batch is consumed, but the weights, optimizer and schedule are
+    as they were.
+    """
 
     reason: str
+    """What a hook gave to `skip`, or that the gradients were not finite."""
 
 
 @dataclass(frozen=True)
@@ -296,10 +316,13 @@ class StepEnd(_StepEvent):
 
     closing = True
     loss: float
+    """The mean over the global batch's tokens, with any added terms."""
     grad_norm: float
+    """Before clipping. It may be infinite or NaN, and the update is then skipped."""
     loss_scale: float
     """The factor that this step's loss was scaled by: 1 except in fp16."""
     skipped: bool
+    """Whether the update was left out."""
     is_last: bool
     """Whether the step completes the recipe's duration. `LastStep` also covers a stop."""
 
@@ -309,16 +332,24 @@ class LastStep(Event):
     """The ranks have agreed that the run ends at this step. Requests made here are still met."""
 
     step: int
+    """The step at which it ends."""
     state: State
+    """`finished`, `stopped` or `interrupted`."""
     reason: str
+    """Why, in words."""
 
 
 @dataclass(frozen=True)
 class EvalStart(Event):
-    """An evaluation begins. Until its end, logged names get its prefix, such as `val/`."""
+    """The evaluation of a split begins, with all the weights that were asked for.
+
+    Until just before `EvalEnd`, logged names get its prefix: `val/`, `test/` or `train_eval/`.
+    """
 
     split: Split
+    """`train`, `valid` or `test`."""
     samples: int
+    """How many samples it covers."""
 
 
 @dataclass(frozen=True)
@@ -327,17 +358,20 @@ class EvalBatchEnd(_Predictions):
 
     closing = True
     split: Split
+    """`train`, `valid` or `test`."""
     weights: str
     """`live`, or the name of the parameter state that stands in for the weights."""
 
 
 @dataclass(frozen=True)
 class EvalEnd(Event):
-    """An evaluation is over. Its metrics are named as in `metrics.jsonl`: `val/loss`."""
+    """The evaluation of a split is over."""
 
     closing = True
     split: Split
+    """`train`, `valid` or `test`."""
     metrics: Mapping[str, float]
+    """Its results, named as in `metrics.jsonl`: `val/loss`."""
 
 
 @dataclass(frozen=True)
@@ -345,6 +379,7 @@ class MetricsReady(_StepEvent):
     """A step's metrics are complete. After an evaluation no `every` hides it."""
 
     metrics: Mapping[str, float]
+    """The step's line of `metrics.jsonl`. After an evaluation outside a step it has no `loss`."""
 
 
 @dataclass(frozen=True)
@@ -352,15 +387,19 @@ class CheckpointSaved(Event):
     """A checkpoint is committed. After a save in the background, that is some steps later."""
 
     path: Path
+    """Its folder."""
     step: int
+    """The step that it holds."""
 
 
 @dataclass(frozen=True)
 class CheckpointLoaded(Event):
-    """The run, with every hook's state, is as it was at a checkpoint."""
+    """The run, with every hook's state, is back at a checkpoint: by a resume or a rollback."""
 
     path: Path
+    """Its folder."""
     step: int
+    """The step that it holds."""
 
 
 @dataclass(frozen=True)
@@ -369,6 +408,9 @@ class PhaseStart(Event):
 
     per_step = True
     name: str
+    """`data`, `forward_backward` (with `gradient_sync` inside), `update`, `evaluation`, `save`,
+    `load`, `export` or `trace`.
+    """
 
 
 @dataclass(frozen=True)
@@ -378,11 +420,15 @@ class PhaseEnd(Event):
     per_step = True
     closing = True
     name: str
+    """As in its `PhaseStart`."""
 
 
 @dataclass(frozen=True)
 class LoopEnd(Event):
-    """The last step is evaluated and saved, and all ranks are here: the last chance to gather."""
+    """The last evaluation, save and export are done: the last chance to `gather`.
+
+    It does not come after an error.
+    """
 
     closing = True
 
@@ -393,12 +439,18 @@ class Failure(Event):
 
     closing = True
     error: BaseException
+    """What was raised."""
 
 
 @dataclass(frozen=True)
 class TrainEnd(Event):
-    """The run is over, also after an error. Other ranks may be gone: use no collective."""
+    """Whatever began with `Setup` is over: also after an error, or with nothing to train.
+
+    Other ranks may be gone: use no collective.
+    """
 
     closing = True
     state: State
+    """`finished`, `stopped`, `interrupted` or `failed`."""
     reason: str
+    """Why, in words."""

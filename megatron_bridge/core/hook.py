@@ -49,11 +49,13 @@ class Hook(Options, metaclass=_HookType):
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
     every: Interval | None = None
-    """Thins the per-step events to the steps that complete this interval."""
+    """Get per-step events only in the steps that complete such an interval: `100`, `"50k samples"`,
+    `"1B tokens"`, `"2 epochs"` or `"30 min"`.
+    """
     after: Names = ()
-    """Hooks that must run before this one."""
+    """Names of hooks that must run before this one."""
     before: Names = ()
-    """Hooks that must run after this one."""
+    """Names of hooks that must run after this one."""
     modules: Names = ()
     """Globs of the modules whose `ModuleOutput` this hook receives."""
 

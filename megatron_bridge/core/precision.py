@@ -30,9 +30,11 @@ class LossScaling(Options):
     """For fp16 alone. The fields are named as in Megatron."""
 
     loss_scale: Positive | None = None
-    """A fixed scale, in place of the dynamic one."""
+    """A fixed scale for the loss, in place of the dynamic one. Only fp16 is scaled."""
     initial_loss_scale: Positive = 2.0**16
+    """Where fp16's dynamic loss scale starts."""
     min_loss_scale: Positive = 1.0
+    """It never falls below this."""
     loss_scale_window: PositiveCount = 1000
     """The scale doubles after this many steps in a row without an overflow."""
     hysteresis: PositiveCount = 2
@@ -49,26 +51,35 @@ class LowPrecision(Options):
     """Eight or four bits for the matrix products of the transformer layers."""
 
     fp8: Literal["e4m3", "hybrid"] | None = None
-    """`hybrid` is E4M3 with gradients in E5M2."""
+    """The format of the layers' matrix products. `hybrid` is E4M3 with gradients in E5M2."""
     fp8_recipe: FP8Recipe = "delayed"
     """How values are scaled into FP8's range."""
     fp8_layers: tuple[StrictInt, ...] | None = None
-    """Counted from 1. By default, all that are not in `fp4_layers`."""
+    """The layers in FP8, counted from 1. By default, all that are not in `fp4_layers`."""
     fp8_margin: Annotated[int, Field(ge=0, le=32)] = 0
-    """Delayed scaling leaves room for values 2 ** margin times as large as it has seen."""
+    """Delayed scaling leaves room for values `2 ** fp8_margin` times as large as it has seen."""
     fp8_amax_history_len: PositiveCount = 1024
     """How many of a tensor's largest magnitudes delayed scaling remembers."""
     fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
     """Which of them it goes by."""
     fp4: Literal["nvfp4"] | None = None
+    """Four bits for them. With `fp8` too, give `fp8_layers` or `fp4_layers`."""
     fp4_layers: tuple[StrictInt, ...] | None = None
-    """Counted from 1. By default, all that are not in `fp8_layers`."""
+    """The layers in FP4, counted from 1. By default, all that are not in `fp8_layers`. A layer in
+    neither stays in `dtype`.
+    """
     quantized_params: bool = False
-    """Keep the trained weights of the FP8 layers in FP8 alone, beside their master weights."""
+    """Keep the trained weights of the FP8 layers in FP8 alone, which saves their 16-bit copy and
+    halves their all-gather.
+    """
     master_weights: bool = True
-    """Update fp32 copies of the weights."""
+    """Update fp32 copies of the weights. False is refused in 16 bits, where Megatron-Core's
+    optimizer has no other way.
+    """
     backend: Literal["transformer_engine", "emulated"] | None = None
-    """By default Transformer Engine with `fp8` or `fp4`, and torch's own layers without."""
+    """By default Transformer Engine with `fp8` or `fp4`, and torch's own layers without. With
+    `transformer_engine` alone, its layers compute in `dtype`.
+    """
 
     @property
     def is_quantized(self) -> bool:
@@ -138,9 +149,12 @@ class LowPrecision(Options):
 
 
 class Precision(LossScaling, LowPrecision):
+    """The number formats of a run: the options of the `mixed_precision` hook."""
+
     model_config = ConfigDict(frozen=True)
 
     dtype: DType = "fp32"
+    """What the model computes in."""
 
     def problems(self, recipe: "Recipe") -> Iterator[str]:
         """Why no machine could train `recipe` in this way."""

@@ -19,19 +19,22 @@ class Predictions(ABC):
     """
 
     batch: Batch
+    """The microbatch."""
     outputs: Mapping[str, Tensor]
     """By name, a row a sample. The built-in models give `hidden`, and a lone tensor is `output`."""
 
     @abstractmethod
     def logits(self) -> Tensor:
-        """All of them, in fp32. For a language model that is usually a step's largest tensor."""
+        """All the logits, in fp32. For a language model that is usually a step's largest tensor."""
 
     @abstractmethod
     def cross_entropy(self) -> Tensor:
-        """Of each token, shaped like `batch.loss_mask`, as the next two are."""
+        """Of each token, shaped like `batch.loss_mask`."""
 
     @abstractmethod
-    def logsumexp(self) -> Tensor: ...
+    def logsumexp(self) -> Tensor:
+        """Of each token's logits."""
 
     @abstractmethod
-    def mean_logit(self) -> Tensor: ...
+    def mean_logit(self) -> Tensor:
+        """The mean of each token's logits."""

@@ -8,19 +8,24 @@ from megatron_bridge.config.units import Interval
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """The same on every rank. A step counts from the moment that its batch is drawn."""
+    """How far a run has come, the same on every rank. A step counts once its batch is drawn."""
 
     step: int = 0
+    """The number of the step under way, or of the last one."""
     updates: int = 0
     """The steps whose update was applied."""
     samples: int = 0
+    """Consumed so far, also by skipped updates."""
     tokens: int = 0
+    """Consumed so far, also by skipped updates."""
     seconds: float = 0.0
     """Training time by the main rank's clock, as agreed before this step began."""
     epoch_size: int | None
-    """In samples. With a stream it is unknown, and the first epoch never ends."""
+    """The samples in an epoch. With a stream it is None, and the first epoch never ends."""
     total_steps: int
+    """What `step` will be at the end of the run."""
     total_samples: int
+    """What `samples` will be at the end of the run."""
 
     @property
     def epoch(self) -> int:

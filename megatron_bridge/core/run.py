@@ -33,24 +33,37 @@ class Ranks:
     """This rank's place in the job: on each axis, its index and the axis's size."""
 
     rank: int
+    """Among all the job's ranks, from 0."""
     world_size: int
+    """How many ranks the job has."""
     local_rank: int
+    """Among the ranks of its machine."""
     dp_rank: int
+    """Which data-parallel replica it belongs to."""
     dp_size: int
+    """How many replicas share out each global batch."""
     tp_rank: int
+    """Its place among the tensor-parallel ranks, which see the same batches and losses."""
     tp_size: int
+    """How many ranks share each layer's weights."""
     pp_rank: int
+    """Its stage of the pipeline."""
     pp_size: int
+    """How many stages the pipeline has."""
     vpp_size: int
+    """How many chunks of the model each stage holds."""
     cp_rank: int = 0
+    """Its place among the context-parallel ranks, which see the same batches and losses."""
     cp_size: int = 1
-    """Context-parallel ranks, like tensor-parallel ones, see the same batches and losses."""
+    """How many ranks share each row's tokens."""
     ep_rank: int = 0
+    """Its place among the ranks that share a layer's experts."""
     ep_size: int = 1
-    """Not an axis of its own: it runs along the context- and data-parallel ranks."""
+    """How many those are. They lie along the context- and data-parallel ranks."""
 
     @property
     def is_main(self) -> bool:
+        """Whether it is rank 0."""
         return self.rank == 0
 
 
@@ -59,8 +72,11 @@ class Activity:
     """What this rank is doing right now. Another thread may read it."""
 
     phase: str | None = None
+    """The innermost phase that it is in."""
     hook: str | None = None
+    """The name of the hook that is running."""
     event: str | None = None
+    """The name of the event that this hook is handling, such as `StepEnd`."""
     evaluated: int = 0
     """A count of evaluation microbatches, by which long work (an export too) shows it moves."""
 
@@ -69,26 +85,32 @@ class Run(Protocol):
     """What `event.run` offers. Only `gather` waits for other ranks."""
 
     @property
-    def recipe(self) -> Recipe: ...
+    def recipe(self) -> Recipe:
+        """The run's recipe."""
 
     @property
-    def directory(self) -> Path: ...
+    def directory(self) -> Path:
+        """The run's folder."""
 
     @property
     def job(self) -> str:
         """Names this start of the run, the same on all its ranks."""
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """This rank's device."""
 
     @property
-    def ranks(self) -> Ranks: ...
+    def ranks(self) -> Ranks:
+        """This rank's place in the job."""
 
     @property
-    def progress(self) -> Progress: ...
+    def progress(self) -> Progress:
+        """How far the run has come, with the step under way."""
 
     @property
-    def activity(self) -> Activity: ...
+    def activity(self) -> Activity:
+        """The phase, hook and event that this rank is in."""
 
     @property
     def hooks(self) -> Mapping[str, Hook]:
@@ -116,7 +138,7 @@ class Run(Protocol):
 
     @property
     def rollbacks(self) -> tuple[Rollback, ...]:
-        """All that the run has made, also in earlier jobs."""
+        """All the rollbacks that the run has made, also in earlier jobs."""
 
     @property
     def engine(self) -> Any:

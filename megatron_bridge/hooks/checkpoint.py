@@ -18,12 +18,15 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpoint(Hook):
-    """Save every so often, at the last step and on a stop. Prune only after a commit."""
+    """Save every so often, at the last step and on a stop, and delete old checkpoints.
+
+    Nothing is deleted before a newer checkpoint is committed.
+    """
 
     every: Interval | None = Interval(1000)
-    """With null, only at the last step."""
+    """The interval between saves. With null, only the last step and a stop are saved."""
     background: bool = True
-    """Write from a copy in host memory, while training goes on."""
+    """Copy the state to host memory, and write from there while training goes on."""
     keep: PositiveCount | None = 3
     """How many of the latest to keep. With null, all."""
     keep_every: Interval | None = None
@@ -31,6 +34,7 @@ class Checkpoint(Hook):
     best: str | None = None
     """A metric of the evaluations, such as `val/loss`. Save whenever it improves, and keep that."""
     best_mode: Literal["min", "max"] = "min"
+    """Whether the lowest or the highest value of `best` is the best."""
 
     _best_score: float = math.inf
     _has_evaluated: bool = False
@@ -41,7 +45,7 @@ class Checkpoint(Hook):
             yield "`best` needs validation data. Set data.valid or data.split."
 
     def score(self, value: float | None) -> float:
-        """Lower is better."""
+        """What a value of the metric `best` is ranked by. Lower is better."""
         if value is None or not math.isfinite(value):
             return math.inf
         return value if self.best_mode == "min" else -value

@@ -21,7 +21,7 @@ _LONGEST_SILENCE_SECONDS = 30.0
 
 
 class Console(Hook):
-    """A summary at the start, then live progress on a terminal and plain lines elsewhere."""
+    """Print a summary at the start, then live progress on a terminal and plain lines elsewhere."""
 
     live: bool | None = None
     """Whether to draw a progress bar. By default, if the output is a terminal."""
@@ -31,6 +31,7 @@ class Console(Hook):
     _last_line: float = -math.inf
 
     def summary(self, run: Run) -> list[str]:
+        """The lines to print at the start."""
         model, ranks, progress = run.recipe.model, run.ranks, run.progress
         parameters = sum(math.prod(shape) for shape in run.parameter_shapes.values())
         trained = sum(math.prod(run.parameter_shapes[name]) for name in run.trained_names)
@@ -62,6 +63,7 @@ class Console(Hook):
         return [f"{label:<6} {text}" for label, text in rows.items()]
 
     def describe_step(self, run: Run, metrics: Mapping[str, float]) -> str:
+        """A training step's metrics, for one line."""
         parts = [
             f"loss {metrics['loss']:.4f}",
             f"lr {metrics['lr']:.2e}",
@@ -71,9 +73,11 @@ class Console(Hook):
         return "  ".join(parts)
 
     def seconds_left(self, run: Run, metrics: Mapping[str, float]) -> float:
+        """An estimate of the time until the run is finished."""
         return self._pace.seconds_left(run, metrics)
 
     def write(self, run: Run, line: str) -> None:
+        """Print a line on the main rank, above any progress bar."""
         if self._bar is not None:
             self._bar.console.print(
                 line, markup=False, highlight=False, emoji=False, soft_wrap=True

@@ -13,12 +13,16 @@ from megatron_bridge.core.hook import Hook
 
 
 class EarlyStopping(Hook):
-    """Stop after `patience` validations in a row that do not beat the best by `min_delta`."""
+    """Stop the run when a validation metric no longer improves."""
 
     metric: str = "val/loss"
+    """A metric of the validations."""
     mode: Literal["min", "max"] = "min"
+    """Whether lower or higher is better."""
     patience: PositiveCount = 5
+    """Stop after this many validations in a row fail to beat the best."""
     min_delta: NonNegative = 0.0
+    """By how much one must beat it."""
 
     _best: float | None = None
     _since_best: int = 0
@@ -28,6 +32,7 @@ class EarlyStopping(Hook):
             yield "it needs validation data. Set data.valid or data.split."
 
     def improves(self, value: float, best: float) -> bool:
+        """Whether `value` beats the best so far."""
         return (best - value if self.mode == "min" else value - best) > self.min_delta
 
     def on_eval_end(self, event: events.EvalEnd) -> None:

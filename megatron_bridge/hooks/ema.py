@@ -14,16 +14,20 @@ _log = logging.getLogger(__name__)
 
 
 class EMA(Hook):
-    """Average the master weights after each applied update, or those that `every` picks.
+    """Keep an exponential moving average of the weights, and evaluate it beside them.
 
-    The average is the parameter state of this hook's name, and each evaluation also reports it.
+    It averages the master weights after each applied update, or those that `every` picks. The
+    average is the parameter state of this hook's name.
     """
 
     decay: Probability = 0.999
+    """The share of the average that each of its updates keeps."""
     warmup: Count = 0
-    """Over this many of its updates, the average's memory grows evenly to what `decay` gives."""
+    """Over this many of its updates, `decay / (1 - decay)` rises evenly from 0."""
     start: Interval | None = None
-    """Until then the average is the live weights."""
+    """When to begin, such as `1000` or `"1B tokens"`. Until then the average is the
+    live weights.
+    """
     on_host: bool = False
     """Keep it in host memory, at the price of a transfer in each of its updates."""
 

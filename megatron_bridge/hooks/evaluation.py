@@ -13,17 +13,18 @@ class Evaluation(Hook):
     """Evaluate on the validation data now and then, and on it and the test data at the end."""
 
     every: Interval | None = Interval(1000)
-    """With null, only at the last step."""
+    """The interval between validations. With null, only at the last step."""
     samples: PositiveCount | None = None
     """How many validation samples, spread evenly over the split. By default all of them."""
     at_start: bool = False
-    """Also before the first step."""
+    """Also validate before the first step."""
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         if not (recipe.data.has("valid") or recipe.data.has("test")):
             yield "there is nothing to evaluate on. Set data.valid or data.split."
 
     def validate_now(self, run: Run) -> None:
+        """Ask for one validation."""
         if "valid" in run.split_sizes:
             run.request_eval(samples=self.samples)
 

@@ -22,13 +22,15 @@ class ExitConditions(Hook):
     needs_every_step = True
 
     duration: Seconds | None = None
-    """Of this job, from its set-up on."""
+    """Stop as interrupted before this job has run that long, from its set-up on."""
     interval: PositiveCount | None = None
-    """Stop at each multiple of this many steps."""
+    """Stop as interrupted at each multiple of this many steps."""
     stop_file: Path | None = None
-    """By default `STOP` in the run's folder. It stops the run for good, until it is removed."""
+    """While it exists, the run is stopped. By default `STOP` in the run's folder."""
     slurm_margin: Seconds | None = None
-    """Time to leave for the save. By default a tenth of the job's time, up to five minutes."""
+    """Stop as interrupted this long before SLURM's time limit. By default a tenth of the job's
+    time, up to five minutes.
+    """
     save: bool = True
     """Save even if the checkpoint hook is off."""
 
@@ -36,7 +38,7 @@ class ExitConditions(Hook):
     _step_began: float = 0.0
 
     def slurm_seconds_left(self) -> float:
-        """Infinite outside SLURM, or without a limit."""
+        """Until the job's time limit. Infinite outside SLURM, or without a limit."""
         if os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():  # SLURM 23.02 and later
             return int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
         if (job := os.environ.get("SLURM_JOB_ID")) is None:

@@ -14,12 +14,15 @@ class Export(Hook):
     """Export the model when the run finishes, or is stopped for good."""
 
     path: Path | None = None
-    """By default `export` in the run's folder."""
+    """The folder to write. By default `export` in the run's folder."""
     weights: str = events.LIVE
-    """Or the name of a parameter state, such as `ema`. Its hook must run before this one."""
+    """`live`, or a parameter state such as `ema`, whose hook must run before this one."""
     format: ExportFormat = "huggingface"
+    """`huggingface` is the whole model, with any LoRA merged in. `peft` is the adapter alone, and
+    `megatron` a checkpoint for Megatron.
+    """
     dtype: DType | None = None
-    """By default the run's precision."""
+    """By default the run's precision. `fp32` keeps the master weights exactly."""
     ignore_patches: bool = False
     """Vouches that patched modules compute what the plain ones do."""
 

@@ -16,20 +16,23 @@ from megatron_bridge.core.hook import Hook
 
 
 class FaultInjection(Hook):
-    """Strike one rank in a step's first forward pass."""
+    """Make one rank fail in a step's first forward pass, to rehearse what the run does then."""
 
     needs_every_step = True
     after = ("stragglers",)  # so that its clock is running
 
     kind: Literal["kill", "hang", "freeze", "raise", "slow", "nan"]
+    """The rank is killed, hangs, is frozen, raises an error, is slow, or gets NaN gradients."""
     step: PositiveCount
+    """The first step to strike in."""
     steps: PositiveCount = 1
     """For how many steps in a row."""
     rank: Count = 0
+    """The rank to strike."""
     delay: Seconds = 1.0
     """What `slow` adds to a step."""
     once: bool = True
-    """Leave a mark in the run's folder, and spare the step after a restart or a rollback."""
+    """Leave a mark in the run's `faults/`, and spare that step after a restart or a rollback."""
 
     _poison: Any = None
 
@@ -55,6 +58,7 @@ class FaultInjection(Hook):
         self.strike(event)
 
     def strike(self, event: events.ForwardStart) -> None:
+        """Cause the fault."""
         match self.kind:
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -22,11 +22,17 @@ class Patch(Section):
     """Puts `build(module, **options)` in the place of a module, or under it."""
 
     replace: str | None = None
-    """A glob of the modules to replace."""
+    """A glob of modules. What `build` returns takes the place of each."""
     add: str | None = None
-    """A glob of the modules to join, a dot, and the new child's name: `*.mlp.adapter`."""
+    """A glob of modules, a dot and a new name: `*.mlp.adapter`. What `build` returns becomes a
+    child of each, and `build` must see to it that the child is called.
+    """
     build: Code
+    """A function or class, called as `build(module, **options)` with the module that is replaced or
+    joined.
+    """
     options: dict[str, Any] = Field(default_factory=dict)
+    """Its keyword arguments."""
 
     @model_validator(mode="after")
     def _can_be_applied(self) -> Self:
@@ -77,9 +83,10 @@ class Patch(Section):
 
 
 class FineTune(Hook):
-    """Apply `patches` in order, then `freeze` and `train`, all of it or none.
+    """Freeze parameters, and replace or add modules.
 
-    Each pattern sees the names that the patches before it have made.
+    It applies `patches` in order, then `freeze` and `train`, all of it or none. Each pattern sees
+    the names that the patches before it have made.
     """
 
     freeze: Names = ()
@@ -87,6 +94,7 @@ class FineTune(Hook):
     train: Names = ()
     """Globs of the parameters to train, whatever is frozen. Without `freeze`, only these."""
     patches: tuple[Patch, ...] = ()
+    """Changes to the model's modules, each with `replace` or `add`, `build` and `options`."""
 
     def on_model_built(self, event: events.ModelBuilt) -> None:
         with event.all_or_nothing():

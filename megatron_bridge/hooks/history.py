@@ -24,7 +24,9 @@ class History(Hook):
     needs_every_step = True
 
     heartbeat: Seconds = 60.0
-    """The most seconds between lines, and so what a kill can leave unaccounted for."""
+    """The longest time between lines of `history.jsonl`, and so what a kill can leave unaccounted
+    for.
+    """
 
     _began: float = 0.0
     _step_began: float = 0.0

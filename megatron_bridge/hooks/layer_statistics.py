@@ -22,15 +22,21 @@ _LAYER = re.compile(r"embedding|decoder\.final_layernorm|output_layer|(.*\.)?\d+
 
 
 class LayerStatistics(Hook):
-    """Log `layer/<name>/grad_norm`, `/weight_norm` and `/activation_rms`."""
+    """Log each layer's gradient norm, weight norm and the size of its output.
+
+    The names are `layer/<name>/grad_norm`, `/weight_norm` and `/activation_rms`.
+    """
 
     every: Interval | None = Interval(100)
+    """The interval between measurements. The other steps measure nothing."""
     modules: Names = ("*",)
     """Narrows the layers whose activations are measured."""
     layers: Names = ()
-    """Globs of the modules that count as layers, such as `"*.mlp"`, in place of the usual ones."""
+    """Globs of the modules to use as layers in place of the usual ones, such as `"*.mlp"`. Of
+    nested matches the outermost counts.
+    """
     groups: dict[str, Names] = Field(default_factory=dict)
-    """Further names, each for the parameters that match its globs. They have no activations."""
+    """Further names, each for the parameters that match its globs. They get the two norms."""
 
     _members: dict[str, list[str]] = {}  # noqa: RUF012
     """The parameters of each layer and group."""

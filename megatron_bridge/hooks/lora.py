@@ -23,22 +23,27 @@ if TYPE_CHECKING:
 
 
 class LoRA(Hook):
-    """Have each target compute `base(x) + scale * x @ lora_a.T @ lora_b.T`, and freeze the base.
+    """Freeze the model, and train low-rank adapters beside its linear layers.
 
-    The new tensors sit beside the target's `weight`, so no name changes.
+    Each target computes `base(x) + scale * x @ lora_a.T @ lora_b.T`. The new tensors sit beside the
+    target's `weight`, so no name changes.
     """
 
     rank: PositiveCount = 8
+    """The adapters' inner size."""
     alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 16.0
+    """The scale is `alpha / rank`."""
     dropout: Probability = 0.0
-    """On the adapter's input."""
+    """The probability of dropout on an adapter's input."""
     targets: Annotated[Names, Field(min_length=1)] = (
         "*.linear_qkv",
         "*.linear_proj",
         "*.linear_fc1",
         "*.linear_fc2",
     )
-    """Globs of the linear layers to adapt."""
+    """Globs of the layers to adapt: Megatron's linear layers, or any `torch.nn.Linear`. Not the
+    embedding or the output layer.
+    """
     train: Names = ()
     """Globs of the model's own parameters that go on training."""
     after: Names = ("finetune",)
@@ -46,6 +51,7 @@ class LoRA(Hook):
     _unchecked: list[Module] | None = None
 
     def scale(self) -> float:
+        """What an adapter's output is multiplied by."""
         return self.alpha / self.rank
 
     def initial_factors(self, linear: SplitLinear) -> tuple[Tensor, Tensor]:
@@ -57,6 +63,7 @@ class LoRA(Hook):
         return lora_a, torch.zeros(linear.out_features, self.rank)
 
     def add_parameters(self, linear: SplitLinear) -> None:
+        """Give a target its new tensors."""
         import torch
 
         module, (lora_a, lora_b) = linear.module, self.initial_factors(linear)
@@ -65,7 +72,7 @@ class LoRA(Hook):
         module.register_buffer("lora_scale", torch.tensor(self.scale(), dtype=torch.float32))
 
     def adapted_output(self, linear: SplitLinear, inputs: Tensor, output: Tensor) -> Tensor:
-        """It must use every parameter of `add_parameters`, for gradient overlap's sake."""
+        """What a target returns. Use all its new parameters, for gradient overlap's sake."""
         module = linear.module
         # Only these `rank` numbers a token cross between ranks, in either kind of layer.
         narrow = linear.sum_over_inputs(linear.dropout(inputs, self.dropout) @ module.lora_a.T)

@@ -20,7 +20,7 @@ class MetricsFile(Hook):
     _file: BinaryIO | None = None
 
     def line(self, metrics: Mapping[str, float | None]) -> str:
-        """JSON has no NaN or infinity, so those become null."""
+        """A step's line. JSON has no NaN or infinity, so those become null."""
         return json.dumps({k: v if math.isfinite(v or 0) else None for k, v in metrics.items()})
 
     def on_train_start(self, event: events.TrainStart) -> None:

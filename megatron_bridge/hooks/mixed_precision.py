@@ -13,6 +13,7 @@ class MixedPrecision(Hook, LossScaling, LowPrecision):
     """Compute in bf16 or fp16, and FP8 or FP4, with master weights and the optimizer in fp32."""
 
     dtype: DType = "bf16"
+    """What the model computes in."""
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         return Precision(**self._options()).problems(recipe)

@@ -24,12 +24,15 @@ class Slice(NamedTuple):
 
 
 class PipelineTrace(Hook):
-    """Write `traces/pipeline_step_N.json` for some steps, and log their bubble."""
+    """Write a timeline of all ranks' passes for some steps, and log the pipeline's bubble.
+
+    The files are `traces/pipeline_step_N.json`, for Perfetto.
+    """
 
     needs_every_step = True
 
     steps: Steps = Steps.parse("3-4")
-    """Such as `10`, or `"10-12, 500"`. The first steps of a job are slower than the rest."""
+    """The steps to trace, such as `10` or `"10-12, 500"`. A job's first steps are slower."""
     replicas: PositiveCount = 1
     """How many of the data-parallel replicas to show."""
 

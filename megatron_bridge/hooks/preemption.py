@@ -13,9 +13,9 @@ _log = logging.getLogger(__name__)
 
 
 class Preemption(Hook):
-    """On SIGTERM, SIGUSR1 or Ctrl-C on any rank, save when the step ends and stop as interrupted.
+    """Save and stop as interrupted when any rank gets SIGTERM, SIGUSR1 or Ctrl-C.
 
-    A second Ctrl-C ends the run at once.
+    That happens when the step ends. A second Ctrl-C ends the run at once.
     """
 
     needs_every_step = True

@@ -23,25 +23,34 @@ _log = logging.getLogger(__name__)
 
 
 class Profiler(Hook):
-    """Record each window of `steps` on each of `ranks`, into `traces/`."""
+    """Record some steps with PyTorch's profiler or Nsight Systems, into `traces/`."""
 
     needs_every_step = True
 
     before: Names = ("history",)
-    """Which then ends its step first, and does not count the writing as training."""
+    """Names of hooks that must run after this one. `history` then does not count the writing of a
+    trace as training.
+    """
     steps: Steps = Steps.parse("10-11")
-    """Such as `10`, or `"10-12, 500"`. The first steps of a job are slower than the rest."""
+    """The windows to record, such as `10` or `"10-12, 500"`, with both ends included. One that the
+    run cannot reach gets a warning.
+    """
     ranks: _RankList | Literal["all"] = (0,)
+    """The ranks that record. One that the job lacks is an error, and on a resume a warning."""
     tool: Literal["torch", "nsys"] | None = "torch"
-    """`nsys` marks the windows for a job that runs under Nsight Systems. Null: snapshots only."""
+    """`torch` is torch.profiler, and `nsys` marks the windows for a job that runs under Nsight
+    Systems. With null, snapshots only.
+    """
     shapes: bool = False
-    """Record the shapes of each operator's inputs."""
+    """Record the shapes of each operator's inputs. With `nsys` this adds a range for each."""
     stacks: bool = False
-    """Record Python's calls."""
+    """Record Python's calls. With `torch` only."""
     memory: bool = False
-    """Record each operator's allocations."""
+    """Record each operator's allocations. With `torch` only."""
     memory_snapshot: bool = False
-    """Write the CUDA allocator's state and its history in the window, also after a failure."""
+    """Also write the CUDA allocator's state and its history in the window, even after a failure,
+    for pytorch.org/memory_viz.
+    """
     snapshot_entries: PositiveCount = 100_000
     """How many of the latest allocations and frees a snapshot keeps."""
 
@@ -50,6 +59,7 @@ class Profiler(Hook):
     _recording: Recording | None = None
 
     def records_on(self, ranks: Ranks) -> bool:
+        """Whether this rank records."""
         return self.ranks == "all" or ranks.rank in self.ranks
 
     def start(self, recording: Recording) -> None:

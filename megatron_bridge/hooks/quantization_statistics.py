@@ -9,9 +9,14 @@ from megatron_bridge.core.hook import Hook
 
 
 class QuantizationStatistics(Hook):
-    """Log `quantization/<layer>/<operand>/underflow`, `/error`, `/scale_min` and `/scale_max`."""
+    """Log what FP8 and FP4 do to each layer's tensors.
+
+    The names are `quantization/<layer>/<operand>/underflow`, `/error`, `/scale_min` and
+    `/scale_max`.
+    """
 
     every: Interval | None = Interval(100)
+    """The interval between measurements."""
 
     def layer_of(self, linear: str) -> str:
         """The name under which a linear layer is counted. Return `linear` to keep each apart."""

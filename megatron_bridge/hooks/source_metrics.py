@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class SourceMetrics(Hook):
-    """Log `source/<name>/loss` and `/epochs`, and each source's loss in an evaluation."""
+    """Log the loss and the epochs of each source of a blend.
+
+    The names are `source/<name>/loss` and `/epochs`. An evaluation gets each source's loss too.
+    """
 
     _rows: "list[Tensor]" = []  # noqa: RUF012
 

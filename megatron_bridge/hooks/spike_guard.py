@@ -24,17 +24,19 @@ class SpikeGuard(Hook):
     needs_every_step = True
 
     threshold: Positive = 8.0
-    """In robust standard deviations above the median."""
+    """How many robust standard deviations above the median make a spike; for the norm, of its
+    logarithm. A deviation is at least 1% of the loss, and 0.15 for the logarithm.
+    """
     window: PositiveCount = 100
     """How many good steps make the recent history."""
     warmup: PositiveCount = 20
-    """How many it needs before it judges."""
+    """How many good steps it needs before it judges."""
     patience: PositiveCount = 5
     """Spikes or non-finite steps in a row that lead to a rollback."""
     max_rollbacks: Count = 3
-    """The run stops instead of making one more than this"""
+    """Stop the run rather than roll back more often than this within `forgive_after` steps."""
     forgive_after: PositiveCount = 1000
-    """within this many steps."""
+    """After this many steps a rollback no longer counts."""
 
     _losses: list[float] = []  # noqa: RUF012
     _log_norms: list[float] = []  # noqa: RUF012
@@ -42,11 +44,15 @@ class SpikeGuard(Hook):
     _is_spike: bool = False
 
     def is_outlier(self, value: float, history: Sequence[float], least_spread: float) -> bool:
+        """Whether `value` is far above `history`, whose spread counts as at least
+        `least_spread`.
+        """
         median = statistics.median(history)
         spread = statistics.median(abs(each - median) for each in history) / _MAD_PER_SIGMA
         return value > median + self.threshold * max(spread, least_spread)
 
     def objection(self, loss: float, grad_norm: float) -> str | None:
+        """Why to skip this update, or None."""
         if len(self._losses) < min(self.warmup, self.window):
             return None
         usual = statistics.median(self._losses)

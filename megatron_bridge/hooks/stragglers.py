@@ -18,8 +18,9 @@ _log = logging.getLogger(__name__)
 
 
 class Stragglers(Hook):
-    """Compare each rank's time in forward and backward passes with its stage's other replicas.
+    """Find a rank that is slower than the others.
 
+    It compares each rank's time in forward and backward passes with its stage's other replicas.
     Tensor- and context-parallel ranks wait for each other in those, and are named together.
     """
 
@@ -30,9 +31,9 @@ class Stragglers(Hook):
     threshold: Annotated[float, Field(gt=1)] = 1.3
     """A rank is slow at this many times its peers' median."""
     patience: PositiveCount = 2
-    """A rank is a straggler when it is slow in this many windows in a row."""
+    """Warn of a rank that is slow in this many windows in a row."""
     stop: bool = False
-    """Then save and stop as interrupted, so that the job can be requeued elsewhere."""
+    """Then also save and stop as interrupted, so that the job can be requeued elsewhere."""
 
     _marks: list[Any] = []  # noqa: RUF012
     _steps: list[list[Any]] = []  # noqa: RUF012

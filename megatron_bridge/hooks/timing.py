@@ -30,16 +30,19 @@ _log = logging.getLogger(__name__)
 
 
 class Timing(Hook):
-    """Time each phase and each hook on every rank. A moment counts for the innermost alone."""
+    """Time each phase and each hook on every rank, into `timing.csv`.
+
+    A moment counts for the innermost alone.
+    """
 
     needs_every_step = True
 
     window: PositiveCount = 100
     """Steps between writes to `timing.csv`, each of which is a collective."""
     warn_share: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """Warn when one hook takes more than this share of a rank's steps."""
+    """Warn once if a hook takes more than this share of a rank's steps in a window."""
     table: bool = True
-    """Print a table at the end."""
+    """At the end, print each stage's share, with its mean, least and most over the ranks."""
     nvtx: bool = False
     """Also mark each stage as an NVTX range, for Nsight Systems."""
 
@@ -98,6 +101,7 @@ class Timing(Hook):
         self._stack = []
 
     def table_lines(self, by_rank: Sequence[Seconds]) -> list[str]:
+        """The table to print, from each rank's seconds by stage."""
         stages = {stage for seconds in by_rank for stage in seconds}
         together = {stage: sum(each.get(stage, 0) for each in by_rank) for stage in stages}
         count, whole = len(by_rank), sum(together.values())

@@ -23,20 +23,28 @@ _ANSWER_SECONDS = 3.0
 
 
 class Watchdog(Hook):
-    """A thread on each rank times the set-up, each step and each save against its limit."""
+    """End a job that hangs, and say where.
+
+    A thread on each rank times the set-up, each step and each save against its limit.
+    """
 
     needs_every_step = True
     rewinds = False
 
     setup: Seconds | None = None
-    """From connecting to the first step; also for loading a checkpoint."""
+    """The limit from connecting to the first step, and for loading a checkpoint. By default
+    learned.
+    """
     step: Seconds | None = None
-    """For a step with its hooks, and for each microbatch of an evaluation."""
+    """The limit for a step with its hooks, and for each microbatch of an evaluation. By default
+    learned.
+    """
     save: Seconds | None = None
+    """The limit for a save, or the wait for one. By default learned."""
     factor: Positive = 10.0
-    """A limit that is not set is this many times the longest seen,"""
+    """A learned limit is this many times the longest seen."""
     least: Seconds = 600.0
-    """but never below this."""
+    """A learned limit is never below this."""
 
     _longest: dict[str, float] = {}  # noqa: RUF012
     _watched: tuple[Section, float] = ("setup", 0.0)
@@ -46,6 +54,7 @@ class Watchdog(Hook):
     _watcher: tuple[threading.Thread, threading.Event] | None = None
 
     def limit(self, section: Section, run: Run) -> float:
+        """The seconds that this part of the work may take now."""
         stated: float | None = getattr(self, section)
         if stated is not None:
             return stated

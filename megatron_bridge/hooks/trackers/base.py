@@ -43,9 +43,9 @@ class Tracker(Hook):
     rewinds = False
 
     name: str | None = None
-    """What the tracker calls the run. By default, as its folder."""
+    """What the tracker calls the run. By default, the name of the run's folder."""
     also_by: Axes = ()
-    """Axes besides steps to draw each curve along, as `by_samples/loss`."""
+    """Axes besides steps to draw each curve along, as `by_tokens/loss`."""
     peak_tflops: Positive | None = None
     """One device's peak, for `mfu`. By default, a known GPU's dense 16-bit peak."""
     queue_size: PositiveCount = 10_000

@@ -34,9 +34,11 @@ class MLflow(Tracker):
     """Log to one MLflow run, however many jobs the training takes."""
 
     tracking_uri: str | None = None
-    """By default MLflow's own, which MLFLOW_TRACKING_URI sets."""
+    """The server or folder. By default MLflow's own, which MLFLOW_TRACKING_URI sets."""
     experiment: str = "Default"
+    """The experiment's name. It is made if there is none."""
     tags: dict[str, str] = Field(default_factory=dict)
+    """Tags for the MLflow run."""
 
     requires: ClassVar[Mapping[str, str]] = {"mlflow": ".[mlflow]"}
 

@@ -12,10 +12,12 @@ from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
 
 
 class TensorBoard(Tracker):
-    """Write event files that read as one unbroken run, whatever steps were trained twice."""
+    """Write TensorBoard's event files, which read as one unbroken run."""
 
     directory: Path | None = None
-    """A folder that runs share, each under its `name`. By default, the run's `tensorboard`."""
+    """A folder that runs share, each under its `name`, with a suffix if another run has that. By
+    default the files are in the run's `tensorboard/`.
+    """
 
     requires: ClassVar[Mapping[str, str]] = {"tensorboard": "tensorboard"}
     pause = 0.0

@@ -25,11 +25,15 @@ class WandB(Tracker):
     """
 
     project: str | None = None
+    """The W&B project. By default W&B's own choice."""
     entity: str | None = None
+    """The user or team that owns it."""
     group: str | None = None
+    """A name under which W&B groups runs."""
     tags: Names = ()
+    """Tags for the W&B run."""
     mode: Literal["online", "offline"] | None = None
-    """By default W&B's own, which WANDB_MODE sets."""
+    """Whether to send, or only to write files. By default W&B's own, which WANDB_MODE sets."""
 
     requires: ClassVar[Mapping[str, str]] = {"wandb": ".[wandb]"}
 
