@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from megatron_bridge.checkpoint import folder
-from megatron_bridge.config.data import source_names
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.memory import MemoryEstimate
 from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.shapes import parameter_shapes
+from megatron_bridge.config.sources import source_names
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend

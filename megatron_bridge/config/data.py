@@ -1,8 +1,7 @@
 """The recipe's `data` section."""
 
-import re
 from collections import Counter
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,126 +18,16 @@ from pydantic import (
 from megatron_bridge.config.errors import suggest
 from megatron_bridge.config.imports import absolute_reference
 from megatron_bridge.config.sections import NonNegative, Positive, Section, Split, refuse
+from megatron_bridge.config.sources import HUB, SourceConfig, Sources, read_path
 from megatron_bridge.config.units import Count, PositiveCount, parse_count
-from megatron_bridge.config.values import anchor, hub_id_or_path, locate
+from megatron_bridge.config.values import anchor, hub_id_or_path
 
-PYTHON_TEXT, CHATS = BUILT_IN = "builtin:python", "builtin:chats"
 BUILT_IN_TOKENIZERS = ("bytes", "esm2")
-HUB, GIVEN = "hf:", "python:"
-STRATEGIES = ("weight", "size", "temperature", "even")
 
-Format = Literal["text", "jsonl", "csv", "fasta", "parquet", "arrow", "megatron", "numpy", "zarr"]
 TooLong = Literal["divide", "truncate", "drop"]
-Weight = float | dict[int, float]
 
+_STRATEGIES = ("weight", "size", "temperature", "even")
 _HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
-_EXTENSIONS = re.compile(r"(\.[a-z]\w*)?(\.(gz|zstd?|bz2|xz|zip))?$", re.IGNORECASE)
-_CODE = re.compile(r".+\.py:\w+")
-
-
-def _read_path(written: object) -> str:
-    if not isinstance(written, str | Path) or written == "":
-        raise ValueError(f"expected a file, a folder, a glob or hf:NAME, not {written!r}")
-    text = str(written)
-    if text in BUILT_IN or text.startswith(GIVEN):
-        return text
-    if text.startswith(HUB):
-        name = re.sub(r"^hf:(//(datasets/)?)?", "", text)
-        return HUB + hub_id_or_path(locate(name, anchor(".", written)))
-    if scheme := re.match(r"\w+://", text):
-        raise ValueError(f"cannot read {scheme[0]} addresses. Give local files, or hf:NAME")
-    if _CODE.fullmatch(text) and isinstance(written, str):
-        return absolute_reference(written)
-    return str(anchor(written, written))
-
-
-def read_weight(written: Any) -> Weight:
-    pairs = written.items() if isinstance(written, dict) else [(0, written)]
-    weights = dict(sorted((parse_count(start), _read_number(each)) for start, each in pairs))
-    if min(weights, default=None) != 0:
-        raise ValueError("a schedule starts at 0 samples, as in {0: 1, 1M: 3}")
-    return weights if isinstance(written, dict) else weights[0]
-
-
-def _read_number(written: Any) -> float:
-    try:
-        if not isinstance(written, bool) and 0 <= float(written) < float("inf"):
-            return float(written)
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"expected a weight of 0 or more, not {written!r}")
-
-
-class SourceConfig(Section):
-    """Where some of a split's samples come from. A plain string is the `path` alone."""
-
-    path: Annotated[str, BeforeValidator(_read_path)]
-    name: str | None = None
-    weight: (
-        Annotated[
-            Weight,
-            PlainValidator(read_weight, json_schema_input_type=Weight),
-            PlainSerializer(lambda weight: weight),
-        ]
-        | None
-    ) = None
-    format: Format | None = None
-    text_field: str | None = None
-    prompt_field: str | None = None
-    completion_field: str | None = None
-    max_records: PositiveCount | None = None
-    streaming: bool = False
-    subset: str | None = None
-    split: str | None = None
-    revision: str | None = None
-
-    @property
-    def kind(self) -> Literal["files", "builtin", "hub", "given", "code"]:
-        if self.path in BUILT_IN:
-            return "builtin"
-        if self.path.startswith((HUB, GIVEN)):
-            return "hub" if self.path.startswith(HUB) else "given"
-        return "code" if _CODE.fullmatch(self.path) else "files"
-
-    @model_validator(mode="after")
-    def _options_apply(self) -> Self:
-        problems = []
-        if self.kind != "hub":
-            problems += [
-                f"{key} is for Hugging Face datasets, whose path is hf:NAME. Remove it."
-                for key in self.given("subset", "split", "revision")
-            ]
-        if self.format is not None and self.kind != "files":
-            problems.append("format is for files. Remove it.")
-        if self.streaming and self.kind not in ("files", "hub"):
-            problems.append("streaming is for files and Hugging Face datasets. Remove it.")
-        if self.name is not None and not re.fullmatch(r"[\w.-]+", self.name):
-            problems.append(f"{self.name!r} cannot name metrics. Use letters, digits, . _ and -.")
-        refuse(problems)
-        return self
-
-
-Sources = tuple[SourceConfig, ...]
-
-
-def source_names(sources: Sources) -> list[str]:
-    """Unique, and safe in a metric's name: by default the telling part of each path."""
-
-    def words(source: SourceConfig) -> list[str]:
-        path = source.path if source.kind == "files" else source.path.rpartition(":")[2]
-        literal = re.split(r"[*?]", _EXTENSIONS.sub("", path))[0].rstrip("-_./")
-        *parts, last = PurePosixPath(literal).parts or ("data",)
-        return [*(part for part in parts if part != "/"), source.subset or last]
-
-    paths = [words(source) for source in sources]
-    repeats = Counter(path[-1] for path in paths)
-    taken = Counter(source.name for source in sources)
-    names = []
-    for source, path in zip(sources, paths, strict=True):
-        name = re.sub(r"[^\w.-]+", "_", "_".join(path[-2 if repeats[path[-1]] > 1 else -1 :]))
-        taken[name] += source.name is None
-        names.append(source.name or (name if taken[name] == 1 else f"{name}_{taken[name]}"))
-    return names
 
 
 def _read_tokenizer(written: object) -> str:
@@ -156,8 +45,8 @@ def _read_template(written: object) -> str:
 
 
 def _read_strategy(written: object) -> str:
-    if not isinstance(written, str) or not (written in STRATEGIES or ":" in written):
-        hint = suggest(str(written), [*STRATEGIES, "file.py:function"])
+    if not isinstance(written, str) or not (written in _STRATEGIES or ":" in written):
+        hint = suggest(str(written), [*_STRATEGIES, "file.py:function"])
         raise ValueError(f"{written!r} is no way to blend. {hint}")
     return absolute_reference(written)
 
@@ -174,33 +63,70 @@ def _read_fixed_shares(written: object) -> bool | int:
 
 class DataConfig(Section):
     tokenizer: Annotated[str, BeforeValidator(_read_tokenizer)] = "bytes"
+    """`bytes`, `esm2`, or a Hugging Face id or folder. With `model.pretrained` the default is that
+    model's, and else for the `esm2` family it is `esm2`."""
     tokenizer_revision: str | None = None
+    """A branch, tag or commit of the tokenizer on the hub."""
     train: Sources
+    """The source to train on, or a list of them. A plain string is a source's `path`."""
     valid: Sources | None = None
+    """The sources of the validation split."""
     test: Sources | None = None
+    """The sources of the test split."""
     split: Annotated[tuple[NonNegative, ...], BeforeValidator(_read_shares)] | None = None
+    """Cuts validation and test data from the end of each source of `train`, by shares of its
+    tokens: `[90, 10]` or `"969,30,1"`."""
     text_field: str = "text"
+    """The field of a record that holds its text, messages or token ids. For the `esm2` family the
+    default is `sequence`."""
     prompt_field: str | None = None
+    """Reads each record as a prompt, from this field, and its completion. No loss is taken on the
+    prompt."""
     completion_field: str | None = None
+    """Reads each record as a prompt and its completion, which is in this field."""
     chat_template: Annotated[str, BeforeValidator(_read_template)] | None = None
+    """How chats are written, in place of the tokenizer's own template: `plain`, `chatml`, a
+    `.jinja` file, or another tokenizer. `none` joins prompts and completions as they are."""
     packing: bool = False
+    """Put several documents in a sample and keep them apart: attention stays within each, and
+    positions restart."""
     whole_documents: bool | None = None
+    """Fill samples with whole documents and padding, and not with consecutive tokens. Unset, it is
+    true with `packing`, and for chats, FASTA and two-dimensional arrays."""
     too_long: TooLong | None = None
+    """What becomes of a whole document that is longer than a sample. Unset, chats are truncated and
+    others divided among several samples."""
     mlm_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
-    """The share of tokens that an encoder is asked to predict."""
+    """The share of tokens that an encoder is asked to predict, above 0 and up to 1."""
     blend: Annotated[str, BeforeValidator(_read_strategy)] | None = None
+    """What a source's share of the samples follows: `weight`, `size`, `temperature`, `even` or
+    `file.py:function`. Unset, it is the temperature or the weights if those are given, and else the
+    size."""
     temperature: Positive | None = None
+    """Blends the sources by their size to the power of 1 / `temperature`."""
     fixed_shares: Annotated[
         bool | int,
         PlainValidator(_read_fixed_shares, json_schema_input_type=bool | int),
         PlainSerializer(lambda setting: setting),
     ] = False
+    """Round the blend's shares to whole samples of a global batch, so that every batch is alike. A
+    number gives that period in samples."""
     shuffle_window: PositiveCount | None = None
+    """Shuffle runs of neighbouring samples, and mix about this many samples at a time, from 64
+    runs. It is a weaker shuffle, whose reads stay together."""
     shuffle_buffer: PositiveCount = 1000
+    """The records that a stream's reader shuffles at a time, up to about 8 MB."""
     readers: PositiveCount = 8
+    """The logical readers among which a stream's shards are dealt, at most one a shard."""
     prefetch: Count = 64
+    """The steps that a thread reads ahead in one go, up to 4M tokens a rank. With 0 nothing is read
+    ahead."""
     workers: Count = 0
+    """The processes that read a Python dataset, for each rank and split. With 0 the main thread
+    does, and the samples are the same."""
     cache_dir: Path | None = None
+    """Where prepared tokens are kept. Unset, it is `megatron-hooks` in `XDG_CACHE_HOME` or
+    `~/.cache`."""
 
     @property
     def sources(self) -> dict[Split, Sources]:
@@ -241,7 +167,7 @@ class DataConfig(Section):
     def _as_list(cls, written: Any, info: ValidationInfo) -> Any:
         def expand(source: Any) -> Any:
             is_entry = isinstance(source, dict | SourceConfig)
-            entry = source if is_entry else {"path": _read_path(source)}
+            entry = source if is_entry else {"path": read_path(source)}
             if isinstance(entry, dict) and str(entry.get("path")).startswith(HUB):
                 return entry | {"split": entry.get("split") or _HUB_SPLITS[str(info.field_name)]}
             return entry

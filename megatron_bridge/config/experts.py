@@ -16,12 +16,20 @@ class ExpertsConfig(Section):
     """The keys are Megatron's, less their `moe_`."""
 
     num_experts: PositiveCount
+    """The experts in each layer that has them."""
     router_topk: PositiveCount = 2
+    """The experts that each token goes to, at most `num_experts`. No token is dropped."""
     ffn_hidden_size: PositiveCount | None = None
+    """The width of each expert. Unset, it is the model's."""
     shared_expert_intermediate_size: PositiveCount | None = None
+    """Adds an expert of this width, which every token uses."""
     layer_freq: PositiveCount = 1
+    """Every so many layers have experts, starting with the first."""
     router_load_balancing_type: Literal["seq_aux_loss", "aux_loss"] = "seq_aux_loss"
+    """`seq_aux_loss` balances each row. `aux_loss` balances each microbatch, so that layouts agree
+    only approximately."""
     aux_loss_coeff: NonNegative = 0.01
+    """The weight of each layer's balancing loss. A resume may change it."""
 
     def has_experts(self, layer: int) -> bool:
         """Counted from 0."""

@@ -12,10 +12,10 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import core_schema
 
-from megatron_bridge.config.data import SourceConfig
 from megatron_bridge.config.descriptions import attribute_docstrings
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import STYLE_SPELLINGS, read_style
+from megatron_bridge.config.scheduler import STYLE_SPELLINGS, read_style
+from megatron_bridge.config.sources import SourceConfig
 from megatron_bridge.config.units import NUMBER
 
 Schema = dict[str, Any]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.own_model import OwnModelConfig
-from megatron_bridge.config.sections import ParallelConfig, TrainConfig
+from megatron_bridge.config.parallel import ParallelConfig
+from megatron_bridge.config.train import TrainConfig
 
 
 def model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:

@@ -27,9 +27,13 @@ Entry = Annotated[dict[Any, Any] | Literal[False], BeforeValidator(read_entry)]
 
 class LossConfig(Section):
     terms: dict[str, Entry] = Field(default_factory=dict)
-    """Beside `cross_entropy`, which a model that reads tokens has unless it is `false`."""
+    """The options of each term, under a built-in's name or under any name with a `type`. A model
+    that reads tokens has `cross_entropy` unless that is `false`."""
     normalize_weights: bool = False
+    """Divide the weights by their sum, at each step."""
     dtype_policy: DTypePolicy = "prediction_to_target"
+    """What to do when a prediction and its target differ in type: convert one to the other's, or
+    with `strict` fail. A term may set its own."""
 
     @model_validator(mode="before")
     @classmethod

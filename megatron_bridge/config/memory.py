@@ -6,8 +6,8 @@ from dataclasses import astuple, dataclass
 
 from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.config.shapes import (
     EMBEDDING,
     FEWEST_ROWS,

@@ -29,10 +29,17 @@ class RopeScaling(Section):
     """Slows the rotations by `factor`: all of them, or as Llama 3 does only the slow ones."""
 
     rope_type: Literal["llama3", "linear"] = "llama3"
+    """`linear` slows every rotation, and `llama3` only the slow ones."""
     factor: Positive
+    """What the frequencies are divided by."""
     low_freq_factor: Positive = 1.0
+    """For `llama3`: rotations with fewer turns than this in the original context are slowed in
+    full."""
     high_freq_factor: Positive = 4.0
+    """For `llama3`: rotations with more turns than this are left alone. It must be above
+    `low_freq_factor`."""
     original_max_position_embeddings: PositiveCount = 8192
+    """For `llama3`: the length of the original context, in tokens."""
 
     @model_validator(mode="after")
     def _has_a_ramp(self) -> Self:
@@ -43,34 +50,73 @@ class RopeScaling(Section):
 
 class ModelConfig(Section):
     pretrained: Annotated[str, BeforeValidator(_read_pretrained)] | None = None
+    """A Hugging Face id or folder, which gives the family, the sizes, the weights and the
+    tokenizer. A key that contradicts it is an error."""
     pretrained_revision: str | None = None
+    """A branch, tag or commit on the hub; unset, `main`. The run records the commit."""
     load_weights: bool = True
+    """With false, `pretrained` gives the architecture alone, and any key may differ from it."""
     family: Literal["gpt", "llama", "esm2"]
+    """`gpt` has GPT-2's LayerNorm, GELU, learned positions and biases, `llama` RMSNorm, SwiGLU and
+    rotary positions, and `esm2` is a protein encoder. `file.py:build` names a function or class
+    that builds your own."""
     num_layers: PositiveCount
+    """The number of transformer layers."""
     hidden_size: PositiveCount
+    """The width of the residual stream, a multiple of `num_attention_heads`."""
     ffn_hidden_size: PositiveCount | None = None
+    """The width of the MLP. Unset, it is 4 times `hidden_size`, or for `llama` 8/3 times, rounded
+    up to a multiple of 32."""
     num_attention_heads: PositiveCount
+    """The number of query heads."""
     num_query_groups: PositiveCount | None = None
+    """The number of key and value heads, which must divide the query heads. Unset, there are as
+    many."""
     kv_channels: PositiveCount | None = None
+    """The size of a head, which rotary positions need to be even. Unset, it is `hidden_size` over
+    the heads."""
     seq_length: PositiveCount
+    """The tokens in a sample. With `pretrained` it defaults to what that model takes, up to 2048
+    (1024 for `esm2`)."""
     max_position_embeddings: PositiveCount | None = None
+    """For `gpt`, the length of the learned table of positions; for the others it only goes into an
+    export. Unset, it is `seq_length`."""
     sliding_window: PositiveCount | None = None
+    """The attention window in tokens, which only goes into an export. `seq_length` must fit inside
+    it."""
     vocab_size: PositiveCount | None = None
+    """The number of token ids. Unset, it is the tokenizer's, and it may be larger than that."""
     dropout: Probability = 0.0
+    """The rate on embeddings, attention and residual branches, below 1. A pretrained model's rates
+    are not taken."""
     tie_embeddings: bool = True
+    """Use the embedding's matrix as the output layer too."""
     add_qkv_bias: bool = False
+    """Biases on the query, key and value, as in Qwen2. `gpt` and `esm2` always have them."""
     qk_layernorm: bool = False
+    """A norm on each head's query and key, as in Qwen3."""
     rotary_base: Positive = 10000.0
+    """The base of the rotary frequencies, which transformers calls `rope_theta`."""
     rope_scaling: RopeScaling | None = None
+    """Slows the rotary frequencies, for a longer context. `gpt` has none."""
     token_dropout: bool = True
-    """In esm2, whether the embedding of `mask_token_id` is zeroed, and the others rescaled."""
+    """For `esm2`: a mask's embedding is zero, and the protein's other embeddings are scaled by 0.88
+    over the share that is not masked."""
     mask_token_id: Count | None = 32
+    """For `token_dropout`: the id of the tokenizer's mask token."""
     norm_epsilon: Positive = 1e-5
+    """Added to the variance in every norm."""
     init_method_std: Positive = 0.02
+    """The standard deviation of the initial matrices. For those that feed the residual stream it is
+    divided by the square root of twice the layers."""
     moe: ExpertsConfig | None = None
+    """Mixtures of experts in place of the MLPs, for `llama`."""
     recompute_granularity: Literal["selective", "full"] | None = None
+    """Saves memory by recomputing `full` layers, or only attention (`selective`), in the backward
+    pass."""
     pretrained_config: dict[str, Any] | None = None
-    """Filled in from config.json, so that a stored recipe needs neither the hub nor the folder."""
+    """Not for you to set: what matters of the pretrained model's `config.json`, so that a stored
+    recipe needs neither the hub nor the folder."""
 
     @property
     def ffn_size(self) -> int:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.imports import absolute_reference, import_reference
 from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.config.sections import ParallelConfig
+from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.specs import reference_of
 from megatron_bridge.config.units import PositiveCount
 
@@ -25,12 +25,17 @@ class OwnModelConfig(ModelConfig):
     """The sizes are optional, since only Megatron's modules need them."""
 
     family: Annotated[str, BeforeValidator(_read_builder)]  # type: ignore[assignment]
+    """The function or class that builds the model: `file.py:build` or `package.module:build`."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for the function."""
+    """The keyword arguments of a `family` of your own."""
     num_layers: PositiveCount = 1
+    """Needed only for Megatron's modules."""
     hidden_size: PositiveCount = 1
+    """Needed only for Megatron's modules."""
     num_attention_heads: PositiveCount = 1
+    """Needed only for Megatron's modules."""
     seq_length: PositiveCount = 1
+    """The tokens in a sample. Without it the model reads a Python dataset's items as they are."""
 
     @property
     def reads_tokens(self) -> bool:

@@ -13,16 +13,14 @@ from megatron_bridge.config.init_from import InitFrom
 from megatron_bridge.config.loading import Overrides, read_values, to_json, to_yaml
 from megatron_bridge.config.loss import Entry, LossConfig, read_entry
 from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.numeric_checks import NumericChecksConfig
+from megatron_bridge.config.optimizer import OptimizerConfig
 from megatron_bridge.config.options import explain, unwritable_problems
 from megatron_bridge.config.own_model import read_model
-from megatron_bridge.config.sections import (
-    NumericChecksConfig,
-    OptimizerConfig,
-    ParallelConfig,
-    SchedulerConfig,
-    Section,
-    TrainConfig,
-)
+from megatron_bridge.config.parallel import ParallelConfig
+from megatron_bridge.config.scheduler import SchedulerConfig
+from megatron_bridge.config.sections import Section
+from megatron_bridge.config.train import TrainConfig
 from megatron_bridge.config.units import Count
 
 _SECTIONS: dict[str, type[Section]] = {
@@ -41,20 +39,38 @@ class Recipe(Section):
     """A checked, immutable recipe. `Trainer` checks it against the hooks, files and ranks."""
 
     run_dir: Path
+    """The run's folder. If it holds a checkpoint, the run resumes from there."""
     seed: Count = 1234
+    """Decides the initial weights, the order of the data, masking and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train. `auto` takes CUDA where there is a GPU."""
     deterministic: bool = False
+    """On CUDA, use only kernels that repeat bit for bit. They are slower."""
     compile: bool = False
+    """Give each layer to `torch.compile`, which on a CPU needs a C++ compiler. A resume may switch
+    it."""
     init_from: InitFrom | None = None
+    """A checkpoint whose weights start this run, a run for its newest, or `megatron:PATH` for one
+    of Megatron's. It is not read once the run has a checkpoint of its own."""
     model: SerializeAsAny[ModelConfig]
+    """The model's family and sizes, or where to get them."""
     data: DataConfig
+    """The sources, and how their documents become samples."""
     loss: LossConfig = Field(default_factory=LossConfig)
+    """The terms whose weighted sum is minimised."""
     train: TrainConfig
+    """The duration and the batch sizes."""
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    """The optimizer and its peak learning rate."""
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
+    """How the learning rate rises and falls."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    """How the work is split over the ranks."""
     numeric_checks: NumericChecksConfig = Field(default_factory=NumericChecksConfig)
+    """Optional reductions across the ranks, which cost nothing while they are off."""
     hooks: dict[str, Entry] = Field(default_factory=dict)
+    """The options of each hook, under a built-in's name or under any name with a `type`. `false`
+    switches one off."""
 
     @classmethod
     def load(cls, source: str | Path, overrides: Overrides = ()) -> Self:

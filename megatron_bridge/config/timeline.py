@@ -7,7 +7,8 @@ from fractions import Fraction
 from typing import Literal
 
 from megatron_bridge.config.errors import RecipeError
-from megatron_bridge.config.sections import SchedulerConfig, TrainConfig
+from megatron_bridge.config.scheduler import SchedulerConfig
+from megatron_bridge.config.train import TrainConfig
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from megatron_bridge.config.data import SourceConfig
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
+from megatron_bridge.config.sources import SourceConfig
 from megatron_bridge.data.cache import Cache, Entry, Job
 from megatron_bridge.data.corpus import Cutter
 from megatron_bridge.data.formats import find_files

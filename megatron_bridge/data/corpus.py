@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from megatron_bridge.config.data import SourceConfig, source_names
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
+from megatron_bridge.config.sources import SourceConfig, source_names
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend

@@ -2,8 +2,9 @@
 
 from collections.abc import Container, Iterator
 
-from megatron_bridge.config.data import GIVEN, DataConfig
+from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.sources import GIVEN
 from megatron_bridge.data.formats import find_files
 
 

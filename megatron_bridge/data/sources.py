@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.data import CHATS, GIVEN, HUB, DataConfig, Format, SourceConfig
+from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.sources import CHATS, GIVEN, HUB, Format, SourceConfig
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
 from megatron_bridge.data.chat import load_chat_template

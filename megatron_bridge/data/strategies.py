@@ -6,9 +6,10 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any
 
-from megatron_bridge.config.data import DataConfig, Weight, read_weight
+from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.sources import Weight, read_weight
 from megatron_bridge.core.sources import Source
 from megatron_bridge.data.blend import Blend, Shares, apportion
 

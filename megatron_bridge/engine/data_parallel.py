@@ -12,7 +12,7 @@ from megatron.core.fp8_utils import is_float8tensor
 
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.experts import EXPERT
-from megatron_bridge.config.sections import ParallelConfig
+from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.engine.fused.modules import weights_of
 from megatron_bridge.engine.fused.products import accumulate_in_place
 from megatron_bridge.engine.model import Model

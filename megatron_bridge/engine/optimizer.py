@@ -8,8 +8,8 @@ from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.config.timeline import RateLengths
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import optimizer_setup as setup

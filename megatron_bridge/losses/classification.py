@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 
 class CrossEntropy(Term):
+    """The negative log-likelihood of each label, computed without holding all the logits."""
+
     label_smoothing: Fraction = 0.0
-    """The share of the target that is spread evenly over the vocabulary."""
+    """The share of the target that is spread evenly over the vocabulary, from 0 to 1."""
 
     def per_token(self, predictions: Predictions) -> Tensor:
         losses = predictions.cross_entropy()

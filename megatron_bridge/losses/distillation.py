@@ -41,8 +41,10 @@ class Distillation(Term):
     """KL(teacher, student) at a temperature, times its square. It holds both sets of logits."""
 
     teacher: Annotated[str | Code, BeforeValidator(_read_teacher)]
-    """A Hugging Face id or folder, or a function that returns a module."""
+    """A Hugging Face id or folder, or `file.py:build` for a function that returns a module. It must
+    use the run's tokenizer."""
     temperature: Positive = 1.0
+    """Divides both sets of logits."""
 
     _model: Any = None
 

@@ -20,10 +20,12 @@ class RegressionTerm(Term):
     """A subclass gives the loss of each element. A token's, or a sample's, is their mean."""
 
     prediction: str | None = None
-    """The output's name, if the model has several."""
+    """Which of the model's outputs to compare. Unset, it is the only one, or the one named like
+    `target`."""
     target: str = "targets"
+    """Which field of the batch to compare it with."""
     dtype_policy: DTypePolicy | None = None
-    """In place of the loss's."""
+    """In place of the loss's `dtype_policy`."""
 
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
         raise NotImplementedError
@@ -74,16 +76,22 @@ def _pick(tensors: Mapping[str, Tensor], name: str, option: str, place: str) -> 
 
 
 class MeanSquaredError(RegressionTerm):
+    """The squared error, as a mean over a token's or a sample's elements."""
+
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
         return (prediction - target).square()
 
 
 class L1(RegressionTerm):
+    """The absolute error, as a mean over a token's or a sample's elements."""
+
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
         return (prediction - target).abs()
 
 
 class Huber(RegressionTerm):
+    """Huber's loss, as a mean over a token's or a sample's elements."""
+
     delta: Positive = 1.0
     """The error at which it turns from quadratic to linear."""
 

@@ -30,6 +30,7 @@ class Term(Options):
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
     weight: Weight = 1.0
+    """What the term is multiplied by: a number, or a schedule such as `{linear: {0: 0, 1k: 1}}`."""
 
     def __init__(self, /, **options: Any) -> None:
         try:
@@ -74,9 +75,12 @@ class Loss(Options):
     """Terms by name. `+` and `*` make one, and `with_options` sets the rest."""
 
     terms: dict[str, InstanceOf[Term]]
+    """Each under its name in the metrics."""
     normalize_weights: bool = False
     """Divide the weights by their sum, at each step."""
     dtype_policy: DTypePolicy = LossConfig.model_fields["dtype_policy"].default
+    """What to do when a prediction and its target differ in type: convert one to the other's, or
+    with `strict` fail. A term may set its own."""
 
     @classmethod
     def of(cls, given: Term | Loss) -> Loss:

@@ -22,10 +22,13 @@ class Schedule(Section):
     """
 
     linear: dict[Count, float] | None = None
+    """Weights by the point at which they are reached, with straight lines between them."""
     cosine: dict[Count, float] | None = None
+    """Weights by the point at which they are reached, with half a cosine wave between them."""
     piecewise: dict[Count, float] | None = None
-    """Each weight holds until the next point."""
+    """Weights by the point from which they hold, each until the next."""
     unit: Literal["steps", "samples", "tokens"] = "steps"
+    """What the points count. A step has the weight at what was consumed before it."""
 
     def __init__(self, /, **options: Any) -> None:
         try:

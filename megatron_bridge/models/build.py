@@ -8,8 +8,8 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_bridge.config.experts import ExpertsConfig
 from megatron_bridge.config.own_model import OwnModelConfig
+from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import ParallelConfig
 from megatron_bridge.config.shapes import VOCABULARY_MULTIPLE
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import compat, low_precision

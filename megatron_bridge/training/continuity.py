@@ -15,7 +15,8 @@ from megatron_bridge.config.hub import Repository
 from megatron_bridge.config.init_from import MegatronFolder
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.own_model import read_model
-from megatron_bridge.config.sections import Split, TrainConfig
+from megatron_bridge.config.sections import Split
+from megatron_bridge.config.train import TrainConfig
 
 if TYPE_CHECKING:
     from megatron_bridge.training.plan import Plan

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_bridge.config.data import GIVEN
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sources import GIVEN
 
 Datasets = Mapping[str, Any]
 

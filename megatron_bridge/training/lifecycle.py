@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.numeric_checks import NumericChecksConfig
 from megatron_bridge.config.placement import Placement
-from megatron_bridge.config.sections import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.failures import LOST_CONNECTION, is_lost_connection, mark_as_echo
 from megatron_bridge.core.seeds import derive_seed

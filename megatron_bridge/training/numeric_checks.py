@@ -4,7 +4,7 @@ import zlib
 
 import torch
 
-from megatron_bridge.config.sections import NumericChecksConfig
+from megatron_bridge.config.numeric_checks import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.training.run import Engine

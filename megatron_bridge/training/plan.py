@@ -10,9 +10,10 @@ from megatron_bridge.config import layout
 from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.config.loading import Overrides, read_values
 from megatron_bridge.config.own_model import OwnModelConfig
+from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe, sound_sections
-from megatron_bridge.config.sections import ParallelConfig, TrainConfig
 from megatron_bridge.config.timeline import Timeline, unit_problems
+from megatron_bridge.config.train import TrainConfig
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.data.source_checks import source_problems

@@ -10,8 +10,8 @@ from megatron_bridge.checkpoint import folder
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import DURATIONS
 from megatron_bridge.config.timeline import Timeline
+from megatron_bridge.config.train import DURATIONS
 from megatron_bridge.data.corpus import Corpus
 from megatron_bridge.data.feed import Feed, read_rows
 from megatron_bridge.data.samples import Sample, Samples

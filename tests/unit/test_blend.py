@@ -6,7 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_bridge import RecipeError, Source
-from megatron_bridge.config.data import DataConfig, source_names
+from megatron_bridge.config.data import DataConfig
+from megatron_bridge.config.sources import source_names
 from megatron_bridge.data.blend import Blend
 from megatron_bridge.data.sampler import Sampler
 from megatron_bridge.data.strategies import make_blend

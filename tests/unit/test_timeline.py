@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_bridge.config.sections import TrainConfig
 from megatron_bridge.config.timeline import Timeline
+from megatron_bridge.config.train import TrainConfig
 
 
 @given(

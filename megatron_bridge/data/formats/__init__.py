@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from megatron_bridge.config.data import Format
+from megatron_bridge.config.sources import Format
 from megatron_bridge.data.formats.arrow import read_arrow
 from megatron_bridge.data.formats.delimited import read_delimited
 from megatron_bridge.data.formats.fasta import read_fasta

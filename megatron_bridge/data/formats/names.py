@@ -3,7 +3,7 @@
 import os
 import re
 
-from megatron_bridge.config.data import Format
+from megatron_bridge.config.sources import Format
 from megatron_bridge.config.text import COMPRESSIONS
 
 TEXT_FORMATS = ("text", "jsonl", "csv", "fasta")

@@ -4,7 +4,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_bridge.config.data import PYTHON_TEXT
+from megatron_bridge.config.sources import PYTHON_TEXT
 from megatron_bridge.data.records import Record
 
 
