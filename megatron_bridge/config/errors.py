@@ -11,6 +11,9 @@ class InputError(ValueError):
 class RecipeError(InputError):
     """Everything that is wrong with a recipe, one problem a line."""
 
+    problems: tuple[str, ...]
+    """Each starts with its key, if it has one."""
+
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
         self.problems = problems

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.parallel import ParallelConfig
+from megatron_bridge.config.sections import keys_given
 from megatron_bridge.config.train import TrainConfig
 
 
@@ -27,7 +28,7 @@ def model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str
     if model.num_attention_heads % parallel.tp == 0:
         sizes["num_query_groups"] = model.query_groups
     if model.moe is not None:
-        for key in model.moe.given("ffn_hidden_size", "shared_expert_intermediate_size"):
+        for key in keys_given(model.moe, "ffn_hidden_size", "shared_expert_intermediate_size"):
             sizes[f"moe.{key}"] = getattr(model.moe, key)
     yield from _sequence_problems(model.seq_length, parallel)
     for key, size in sizes.items():

@@ -38,4 +38,5 @@ class LossConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_python(cls, written: Any) -> Any:
-        return written.as_section() if hasattr(written, "as_section") else written
+        """A `Term` or a `Loss`, which this layer cannot import."""
+        return written.__loss_section__() if hasattr(written, "__loss_section__") else written

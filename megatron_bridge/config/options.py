@@ -13,7 +13,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from megatron_bridge.config.errors import closest, suggest
+from megatron_bridge.config.errors import RecipeError, closest, suggest
 from megatron_bridge.config.values import Unresolved, anchor
 
 
@@ -29,6 +29,16 @@ class Options(BaseModel):
         if isinstance(written, bool) and type(value) in (int, float):
             raise ValueError(f"expected a number, not {str(written).lower()}")
         return _anchor_paths(value, written)
+
+
+class MadeInPython(Options):
+    """Options whose class a user calls, and which then fail as they would in a recipe."""
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            raise RecipeError(*explain(error, type(self))) from None
 
 
 def _anchor_paths(value: Any, written: Any) -> Any:

@@ -8,18 +8,29 @@ from dataclasses import dataclass
 from megatron_bridge.config.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Placement:
-    """The default is a job of one rank."""
+    """Which rank of which job this process is. The default is a job of one rank."""
 
     rank: int = 0
+    """Counted from 0."""
     world_size: int = 1
+    """The number of ranks."""
     local_rank: int = 0
-    on_one_machine: bool = True
+    """Among the ranks on its machine. It chooses the GPU."""
+    on_one_machine: bool = False
+    """Whether all ranks are known to share a machine, so that they may talk over loopback."""
     rendezvous: str = "env://"
     """Where the ranks meet, as a `torch.distributed` URL."""
     sees_only_its_device: bool = False
     """Whether the launcher hides the machine's other GPUs from each rank."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size or self.local_rank < 0:
+            raise InputError(
+                f"a job of {self.world_size} ranks has no rank {self.rank} with the local rank "
+                f"{self.local_rank}. Count both from 0."
+            )
 
     @classmethod
     def from_environment(cls) -> "Placement":
@@ -46,7 +57,9 @@ def _from_torchrun(variables: Mapping[str, str]) -> Placement:
             "Start the job with torchrun, or unset RANK and WORLD_SIZE."
         )
     on_one_machine = variables.get("LOCAL_WORLD_SIZE") == str(world_size)
-    return Placement(rank, world_size, local_rank, on_one_machine)
+    return Placement(
+        rank=rank, world_size=world_size, local_rank=local_rank, on_one_machine=on_one_machine
+    )
 
 
 def _from_srun(variables: Mapping[str, str]) -> Placement:

@@ -101,9 +101,11 @@ class Recipe(Section):
         return self.model_dump(mode="json")
 
     def to_yaml(self) -> str:
+        """The text of a file from which `load` makes an equal recipe."""
         return to_yaml(self.to_dict())
 
     def to_json(self) -> str:
+        """The same as JSON, which `load` reads too."""
         return to_json(self.to_dict())
 
     @field_validator("model", mode="before")

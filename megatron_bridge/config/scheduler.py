@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megatron_bridge.config.sections import Fraction, Probability, Section, refuse
+from megatron_bridge.config.sections import Fraction, Probability, Section, keys_given, refuse
 from megatron_bridge.config.units import Count, PositiveCount
 
 STYLE_SPELLINGS = {"wsd": "WSD", "inverse_square_root": "inverse-square-root"}
@@ -47,10 +47,10 @@ class SchedulerConfig(Section):
     """How the rate falls in `WSD`'s final decay."""
 
     def given_in(self, unit: Literal["iters", "samples"]) -> list[str]:
-        return self.given(*(f"{stretch}_{unit}" for stretch in _STRETCHES))
+        return keys_given(self, *(f"{stretch}_{unit}" for stretch in _STRETCHES))
 
     def given_for(self, stretch: str) -> list[str]:
-        return self.given(*(f"{stretch}_{unit}" for unit in ("iters", "samples", "fraction")))
+        return keys_given(self, *(f"{stretch}_{unit}" for unit in ("iters", "samples", "fraction")))
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:

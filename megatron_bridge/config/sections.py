@@ -16,9 +16,10 @@ Split = Literal["train", "valid", "test"]
 class Section(Options):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    def given(self, *names: str) -> list[str]:
-        """Those of `names` that have a value."""
-        return [name for name in names if getattr(self, name) is not None]
+
+def keys_given(section: Options, *keys: str) -> list[str]:
+    """Those of `keys` that have a value."""
+    return [key for key in keys if getattr(section, key) is not None]
 
 
 def refuse(problems: list[str]) -> None:

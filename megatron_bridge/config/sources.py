@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
 from megatron_bridge.config.imports import absolute_reference
-from megatron_bridge.config.sections import Section, refuse
+from megatron_bridge.config.sections import Section, keys_given, refuse
 from megatron_bridge.config.units import PositiveCount, parse_count
 from megatron_bridge.config.values import anchor, hub_id_or_path, locate
 
@@ -108,7 +108,7 @@ class SourceConfig(Section):
         if self.kind != "hub":
             problems += [
                 f"{key} is for Hugging Face datasets, whose path is hf:NAME. Remove it."
-                for key in self.given("subset", "split", "revision")
+                for key in keys_given(self, "subset", "split", "revision")
             ]
         if self.format is not None and self.kind != "files":
             problems.append("format is for files. Remove it.")

@@ -8,6 +8,7 @@ from typing import Literal
 
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.scheduler import SchedulerConfig
+from megatron_bridge.config.sections import keys_given
 from megatron_bridge.config.train import TrainConfig
 
 
@@ -104,7 +105,7 @@ def unit_problems(train: TrainConfig, scheduler: SchedulerConfig) -> Iterator[st
         ("train_iters", scheduler.given_in("samples"), "iters"),
         ("train_samples", scheduler.given_in("iters"), "samples"),
     ):
-        for key in others if train.given(duration) else ():
+        for key in others if keys_given(train, duration) else ():
             stretch = key.rpartition("_")[0]
             yield (
                 f"scheduler.{key} and train.{duration} mix iterations with samples. "

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import PlainSerializer, PlainValidator, model_validator
 
-from megatron_bridge.config.sections import Positive, Section
+from megatron_bridge.config.sections import Positive, Section, keys_given
 from megatron_bridge.config.units import PositiveCount, parse_count
 
 DURATIONS = ("train_iters", "train_samples", "train_tokens", "train_epochs")
@@ -49,7 +49,7 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _has_one_duration(self) -> Self:
-        given = self.given(*DURATIONS)
+        given = keys_given(self, *DURATIONS)
         if not given:
             raise ValueError(f"give the duration by one of {', '.join(DURATIONS)}.")
         if len(given) > 1:

@@ -1,12 +1,15 @@
 """Counts such as `50k`, and intervals such as `"1B tokens"` or `"30 min"`."""
 
+import math
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import core_schema
+
+from megatron_bridge.config.errors import InputError
 
 Unit = Literal["steps", "samples", "tokens", "epochs", "seconds"]
 
@@ -61,7 +64,19 @@ class Interval:
     """A stretch of training. As the type of an option it accepts what `parse` does."""
 
     amount: float
+    """Above 0. Only epochs and seconds come in fractions."""
     unit: Unit = "steps"
+    """What `amount` counts."""
+
+    def __post_init__(self) -> None:
+        is_positive = isinstance(self.amount, int | float) and 0 < self.amount < math.inf
+        if not is_positive or self.unit not in get_args(Unit):
+            raise InputError(
+                f"expected a positive number and one of {', '.join(get_args(Unit))}, not "
+                f"{self.amount!r} and {self.unit!r}. For text, use Interval.parse."
+            )
+        if self.amount % 1 and self.unit not in ("epochs", "seconds"):
+            raise InputError(f"expected a whole number of {self.unit}, not {self.amount!r}.")
 
     @classmethod
     def parse(cls, value: object) -> "Interval":
@@ -76,11 +91,7 @@ class Interval:
             )
         unit, factor = _UNITS[parts[1]]
         amount = parts[0] * factor
-        if amount == int(amount):
-            return cls(int(amount), unit)
-        if unit not in ("epochs", "seconds"):
-            raise ValueError(f"expected a whole number of {unit}, not {value!r}")
-        return cls(float(amount), unit)
+        return cls(int(amount) if amount == int(amount) else float(amount), unit)
 
     def __str__(self) -> str:
         return f"{self.amount} {self.unit}"
@@ -102,6 +113,17 @@ class Steps:
     """Some windows of steps. As the type of an option it accepts what `parse` does."""
 
     windows: tuple[range, ...]
+    """Each holds consecutive steps, which count from 1."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.windows, tuple) or not all(
+            isinstance(each, range) and each.step == 1 and 0 < each.start < each.stop
+            for each in self.windows
+        ):
+            raise InputError(
+                f"expected a tuple of ranges of steps from 1 on, not {self.windows!r}. "
+                "For text or a number, use Steps.parse."
+            )
 
     @classmethod
     def parse(cls, value: object) -> "Steps":

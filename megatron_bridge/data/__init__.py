@@ -1,1 +1,1 @@
-"""From users' files to microbatches: sources, tokenizers, the token cache and the data order."""
+"""From users' files to microbatches: sources, tokenizers, the cache and the order. Internal."""

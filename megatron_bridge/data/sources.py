@@ -12,6 +12,7 @@ from typing import Any
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.sections import keys_given
 from megatron_bridge.config.sources import CHATS, GIVEN, HUB, Format, SourceConfig
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
@@ -100,7 +101,7 @@ class Opener:
 
     def _encoder(self, source: SourceConfig) -> Encoder:
         config = self._config
-        inherits = not source.given("text_field", "prompt_field", "completion_field")
+        inherits = not keys_given(source, "text_field", "prompt_field", "completion_field")
         return Encoder(
             self._tokenizer,
             self._template,

@@ -1,4 +1,4 @@
-"""Megatron-Core behind a few classes: the ranks, the model, the pipeline and the optimizer."""
+"""Megatron-Core behind a few classes: ranks, model, pipeline and optimizer. Internal."""
 
 from megatron_bridge.engine.quiet import import_megatron_quietly
 

@@ -112,7 +112,8 @@ def _deterministic_kernels() -> Iterator[None]:
 def _stay_on_loopback(placement: Placement) -> AbstractContextManager[Any]:
     """Gloo listens on the host's address, which a laptop may be unable to resolve or reach."""
     loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    if not placement.on_one_machine or not loopback or "GLOO_SOCKET_IFNAME" in os.environ:
+    is_local = placement.on_one_machine or placement.world_size == 1
+    if not is_local or not loopback or "GLOO_SOCKET_IFNAME" in os.environ:
         return nullcontext()
     return patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback[0])
 

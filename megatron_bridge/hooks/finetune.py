@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import Field, model_validator
 
 from megatron_bridge.config.errors import InputError, RecipeError
-from megatron_bridge.config.sections import Section
+from megatron_bridge.config.sections import Section, keys_given
 from megatron_bridge.config.specs import Code
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
@@ -37,7 +37,7 @@ class Patch(Section):
     @model_validator(mode="after")
     def _can_be_applied(self) -> Self:
         problems = []
-        if len(self.given("replace", "add")) != 1:
+        if len(keys_given(self, "replace", "add")) != 1:
             problems.append("give exactly one of `replace` and `add`.")
         elif self.add is not None and not (self.pattern and self.child.isidentifier()):
             problems.append(

@@ -70,7 +70,11 @@ def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> li
         try:
             for rank in range(nproc):
                 placement = Placement(
-                    rank, nproc, rank, rendezvous=f"file://{Path(folder, 'store')}"
+                    rank=rank,
+                    world_size=nproc,
+                    local_rank=rank,
+                    on_one_machine=True,
+                    rendezvous=f"file://{Path(folder, 'store')}",
                 )
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(

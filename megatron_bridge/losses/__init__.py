@@ -20,7 +20,6 @@ BUILT_IN: Mapping[str, type[Term]] = {
 """By their keys in a recipe."""
 
 __all__ = [
-    "BUILT_IN",
     "L1",
     "CrossEntropy",
     "Distillation",

@@ -46,7 +46,7 @@ class Distillation(Term):
     temperature: Positive = 1.0
     """Divides both sets of logits."""
 
-    _model: Any = None
+    _loaded: Any = None
 
     def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
         if recipe.model.is_encoder and type(self).teacher_logits is Distillation.teacher_logits:
@@ -67,11 +67,14 @@ class Distillation(Term):
 
     def setup(self, run: Run) -> None:
         teacher = self.load_teacher(run.engine.model.config.params_dtype)
-        self._model = teacher.to(run.device).eval().requires_grad_(False)
+        self._loaded = teacher.to(run.device).eval().requires_grad_(False)
 
-    def load_teacher(self, dtype: torch.dtype) -> Any:
+    def load_teacher(self, dtype: torch.dtype) -> torch.nn.Module:
+        """Called once, on each rank that computes the loss. `dtype` is the run's."""
+        model: torch.nn.Module
         if callable(self.teacher):
-            return self.teacher().to(dtype)
+            model = self.teacher()
+            return model.to(dtype)
         from transformers import AutoModelForCausalLM
 
         try:
@@ -88,14 +91,15 @@ class Distillation(Term):
             raise InputError(f"{self.teacher} lacks {missing[0]}. Give a whole language model.")
         return model
 
-    def teacher_logits(self, batch: Batch) -> Tensor:
+    def teacher_logits(self, teacher: torch.nn.Module, batch: Batch) -> Tensor:
+        """Shaped like the model's. `teacher` is what `load_teacher` returned."""
         if "tokens" not in batch:
-            output = self._model(batch["inputs"].to(next(self._model.parameters()).dtype))
-        elif "use_cache" in inspect.signature(self._model.forward).parameters:
+            output = teacher(batch["inputs"].to(next(teacher.parameters()).dtype))
+        elif "use_cache" in inspect.signature(teacher.forward).parameters:
             # Without a cache, transformers tells packed documents apart by their positions.
-            output = self._model(batch.tokens, position_ids=batch.position_ids, use_cache=False)
+            output = teacher(batch.tokens, position_ids=batch.position_ids, use_cache=False)
         else:
-            output = self._model(batch.tokens)
+            output = teacher(batch.tokens)
         logits: Tensor = getattr(output, "logits", output)
         return logits
 
@@ -104,7 +108,7 @@ class Distillation(Term):
 
         student = predictions.logits()
         with torch.no_grad():
-            teacher = self.teacher_logits(predictions.batch)
+            teacher = self.teacher_logits(self._loaded, predictions.batch)
         if teacher.shape != student.shape:
             raise InputError(
                 f"the teacher's logits have the shape {tuple(teacher.shape)}, and the model's "
@@ -114,6 +118,5 @@ class Distillation(Term):
             (each.float() / self.temperature).log_softmax(-1) for each in (student, teacher)
         )
         divergence = (theirs.exp() * (theirs.clamp(min=-1e30) - ours)).sum(-1)
-        return self.temperature**2 * divergence.reshape(
-            *predictions.batch.loss_mask.shape, -1
-        ).mean(-1)
+        per_token = divergence.reshape(*predictions.batch.loss_mask.shape, -1).mean(-1)
+        return self.temperature**2 * per_token

@@ -28,6 +28,7 @@ class RegressionTerm(Term):
     """In place of the loss's `dtype_policy`."""
 
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Of two tensors of one shape and type, in that shape."""
         raise NotImplementedError
 
     def per_token(self, predictions: Predictions) -> Tensor:

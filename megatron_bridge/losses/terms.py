@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import ConfigDict, InstanceOf, ValidationError
+from pydantic import ConfigDict, InstanceOf
 
-from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.loss import DTypePolicy, LossConfig
-from megatron_bridge.config.options import Options, explain
+from megatron_bridge.config.options import MadeInPython
 from megatron_bridge.core.events import snake_case
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.losses.weights import Schedule, Weight, product
@@ -24,19 +24,13 @@ if TYPE_CHECKING:
     from megatron_bridge.core.run import Run
 
 
-class Term(Options):
+class Term(MadeInPython):
     """A loss for each token. Typed fields are its options, in Python and in the recipe."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
     weight: Weight = 1.0
     """What the term is multiplied by: a number, or a schedule such as `{linear: {0: 0, 1k: 1}}`."""
-
-    def __init__(self, /, **options: Any) -> None:
-        try:
-            super().__init__(**options)
-        except ValidationError as error:
-            raise RecipeError(*explain(error, type(self))) from None
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         """Why this term cannot work with `recipe`. Reported before any rank starts."""
@@ -53,14 +47,14 @@ class Term(Options):
         """Under this name in the metrics, in place of its class's."""
         return Loss(terms={name: self})
 
-    def as_section(self) -> dict[str, Any]:
-        return Loss.of(self).as_section()
+    def __loss_section__(self) -> dict[str, Any]:
+        return as_loss(self).__loss_section__()
 
     def __add__(self, other: Term | Loss) -> Loss:
-        return Loss.of(self) + other
+        return as_loss(self) + other
 
     def __radd__(self, other: int) -> Loss:
-        return other + Loss.of(self)
+        return other + as_loss(self)
 
     def __mul__(self, factor: float | Schedule) -> Self:
         if not isinstance(factor, Real | Schedule):
@@ -71,7 +65,7 @@ class Term(Options):
     __rmul__ = __mul__
 
 
-class Loss(Options):
+class Loss(MadeInPython):
     """Terms by name. `+` and `*` make one, and `with_options` sets the rest."""
 
     terms: dict[str, InstanceOf[Term]]
@@ -82,40 +76,21 @@ class Loss(Options):
     """What to do when a prediction and its target differ in type: convert one to the other's, or
     with `strict` fail. A term may set its own."""
 
-    @classmethod
-    def of(cls, given: Term | Loss) -> Loss:
-        if not isinstance(given, Term | Loss):
-            raise InputError(f"expected a loss such as CrossEntropy() + ZLoss(), not {given!r}.")
-        return given if isinstance(given, Loss) else given.named(snake_case(type(given).__name__))
+    def with_options(
+        self, *, normalize_weights: bool | None = None, dtype_policy: DTypePolicy | None = None
+    ) -> Loss:
+        """A copy with these changed."""
+        given = {"normalize_weights": normalize_weights, "dtype_policy": dtype_policy}
+        return Loss(**vars(self) | {key: each for key, each in given.items() if each is not None})
 
-    def with_options(self, **options: Any) -> Loss:
-        """With `normalize_weights` or `dtype_policy` changed."""
-        try:
-            return Loss(**vars(self) | options)
-        except ValidationError as error:
-            raise RecipeError(*explain(error, Loss)) from None
-
-    def as_section(self) -> dict[str, Any]:
+    def __loss_section__(self) -> dict[str, Any]:
         """What a recipe's `loss` would have to say, still with the terms as objects."""
         return vars(self) | {"terms": {"cross_entropy": False, **self.terms}}
-
-    def weights(self, progress: Progress) -> dict[str, float]:
-        weights = {
-            name: term.weight.at(progress) if isinstance(term.weight, Schedule) else term.weight
-            for name, term in self.terms.items()
-        }
-        total = sum(weights.values()) if self.normalize_weights else 1.0
-        if total <= 0:
-            raise InputError(
-                f"after step {progress.step} the loss's weights add up to {total}, so they cannot "
-                "be normalised. Keep their sum above 0."
-            )
-        return {name: weight / total for name, weight in weights.items()}
 
     def __add__(self, other: Term | Loss) -> Loss:
         if not isinstance(other, Term | Loss):
             return NotImplemented
-        terms, other = dict(self.terms), Loss.of(other)
+        terms, other = dict(self.terms), as_loss(other)
         for stem, term in other.terms.items():
             names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
             terms[next(name for name in names if name not in terms)] = term
@@ -131,6 +106,28 @@ class Loss(Options):
         return self if other == 0 else NotImplemented
 
     def __mul__(self, factor: float | Schedule) -> Loss:
-        return self.with_options(terms={name: term * factor for name, term in self.terms.items()})
+        terms = {name: term * factor for name, term in self.terms.items()}
+        return self.model_copy(update={"terms": terms})
 
     __rmul__ = __mul__
+
+
+def as_loss(given: Term | Loss) -> Loss:
+    """A lone term is named after its class."""
+    if not isinstance(given, Term | Loss):
+        raise InputError(f"expected a loss such as CrossEntropy() + ZLoss(), not {given!r}.")
+    return given if isinstance(given, Loss) else given.named(snake_case(type(given).__name__))
+
+
+def weights_at(loss: Loss, progress: Progress) -> dict[str, float]:
+    weights = {
+        name: term.weight.at(progress) if isinstance(term.weight, Schedule) else term.weight
+        for name, term in loss.terms.items()
+    }
+    total = sum(weights.values()) if loss.normalize_weights else 1.0
+    if total <= 0:
+        raise InputError(
+            f"after step {progress.step} the loss's weights add up to {total}, so they cannot "
+            "be normalised. Keep their sum above 0."
+        )
+    return {name: weight / total for name, weight in weights.items()}

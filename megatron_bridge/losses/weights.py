@@ -4,18 +4,18 @@ import bisect
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ValidationError, WrapValidator, model_validator
+from pydantic import WrapValidator, model_validator
 
-from megatron_bridge.config.errors import InputError, RecipeError
-from megatron_bridge.config.options import explain
-from megatron_bridge.config.sections import Section
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.options import MadeInPython
+from megatron_bridge.config.sections import Section, keys_given
 from megatron_bridge.config.units import Count
 from megatron_bridge.core.progress import Progress
 
 _SHAPES = ("linear", "cosine", "piecewise")
 
 
-class Schedule(Section):
+class Schedule(MadeInPython, Section):
     """Weights at some points of the run, under the name of what happens between them.
 
     Before the first point and after the last, the weight is that point's.
@@ -30,14 +30,9 @@ class Schedule(Section):
     unit: Literal["steps", "samples", "tokens"] = "steps"
     """What the points count. A step has the weight at what was consumed before it."""
 
-    def __init__(self, /, **options: Any) -> None:
-        try:
-            super().__init__(**options)
-        except ValidationError as error:
-            raise RecipeError(*explain(error, Schedule)) from None
-
     def at(self, progress: Progress) -> float:
-        (shape,) = self.given(*_SHAPES)
+        """The weight for the step that follows `progress`."""
+        (shape,) = keys_given(self, *_SHAPES)
         points: dict[int, float] = getattr(self, shape)
         now = progress.step if self.unit == "steps" else getattr(progress, self.unit)
         starts = sorted(points)
@@ -50,14 +45,9 @@ class Schedule(Section):
             share = (1 - math.cos(math.pi * share)) / 2
         return points[start] + share * (points[end] - points[start])
 
-    def scaled(self, factor: float) -> "Schedule":
-        (shape,) = self.given(*_SHAPES)
-        points = {start: weight * factor for start, weight in getattr(self, shape).items()}
-        return self.model_copy(update={shape: points})
-
     @model_validator(mode="after")
     def _has_one_shape(self) -> Self:
-        given = self.given(*_SHAPES)
+        given = keys_given(self, *_SHAPES)
         if len(given) != 1 or not getattr(self, given[0]):
             raise ValueError(
                 "give one of linear, cosine and piecewise, as in linear: {0: 0, 1k: 1}"
@@ -88,7 +78,13 @@ Weight = Annotated[float | Schedule, WrapValidator(_read_weight)]
 
 def product(first: float | Schedule, second: float | Schedule) -> float | Schedule:
     if not isinstance(first, Schedule):
-        return second.scaled(first) if isinstance(second, Schedule) else first * second
+        return _scaled(second, first) if isinstance(second, Schedule) else first * second
     if isinstance(second, Schedule):
         raise InputError("a term has one schedule. Multiply it by a number, or join the two.")
-    return first.scaled(second)
+    return _scaled(first, second)
+
+
+def _scaled(schedule: Schedule, factor: float) -> Schedule:
+    (shape,) = keys_given(schedule, *_SHAPES)
+    points = {start: weight * factor for start, weight in getattr(schedule, shape).items()}
+    return schedule.model_copy(update={shape: points})

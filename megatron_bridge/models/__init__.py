@@ -1,1 +1,1 @@
-"""The model families, their initial weights, and how they map to transformers' models."""
+"""The model families, their initial weights, and how they map to transformers' models. Internal."""

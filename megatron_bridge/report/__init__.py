@@ -1,1 +1,1 @@
-"""One HTML page about some runs, made from the files in their folders."""
+"""One HTML page about some runs, made from the files in their folders. Internal."""

@@ -15,6 +15,7 @@ from megatron_bridge.data.order import spread_evenly
 from megatron_bridge.data.sampler import Draw
 from megatron_bridge.engine.pipeline import Passes, Place
 from megatron_bridge.engine.predictions import predictions_of
+from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.training.agreement import Evaluate
 from megatron_bridge.training.objective import MicrobatchLoss
 from megatron_bridge.training.run import RunState
@@ -84,7 +85,7 @@ def _rounds(run: RunState, request: Evaluate) -> Iterator[list[Batch]]:
 class _EvaluationPasses(Passes):
     def __init__(self, run: RunState, request: Evaluate) -> None:
         self._run, self._request = run, request
-        self._loss_weights = run.plan.loss.weights(run.progress)
+        self._loss_weights = weights_at(run.plan.loss, run.progress)
 
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place

@@ -9,6 +9,7 @@ from megatron_bridge.config.loss import LossConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.specs import options_of
 from megatron_bridge.losses import BUILT_IN, Loss, RegressionTerm, Term
+from megatron_bridge.losses.terms import as_loss
 
 GivenLoss = Term | Loss | None
 GIVEN_LOSS = "given in Python"
@@ -19,7 +20,7 @@ def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
     if given is None:
         loss, section = _from_section(recipe)
     else:
-        loss = Loss.of(given)
+        loss = as_loss(given)
         section = LossConfig(terms={name: {"type": GIVEN_LOSS} for name in loss.terms})
         with suppress(ValueError):  # a class from a notebook, say
             section = LossConfig.model_validate(loss)
@@ -35,7 +36,7 @@ def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
         terms[name] = (
             term.model_copy(update={"dtype_policy": loss.dtype_policy}) if inherits else term
         )
-    return loss.with_options(terms=terms), section
+    return loss.model_copy(update={"terms": terms}), section
 
 
 def _from_section(recipe: Recipe) -> tuple[Loss, LossConfig]:
@@ -54,7 +55,7 @@ def _from_section(recipe: Recipe) -> tuple[Loss, LossConfig]:
             problems.append(f"loss.terms.{name}: {error}")
     if problems:
         raise RecipeError(*problems)
-    loss = Loss.model_validate(vars(section) | {"terms": terms})
+    loss = Loss(**vars(section) | {"terms": terms})
     return loss, section.model_copy(update={"terms": entries})
 
 

@@ -11,6 +11,7 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.loader import Loader
 from megatron_bridge.data.order import Ids
+from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.training.agreement import Skip
 from megatron_bridge.training.microbatches import TrainingPasses
 from megatron_bridge.training.run import RunState
@@ -52,7 +53,7 @@ class Step:
         ids = self._loader.draw(position, run.progress.total_samples, run.skipped_data).sample_ids
         self._size, self._waited = len(ids), time.perf_counter() - self._started
         self._tokens = self._size * run.recipe.model.seq_length
-        self._passes.loss_weights = run.plan.loss.weights(run.progress)
+        self._passes.loss_weights = weights_at(run.plan.loss, run.progress)
         run.progress = run.progress.after_batch(self._size, self._tokens, run.agreement.seconds)
         self._reseed("step")
         return ids

@@ -10,6 +10,7 @@ from support import DP2, PP2_VPP2, TP2, Interrupt, Probe, documents, fit, json_l
 
 from megatron_bridge import InputError, Progress, RecipeError, Trainer, evaluate_checkpoint
 from megatron_bridge.losses import CrossEntropy, Distillation, Loss, Schedule, Term, ZLoss
+from megatron_bridge.losses.terms import weights_at
 
 
 class HiddenNorm(Term):
@@ -155,7 +156,7 @@ def progress(step):
 )
 def test_a_weight_follows_its_schedule(schedule, weights):
     loss = sum([0.5 * (ZLoss(weight=schedule) * 2), ZLoss()])
-    found = [loss.weights(progress(step)) for step in (0, 1, 2, 5, 9)]
+    found = [weights_at(loss, progress(step)) for step in (0, 1, 2, 5, 9)]
     assert found == [{"z_loss": pytest.approx(weight), "z_loss_2": 1} for weight in weights]
 
 
@@ -188,5 +189,5 @@ def test_a_loss_that_cannot_be_says_what_to_change(workspace, loss, message):
 
 
 def test_options_of_a_sum_are_checked():
-    with pytest.raises(RecipeError, match="Did you mean normalize_weights"):
-        Loss.of(ZLoss()).with_options(normalise_weights=True)
+    with pytest.raises(RecipeError, match="dtype_policy: expected 'strict'"):
+        Loss(terms={"z": ZLoss()}).with_options(dtype_policy="exact")

@@ -31,8 +31,10 @@ def placement(variables):
 
 def test_torchrun_wins_over_slurm_and_a_batch_script_is_one_rank():
     assert placement(BATCH_SCRIPT) == Placement()
-    assert placement(SRUN) == Placement(9, 16, 1, False, "tcp://gpu07:20112")
-    assert placement(SRUN | TORCHRUN) == Placement(1, 2, 1, False)
+    assert placement(SRUN) == Placement(
+        rank=9, world_size=16, local_rank=1, rendezvous="tcp://gpu07:20112"
+    )
+    assert placement(SRUN | TORCHRUN) == Placement(rank=1, world_size=2, local_rank=1)
     assert placement(SRUN | {"SLURM_GPUS_PER_TASK": "1"}).sees_only_its_device
     with pytest.raises(InputError, match="MASTER_ADDR"):
         placement({"RANK": "0", "WORLD_SIZE": "2"})
@@ -44,3 +46,9 @@ def test_torchrun_wins_over_slurm_and_a_batch_script_is_one_rank():
 )
 def test_the_first_host_of_a_node_list(nodes, first):
     assert first_host(nodes) == first
+
+
+def test_a_launcher_of_ones_own_is_not_taken_for_one_machine_and_is_checked():
+    assert not Placement(rank=9, world_size=16).on_one_machine
+    with pytest.raises(InputError, match="a job of 2 ranks has no rank 2"):
+        Placement(rank=2, world_size=2)

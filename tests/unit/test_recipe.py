@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import TINY
 
-from megatron_bridge import InputError, Interval, Recipe, RecipeError
+from megatron_bridge import InputError, Interval, Recipe, RecipeError, Steps
 from megatron_bridge.config.loading import BUNDLED, bundled_recipes, read_values, to_yaml
 from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.config.units import parse_count
@@ -290,6 +290,18 @@ def test_intervals(written, amount, unit):
 def test_what_is_no_interval(written):
     with pytest.raises(ValueError, match="expected a"):
         Interval.parse(written)
+
+
+@pytest.mark.parametrize("arguments", [(0,), (1.5,), ("30 min",), (30, "minutes")])
+def test_an_interval_that_is_made_directly_is_checked_too(arguments):
+    with pytest.raises(InputError, match="expected a"):
+        Interval(*arguments)
+
+
+@pytest.mark.parametrize("windows", ["3-4", 3, (range(3),), (range(1, 9, 2),)])
+def test_steps_that_are_made_directly_are_checked_too(windows):
+    with pytest.raises(InputError, match=r"use Steps\.parse"):
+        Steps(windows)
 
 
 @given(st.integers(0, 10**6), st.sampled_from([("k", 3), ("M", 6), ("B", 9), ("T", 12), ("e6", 6)]))

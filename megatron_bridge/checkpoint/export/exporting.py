@@ -61,7 +61,7 @@ def export_checkpoint(
         tokenizer=tokenizer,
         ignore_patches=ignore_patches,
     )
-    write_export(*open_newest(Path(path).absolute()), export)
+    write_export(*open_newest(Path(path).expanduser().absolute()), export)
     return export.out
 
 

@@ -36,7 +36,7 @@ def generate_text(
         raise InputError(
             "max_tokens must be 1 or more, temperature 0 or more, and top_p above 0 and at most 1."
         )
-    path, manifest = open_newest(Path(path).absolute())
+    path, manifest = open_newest(Path(path).expanduser().absolute())
     check_weights(weights, manifest.parameter_states)
     if (model := read_model(manifest.recipe["model"])).is_encoder:
         raise InputError(
