@@ -13,6 +13,7 @@ from megatron_bridge.cli.prepare import prepare
 from megatron_bridge.cli.report import report
 from megatron_bridge.cli.schema import schema
 from megatron_bridge.cli.train import train
+from megatron_bridge.cli.verify import verify
 
 app = typer.Typer(
     name="megatron-hooks",
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command(cls=InitCommand)(init)
 app.command(no_args_is_help=True)(check)
+app.command(no_args_is_help=True)(verify)
 app.command()(schema)
 app.command(no_args_is_help=True)(train)
 app.command("eval", no_args_is_help=True)(evaluate)

@@ -1,0 +1,56 @@
+"""Reads what a run that hung or raised has left in its folder."""
+
+import json
+import re
+from pathlib import Path
+
+from megatron_bridge.testing.verdict import Difference
+from megatron_bridge.training.run_folder import read_status
+
+_FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
+_LIBRARIES = ("/megatron_bridge/", "/torch/", "/megatron/", "/pydantic/", "/contextlib.py", "<")
+
+
+def explain_failure(error: Exception, run_dir: Path, nproc: int) -> Difference:
+    step = read_status(run_dir).get("step") or None
+    reports = {
+        int(path.stem.removeprefix("rank_")): path
+        for path in run_dir.glob("failures/*/rank_*.json")
+    }
+    for rank, path in sorted(reports.items()):
+        if (activity := json.loads(path.read_text()))["hook"]:
+            return _hang(rank, activity, path.with_suffix(".txt").read_text(), step, nproc)
+    if reports or isinstance(error, TimeoutError):
+        detail = "No rank is inside a hook's handler."
+        advice = "Look for a collective in a patch or a loss term that only some ranks make."
+        return Difference(place="hang", step=step, detail=detail, advice=advice)
+    text = str(error)
+    blamed = re.findall(r"^(?:[\w.]+: )?(hook '(.+?)'(?: failed|,) in .*)", text, re.M)
+    is_traceback = "Traceback (most recent call last)" in text
+    detail, hook = blamed[-1] if blamed else (text.splitlines()[-1] if is_traceback else text, None)
+    frames = _FRAME.findall(text)[::-1]
+    return Difference(place="error", step=step, hook=hook, detail=detail + _users_line(frames))
+
+
+def _hang(
+    rank: int, activity: dict[str, str], stacks: str, step: int | None, nproc: int
+) -> Difference:
+    frames = _FRAME.findall(stacks.rstrip().rpartition("\n\n")[2])  # the main thread comes last
+    calls = [name for file, _, name in frames if file.endswith("distributed_c10d.py")]
+    calls += ["run.gather" for *_, name in frames if name == "gather_for_hook"]
+    detail = f"Rank {rank} is stuck in {activity['event']}{_users_line(frames)}."
+    advice = ""
+    if calls:
+        detail += f" It waits in the collective {calls[-1]}, which not all {nproc} ranks make."
+        advice = (
+            "Make the call on every rank, not under `is_main` or in an event that only some ranks "
+            "get. Or use run.log and the requests, which never wait."
+        )
+    return Difference(place="hang", step=step, hook=activity["hook"], detail=detail, advice=advice)
+
+
+def _users_line(innermost_first: list[tuple[str, str, str]]) -> str:
+    for file, line, _ in innermost_first:
+        if not any(part in file for part in _LIBRARIES):
+            return f" ({file}, line {line})"
+    return ""

@@ -1,0 +1,65 @@
+"""Takes a hook's state apart into values that can be copied and compared."""
+
+import dataclasses
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.parameter_state import ParameterState
+from megatron_bridge.testing.fitting_hooks import is_built_in
+
+_DEEPEST = 6
+
+
+def saved_leaves(hook: Hook) -> Iterator[tuple[str, Any]]:
+    return _leaves("state_dict()", hook.state_dict(), _DEEPEST)
+
+
+def working_leaves(hook: Hook) -> Iterator[tuple[str, Any]]:
+    """Options too, since a hook may change them. Not what it inherits from a built-in hook."""
+    bases = [base for base in type(hook).__mro__ if issubclass(base, Hook) and is_built_in(base)]
+    ours = {name for base in bases for name in base.__private_attributes__}
+    for name, value in (vars(hook) | (hook.__pydantic_private__ or {})).items():
+        if name not in ours:
+            yield from _leaves(name, value, _DEEPEST)
+
+
+def _leaves(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.nn.Parameter | ParameterState) or not depth:
+        return  # the run's own, which are compared whole
+    if value is None or isinstance(value, bool | int | float | str):
+        yield path, value
+    elif isinstance(value, torch.Tensor):
+        yield path, value.detach().to("cpu", torch.float64, copy=True).numpy()
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        yield path, np.array(value, np.float64)
+    elif isinstance(value, set | frozenset):
+        yield path, repr(sorted(map(repr, value)))
+    elif (state := _generator_state(value)) is not None:
+        yield path, f"a generator in the state {hash(state) % 10**8}"
+    else:
+        for key, part in _parts(value):
+            yield from _leaves(path + key, part, depth - 1)
+
+
+def _generator_state(value: Any) -> tuple[int, ...] | None:
+    if isinstance(value, torch.Generator):
+        return tuple(value.get_state().tolist())
+    if isinstance(value, np.random.Generator):
+        return tuple(repr(value.bit_generator.state).encode())
+    return value.getstate()[1] if type(value) is random.Random else None
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(f"[{k!r}]", v) for k, v in value.items() if isinstance(k, int | str | tuple)]
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{place}]", item) for place, item in enumerate(value)]
+    if dataclasses.is_dataclass(value) and not is_built_in(type(value)):
+        return [(f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    return []

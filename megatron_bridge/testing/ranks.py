@@ -1,0 +1,81 @@
+"""Training on several local ranks, with each rank's hooks brought back."""
+
+import functools
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.placement import Placement
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.launch.local import run_local
+from megatron_bridge.training.result import Result
+from megatron_bridge.training.run_folder import read_metrics
+from megatron_bridge.training.trainer import Trainer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """One rank's end of a run."""
+
+    result: Result
+    hooks: list[Any]
+    """The hooks that were given, as this rank left them."""
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of the run's `metrics.jsonl`, as it is now."""
+        return read_metrics(self.result.directory)
+
+    def column(self, name: str) -> list[Any]:
+        """One metric, from the steps that have it."""
+        return [line[name] for line in self.metrics if name in line]
+
+
+def fit_on_ranks(
+    recipe: Recipe, hooks: Iterable[Hook] = (), *, nproc: int = 1, timeout: float | None = 300
+) -> list[Outcome]:
+    """Train on `nproc` ranks, and return their outcomes in order.
+
+    One rank is this process, and uses the very hooks that are given. Several each get copies, and
+    are ended after `timeout` seconds.
+    """
+    fit = functools.partial(_fit, recipe, list(hooks))
+    return [fit(None)] if nproc == 1 else in_new_processes(fit, nproc, timeout)
+
+
+def _fit(recipe: Recipe, hooks: list[Hook], placement: Placement | None) -> Outcome:
+    return Outcome(result=Trainer(recipe, hooks, placement=placement).fit(), hooks=hooks)
+
+
+def in_new_processes(
+    work: Callable[[Placement], T], nproc: int, timeout: float | None = None
+) -> list[T]:
+    """As `run_local`, for classes from a test function, a notebook or an unguarded script too."""
+    try:
+        packed = cloudpickle.dumps(work)
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(
+            f"the hooks cannot be copied to other ranks ({error}). "
+            "Open files and start threads in on_setup, not before."
+        ) from None
+    # Its classes travel by value, so the ranks need not run the script again to find them.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        results = run_local(functools.partial(_unpack_and_run, packed), nproc, timeout)
+    finally:
+        sys.modules["__main__"] = main
+    return list(map(pickle.loads, results))
+
+
+def _unpack_and_run(packed: bytes, placement: Placement) -> bytes:
+    result: bytes = cloudpickle.dumps(pickle.loads(packed)(placement))
+    return result

@@ -1,0 +1,81 @@
+"""Hooks for tests: one that remembers the events, and one that interrupts a run."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.units import PositiveCount
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook
+
+Kind = type[events.Event] | str
+
+
+class RecordedEvent(NamedTuple):
+    name: str
+    """Of the event's class."""
+    fields: dict[str, Any]
+    """Its numbers, strings, tuples and `metrics`, and the `sample_ids` of its batch."""
+
+
+class EventRecorder(Hook):
+    """Keep the events that this rank sees, your own too, without their tensors."""
+
+    _recorded: list[RecordedEvent] = []  # noqa: RUF012
+
+    @property
+    def recorded(self) -> list[RecordedEvent]:
+        """Oldest first."""
+        return self._recorded
+
+    def names(self, *kinds: Kind) -> list[str]:
+        """The events' names in order: all, or those of some classes or names."""
+        wanted = set(map(_name, kinds))
+        return [name for name, _ in self._recorded if not wanted or name in wanted]
+
+    def values(self, kind: Kind, field: str, *more: str) -> list[Any]:
+        """A field of each event of one kind. For several fields, a tuple an event."""
+        found = [fields for name, fields in self._recorded if name == _name(kind)]
+        return [tuple(f[key] for key in (field, *more)) if more else f[field] for f in found]
+
+    def record(self, event: events.Event) -> None:
+        """Handles every event."""
+        fields = {
+            field.name: value
+            for field in dataclasses.fields(event)
+            if isinstance(value := getattr(event, field.name), int | float | str | tuple)
+        }
+        more: dict[str, Any] = {}
+        if batch := getattr(event, "batch", None):
+            more["sample_ids"] = tuple(batch.sample_ids.tolist())
+        if isinstance(event, events.EvalEnd | events.MetricsReady):
+            more["metrics"] = dict(event.metrics)
+        self._recorded.append(RecordedEvent(type(event).__name__, fields | more))
+
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
+        _subscribe()  # by now the recipe's hooks have defined their own events
+        return ()
+
+
+def _subscribe() -> None:
+    for handler in events.Event.known_handlers - {events.ModuleOutput.handler}:
+        setattr(EventRecorder, handler, lambda self, event: self.record(event))
+
+
+def _name(kind: Kind) -> str:
+    return kind if isinstance(kind, str) else kind.__name__
+
+
+_subscribe()
+
+
+class Interrupt(Hook):
+    """End the run after a step as a preemption would, so that a second `fit` resumes it."""
+
+    at: PositiveCount
+    """The step."""
+
+    def on_step_end(self, event: events.StepEnd) -> None:
+        if event.step == self.at:
+            event.run.request_stop("interrupted by a test", requeue=True)

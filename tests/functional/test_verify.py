@@ -1,0 +1,213 @@
+"""`verify` must name the cause of each planted fault, and find none in sound hooks."""
+
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from megatron_bridge import Hook, InputError, events
+from megatron_bridge.testing import (
+    EventRecorder,
+    Interrupt,
+    assert_verified,
+    fit_on_ranks,
+    tiny_recipe,
+    verify,
+)
+
+MODEL = {"family": "llama", "num_layers": 6, "hidden_size": 4096, "num_attention_heads": 32}
+
+
+def large(workspace, *overrides):
+    return workspace.recipe({"model": MODEL, "train.train_iters": 10**6}, *overrides)
+
+
+def difference_of(workspace, *hooks, **options):
+    verdict = verify(large(workspace), hooks, steps=6, **options)
+    assert not verdict.passed
+    return verdict.difference
+
+
+class Innocent(Hook):
+    """Has all that could be taken for a fault: a clock, an unsaved cache, a flag for resumes."""
+
+    every = 1000
+
+    _steps: int = 0
+    _last_loss: float = 0.0
+    _began: float = 0.0
+    _was_restored: bool = False
+
+    def on_step_start(self, event):
+        self._began = time.perf_counter()
+
+    def on_step_end(self, event):
+        self._steps, self._last_loss = self._steps + 1, event.loss
+        event.run.log("seconds", time.perf_counter() - self._began)
+        event.run.log("counted", self._steps)
+        event.run.gather(event.step)
+
+    def on_epoch_end(self, event):
+        raise AssertionError("no epoch is that short")
+
+    def state_dict(self):
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state):
+        self._steps, self._was_restored = state["steps"], True
+
+
+class GrowingPenalty(Hook):
+    _steps: int = 0
+
+    def on_loss_computed(self, event):
+        event.add_loss("z", event.logsumexp.square(), weight=0.01 * self._steps)
+
+    def on_step_end(self, event):
+        self._steps += 1
+
+
+def test_sound_hooks_pass_every_trial_and_leave_nothing_behind(workspace):
+    hooks = {"mixed_precision": {"dtype": "bf16"}, "ema": {"start": "1B tokens"}, "export": {}}
+    hooks |= {"tensorboard": {}, "finetune": {"freeze": "decoder.layers.5.*"}}
+    recipe = large(workspace, {"hooks": hooks, "model.dropout": 0.1, "data.split": [9, 1]})
+    files = set(workspace.folder.rglob("*"))
+    verdict = assert_verified(recipe, [Innocent()], steps=8)
+    assert len(verdict.trials) == 7
+    assert verdict.notes == (
+        "Left out, as they act outside the run: export, tensorboard.",
+        "Never called, and so not checked: innocent.on_epoch_end.",
+        "Not compared, as they vary between identical runs: innocent._began, seconds.",
+    )
+    assert set(workspace.folder.rglob("*")) == files
+
+
+def test_state_left_out_of_state_dict_is_named(workspace):
+    found = difference_of(workspace, Innocent(every=None), GrowingPenalty())
+    assert (found.place, found.hook, found.step) == ("state", "growing_penalty", 4)
+    assert found.trial == "stopped and resumed"
+    assert found.detail.startswith("_steps is 3 at the stop, and 0 after the resume. The loss is")
+    assert "state_dict" in found.advice
+
+
+def test_lost_state_is_named_before_it_has_any_effect(workspace):
+    class LateGuard(Hook):
+        _norms: list = []  # noqa: RUF012
+
+        def on_gradients_ready(self, event):
+            self._norms.append(event.grad_norm)
+            if len(self._norms) > 100 and event.grad_norm > 2 * max(self._norms[:-1]):
+                event.skip("a spike")
+
+    with pytest.raises(AssertionError, match=r"(?s)_norms\[0\] is .* absent after.*'late_guard'"):
+        assert_verified(large(workspace), [LateGuard()], steps=6)
+
+
+def test_a_collective_on_the_main_rank_alone_is_named_with_its_line(workspace):
+    class Reporter(Hook):
+        def on_step_end(self, event):
+            if event.run.ranks.is_main and event.step == 2:
+                torch.distributed.all_reduce(torch.tensor(event.loss))
+
+    found = difference_of(workspace, Reporter())
+    assert (found.place, found.hook, found.step) == ("hang", "reporter", 2)
+    assert found.trial == "2 data-parallel ranks"
+    line = Reporter.on_step_end.__code__.co_firstlineno + 2
+    assert found.detail == (
+        f"Rank 0 is stuck in StepEnd ({__file__}, line {line}). "
+        "It waits in the collective all_reduce, which not all 2 ranks make."
+    )
+
+
+def test_an_update_that_depends_on_the_micro_batch_size_is_named(workspace):
+    class Decay(Hook):
+        def on_weights_updated(self, event):
+            with torch.no_grad():
+                for weight in event.run.parameters("*.linear_fc2.weight").values():
+                    weight *= 1 - 0.01 * event.run.recipe.train.micro_batch_size
+
+    found = difference_of(workspace, Decay())
+    assert (found.place, found.hook, found.step) == ("weights", "decay", 1)
+    assert found.trial == "another micro-batch size"
+    assert "decoder.layers.0.mlp.linear_fc2.weight" in found.detail
+
+
+def test_an_edit_of_the_batch_by_its_first_row_is_a_difference_in_the_data(workspace):
+    class MaskFirstRow(Hook):
+        def on_forward_start(self, event):
+            event.batch.loss_mask[0, :4] = 0
+
+    found = difference_of(workspace, MaskFirstRow())
+    assert (found.place, found.hook, found.step) == ("data", "mask_first_row", 1)
+    assert "loss_mask" in found.detail
+
+
+def test_the_command_names_an_error_of_one_layout_and_exits_with_1(workspace):
+    source = """
+from megatron_bridge import Hook
+
+class Tally(Hook):
+    def on_step_end(self, event):
+        event.run.log("share", 1 / (2 - event.run.ranks.dp_size))
+"""
+    file = workspace.write("tally.py", source)
+    arguments = ["verify", "llama3-70b", f"hooks.tally.type={file}:Tally", "data.tokenizer=bytes"]
+    arguments += ["model.vocab_size=null", "--steps", "6"]
+    done = subprocess.run(
+        [sys.executable, "-m", "megatron_bridge", *arguments],
+        cwd=workspace.folder,
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "ok    another micro-batch size\nFAIL  2 data-parallel ranks\n" in done.stdout
+    assert f"ZeroDivisionError: division by zero ({file}, line 6)" in done.stdout
+    assert done.stdout.endswith("The cause is the hook 'tally'.\n")
+    assert not (workspace.folder / "runs").exists()
+
+
+def test_a_run_with_nothing_to_compare_is_not_a_pass(workspace):
+    class SkipAll(Hook):
+        def on_gradients_ready(self, event):
+            event.skip("too steep")
+
+    with pytest.raises(InputError, match="every update is skipped: too steep"):
+        verify(workspace.recipe(), [SkipAll()], steps=6)
+    with pytest.raises(InputError, match=r"ends after 2 steps.*nothing to resume"):
+        verify(workspace.recipe(), [Interrupt(at=2)], steps=6)
+
+
+def test_bad_arguments_are_refused_at_once(workspace):
+    with pytest.raises(InputError, match=r"Did you mean model\.hidden_size"):
+        verify(workspace.recipe(), keep="model.hiden_size")
+    with pytest.raises(InputError, match="6 steps or more"):
+        verify(workspace.recipe(), steps=2)
+    with pytest.raises(InputError, match=r"Recipe\.load"):
+        verify("tiny")
+
+
+def test_the_recorder_comes_back_from_each_rank_with_events_defined_after_it(tmp_path):
+    recorder = EventRecorder()
+
+    @dataclass(frozen=True)
+    class RankSpoke(events.Event):
+        rank: int
+
+    class Speaker(Hook):
+        def on_train_start(self, event):
+            event.run.emit(RankSpoke, rank=event.run.ranks.rank)
+
+    recipe = tiny_recipe(tmp_path / "run")
+    stopped = fit_on_ranks(recipe, [recorder, Speaker(), Interrupt(at=3)], nproc=2)
+    assert [each.hooks[0].values(RankSpoke, "rank") for each in stopped] == [[0], [1]]
+    assert stopped[1].hooks[0].values("TrainEnd", "state") == ["interrupted"]
+    assert not recorder.recorded
+
+    (resumed,) = fit_on_ranks(recipe, [recorder])
+    assert recorder.names(events.CheckpointLoaded, "StepEnd") == ["CheckpointLoaded", "StepEnd"]
+    assert recorder.values(events.StepEnd, "step", "loss") == [(4, resumed.column("loss")[-1])]
+    assert resumed.column("step") == [1, 2, 3, 4]
