@@ -6,8 +6,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from megatron_bridge.config.data import source_names
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sources import source_names
 
 _DOCUMENTS = 400
 _RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
