@@ -3,6 +3,7 @@
 That process must run no tensor operation and must not initialise CUDA, or its forks would hang.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -12,6 +13,9 @@ signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the usual check initialises CUDA
 
+gc.disable()
 # Where there are GPUs, importing Megatron's optional packages may initialise it too.
 if not importlib.import_module("torch").cuda.is_available():
     importlib.import_module("megatron_bridge.training.lifecycle")
+gc.freeze()  # a collection in a fork would copy every page that it walks
+gc.enable()

@@ -34,8 +34,9 @@ _log = logging.getLogger(__name__)
 
 
 def fit(plan: Plan, placement: Placement) -> Result:
-    result = _fit(plan, placement)
-    gc.collect()  # the run is a web of cycles that holds the model
+    with _old_objects_left_alone():
+        result = _fit(plan, placement)
+        gc.collect()  # the run is a web of cycles that holds the model
     return result
 
 
@@ -104,7 +105,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     run.world.reseed(derive_seed(recipe.seed, "train start", run.progress.step))
     run.agreement.set_clock(run.progress.seconds)
     boundary = Boundary(run, saver)
-    with closing(step), _old_objects_left_alone():
+    with closing(step):
         ending = train(run, step, boundary, resumed=bool(checkpoints))
     if ending.state != "interrupted":
         export_requested(run, saver)
@@ -122,7 +123,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
 
 @contextmanager
 def _old_objects_left_alone() -> Iterator[None]:
-    """A full collection would walk all of torch and the model, while the other ranks wait."""
+    """A full collection would walk all of torch, while the other ranks wait."""
     gc.freeze()
     try:
         yield
