@@ -3,14 +3,33 @@ import os
 
 import pytest
 import torch
+from forks import start_fork_server
 from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 from support import Workspace  # noqa: E402
 
+from megatron_bridge.data.workers import usable_cores  # noqa: E402
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # tiny models gain nothing from more, and crawl when the cores are busy
+
+# Tiny models gain nothing from more threads, and crawl with them when the cores are busy.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+# A worker takes a whole file, so a long one must not start last.
+LONGEST_FILES = ["clusters", "failures", "trackers", "layouts", "resume", "compile"]
+MOST_WORKERS = 8
+
+
+def pytest_xdist_auto_num_workers():
+    return min(usable_cores(), MOST_WORKERS)
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,6 +39,12 @@ def _private_token_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{shared_cache}/huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(worker_id, _private_token_cache):
+    if worker_id != "master":  # a run of a few tests may never need it
+        start_fork_server()
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from forks import run_forked, start_fork_server
 
 from megatron_bridge import Hook, Recipe, Trainer, events
 from megatron_bridge.data.batches import Collator
@@ -149,6 +150,7 @@ def _fit(recipe, hooks, placement):
 
 
 def on_ranks(work, nproc):
+    start_fork_server()
     return run_local(work, nproc, timeout=200)
 
 
@@ -161,6 +163,9 @@ def read_status(directory):
 
 
 def command(*arguments, cwd=None, python=(), **options):
+    """In a new interpreter if `python` or `options` ask something of it, and otherwise a fork."""
+    if not (python or options):
+        return run_forked("megatron_bridge", list(map(str, arguments)), cwd)
     return subprocess.run(
         [sys.executable, *python, "-m", "megatron_bridge", *map(str, arguments)],
         cwd=cwd,

@@ -1,0 +1,57 @@
+"""Ranks and commands fork from one process that has done the slow imports."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+from multiprocessing import forkserver
+from pathlib import Path
+
+import torch
+
+# What a rank would import along with the test's module. On a GPU, these may initialise CUDA.
+_LIBRARIES = ["megatron_bridge.engine", "megatron_bridge.cli", "pytest", "datasets", "peft"]
+
+
+def start_fork_server():
+    """Unless it is running. The launcher then uses it in place of its own."""
+    libraries = [] if torch.cuda.is_available() else _LIBRARIES
+    multiprocessing.set_forkserver_preload([*libraries, "megatron_bridge.launch.preload"])
+    forkserver.ensure_running()
+
+
+def run_forked(module, arguments, cwd=None, timeout=200):
+    """As `subprocess.run` of `python -m MODULE`, with its output captured."""
+    start_fork_server()
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = multiprocessing.get_context("forkserver").Process(
+            target=_run, args=(module, arguments, cwd or os.getcwd(), dict(os.environ), outputs)
+        )
+        process.start()
+        try:
+            process.join(timeout)
+            if process.is_alive():
+                raise subprocess.TimeoutExpired(arguments, timeout)
+        finally:
+            process.kill()
+            process.join()
+        texts = [path.read_text() for path in outputs]
+    return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
+
+
+def _run(module, arguments, cwd, environment, outputs):
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # which the fork server ignores
+        signal.signal(number, signal.SIG_DFL)
+    for descriptor, path in enumerate(outputs, start=1):
+        with path.open("w") as file:
+            os.dup2(file.fileno(), descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    sys.path.insert(0, os.getcwd())
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
