@@ -1,5 +1,8 @@
 """A language-model trainer on Megatron-Core whose loop emits typed events.
 
+The public API is the `__all__` of this package and of `events`, `hooks`, `losses` and `testing`,
+with those classes' members that have no underscore. Every other module is internal.
+
 Importing this package is instant: each name loads when first used, and torch when a run starts.
 """
 
@@ -7,14 +10,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from megatron_bridge import events
     from megatron_bridge.checkpoint.export.exporting import export_checkpoint
     from megatron_bridge.checkpoint.export.generation import generate_text
     from megatron_bridge.config.errors import InputError, RecipeError
     from megatron_bridge.config.placement import Placement
     from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.config.sections import Split
     from megatron_bridge.config.specs import Code
     from megatron_bridge.config.units import Interval, Steps
-    from megatron_bridge.core import events
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.bus import HookError
     from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
@@ -22,8 +26,9 @@ if TYPE_CHECKING:
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.model_context import ModelContext
     from megatron_bridge.core.parameter_state import ParameterState
+    from megatron_bridge.core.precision import DType, Precision
     from megatron_bridge.core.progress import Progress
-    from megatron_bridge.core.run import Ranks, Run
+    from megatron_bridge.core.run import Activity, ExportFormat, Ranks, Reduction, Run, State
     from megatron_bridge.core.sources import Source
     from megatron_bridge.core.split_linear import SplitLinear
     from megatron_bridge.training.checkpoint_evaluation import evaluate_checkpoint
@@ -33,8 +38,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Activity": "core.run",
     "Batch": "core.batch",
     "Code": "config.specs",
+    "DType": "core.precision",
+    "ExportFormat": "core.run",
     "Hook": "core.hook",
     "HookError": "core.bus",
     "InputError": "config.errors",
@@ -42,17 +50,21 @@ _HOMES = {
     "ModelContext": "core.model_context",
     "ParameterState": "core.parameter_state",
     "Placement": "config.placement",
+    "Precision": "core.precision",
     "Progress": "core.progress",
     "Ranks": "core.run",
     "Recipe": "config.recipe",
     "RecipeError": "config.errors",
+    "Reduction": "core.run",
     "Result": "training.result",
     "Rollback": "core.checkpoints",
     "Run": "core.run",
     "SaveError": "core.failures",
     "SavedCheckpoint": "core.checkpoints",
     "Source": "core.sources",
+    "Split": "config.sections",
     "SplitLinear": "core.split_linear",
+    "State": "core.run",
     "Steps": "config.units",
     "Trainer": "training.trainer",
     "evaluate_checkpoint": "training.checkpoint_evaluation",
@@ -61,8 +73,11 @@ _HOMES = {
 }
 
 __all__ = [
+    "Activity",
     "Batch",
     "Code",
+    "DType",
+    "ExportFormat",
     "Hook",
     "HookError",
     "InputError",
@@ -70,17 +85,21 @@ __all__ = [
     "ModelContext",
     "ParameterState",
     "Placement",
+    "Precision",
     "Progress",
     "Ranks",
     "Recipe",
     "RecipeError",
+    "Reduction",
     "Result",
     "Rollback",
     "Run",
     "SaveError",
     "SavedCheckpoint",
     "Source",
+    "Split",
     "SplitLinear",
+    "State",
     "Steps",
     "Trainer",
     "evaluate_checkpoint",
@@ -93,7 +112,7 @@ if not TYPE_CHECKING:  # a visible __getattr__ would hide misspelt imports from 
 
     def __getattr__(name: str) -> object:
         if name == "events":
-            return importlib.import_module(f"{__name__}.core.events")
+            return importlib.import_module(f"{__name__}.events")
         if name in _HOMES:
             return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

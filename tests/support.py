@@ -14,7 +14,8 @@ import pytest
 import torch
 from forks import run_forked, start_fork_server
 
-from megatron_bridge import Hook, Recipe, Trainer, events
+from megatron_bridge import Hook, Recipe, Trainer
+from megatron_bridge.core.events.base import EVENTS
 from megatron_bridge.data.batches import Collator
 from megatron_bridge.data.corpus import open_corpus
 from megatron_bridge.data.feed import read_rows
@@ -209,7 +210,7 @@ class Recorder(Probe):
         return [row[0] for row in rows] if len(names) == 1 else rows
 
 
-for _handler in events.Event.known_handlers - {"on_module_output"}:
+for _handler in EVENTS.keys() - {"on_module_output"}:
     setattr(Recorder, _handler, Recorder.record)
 
 

@@ -1,4 +1,7 @@
-"""The `megatron-hooks` command. Commands import what they need late, so that help is instant."""
+"""The `megatron-hooks` command. As a package it is internal.
+
+Commands import what they need late, so that help is instant.
+"""
 
 import typer
 

@@ -1,1 +1,1 @@
-"""What a hook is written against: events, `Hook` and `Run`. Nothing here imports torch."""
+"""Events, hooks, the bus between them, and the run as a hook sees it. Internal."""

@@ -11,7 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from megatron_bridge.config.errors import RecipeError, suggest
 from megatron_bridge.config.options import Options, explain
 from megatron_bridge.config.units import Interval
+from megatron_bridge.core import events
 from megatron_bridge.core.events import Event, ModuleOutput
+from megatron_bridge.core.events.base import EVENTS
 
 if TYPE_CHECKING:
     from pydantic._internal._model_construction import ModelMetaclass
@@ -109,6 +111,14 @@ def handlers(hook: Hook) -> dict[str, Callable[[Any], None]]:
     return {name: getattr(hook, name) for name in _handler_names(type(hook))}
 
 
+def events_of(kind: type[Hook]) -> list[type[Event]]:
+    """The events that a class of hooks subscribes to."""
+    names = _handler_names(kind)
+    order = {name: place for place, name in enumerate(events.__all__)}
+    found = [event for handler, event in EVENTS.items() if handler in names]
+    return sorted(found, key=lambda event: order.get(event.__name__, len(order)))
+
+
 def _handler_names(kind: type[Hook]) -> list[str]:
     return [name for name in dir(kind) if name.startswith("on_") and callable(getattr(kind, name))]
 
@@ -116,13 +126,13 @@ def _handler_names(kind: type[Hook]) -> list[str]:
 def _handler_problems(kind: type[Hook]) -> Iterable[str]:
     for name in _handler_names(kind):
         method, subject = getattr(kind, name), f"{name}: this method of {kind.__name__}"
-        if name not in Event.known_handlers:
-            yield f"{subject} matches no event. {suggest(name, sorted(Event.known_handlers))}"
+        if name not in EVENTS:
+            yield f"{subject} matches no event. {suggest(name, sorted(EVENTS))}"
         elif inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
             yield f"{subject} would never run. Make it a plain one, without `async` or `yield`."
         elif inspect.isfunction(inspect.getattr_static(kind, name)) and not _takes_an_event(method):
             yield f"{subject} must take the event: def {name}(self, event)."
-    for handler in sorted(Event.known_handlers):
+    for handler in sorted(EVENTS):
         method = getattr(kind, name := handler.removeprefix("on_"), None)
         arguments = list(inspect.signature(method).parameters) if inspect.isfunction(method) else []
         if arguments[1:] in (["event"], ["e"]) and not hasattr(kind, handler):

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 Initial = Literal["zeros", "weights"]
 
+LIVE = "live"
+"""In place of a parameter state's name: the weights themselves."""
+
 
 class ParameterState(Mapping[str, "Tensor"]):
     """By parameter name, this rank's share of the values: flat fp32 tensors, to change in place.

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import ConfigDict, Field, StrictInt, model_validator
 
 from megatron_bridge.config.options import Options
-from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.sections import Positive, refuse
-from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.config.units import PositiveCount
 
 if TYPE_CHECKING:
-    from megatron_bridge.config.recipe import Recipe
+    pass
 
 DType = Literal["fp32", "bf16", "fp16"]
 FP8Recipe = Literal["delayed", "current", "block", "mx"]
@@ -81,25 +79,6 @@ class LowPrecision(Options):
     `transformer_engine` alone, its layers compute in `dtype`.
     """
 
-    @property
-    def is_quantized(self) -> bool:
-        return bool(self.fp8 or self.fp4)
-
-    @property
-    def uses_transformer_engine(self) -> bool:
-        return self.is_quantized if self.backend is None else self.backend == "transformer_engine"
-
-    def scheme_of(self, module: str) -> Scheme | None:
-        """For a module's name. None unless it is a linear layer in low precision."""
-        if (found := _LINEAR.fullmatch(module)) is None:
-            return None
-        layer = int(found[1]) + 1
-        if layer in (self.fp4_layers or ()):
-            return "nvfp4"
-        if self.fp8 and (self.fp8_layers is None or layer in self.fp8_layers):
-            return self.fp8_recipe
-        return self.fp4 if self.fp4_layers is None else None
-
     @model_validator(mode="after")
     def _is_one_plan(self) -> Self:
         refuse([*self._idle_options(), *self._layer_conflicts(), *self._storage_problems()])
@@ -156,44 +135,23 @@ class Precision(LossScaling, LowPrecision):
     dtype: DType = "fp32"
     """What the model computes in."""
 
-    def problems(self, recipe: "Recipe") -> Iterator[str]:
-        """Why no machine could train `recipe` in this way."""
-        depth = recipe.model.num_layers
-        for kind, layers in ("fp8", self.fp8_layers), ("fp4", self.fp4_layers):
-            if beyond := sorted(layer for layer in layers or () if layer > depth):
-                yield f"{kind}_layers has {beyond}, but the model's layers are 1 to {depth}."
-        if not self.master_weights and self.dtype != "fp32":
-            yield (
-                "master_weights cannot be false: Megatron-Core's optimizer updates 16-bit and "
-                "quantised weights only through master weights. Remove it."
-            )
-        if self.dtype == "fp16" and recipe.parallel.ep > 1:
-            yield "with parallel.ep, Megatron would keep two loss scales for fp16. Use bf16."
-        if self.uses_transformer_engine:
-            yield from self._transformer_engine_problems(recipe)
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any layer is in FP8 or FP4."""
+        return bool(self.fp8 or self.fp4)
 
-    def _transformer_engine_problems(self, recipe: "Recipe") -> Iterator[str]:
-        if recipe.device == "cpu":
-            yield (
-                "Transformer Engine needs a GPU, and device is cpu. "
-                "To study fp8 or fp4 without one, set backend: emulated."
-            )
-        if self.fp4 and self.dtype != "bf16":
-            yield f"Transformer Engine's NVFP4 starts from bf16, not {self.dtype}. Set dtype: bf16."
-        if self.quantized_params and recipe.parallel.shard != "optimizer":
-            yield "quantized_params needs parallel.shard: optimizer. Change one of the two."
-        if not isinstance(recipe.model, OwnModelConfig):
-            yield from list(self._odd_sizes(recipe))[:1]
+    @property
+    def uses_transformer_engine(self) -> bool:
+        """Whether the layers are Transformer Engine's."""
+        return self.is_quantized if self.backend is None else self.backend == "transformer_engine"
 
-    def _odd_sizes(self, recipe: "Recipe") -> Iterator[str]:
-        tokens = recipe.train.micro_batch_size * recipe.model.seq_length // recipe.parallel.cp
-        for name, shape in parameter_shapes(recipe.model, 1).items():
-            if scheme := self.scheme_of(module := name.removesuffix(".weight")):
-                multiple, sizes = 32 if scheme == "mx" else 16, [*shape, tokens]
-                sizes[module.endswith(("proj", "fc2"))] //= recipe.parallel.tp
-                if any(size % multiple for size in sizes):
-                    yield (
-                        f"Transformer Engine needs multiples of {multiple}, but a rank's {module} "
-                        f"is {sizes[0]} x {sizes[1]}, for {tokens} tokens at a time. Change the "
-                        "model's sizes, parallel.tp or train.micro_batch_size."
-                    )
+    def scheme_of(self, module: str) -> Scheme | None:
+        """How a module is quantised: an `fp8_recipe`, `nvfp4`, or None if it is not."""
+        if (found := _LINEAR.fullmatch(module)) is None:
+            return None
+        layer = int(found[1]) + 1
+        if layer in (self.fp4_layers or ()):
+            return "nvfp4"
+        if self.fp8 and (self.fp8_layers is None or layer in self.fp8_layers):
+            return self.fp8_recipe
+        return self.fp4 if self.fp4_layers is None else None

@@ -1,6 +1,6 @@
 """How far a run has come."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 from megatron_bridge.config.units import Interval
@@ -41,18 +41,6 @@ class Progress:
     def fraction(self) -> float:
         """The share of the run's samples that is consumed."""
         return self.samples / self.total_samples
-
-    def after_batch(self, samples: int, tokens: int, seconds: float) -> "Progress":
-        return replace(
-            self,
-            step=self.step + 1,
-            samples=self.samples + samples,
-            tokens=self.tokens + tokens,
-            seconds=seconds,
-        )
-
-    def after_update(self) -> "Progress":
-        return replace(self, updates=self.updates + 1)
 
     def intervals(self, interval: Interval) -> int:
         """How many whole intervals have passed."""

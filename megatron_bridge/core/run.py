@@ -77,12 +77,15 @@ class Activity:
     """The name of the hook that is running."""
     event: str | None = None
     """The name of the event that this hook is handling, such as `StepEnd`."""
-    evaluated: int = 0
-    """A count of evaluation microbatches, by which long work (an export too) shows it moves."""
+    ticks: int = 0
+    """Goes up while an evaluation or an export moves, by which a watchdog tells it from a hang."""
 
 
 class Run(Protocol):
-    """What `event.run` offers. Only `gather` waits for other ranks."""
+    """What `event.run` offers. Only `gather` waits for other ranks.
+
+    Only the trainer implements it, so a release may give it more members.
+    """
 
     @property
     def recipe(self) -> Recipe:
@@ -183,12 +186,6 @@ class Run(Protocol):
         `rms`. A tensor stays on its device until the step ends.
         """
 
-    def log_params_norm(self) -> None:
-        """Add the trained weights' norm to this step's metrics, as `params_norm`.
-
-        Call it on every rank, in `StepEnd`. It is worked out once, however many hooks ask.
-        """
-
     def emit(self, event: type[Event], /, **fields: Any) -> None:
         """Send an event of your own to this rank's hooks. Without subscribers it is not built."""
 
@@ -214,7 +211,7 @@ class Run(Protocol):
         """Have all ranks save when this step ends. The checkpoint hook keeps what has a tag."""
 
     def expect_saves(self) -> None:
-        """Get this rank's memory for background saves ready ahead, to spare the first one that."""
+        """A hint that background saves will come, so that the first need not wait for memory."""
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         """Have one of `checkpoints` deleted when this step ends."""

@@ -1,4 +1,7 @@
-"""The built-in hooks. They use the same public API as anybody's, and are made to be subclassed."""
+"""The built-in hooks. They can do no more than anybody's, and are made to be subclassed.
+
+Import them from here: the modules inside are internal.
+"""
 
 from collections.abc import Mapping
 
@@ -63,7 +66,6 @@ BUILT_IN: Mapping[str, type[Hook]] = {
 """By their keys in a recipe."""
 
 __all__ = [
-    "BUILT_IN",
     "EMA",
     "Checkpoint",
     "Console",

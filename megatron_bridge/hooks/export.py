@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
+from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
 
@@ -15,7 +16,7 @@ class Export(Hook):
 
     path: Path | None = None
     """The folder to write. By default `export` in the run's folder."""
-    weights: str = events.LIVE
+    weights: str = LIVE
     """`live`, or a parameter state such as `ema`, whose hook must run before this one."""
     format: ExportFormat = "huggingface"
     """`huggingface` is the whole model, with any LoRA merged in. `peft` is the adapter alone, and

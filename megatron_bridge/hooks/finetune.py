@@ -39,7 +39,7 @@ class Patch(Section):
         problems = []
         if len(keys_given(self, "replace", "add")) != 1:
             problems.append("give exactly one of `replace` and `add`.")
-        elif self.add is not None and not (self.pattern and self.child.isidentifier()):
+        elif self.add is not None and not (self._pattern and self._child.isidentifier()):
             problems.append(
                 "`add` takes the modules to join, a dot and the new module's name, as in "
                 f"'*.mlp.adapter', not {self.add!r}."
@@ -55,30 +55,31 @@ class Patch(Section):
         return self
 
     @property
-    def pattern(self) -> str:
+    def _pattern(self) -> str:
         """Of the modules that `build` is given."""
         return (self.add or "").rpartition(".")[0] if self.replace is None else self.replace
 
     @property
-    def child(self) -> str:
+    def _child(self) -> str:
         return (self.add or "").rpartition(".")[2]
 
-    def apply(self, module: Module) -> Module:
+    def _apply(self, module: Module) -> Module:
         """What stands in the module's place from now on."""
         import torch
 
-        if self.child and hasattr(module, self.child):
-            raise InputError(f"it has a `{self.child}` already. Use `replace`, or another name.")
+        if self._child and hasattr(module, self._child):
+            raise InputError(f"it has a `{self._child}` already. Use `replace`, or another name.")
         built = self.build(module, **self.options)
         if not isinstance(built, torch.nn.Module):
             raise InputError(f"`build` must return a module, not {built!r}.")
-        if not self.child:
+        if not self._child:
             return built
         if any(each is module for each in built.modules()):
             raise InputError(
-                f"the new `{self.child}` holds the module that it joins. To wrap it, use `replace`."
+                f"the new `{self._child}` holds the module that it joins. "
+                "To wrap it, use `replace`."
             )
-        module.add_module(self.child, built)
+        module.add_module(self._child, built)
         return module
 
 
@@ -101,7 +102,7 @@ class FineTune(Hook):
             problems = []
             for index, patch in enumerate(self.patches):
                 try:
-                    event.patch(patch.pattern, patch.apply)
+                    event.patch(patch._pattern, patch._apply)
                 except InputError as error:
                     problems.append(f"patches.{index}: {error}")
             names = event.run.parameter_shapes

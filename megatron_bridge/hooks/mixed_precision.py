@@ -7,6 +7,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.precision import DType, LossScaling, LowPrecision, Precision
+from megatron_bridge.core.precision_checks import precision_problems
 
 
 class MixedPrecision(Hook, LossScaling, LowPrecision):
@@ -16,7 +17,7 @@ class MixedPrecision(Hook, LossScaling, LowPrecision):
     """What the model computes in."""
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
-        return Precision(**self._options()).problems(recipe)
+        return precision_problems(Precision(**self._options()), recipe)
 
     def on_setup(self, event: events.Setup) -> None:
         event.set_precision(**self._options())

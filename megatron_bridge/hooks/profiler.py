@@ -62,17 +62,6 @@ class Profiler(Hook):
         """Whether this rank records."""
         return self.ranks == "all" or ranks.rank in self.ranks
 
-    def start(self, recording: Recording) -> None:
-        if self.tool == "torch":
-            recording.start_torch(
-                record_shapes=self.shapes, with_stack=self.stacks, profile_memory=self.memory
-            )
-        elif self.tool == "nsys":
-            recording.start_nsys(self.shapes)
-        # Last, so that it is written first: a failing job may not live to write the trace too.
-        if self.memory_snapshot:
-            recording.start_memory_history(self.snapshot_entries)
-
     def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
         if self.tool is None and not self.memory_snapshot:
             yield "there is nothing to record. Set tool or memory_snapshot."
@@ -105,7 +94,7 @@ class Profiler(Hook):
             return
         if self._step is None and self.records_on(event.run.ranks):
             self._recording = Recording(event.run)
-            self.start(self._recording)
+            self._start(self._recording)
         self._step = event.step
         if self._recording:
             self._recording.enter_step(event.step)
@@ -135,6 +124,17 @@ class Profiler(Hook):
             recording.finish()
 
     on_train_end = on_failure  # Ctrl-C is no failure
+
+    def _start(self, recording: Recording) -> None:
+        if self.tool == "torch":
+            recording.start_torch(
+                record_shapes=self.shapes, with_stack=self.stacks, profile_memory=self.memory
+            )
+        elif self.tool == "nsys":
+            recording.start_nsys(self.shapes)
+        # Last, so that it is written first: a failing job may not live to write the trace too.
+        if self.memory_snapshot:
+            recording.start_memory_history(self.snapshot_entries)
 
     def _end_window(self, run: Run) -> None:
         """A collective: all ranks sit it out in a phase, since writing can take very long."""

@@ -19,7 +19,7 @@ from megatron_bridge.hooks import clock
 Stage = tuple[str, str]
 """`phase` or `hook`, and its name."""
 
-Seconds = dict[Stage, float]
+SecondsByStage = dict[Stage, float]
 
 _OTHER: Stage = "phase", "other"
 # What is left of this phase without the passes and the gradients' sync.
@@ -48,8 +48,8 @@ class Timing(Hook):
 
     _stack: list[Stage] = []  # noqa: RUF012
     _marks: deque[tuple[clock.Mark, Stage]] = deque()  # noqa: RUF012
-    _seconds: Seconds = {}  # noqa: RUF012
-    _totals: list[Seconds] = []  # noqa: RUF012
+    _seconds: SecondsByStage = {}  # noqa: RUF012
+    _totals: list[SecondsByStage] = []  # noqa: RUF012
     _warned: set[str] = set()  # noqa: RUF012
     _steps: int = 0
 
@@ -100,7 +100,7 @@ class Timing(Hook):
             self._write(event.run, [self._seconds], event.run.progress.step, self._steps)
         self._stack = []
 
-    def table_lines(self, by_rank: Sequence[Seconds]) -> list[str]:
+    def table_lines(self, by_rank: Sequence[SecondsByStage]) -> list[str]:
         """The table to print, from each rank's seconds by stage."""
         stages = {stage for seconds in by_rank for stage in seconds}
         together = {stage: sum(each.get(stage, 0) for each in by_rank) for stage in stages}
@@ -160,7 +160,9 @@ class Timing(Hook):
             self._warn(run, rank, seconds)
         self._write(run, by_rank, last_step, steps)
 
-    def _write(self, run: Run, by_rank: Sequence[Seconds], last_step: int, steps: int) -> None:
+    def _write(
+        self, run: Run, by_rank: Sequence[SecondsByStage], last_step: int, steps: int
+    ) -> None:
         try:
             with (run.directory / "timing.csv").open("a", newline="", encoding="utf-8") as file:
                 writer = csv.writer(file)
@@ -176,7 +178,7 @@ class Timing(Hook):
         except OSError as error:
             _log.warning("Cannot write timing.csv (%s).", error)
 
-    def _warn(self, run: Run, rank: int, seconds: Seconds) -> None:
+    def _warn(self, run: Run, rank: int, seconds: SecondsByStage) -> None:
         in_steps = {
             (kind, name): value
             for (kind, name), value in seconds.items()

@@ -65,18 +65,6 @@ class Watchdog(Hook):
         longest = self._longest[section] * (self._batch_size if section == "step" else 1)
         return min(max(self.least, self.factor * longest), max(most, 2 * longest))
 
-    def verdict(self, reports: Mapping[int, Mapping[str, Any]], world_size: int) -> str:
-        """Whom to blame. A rank that is in no hook is most likely just waiting for another."""
-        if silent := [rank for rank in range(world_size) if rank not in reports]:
-            return f"{_ranks(silent)} gave no answer: frozen, cut off, or holding Python's lock"
-        suspects = {rank: each for rank, each in reports.items() if each["hook"]} or reports
-        places: dict[str, list[int]] = {}
-        for rank, report in sorted(suspects.items()):
-            hook = f" in hook {report['hook']!r}, at {report['event']}," if report["hook"] else ""
-            phase = f"in the phase {report['phase']}" if report["phase"] else "between phases"
-            places.setdefault(f"hung{hook} {phase}", []).append(rank)
-        return "; ".join(f"{_ranks(ranks)} {place}" for place, ranks in places.items())
-
     def on_setup(self, event: events.Setup) -> None:
         self._is_training, self._save_began = False, {}
         self._enter("setup", event.run)
@@ -133,12 +121,12 @@ class Watchdog(Hook):
 
     def _watch(self, run: Run, done: threading.Event) -> None:
         folder = run.directory / "failures" / run.job
-        evaluated, moved = run.activity.evaluated, 0.0
+        ticks, moved = run.activity.ticks, 0.0
         try:
             while not done.wait(_POLL_SECONDS):
                 (section, since), now = self._watched, time.monotonic()
-                if evaluated != run.activity.evaluated:
-                    evaluated, moved = run.activity.evaluated, now
+                if ticks != run.activity.ticks:
+                    ticks, moved = run.activity.ticks, now
                 waited, limit = now - max(since, moved), self.limit(section, run)
                 _end_if_starved(limit - waited)
                 is_slow = waited > min(limit, self.limit("step", run)) / 2
@@ -164,9 +152,22 @@ class Watchdog(Hook):
                 reports[int(path.stem.removeprefix("rank_"))] = json.loads(path.read_text())
         reason = (
             f"the watchdog ended the job at step {run.progress.step}, past {limit}: "
-            f"{self.verdict(reports, ranks.world_size)}. Each rank's stacks are in {folder}."
+            f"{_verdict(reports, ranks.world_size)}. Each rank's stacks are in {folder}."
         )
         run.abort(reason)
+
+
+def _verdict(reports: Mapping[int, Mapping[str, Any]], world_size: int) -> str:
+    """Whom to blame. A rank that is in no hook is most likely just waiting for another."""
+    if silent := [rank for rank in range(world_size) if rank not in reports]:
+        return f"{_ranks(silent)} gave no answer: frozen, cut off, or holding Python's lock"
+    suspects = {rank: each for rank, each in reports.items() if each["hook"]} or reports
+    places: dict[str, list[int]] = {}
+    for rank, report in sorted(suspects.items()):
+        hook = f" in hook {report['hook']!r}, at {report['event']}," if report["hook"] else ""
+        phase = f"in the phase {report['phase']}" if report["phase"] else "between phases"
+        places.setdefault(f"hung{hook} {phase}", []).append(rank)
+    return "; ".join(f"{_ranks(ranks)} {place}" for place, ranks in places.items())
 
 
 def _end_if_starved(seconds_left: float) -> None:

@@ -1,1 +1,1 @@
-"""Starting ranks."""
+"""Starts ranks. Internal."""

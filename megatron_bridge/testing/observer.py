@@ -14,6 +14,7 @@ from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.hook import Hook, handlers
+from megatron_bridge.core.names import snake_case
 from megatron_bridge.core.run import Run
 from megatron_bridge.testing.fitting_hooks import is_built_in
 from megatron_bridge.testing.leaves import saved_leaves, working_leaves
@@ -52,9 +53,7 @@ class Observer(Hook):
 
         @contextmanager
         def noted(name: str) -> Iterator[None]:
-            self._trace.uncalled.discard(
-                (name, f"on_{events.snake_case(run.activity.event or '')}")
-            )
+            self._trace.uncalled.discard((name, f"on_{snake_case(run.activity.event or '')}"))
             yield
 
         run.around_hooks(noted)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
+from megatron_bridge.core.events.base import EVENTS
 from megatron_bridge.core.hook import Hook
 
 Kind = type[events.Event] | str
@@ -59,7 +60,7 @@ class EventRecorder(Hook):
 
 
 def _subscribe() -> None:
-    for handler in events.Event.known_handlers - {events.ModuleOutput.handler}:
+    for handler in EVENTS.keys() - {events.ModuleOutput.handler}:
         setattr(EventRecorder, handler, lambda self, event: self.record(event))
 
 

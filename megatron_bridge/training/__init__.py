@@ -1,1 +1,1 @@
-"""Builds a run from a recipe, and trains it."""
+"""Builds a run from a recipe, and trains it. Internal."""

@@ -9,7 +9,7 @@ from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.loading import Overrides
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.sections import Split
-from megatron_bridge.core.events import LIVE
+from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.training.continuity import check_weights_fit
 from megatron_bridge.training.given_datasets import Datasets
 from megatron_bridge.training.hook_setup import GivenHooks
@@ -23,8 +23,8 @@ from megatron_bridge.training.stored_recipe import evaluation_recipe
 def evaluate_checkpoint(
     path: str | Path,
     overrides: Overrides = (),
-    hooks: GivenHooks = (),
     *,
+    hooks: GivenHooks = (),
     datasets: Datasets | None = None,
     loss: GivenLoss = None,
     split: Split = "valid",

@@ -9,7 +9,7 @@ import torch
 from megatron_bridge.config.sections import Split
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.events import LIVE
+from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.data.feed import read_rows
 from megatron_bridge.data.order import spread_evenly
 from megatron_bridge.data.sampler import Draw
@@ -91,7 +91,7 @@ class _EvaluationPasses(Passes):
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
     ) -> torch.Tensor:
         hidden = model(batch)
-        self._run.bus.activity.evaluated += 1
+        self._run.bus.activity.ticks += 1
         if not place.ends_model:
             return hidden
         predictions = predictions_of(self._run.engine.model, hidden, batch)

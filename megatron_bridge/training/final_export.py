@@ -80,7 +80,7 @@ def _on_main_rank(run: RunState, work: Callable[[Callable[[], None]], None]) -> 
         thread.start()
     while not is_over:
         is_over, fault = run.world.from_main(look() if run.world.ranks.is_main else (False, None))
-        run.bus.activity.evaluated += 1
+        run.bus.activity.ticks += 1
     if fault is not None:
         cause = next((each for each in errors if not isinstance(each, InputError)), None)
         raise SaveError(f"the final export failed: {fault}") from cause

@@ -8,7 +8,7 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.training.plan import Plan
-from megatron_bridge.training.result import Result
+from megatron_bridge.training.result import Result, already_finished
 from megatron_bridge.training.run_folder import read_metrics, read_status
 
 
@@ -42,7 +42,7 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
         total_samples=samples,
     )
     metrics = {k: math.nan if v is None else v for k, v in lines[-1].items()} if lines else {}
-    return Result.already_finished(progress, metrics, run_dir)
+    return already_finished(progress, metrics, run_dir)
 
 
 def _is_stored_recipe(recipe: Recipe) -> bool:

@@ -19,9 +19,9 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
 from megatron_bridge.config.units import parse_count
 from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
-from megatron_bridge.core.events import LIVE, Event
+from megatron_bridge.core.events import Event
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.parameter_state import Initial
+from megatron_bridge.core.parameter_state import LIVE, Initial
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.precision import DType, Precision
 from megatron_bridge.core.progress import Progress
@@ -62,7 +62,6 @@ class HookRun:
 
     def __init__(self, state: "RunState") -> None:
         self._state = state
-        self._params_norm_step: tuple[int, int] | None = None
         self.recipe: Recipe = state.recipe
         self.directory: Path = state.recipe.run_dir
         self.job: str = state.job
@@ -167,14 +166,6 @@ class HookRun:
         if name in _LOOPS_OWN_METRICS:
             raise InputError(f"the loop reports {name!r} itself. Log under another name.")
         self._state.logbook.add(name, value, reduce, weight)
-
-    def log_params_norm(self) -> None:
-        step = self.progress.step, len(self._state.rollbacks)  # a rollback repeats step numbers
-        if step == self._params_norm_step:
-            return
-        self._params_norm_step, squares = step, self.weight_squares()
-        if shares := [squares[name] for name in self.trained_names if name in squares]:
-            self.log("params_norm", torch.stack(shares).sum().sqrt(), reduce="norm")
 
     def emit(self, event: type[Event], /, **fields: Any) -> None:
         if not (isinstance(event, type) and issubclass(event, Event)):

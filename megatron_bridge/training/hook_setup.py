@@ -10,8 +10,8 @@ from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError, closest, suggest
 from megatron_bridge.config.imports import absolute_reference, import_reference
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.core.events import snake_case
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.names import snake_case
 from megatron_bridge.core.ordering import in_running_order
 from megatron_bridge.hooks import BUILT_IN
 

@@ -23,7 +23,7 @@ from megatron_bridge.training.numeric_checks import NumericChecks
 from megatron_bridge.training.plan import Plan
 from megatron_bridge.training.pretrained import PretrainedSource
 from megatron_bridge.training.restoring import find_checkpoints, resume
-from megatron_bridge.training.result import Result
+from megatron_bridge.training.result import Result, already_finished
 from megatron_bridge.training.rollback import recall_rollbacks
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.run_folder import RunFolder, read_status
@@ -88,7 +88,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     recall_rollbacks(run, manifest)
     if manifest is not None:
         if run.progress.step >= run.progress.total_steps:
-            result = Result.already_finished(run.progress, dict(manifest.metrics), recipe.run_dir)
+            result = already_finished(run.progress, dict(manifest.metrics), recipe.run_dir)
             if is_main and read_status(recipe.run_dir).get("state") != result.state:
                 folder.begin(recipe, result.step)  # it was killed after its last save
                 folder.write_status(result.state, result.step, result.reason)

@@ -7,6 +7,7 @@ import torch
 from megatron_bridge.config.numeric_checks import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.hooks.params_norm import log_params_norm
 from megatron_bridge.training.run import Engine
 
 
@@ -27,7 +28,7 @@ class NumericChecks(Hook):
     def on_step_end(self, event: events.StepEnd) -> None:
         engine: Engine = event.run.engine
         if self.checks.params_norm:
-            event.run.log_params_norm()
+            log_params_norm(event.run)
         if self.checks.replica_hash_every and event.step % self.checks.replica_hash_every == 0:
             _compare_replicas(engine)
 

@@ -14,24 +14,27 @@ class Result:
     """How a run ended, the same on every rank. A failure is raised instead."""
 
     state: State
+    """`finished`, `stopped` or `interrupted`."""
     reason: str
+    """Why, in words."""
     progress: Progress
+    """How far the run has come."""
     metrics: dict[str, float]
     """Of the last step, as in its line of `metrics.jsonl`."""
     directory: Path
-
-    @classmethod
-    def already_finished(
-        cls, progress: Progress, metrics: dict[str, float], directory: Path
-    ) -> "Result":
-        return cls(
-            state="finished",
-            reason=ALREADY_FINISHED,
-            progress=progress,
-            metrics=metrics,
-            directory=directory,
-        )
+    """The run's folder."""
 
     @property
     def step(self) -> int:
+        """The step at which it ended."""
         return self.progress.step
+
+
+def already_finished(progress: Progress, metrics: dict[str, float], directory: Path) -> Result:
+    return Result(
+        state="finished",
+        reason=ALREADY_FINISHED,
+        progress=progress,
+        metrics=metrics,
+        directory=directory,
+    )

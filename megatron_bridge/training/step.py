@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -48,13 +48,19 @@ class Step:
 
     def draw(self) -> Ids:
         """Take the next global batch, which moves the run's progress on."""
-        run, position = self._run, self._run.progress.samples
+        run, before = self._run, self._run.progress
         self._started = time.perf_counter()
-        ids = self._loader.draw(position, run.progress.total_samples, run.skipped_data).sample_ids
+        ids = self._loader.draw(before.samples, before.total_samples, run.skipped_data).sample_ids
         self._size, self._waited = len(ids), time.perf_counter() - self._started
         self._tokens = self._size * run.recipe.model.seq_length
-        self._passes.loss_weights = weights_at(run.plan.loss, run.progress)
-        run.progress = run.progress.after_batch(self._size, self._tokens, run.agreement.seconds)
+        self._passes.loss_weights = weights_at(run.plan.loss, before)
+        run.progress = replace(
+            before,
+            step=before.step + 1,
+            samples=before.samples + self._size,
+            tokens=before.tokens + self._tokens,
+            seconds=run.agreement.seconds,
+        )
         self._reseed("step")
         return ids
 
@@ -119,7 +125,7 @@ class Step:
         if limit:
             optimizer.multiply_gradients(min(1.0, limit / (gradients.norm + 1e-6)))
         optimizer.update(self._size)
-        self._run.progress = self._run.progress.after_update()
+        self._run.progress = replace(self._run.progress, updates=self._run.progress.updates + 1)
 
     def metrics(self, gradients: Gradients, skipped: bool) -> dict[str, float]:
         if self._run.world.ranks.is_main:  # by one clock, so that all ranks report the same

@@ -107,8 +107,8 @@ def test_rollbacks_inside_at_the_end_of_and_after_a_window(workspace):
 
 
 class SlowToWrite(Profiler):
-    def start(self, recording):
-        super().start(recording)
+    def _start(self, recording):
+        super()._start(recording)
         recording._tools.callback(time.sleep, 3)
 
 

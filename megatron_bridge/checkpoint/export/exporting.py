@@ -9,7 +9,7 @@ from megatron_bridge.checkpoint.export.destination import check_destination, new
 from megatron_bridge.checkpoint.folder import open_newest
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.errors import InputError, suggest
-from megatron_bridge.core.events import LIVE
+from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
 

@@ -7,7 +7,7 @@ from megatron_bridge.checkpoint.export.exporting import check_weights
 from megatron_bridge.checkpoint.folder import open_newest
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.own_model import read_model
-from megatron_bridge.core.events import LIVE
+from megatron_bridge.core.parameter_state import LIVE
 
 if TYPE_CHECKING:
     from megatron_bridge.checkpoint.export.tokenizer import RunTokenizer

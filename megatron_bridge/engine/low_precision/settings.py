@@ -9,6 +9,7 @@ import torch
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import LossScaling, Precision
+from megatron_bridge.core.precision_checks import precision_problems
 from megatron_bridge.engine.world import World
 
 _RECIPES = {"delayed": "delayed", "current": "tensorwise", "block": "blockwise", "mx": "mxfp8"}
@@ -49,7 +50,7 @@ def optimizer_options(precision: Precision) -> dict[str, Any]:
 
 def check(precision: Precision, recipe: Recipe, world: World) -> None:
     """Refuse, on all ranks, what the recipe or any rank's machine cannot do. A collective."""
-    if problems := list(precision.problems(recipe)):
+    if problems := list(precision_problems(precision, recipe)):
         raise RecipeError(*problems)
     if not precision.uses_transformer_engine:
         return

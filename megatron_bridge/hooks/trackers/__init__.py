@@ -1,1 +1,1 @@
-"""Hooks that send a run's metrics to an experiment tracker."""
+"""Hooks that send a run's metrics to an experiment tracker. Internal: see `hooks`."""

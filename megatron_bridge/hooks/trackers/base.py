@@ -21,6 +21,7 @@ from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run, State
 from megatron_bridge.hooks.pace import Pace
+from megatron_bridge.hooks.params_norm import log_params_norm
 from megatron_bridge.hooks.trackers.delivery import Delivery
 from megatron_bridge.hooks.trackers.flops import flops_per_token, known_peak_tflops
 from megatron_bridge.hooks.trackers.records import Axis, Point, Position, TrackedRun
@@ -125,7 +126,7 @@ class Tracker(Hook):
 
     def on_step_end(self, event: events.StepEnd) -> None:
         self._loss_scale = event.loss_scale
-        event.run.log_params_norm()
+        log_params_norm(event.run)
         for name, size in _memory(event.run).items():
             event.run.log(name, size / _GIB, reduce="max")  # which a second tracker cannot double
 
