@@ -264,7 +264,7 @@ def test_a_preempted_job_exits_despite_a_stalled_server_and_tells_the_others(wor
 @pytest.mark.parametrize("name", ["mlflow", "wandb"])
 def test_a_missing_library_is_a_recipe_error(workspace, monkeypatch, name):
     monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(RecipeError, match=rf'hooks.{name}: .* pip install "\.\[{name}\]"'):
+    with pytest.raises(RecipeError, match=rf"hooks.{name}: .* pip install '{name}>="):
         build_hooks(workspace.recipe({f"hooks.{name}": {}}), ())
 
 

@@ -263,7 +263,7 @@ def test_columnar_files(tmp_path, monkeypatch, name):
 
 def test_a_missing_library_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[datasets\]"'):
+    with pytest.raises(InputError, match=r"pip install 'datasets>=\d+' 'pyarrow>="):
         read(write(tmp_path / "a.parquet", "PAR1"))
 
 

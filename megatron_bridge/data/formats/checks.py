@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.extras import install_command
 from megatron_bridge.data import records
 
 
@@ -47,7 +48,7 @@ def import_optional(module: str, purpose: object) -> Any:
     except ImportError as error:
         raise InputError(
             f"reading {purpose} needs {module.partition('.')[0]} ({one_line(error)}). "
-            'Run pip install ".[datasets]".'
+            f"Run: {install_command('datasets')}"
         ) from None
 
 

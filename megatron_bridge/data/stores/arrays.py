@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.extras import install_command
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.stores.base import ForeignStore, Range, kept_open
 
@@ -113,7 +114,7 @@ class ZarrTokens(_ArrayTokens):
         try:
             import zarr
         except ImportError:
-            raise InputError(f'{self._path} needs Zarr: pip install ".[zarr]".') from None
+            raise InputError(f"{self._path} needs Zarr. Run: {install_command('zarr')}") from None
         try:
             is_zip = self._path.is_file()
             store = zarr.storage.ZipStore(self._path, mode="r") if is_zip else str(self._path)

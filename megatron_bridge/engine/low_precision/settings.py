@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.extras import install_command
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import LossScaling, Precision
 from megatron_bridge.core.precision_checks import precision_problems
@@ -67,7 +68,7 @@ def check(precision: Precision, recipe: Recipe, world: World) -> None:
 def lacking(precision: Precision, capability: tuple[int, int] | None) -> Iterator[str]:
     """`capability` is the GPU's, if there is one."""
     if find_spec("transformer_engine") is None:
-        yield "the package is missing (pip install 'megatron-bridge-hooks[transformer-engine]')"
+        yield f"the package is missing (run: {install_command('transformer-engine')})"
     if capability is None:
         yield "the run has no GPU"
         return

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PrivateAttr
 
+from megatron_bridge.config.extras import install_command
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.secrets import public_settings, without_secrets
 from megatron_bridge.config.sections import Positive
@@ -55,7 +56,7 @@ class Tracker(Hook):
     """The longest that the end of a run waits for the tracker."""
 
     requires: ClassVar[Mapping[str, str]] = {}
-    """Modules that must be there, each with what to `pip install` for it."""
+    """Modules that must be there, each with the name of the package to install for it."""
     pause: ClassVar[float] = 1.0
     """Seconds for points to gather between two calls of `write`."""
 
@@ -101,7 +102,7 @@ class Tracker(Hook):
             spec = importlib.util.find_spec(module)
             # Without an origin it is a mere folder, such as the `wandb` that other runs leave.
             if spec is None or spec.origin is None:
-                yield f'{module} is not installed. Run: pip install "{package}"'
+                yield f"{module} is not installed. Run: {install_command(package)}"
 
     def on_setup(self, event: events.Setup) -> None:
         self._id = self._loss_scale = None

@@ -40,7 +40,7 @@ class MLflow(Tracker):
     tags: dict[str, str] = Field(default_factory=dict)
     """Tags for the MLflow run."""
 
-    requires: ClassVar[Mapping[str, str]] = {"mlflow": ".[mlflow]"}
+    requires: ClassVar[Mapping[str, str]] = {"mlflow": "mlflow"}
 
     _client: Any = None
     _run_id: str = ""

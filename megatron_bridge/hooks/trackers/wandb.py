@@ -35,7 +35,7 @@ class WandB(Tracker):
     mode: Literal["online", "offline"] | None = None
     """Whether to send, or only to write files. By default W&B's own, which WANDB_MODE sets."""
 
-    requires: ClassVar[Mapping[str, str]] = {"wandb": ".[wandb]"}
+    requires: ClassVar[Mapping[str, str]] = {"wandb": "wandb"}
 
     _run: TrackedRun
     _process: "subprocess.Popen[str] | None" = None
