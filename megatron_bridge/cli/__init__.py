@@ -10,6 +10,7 @@ from megatron_bridge.cli.data import data
 from megatron_bridge.cli.evaluate import evaluate
 from megatron_bridge.cli.export import export
 from megatron_bridge.cli.generate import generate
+from megatron_bridge.cli.hooks import hooks
 from megatron_bridge.cli.init import InitCommand, init
 from megatron_bridge.cli.inspect import inspect
 from megatron_bridge.cli.prepare import prepare
@@ -28,6 +29,7 @@ app = typer.Typer(
 app.command(cls=InitCommand)(init)
 app.command(no_args_is_help=True)(check)
 app.command(no_args_is_help=True)(verify)
+app.command()(hooks)
 app.command()(schema)
 app.command(no_args_is_help=True)(train)
 app.command("eval", no_args_is_help=True)(evaluate)

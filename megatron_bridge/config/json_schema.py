@@ -27,10 +27,10 @@ _ANNOTATIONS = ("description", "default")
 
 
 def recipe_schema(
-    built_in: Mapping[str, type[BaseModel]], terms: Mapping[str, type[BaseModel]]
+    named_hooks: Mapping[str, type[BaseModel]], terms: Mapping[str, type[BaseModel]]
 ) -> Schema:
-    """`built_in` and `terms` have the built-in hooks and loss terms, by their keys."""
-    models: list[type[BaseModel]] = [Recipe, SourceConfig, *built_in.values(), *terms.values()]
+    """The arguments hold the hooks and loss terms that need no `type`, by their keys."""
+    models: list[type[BaseModel]] = [Recipe, SourceConfig, *named_hooks.values(), *terms.values()]
     references, top = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_AsWritten
     )
@@ -48,7 +48,7 @@ def recipe_schema(
             | {"description": inspect.getdoc(kind) or name}
             for name, kind in kinds.items()
         }
-        for kinds in (built_in, terms)
+        for kinds in (named_hooks, terms)
     )
     definitions["LossConfig"]["properties"]["terms"] = {
         "type": "object",
@@ -62,7 +62,7 @@ def recipe_schema(
     keys = recipe["properties"]
     keys["hooks"] = {
         "type": ["object", "null"],
-        "description": "Each key is a built-in hook's name, or any name with a `type`.",
+        "description": "Each key is a name from `megatron-hooks hooks`, or any with a `type`.",
         "properties": {name: _or_deferred(hook) for name, hook in hooks.items()},
         "additionalProperties": _either({"type": "object"}, switch, _DEFERRED),
     }
@@ -74,7 +74,7 @@ def recipe_schema(
         properties = model.get("properties", {})
         properties |= {name: _or_deferred(each) for name, each in properties.items()}
     named_or_typed = {
-        "properties": dict.fromkeys(built_in, True),
+        "properties": dict.fromkeys(named_hooks, True),
         "additionalProperties": _either(own_hook, {"const": False}, _DEFERRED),
     }
     return {

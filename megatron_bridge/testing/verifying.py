@@ -16,7 +16,8 @@ from megatron_bridge.testing.shrinking import shrink
 from megatron_bridge.testing.trials import trials_of
 from megatron_bridge.testing.verdict import Verdict
 from megatron_bridge.training.given_datasets import Datasets, with_datasets
-from megatron_bridge.training.hook_setup import GivenHooks, build_hooks, default_hooks
+from megatron_bridge.training.hook_catalog import default_hooks
+from megatron_bridge.training.hook_setup import GivenHooks, build_hooks
 from megatron_bridge.training.loss_setup import GivenLoss
 
 FEWEST_STEPS = 6

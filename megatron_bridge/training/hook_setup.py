@@ -1,38 +1,35 @@
 """From a recipe's `hooks` and the caller's own to one ordered set of named hooks."""
 
-import itertools
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError, RecipeError, closest, suggest
-from megatron_bridge.config.imports import absolute_reference, import_reference
+from megatron_bridge.config.imports import absolute_reference
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.names import snake_case
+from megatron_bridge.core.names import free_name, snake_case
 from megatron_bridge.core.ordering import in_running_order
-from megatron_bridge.hooks import BUILT_IN
+from megatron_bridge.training.entries import EntryReader, check_initialised
+from megatron_bridge.training.hook_catalog import HookCatalog, default_hooks
 
 GivenHooks = Iterable[Hook] | Mapping[str, Hook]
 
 
 def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
     """The defaults that the recipe leaves unmentioned, then its own hooks, then the caller's."""
-    defaults = default_hooks(recipe.data)
+    catalog, defaults = HookCatalog(), default_hooks(recipe.data)
     entries: dict[str, Any] = {name: {} for name in defaults if name not in recipe.hooks}
     entries |= recipe.hooks
-    hooks, problems = hooks_from_entries(entries)
-    hooks |= _name_given(given, taken=hooks)
+    hooks, problems = hooks_from_entries(entries, catalog)
+    hooks |= _name_given(collected(given), hooks, catalog)
     for name, hook in hooks.items():
         problems += [f"hooks.{name}: {problem}" for problem in _objections(hook, recipe)]
-        known = [*hooks, *entries, *BUILT_IN]
         problems += [
             f"hooks.{name}: `after` or `before` names {other}, which is no hook of this run. "
             + suggest(other, hooks)
             for other in (*hook.after, *hook.before)
-            if other not in known
+            if not (other in hooks or other in entries or other in catalog)
         ]
     try:
         hooks = in_running_order(hooks)
@@ -43,24 +40,34 @@ def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
     return hooks
 
 
-def hooks_from_entries(entries: Mapping[str, Any]) -> tuple[dict[str, Hook], list[str]]:
+def hook_reader(catalog: HookCatalog) -> EntryReader[Hook]:
+    return EntryReader(
+        key="hooks",
+        base=Hook,
+        by_name=catalog,
+        advice='A hook of your own needs a `type`, such as "my_hooks.py:MyHook", '
+        "and one that a package adds needs that package installed.",
+    )
+
+
+def hooks_from_entries(
+    entries: Mapping[str, Any], catalog: HookCatalog
+) -> tuple[dict[str, Hook], list[str]]:
     """The hooks that could be built, and what is wrong with the others."""
-    for entry in entries.values():  # a later hook's file may define an earlier one's event
-        if entry and isinstance(entry.get("type"), str):
-            with suppress(InputError):
-                import_reference(entry["type"])
-    hooks, problems = {}, []
-    for name, entry in entries.items():
-        try:
-            if entry is not False:
-                hooks[name] = _from_entry(name, entry)
-            elif name not in BUILT_IN and (meant := closest(name, BUILT_IN, cutoff=0.8)):
-                raise InputError(f"there is no such hook to switch off. Did you mean {meant}?")
-        except RecipeError as error:
-            problems += [f"hooks.{name}.{problem}" for problem in error.problems]
-        except InputError as error:
-            problems.append(f"hooks.{name}: {error}")
-    return hooks, problems
+    hooks, problems = hook_reader(catalog).build(entries)
+    return hooks, [*problems, *_misspelt_switches(entries, catalog)]
+
+
+def collected(given: GivenHooks) -> list[Hook] | dict[str, Hook]:
+    """The caller's hooks, checked, in a form that can be read twice."""
+    if isinstance(given, Hook) or not isinstance(given, Iterable):
+        raise InputError("give hooks in a list, as in hooks=[MyHook()], or by name in a dict.")
+    hooks = dict(given) if isinstance(given, Mapping) else list(given)
+    for hook in hooks.values() if isinstance(hooks, dict) else hooks:
+        if not isinstance(hook, Hook):
+            raise InputError(f"hooks must be instances of Hook, such as MyHook(), not {hook!r}.")
+        check_initialised(hook)
+    return hooks
 
 
 def self_contained(recipe: Recipe, hooks: Mapping[str, Hook]) -> Recipe:
@@ -71,7 +78,7 @@ def self_contained(recipe: Recipe, hooks: Mapping[str, Hook]) -> Recipe:
             entries[name] = {
                 key: absolute_reference(written)
                 if key == "type" and written is not None
-                else _with_paths(written, getattr(hooks[name], key, None))
+                else _with_paths(written, getattr(hooks.get(name), key, None))
                 for key, written in entry.items()
             }
     return recipe.model_copy(update={"hooks": entries})
@@ -90,53 +97,11 @@ def _with_paths(written: Any, value: Any) -> Any:
     return written
 
 
-def default_hooks(data: DataConfig) -> list[str]:
-    can_evaluate = data.has("valid") or data.has("test")
-    is_blended = any(len(sources) > 1 for sources in data.sources.values())
-    return [
-        "watchdog",
-        "console",
-        "metrics_file",
-        "history",
-        *["evaluation"] * can_evaluate,
-        *["source_metrics"] * is_blended,
-        "checkpoint",
-        "preemption",
-        "exit_conditions",
-    ]
-
-
-def _from_entry(name: str, entry: dict[Any, Any]) -> Hook:
-    options = {str(key): value for key, value in entry.items()}
-    reference = options.pop("type", None)
-    if reference is None and name not in BUILT_IN:
-        raise InputError(
-            f"no built-in hook has this name. {suggest(name, BUILT_IN)} "
-            'A hook of your own needs a `type`, such as "my_hooks.py:MyHook".'
-        )
-    if not isinstance(reference, str | None):
-        raise InputError(f"`type` must be file.py:Name or package.module:Name, not {reference!r}.")
-    kind = BUILT_IN[name] if reference is None else import_reference(reference)
-    if not (isinstance(kind, type) and issubclass(kind, Hook)):
-        raise InputError(f"{reference} is not a hook. Make it a subclass of megatron_bridge.Hook.")
-    try:
-        hook = kind(**options)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"cannot make a {kind.__name__}: {type(error).__name__}: {error}"
-        ) from None
-    return _initialised(hook)
-
-
-def _initialised(hook: Hook) -> Hook:
-    if not hasattr(hook, "every"):
-        raise InputError(
-            f"{type(hook).__name__}.__init__ must call super().__init__(**options). "
-            "Better, remove it and declare the options as typed fields."
-        )
-    return hook
+def _misspelt_switches(entries: Mapping[str, Any], catalog: HookCatalog) -> Iterator[str]:
+    """Any other name may be that of a hook in a base, or of one whose package is gone."""
+    for name, entry in entries.items():
+        if entry is False and name not in catalog and (meant := closest(name, catalog, cutoff=0.8)):
+            yield f"hooks.{name}: there is no such hook to switch off. Did you mean {meant}?"
 
 
 def _objections(hook: Hook, recipe: Recipe) -> list[str]:
@@ -144,20 +109,16 @@ def _objections(hook: Hook, recipe: Recipe) -> list[str]:
     return [found] if isinstance(found, str) else list(found)
 
 
-def _name_given(given: GivenHooks, taken: Mapping[str, Hook]) -> dict[str, Hook]:
-    """An instance of a built-in takes that built-in's place. Others are named after their class."""
-    for hook in given.values() if isinstance(given, Mapping) else given:
-        if not isinstance(hook, Hook):
-            raise InputError(f"hooks must be instances of Hook, such as MyHook(), not {hook!r}.")
-        _initialised(hook)
-    if isinstance(given, Mapping):
-        return dict(given)
+def _name_given(
+    given: list[Hook] | dict[str, Hook], taken: Mapping[str, Hook], catalog: HookCatalog
+) -> dict[str, Hook]:
+    """An instance of a hook that has a name takes its place. Others are named after their class."""
+    if isinstance(given, dict):
+        return given
     named: dict[str, Hook] = {}
     for hook in given:
-        name = next((key for key, kind in BUILT_IN.items() if isinstance(hook, kind)), None)
+        name = catalog.name_of(type(hook))
         if name is None or name in named:
-            stem = snake_case(type(hook).__name__)
-            names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-            name = next(each for each in names if each not in named and each not in taken)
+            name = free_name(snake_case(type(hook).__name__), {*named, *taken})
         named[name] = hook
     return named

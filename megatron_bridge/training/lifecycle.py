@@ -90,7 +90,9 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
         if run.progress.step >= run.progress.total_steps:
             result = already_finished(run.progress, dict(manifest.metrics), recipe.run_dir)
             if is_main and read_status(recipe.run_dir).get("state") != result.state:
-                folder.begin(recipe, result.step)  # it was killed after its last save
+                folder.begin(
+                    run.plan.recipe_file(), result.step
+                )  # it was killed after its last save
                 folder.write_status(result.state, result.step, result.reason)
             return result
     elif is_main and read_status(recipe.run_dir):
@@ -101,7 +103,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
         _log.warning("%s", note)
     if is_main and source is not None:
         _log.info("Starting from the weights of %s", source.path)
-    folder.begin(recipe, run.progress.step)
+    folder.begin(run.plan.recipe_file(), run.progress.step)
     run.world.reseed(derive_seed(recipe.seed, "train start", run.progress.step))
     run.agreement.set_clock(run.progress.seconds)
     boundary = Boundary(run, saver)

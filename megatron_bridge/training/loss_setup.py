@@ -4,15 +4,23 @@ from contextlib import suppress
 from typing import Any
 
 from megatron_bridge.config.errors import InputError, RecipeError, suggest
-from megatron_bridge.config.imports import absolute_reference, import_reference
+from megatron_bridge.config.imports import absolute_reference
 from megatron_bridge.config.loss import LossConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.specs import options_of
 from megatron_bridge.losses import BUILT_IN, Loss, RegressionTerm, Term
 from megatron_bridge.losses.terms import as_loss
+from megatron_bridge.training.entries import EntryReader
 
 GivenLoss = Term | Loss | None
 GIVEN_LOSS = "given in Python"
+
+_TERMS = EntryReader(
+    key="loss.terms",
+    base=Term,
+    by_name=BUILT_IN,
+    advice='A term of your own needs a `type`, such as "my_losses.py:MyTerm".',
+)
 
 
 def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
@@ -40,21 +48,21 @@ def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
 
 
 def _from_section(recipe: Recipe) -> tuple[Loss, LossConfig]:
-    section, terms, problems = recipe.loss, {}, []
+    section = recipe.loss
+    for name, entry in section.terms.items():
+        if entry and entry.get("type") == GIVEN_LOSS:
+            raise RecipeError(
+                f"loss.terms.{name}: it was given in Python, and has no name to import. "
+                "Give it as `loss=`."
+            )
     defaults: dict[str, Any] = {"cross_entropy": {}} if recipe.model.reads_tokens else {}
-    entries = dict(section.terms)
-    for name, entry in (defaults | section.terms).items():
-        try:
-            if entry is not False:
-                terms[name] = _from_entry(name, entry)
-            if entry:
-                entries[name] = _from_any_folder(entry, terms[name])
-        except RecipeError as error:
-            problems += [f"loss.terms.{name}.{problem}" for problem in error.problems]
-        except InputError as error:
-            problems.append(f"loss.terms.{name}: {error}")
+    terms, problems = _TERMS.build(defaults | section.terms)
     if problems:
         raise RecipeError(*problems)
+    entries = {
+        name: entry and _from_any_folder(entry, terms[name])
+        for name, entry in section.terms.items()
+    }
     loss = Loss(**vars(section) | {"terms": terms})
     return loss, section.model_copy(update={"terms": entries})
 
@@ -65,20 +73,3 @@ def _from_any_folder(entry: dict[Any, Any], term: Term) -> dict[Any, Any]:
     with suppress(InputError):
         return entry | options_of(term)
     return entry
-
-
-def _from_entry(name: str, entry: dict[Any, Any]) -> Term:
-    options = {str(key): value for key, value in entry.items()}
-    if not isinstance(reference := options.pop("type", None) or name, str):
-        raise InputError(f"`type` must be a built-in's name or file.py:Name, not {reference!r}.")
-    if reference == GIVEN_LOSS:
-        raise InputError("it was given in Python, and has no name to import. Give it as `loss=`.")
-    if reference not in BUILT_IN and not (entry.get("type") and ":" in reference):
-        raise InputError(
-            f"no built-in term is called {reference}. {suggest(reference, BUILT_IN)} "
-            'A term of your own needs a `type`, such as "my_losses.py:MyTerm".'
-        )
-    kind = BUILT_IN.get(reference) or import_reference(reference)
-    if not (isinstance(kind, type) and issubclass(kind, Term)):
-        raise InputError(f"{reference} is not a term. Subclass megatron_bridge.losses.Term.")
-    return kind(**options)

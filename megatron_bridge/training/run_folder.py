@@ -14,7 +14,6 @@ from typing import Any, TextIO
 from pydantic import TypeAdapter
 
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.checkpoints import Rollback
 from megatron_bridge.core.failures import LOST_CONNECTION
 from megatron_bridge.core.run import State
@@ -87,11 +86,11 @@ class RunFolder:
         print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
         return None
 
-    def begin(self, recipe: Recipe, step: int) -> None:
+    def begin(self, recipe_file: str, step: int) -> None:
         self.has_begun = True
         if self._lock is not None:
             self.write_status("running", step, "")
-            self.write("recipe.yaml", recipe.to_yaml())
+            self.write("recipe.yaml", recipe_file)
 
     def write_status(self, state: State, step: int, reason: str) -> None:
         if self.has_begun:

@@ -1,5 +1,6 @@
 """A checkpoint's recipe, made fit for an evaluation. What it names is imported only if trusted."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,9 +14,11 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
 from megatron_bridge.core.events import ModelBuilt
 from megatron_bridge.training.given_datasets import Datasets, with_datasets
-from megatron_bridge.training.hook_setup import default_hooks, hooks_from_entries
+from megatron_bridge.training.hook_catalog import HookCatalog, default_hooks
+from megatron_bridge.training.hook_setup import hooks_from_entries
 
 _OURS = re.compile(r"megatron_bridge\.losses:\w+")
+_log = logging.getLogger(__name__)
 
 
 def evaluation_recipe(
@@ -58,7 +61,9 @@ def _stored_lora(manifest: Manifest) -> dict[str, Any]:
 
 def _patching_hooks(manifest: Manifest) -> dict[str, Any]:
     entries = manifest.recipe["hooks"]
-    built = hooks_from_entries(entries)[0]
+    built, problems = hooks_from_entries(entries, HookCatalog())
+    for problem in problems:  # it may have patched the model, or may have been a mere logger
+        _log.warning("Left out of the evaluation: %s", problem)
     return {name: entries[name] for name in built if hasattr(built[name], ModelBuilt.handler)}
 
 

@@ -1,14 +1,15 @@
 """The way in from Python."""
 
 import logging
-from collections.abc import Mapping
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.hooks import BUILT_IN
 from megatron_bridge.training.finished import result_without_checkpoint
 from megatron_bridge.training.given_datasets import Datasets
-from megatron_bridge.training.hook_setup import GivenHooks
+from megatron_bridge.training.hook_catalog import HookCatalog
+from megatron_bridge.training.hook_setup import GivenHooks, collected
 from megatron_bridge.training.loss_setup import GivenLoss
 from megatron_bridge.training.notices import show_notices
 from megatron_bridge.training.plan import make_plan
@@ -20,10 +21,11 @@ _log = logging.getLogger(__name__)
 class Trainer:
     """Runs a recipe on this process: alone, or as one of the ranks that torchrun started.
 
-    `hooks` join the recipe's own. In a list each is named after its class, and an instance of a
-    built-in hook takes that built-in's place; a mapping gives the names. `datasets` are
-    PyTorch's or Hugging Face's, under a split's name or one that the recipe has as `python:NAME`.
-    `loss` replaces the recipe's. `placement` is for launchers that do not set torchrun's variables.
+    `hooks` join the recipe's own, but not its `recipe.yaml`. In a list each is named after its
+    class, and an instance of a built-in or installed hook takes its place; a mapping gives names.
+    `datasets` are PyTorch's or Hugging Face's, under a split's name or one that the recipe has as
+    `python:NAME`. `loss` replaces the recipe's. `placement` is for launchers that do not set
+    torchrun's variables.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class Trainer:
         if not isinstance(recipe, Recipe):
             raise InputError(f"Trainer takes a Recipe, as from Recipe.load(path), not {recipe!r}.")
         self.recipe = recipe
-        self._hooks = dict(hooks) if isinstance(hooks, Mapping) else list(hooks)
+        self._hooks = collected(hooks)
         self._datasets, self._loss = datasets, loss
         self._placement = placement or Placement.from_environment()
 
@@ -55,6 +57,12 @@ class Trainer:
             datasets=self._datasets,
             loss=self._loss,
         )
+        if self._placement.rank == 0:
+            unchanged = [
+                name for name, hook in plan.hooks.items() if type(hook) is BUILT_IN.get(name)
+            ]
+            for clash in HookCatalog().clashes(unchanged):
+                _log.warning("%s", clash)
         result = result_without_checkpoint(plan)
         if result is None:
             from megatron_bridge.training import lifecycle  # a bad recipe need not wait for torch

@@ -168,11 +168,14 @@ class Scalar(Term):
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        ({"terms": {"zloss": {}}}, "loss.terms.zloss: no built-in .* Did you mean z_loss"),
+        (
+            {"terms": {"zloss": {}}},
+            "loss.terms.zloss: no term is called zloss. Did you mean z_loss",
+        ),
         ({"terms": {"cross_entropy": {"smoothing": 1}}}, "Did you mean label_smoothing"),
         ({"terms": {"z_loss": {"weight": {0: 1}}}}, "z_loss.weight: say what happens between"),
         ({"terms": {"z_loss": {"weight": {"liner": {0: 1}}}}}, "Did you mean linear"),
-        ({"terms": {f"{__name__}:Scalar": {}}}, "no built-in term is called"),
+        ({"terms": {f"{__name__}:Scalar": {}}}, "no term is called"),
         ({"terms": {"cross_entropy": False}}, "loss.terms: there are none"),
         (
             {"terms": {"distillation": {"teacher": "/nowhere"}}},

@@ -132,7 +132,7 @@ def test_a_recipe_as_people_save_it(workspace, saved):
         ("data.split=[9999, 1]", "the valid share (data.split) of"),
         ("data.tokenizer=./nowhere", "data.tokenizer: there is no folder"),
         ("hooks.consol=false", "Did you mean console?"),
-        ("hooks.evaluatoin.every=2", "no built-in hook has this name. Did you mean evaluation?"),
+        ("hooks.evaluatoin.every=2", "no hook is called evaluatoin. Did you mean evaluation?"),
         ("hooks.evaluation.every=2", "hooks.evaluation: there is nothing to evaluate on"),
         ("hooks.console.every=2 fortnights", "hooks.console.every: expected a positive interval"),
         ("hooks.console=3", "expected its options, true or false"),
