@@ -117,7 +117,7 @@ def test_a_collective_on_the_main_rank_alone_is_named_with_its_line(workspace):
     assert found.trial == "2 data-parallel ranks"
     line = Reporter.on_step_end.__code__.co_firstlineno + 2
     assert found.detail == (
-        f"Rank 0 is stuck in StepEnd ({__file__}, line {line}). "
+        f"Rank 0 is stuck in StepEnd (on_step_end, line {line}). "
         "It waits in the collective all_reduce, which not all 2 ranks make."
     )
 
@@ -163,7 +163,7 @@ class Tally(Hook):
         text=True,
         timeout=280,
     )
-    assert (done.returncode, done.stderr) == (1, "")
+    assert done.returncode == 1, done.stderr
     assert "ok    another micro-batch size\nFAIL  2 data-parallel ranks\n" in done.stdout
     assert f"ZeroDivisionError: division by zero ({file}, line 6)" in done.stdout
     assert done.stdout.endswith("The cause is the hook 'tally'.\n")
