@@ -16,6 +16,11 @@ def stored_weights(index: Index) -> set[str]:
     return {key.removeprefix(WEIGHTS) for key in index if key.startswith(WEIGHTS)}
 
 
+def stored_moments(index: Index) -> set[str]:
+    """The names of the parameters that have been updated."""
+    return {key.rpartition("/")[2] for key in index if key.startswith("optimizer/")}
+
+
 def moment_key(moment: str, name: str) -> str:
     return f"optimizer/{moment}/{name}"
 

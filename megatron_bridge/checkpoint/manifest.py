@@ -1,9 +1,8 @@
-"""A checkpoint's two JSON files. Reading them needs no torch."""
+"""A checkpoint's two JSON files, and the bytes that they describe. Needs no torch."""
 
 import errno
 import json
 import math
-import os
 import re
 import zlib
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_serializer
 
+from megatron_bridge.checkpoint.durable import write_durably
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.sections import Split
 from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
@@ -97,7 +97,7 @@ class Manifest(_Record):
 
     @field_serializer("precision")
     def _without_unused_options(self, precision: Precision) -> dict[str, Any]:
-        """Earlier releases take an unknown option for damage."""
+        """A reader takes an option that it does not know for damage."""
         fields = LowPrecision.model_fields
         unused = {key for key, field in fields.items() if getattr(precision, key) == field.default}
         return precision.model_dump(mode="json", exclude=unused)
@@ -180,15 +180,6 @@ def verify(folder: Path, index: Index) -> None:
             read_chunk(folder, key, chunk)
 
 
-def sync_folder(folder: Path) -> None:
-    """A new name is durable only once its folder is."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _checksum(values: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
@@ -207,13 +198,3 @@ def _unreadable(path: Path, error: OSError) -> Exception:
     if error.errno in (errno.EIO, errno.EISDIR, errno.ENOTDIR):
         return Damaged(f"{path.name} cannot be read ({error.strerror})")
     return InputError(f"cannot read {path}: {error.strerror}. Mend that, and try again.")
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-    sync_folder(path.parent)

@@ -24,6 +24,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from megatron_bridge.checkpoint.dtypes import dtype_named
 from megatron_bridge.checkpoint.manifest import (
     Damaged,
     Index,
@@ -59,15 +60,6 @@ class StoredTensors:
         tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype))
         self.fill([Span.of_tensor(key, tensor)])
         return tensor
-
-
-def dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise InputError(
-            f"the checkpoint holds tensors of type {name}. Upgrade torch to read them."
-        )
-    return dtype
 
 
 def _describe(stored: StoredTensor) -> TensorStorageMetadata:

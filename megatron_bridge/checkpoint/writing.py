@@ -32,12 +32,13 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
+from megatron_bridge.checkpoint.dtypes import name_of
+from megatron_bridge.checkpoint.durable import sync_folder
 from megatron_bridge.checkpoint.folder import PARTIAL
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
     StoredChunk,
     StoredTensor,
-    sync_folder,
     write_index,
     write_manifest,
 )
@@ -127,7 +128,7 @@ class _Writer(StorageWriter):
         """On the main rank, once every rank's file is on disk."""
         index = {
             key: StoredTensor(
-                dtype=str(tensor.properties.dtype).removeprefix("torch."),
+                dtype=name_of(tensor.properties.dtype),
                 shape=tuple(tensor.size),
                 chunks=[],
             )

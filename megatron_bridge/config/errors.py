@@ -1,7 +1,7 @@
 """Errors that the user can mend. The command prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -39,3 +39,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
         return f"Did you mean {match}?"
     more = ", ..." if len(choices) > 16 else "."
     return f"Choose from {', '.join(choices[:16])}{more}"
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the details below, to quote in a message."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def some_of(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.errors import InputError, first_line
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -74,10 +74,9 @@ class Repository:
             except errors.RemoteEntryNotFoundError:
                 continue
             except Exception as error:  # the hub, its HTTP client and the disk have their own kinds
-                cause = str(error).strip().partition("\n")[0]
                 raise InputError(
                     f"{self.name} is no folder here, and the hub did not give its {name} "
-                    f"({cause}). Check the name and the network; a gated model needs "
+                    f"({first_line(error)}). Check the name and the network; a gated model needs "
                     "`hf auth login`."
                 ) from None
         return None

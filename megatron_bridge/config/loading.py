@@ -10,7 +10,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from megatron_bridge.config.errors import RecipeError, suggest
+from megatron_bridge.config.errors import RecipeError, first_line, suggest
 from megatron_bridge.config.text import open_text
 from megatron_bridge.config.values import Located, Unresolved, anchor, locate
 
@@ -44,7 +44,7 @@ def _finish(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     try:
         config = OmegaConf.create(_plain(values), flags={"allow_objects": True})
     except OmegaConfBaseException as error:
-        raise RecipeError(f"{error.full_key}: {_first_line(error)}.") from None
+        raise RecipeError(f"{error.full_key}: {first_line(error)}.") from None
     resolved: dict[str, Any] = _resolve(config, values, values, "")
     return resolved
 
@@ -87,7 +87,7 @@ def _parse_yaml(text: str, origin: str) -> Any:
         advice = "Indent with spaces, not tabs." if "\t" in text else "Correct the YAML there."
         raise RecipeError(f"{origin}{line}: {error.problem}. {advice}") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-        raise RecipeError(f"{origin}: {_first_line(error)}. Correct the YAML.") from None
+        raise RecipeError(f"{origin}: {first_line(error)}. Correct the YAML.") from None
     except AssertionError:  # how OmegaConf refuses a document that is a bare number
         return None
 
@@ -160,7 +160,7 @@ def _resolve(config: Any, written: Any, root: dict[str, Any], prefix: str) -> An
         except MissingMandatoryValue:
             value = Unresolved(f"needs a value. Add {prefix}{key}=... to the command.")
         except OmegaConfBaseException as error:
-            value = Unresolved(f"cannot fill in {written[key]}: {_first_line(error)}.")
+            value = Unresolved(f"cannot fill in {written[key]}: {first_line(error)}.")
         resolved[key] = value
     return resolved if isinstance(written, dict) else list(resolved.values())
 
@@ -174,10 +174,6 @@ def _folder_of(text: Located, root: dict[str, Any]) -> Path:
     for key in reference[1].split(".") if reference else ():
         target = target.get(key) if isinstance(target, dict) else None
     return _folder_of(target, root) if isinstance(target, Located) else text.folder
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")
 
 
 def _escape(values: Mapping[str, Any]) -> Any:

@@ -112,8 +112,8 @@ class ModelConfig(Section):
     moe: ExpertsConfig | None = None
     """Mixtures of experts in place of the MLPs, for `llama`."""
     recompute_granularity: Literal["selective", "full"] | None = None
-    """Saves memory by recomputing `full` layers, or only attention (`selective`), in the backward
-    pass."""
+    """Recompute `full` layers in the backward pass, to save memory. `selective` recomputes only
+    attention, which saves little, since that is fused."""
     pretrained_config: dict[str, Any] | None = None
     """Not for you to set: what matters of the pretrained model's `config.json`, so that a stored
     recipe needs neither the hub nor the folder."""
@@ -124,8 +124,12 @@ class ModelConfig(Section):
         if self.ffn_hidden_size is not None:
             return self.ffn_hidden_size
         # A gated MLP has three matrices, so 8/3 costs what 4 does with two.
-        is_plain = self.family in ("gpt", "esm2")
-        return 4 * self.hidden_size if is_plain else math.ceil(self.hidden_size / 12) * 32
+        return 4 * self.hidden_size if self.is_like_gpt2 else math.ceil(self.hidden_size / 12) * 32
+
+    @property
+    def is_like_gpt2(self) -> bool:
+        """Whether its layers have biases, and an MLP without a gate."""
+        return self.family in ("gpt", "esm2")
 
     @property
     def is_encoder(self) -> bool:

@@ -60,12 +60,12 @@ def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -
     for details in error.errors():
         key = ".".join(filter(None, [prefix, *map(str, details["loc"])]))
         # A check of a whole section may find several faults, one a line.
-        for text in _explain_one(details, schema, key).splitlines():
+        for text in _explain_one(details, schema).splitlines():
             lines.append(f"{key}: {text}" if key else text)
     return lines
 
 
-def _explain_one(details: ErrorDetails, schema: type[BaseModel], key: str) -> str:
+def _explain_one(details: ErrorDetails, schema: type[BaseModel]) -> str:
     given, kind = details["input"], details["type"]
     if kind in ("extra_forbidden", "invalid_key"):
         return f"unknown key. {_suggest_key(schema, details['loc'])}"

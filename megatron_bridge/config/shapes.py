@@ -15,7 +15,7 @@ FEWEST_ROWS = 512
 
 def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
     """The whole shape of each parameter, by name, before any hook has patched the model."""
-    hidden, ffn, is_plain = model.hidden_size, model.ffn_size, model.family in ("gpt", "esm2")
+    hidden, ffn, is_plain = model.hidden_size, model.ffn_size, model.is_like_gpt2
     head = model.head_size
     queries, keys = head * model.num_attention_heads, head * model.query_groups
     layer: Shapes = {

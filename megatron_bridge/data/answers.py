@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.data.chat import ChatTemplate, Span
+from megatron_bridge.data.chat import Characters, ChatTemplate
 from megatron_bridge.data.messages import Message
 from megatron_bridge.data.record_shapes import Chat
 
@@ -20,7 +20,7 @@ _PLACEHOLDER = "90417356280193746582"  # digits pass through every filter unchan
 
 class Rendered(NamedTuple):
     text: str
-    answers: list[Span]
+    answers: list[Characters]
     """Characters of each answer, with its end of turn."""
     left_open: bool
     """The text ends in an answer that only the end of the document closes."""
@@ -71,7 +71,7 @@ class AnswerFinder:
                     "Set data.chat_template to one that writes them, such as chatml."
                 )
 
-    def _find_verbatim(self, chat: Chat, turns: list[int], text: str) -> list[Span] | None:
+    def _find_verbatim(self, chat: Chat, turns: list[int], text: str) -> list[Characters] | None:
         """All answers from one more rendering, if the template at most trims them."""
         frames = self._frames(chat, turns, text)
         if len(frames) != len(turns) + 1 or not text.startswith(frames[0]):
@@ -87,7 +87,7 @@ class AnswerFinder:
             start += len(shown) + len(frame)
         return spans if start == len(text) else None
 
-    def _find_reworded(self, chat: Chat, turn: int, text: str) -> Span:
+    def _find_reworded(self, chat: Chat, turn: int, text: str) -> Characters:
         """An answer with reasoning or tool calls, which each template writes in its own way."""
         frames = self._frames(chat, [turn], text)
         start = end = None
@@ -136,7 +136,7 @@ class AnswerFinder:
             return self._template.render(messages, chat.tools, open_answer=open_answer)
         return None
 
-    def _with_closing(self, text: str, span: Span) -> Span:
+    def _with_closing(self, text: str, span: Characters) -> Characters:
         start, end = span
         # Some templates close only the last answer with its own token, and the rest as questions.
         for closing in filter(None, (self._answer_ending.closing, self._question_ending.closing)):

@@ -1,14 +1,16 @@
 """Whether a recipe's data can be opened at once: on this machine, and prepared or small."""
 
+import functools
 from contextlib import suppress
 
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import Split
 from megatron_bridge.config.sources import SourceConfig
+from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache, Entry, Job
-from megatron_bridge.data.corpus import Cutter
-from megatron_bridge.data.formats import find_files
+from megatron_bridge.data.cutting import Cutter
+from megatron_bridge.data.source_checks import FindFiles
 from megatron_bridge.data.sources import Opener
 from megatron_bridge.data.tokenizers import Tokenizer
 
@@ -33,7 +35,8 @@ class _ReadOnlyCache(Cache):
 def obstacles(recipe: Recipe, tokenizer: Tokenizer) -> list[str]:
     """A sentence for each source that is not at hand. Tokenises nothing, and writes nothing."""
     config, found = recipe.data, []
-    in_run_folder = Cache(config.cache_dir).folder.is_relative_to(recipe.run_dir)
+    cache, find_files = _ReadOnlyCache(config.cache_dir), functools.cache(formats.find_files)
+    in_run_folder = cache.folder.is_relative_to(recipe.run_dir)
     allowance = 0 if in_run_folder else SMALL_BYTES
     for split, sources in config.sources.items():
         for index, source in enumerate(sources):
@@ -42,18 +45,22 @@ def obstacles(recipe: Recipe, tokenizer: Tokenizer) -> list[str]:
                 found.append(f"{key}: {source.path} {_KINDS[source.kind]}.")
                 continue
             try:
-                size = _bytes_of(source)
+                size = _bytes_of(source, find_files)
             except InputError as error:
                 found.append(f"{key}: {error}")
                 continue
             if size <= allowance:
                 allowance -= size
-            elif not _is_prepared(recipe, tokenizer, split, source):
+                continue
+            opener = Opener(
+                recipe, tokenizer, cache=cache, find_files=find_files, datasets={}, workers=1
+            )
+            if not _is_prepared(opener, split, source):
                 found.append(f"{key}: {source.path} is not prepared (megatron-hooks prepare).")
     return found
 
 
-def _bytes_of(source: SourceConfig) -> int:
+def _bytes_of(source: SourceConfig, find_files: FindFiles) -> int:
     if source.kind == "builtin":
         return 1
     format, files = find_files(source.path, source.format)
@@ -63,22 +70,10 @@ def _bytes_of(source: SourceConfig) -> int:
     return sum(SMALL_BYTES + 1 if file.is_dir() else file.stat().st_size for file in files)
 
 
-def _is_prepared(recipe: Recipe, tokenizer: Tokenizer, split: Split, source: SourceConfig) -> bool:
-    vocab_size = recipe.model.vocab_size or tokenizer.vocab_size
-    opener = Opener(
-        recipe.data,
-        tokenizer,
-        seq_length=recipe.model.seq_length,
-        vocab_size=vocab_size,
-        datasets={},
-        workers=1,
-        masks=recipe.model.is_encoder,
-    )
-    opener.cache = _ReadOnlyCache(recipe.data.cache_dir)
-    shares: dict[Split, float] = recipe.data.shares if split == "train" else {split: 1.0}
+def _is_prepared(opener: Opener, split: Split, source: SourceConfig) -> bool:
     try:
         with suppress(InputError):  # opening the corpus reports it, under its key
-            list(Cutter(recipe, opener, vocab_size, source, "", shares, []).parts(split == "train"))
+            list(Cutter(opener, split, source, name="").parts())
     except _NotPrepared:
         return False
     return True

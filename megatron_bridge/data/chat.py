@@ -12,7 +12,8 @@ from megatron_bridge.config.text import open_text
 from megatron_bridge.data.messages import Message
 from megatron_bridge.data.tokenizers import Tokenizer, chat_templates_of, load_pretrained
 
-Span = tuple[int, int]
+Characters = tuple[int, int]
+"""Where a part of a text starts and stops."""
 Tools = list[dict[str, Any]] | None
 
 CHATML = """\
@@ -82,7 +83,7 @@ class ChatTemplate:
 
     def render_marked(
         self, messages: Sequence[Message], tools: Tools = None, *, open_answer: bool = False
-    ) -> tuple[str, list[Span] | None]:
+    ) -> tuple[str, list[Characters] | None]:
         """The text, and its `{% generation %}` spans if the template has that tag."""
         source = self.tool_source if tools and self.tool_source else self.source
         marks = "endgeneration" in source and bool(_GENERATION_TAG.search(source))

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.data.answers import AnswerFinder, Rendered
 from megatron_bridge.data.chat import ChatTemplate, load_chat_template
-from megatron_bridge.data.record_shapes import Ids, Pair, Shape, ShapeReader
+from megatron_bridge.data.record_shapes import Pair, Shape, ShapeReader, TokenIds
 from megatron_bridge.data.records import Record
-from megatron_bridge.data.tokenizers import ByteTokenizer, Located, Tokenizer
+from megatron_bridge.data.tokenizers import ByteTokenizer, LocatedTokens, Tokenizer
 
 RULES = 2
 """Raise this when a change of the code changes some record's ids or trained tokens."""
@@ -99,7 +99,7 @@ class Encoder:
             if record.ends_document and not continues and (not shape or shape.isspace()):
                 return None
             return _Text(shape, not continues, record.ends_document, record.where)
-        if isinstance(shape, Ids):
+        if isinstance(shape, TokenIds):
             return Encoded(shape.ids, shape.trained, record.ends_document, record.where)
         if isinstance(shape, Pair) and not self._pairs_are_chats:
             text = shape.prompt + shape.completion
@@ -113,7 +113,7 @@ class Encoder:
         chat = shape.as_chat() if isinstance(shape, Pair) else shape
         return _Conversation(self._answers.render(chat), True, record.where)
 
-    def _locate(self, conversations: list[_Conversation]) -> list[Located]:
+    def _locate(self, conversations: list[_Conversation]) -> list[LocatedTokens]:
         texts = [each.rendered.text for each in conversations]
         try:
             return self._tokenizer.locate(texts) if texts else []
@@ -126,7 +126,7 @@ class Encoder:
         whole = np.concatenate([start, np.asarray(ids, np.uint32), end])
         return Encoded(whole, None, text.ends_document, text.where)
 
-    def _finish_conversation(self, conversation: _Conversation, tokens: Located) -> Encoded:
+    def _finish_conversation(self, conversation: _Conversation, tokens: LocatedTokens) -> Encoded:
         text, answers, left_open = conversation.rendered
         trained = np.zeros(len(tokens.ids), np.bool_)
         for first, last in answers:

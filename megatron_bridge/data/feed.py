@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from megatron_bridge.core.sources import Source
-from megatron_bridge.data.corpus import Corpus, Part
+from megatron_bridge.data.background import Background
+from megatron_bridge.data.corpus import Corpus
+from megatron_bridge.data.cutting import Part
 from megatron_bridge.data.order import PADDING, Skipped
 from megatron_bridge.data.sampler import Draw, Sampler
 from megatron_bridge.data.samples import Sample, Samples
 from megatron_bridge.data.stream_cursor import Peers, StreamCursor
 from megatron_bridge.data.streams import Stream
-from megatron_bridge.data.workers import Background
 
 Rows = list[Sample | None]
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.run import Ranks
+from megatron_bridge.data.background import Background
 from megatron_bridge.data.batches import Collator
 from megatron_bridge.data.feed import Feed, Rows, read_rows
 from megatron_bridge.data.order import Skipped
 from megatron_bridge.data.sampler import Draw
 from megatron_bridge.data.samples import Samples
-from megatron_bridge.data.workers import Background
 
 # Two such reads are in memory at most, at 28 bytes a token.
 _TOKENS_PER_READ = 1 << 22

@@ -35,13 +35,13 @@ class Rules(NamedTuple):
     shift: int = 1
     """How far a label lies after its token: 0 for an encoder."""
 
-    def for_(self, store: TokenStore) -> "Rules":
+    def suited_to(self, store: TokenStore) -> "Rules":
         """The rest of a chat would teach answers without their questions."""
         return self._replace(too_long=self.too_long or ("truncate" if store.has_mask else "divide"))
 
 
 def arrange_in_memory(store: TokenStore, rules: Rules) -> WholeDocuments:
-    stretches = _arrange(store, (0, store.length), rules.for_(store))
+    stretches = _arrange(store, (0, store.length), rules.suited_to(store))
     rows = [row for rows, _ in stretches for row in rows]
     pieces = np.array([piece for row in rows for piece in row], np.int64)
     ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
@@ -52,7 +52,7 @@ def arrange_in_cache(
     store: TokenStore, part: Range, rules: Rules, cache: Cache
 ) -> tuple[WholeDocuments, int]:
     """With the number of documents that are longer than a sample."""
-    rules = rules.for_(store)
+    rules = rules.suited_to(store)
     fill = functools.partial(_write, store, part, rules)
     (entry,) = cache.entries([Job(["rows", store.version, part, rules], fill)])
 
@@ -92,12 +92,8 @@ def _arrange(
             long += ended - begun - rules.shift > length
             pieces += _pieces(begun, ended, rules)
             begun = ended
-        yield (
-            _best_fit(pieces, length, rules.shift)
-            if rules.packing
-            else [[each] for each in pieces],
-            long,
-        )
+        rows = _best_fit(pieces, length, rules.shift) if rules.packing else [[p] for p in pieces]
+        yield rows, long
 
 
 def _pieces(begun: int, ended: int, rules: Rules) -> list[Range]:

@@ -126,11 +126,8 @@ class ArraySamples(DatasetSamples):
                 f"expected (inputs, targets) or a dict of arrays, not {item!r:.60}. "
                 "For a model that reads text, set model.seq_length."
             )
-        if (
-            (label := numbers.get("labels")) is not None
-            and label.ndim == 0
-            and label.dtype.kind == "i"
-        ):
+        label = numbers.get("labels")
+        if label is not None and label.ndim == 0 and label.dtype.kind == "i":
             numbers["loss_mask"] = numbers.get("loss_mask", 1) * (label >= 0)  # as in transformers
         if "loss_mask" in numbers:
             numbers["loss_mask"] = np.atleast_1d(numbers["loss_mask"]).astype(np.float32)

@@ -39,12 +39,12 @@ class Pair(NamedTuple):
         return Chat([_turn("user", self.prompt), _turn("assistant", self.completion)], self.tools)
 
 
-class Ids(NamedTuple):
+class TokenIds(NamedTuple):
     ids: NDArray[np.uint32]
     trained: NDArray[np.bool_] | None
 
 
-Shape = str | Chat | Pair | Ids
+Shape = str | Chat | Pair | TokenIds
 """A record that holds nothing is the empty string."""
 
 
@@ -155,7 +155,7 @@ class ShapeReader:
         if not real.any():
             return ""
         if field != "input_ids" or row.get("labels") is None:
-            return Ids(ids[real].astype(np.uint32), None)
+            return TokenIds(ids[real].astype(np.uint32), None)
         labels = _read_integers(row["labels"], "labels")
         trained = labels != _UNTRAINED_LABEL
         if len(labels) != len(ids) or (labels != ids)[trained].any():
@@ -163,7 +163,7 @@ class ShapeReader:
                 "'labels' does not match 'input_ids'. "
                 "Give each token its own id, not shifted, or -100 to leave it untrained."
             )
-        return Ids(ids[real].astype(np.uint32), trained[real])
+        return TokenIds(ids[real].astype(np.uint32), trained[real])
 
 
 def _read_chat(row: Mapping[str, Any], field: str) -> Shape:

@@ -48,11 +48,7 @@ class Sampler:
         self._blend = blend
         self.seeds = [derive_seed(seed, "source", i) if i else seed for i in range(len(sizes))]
         self._orders = [
-            None
-            if size is None
-            else LocalOrder(seed, size, window)
-            if window
-            else DataOrder(seed, size)
+            None if size is None else _order(seed, size, window)
             for seed, size in zip(self.seeds, sizes, strict=True)
         ]
         is_stream = np.array([size is None for size in sizes])
@@ -82,3 +78,7 @@ class Sampler:
                 indices[rows] = order.take(int(turns[rows[0]]), len(rows))
         sample_ids = self._first_ids[sources] + indices * self._id_strides[sources]
         return Draw(sources, turns, indices, sample_ids)
+
+
+def _order(seed: int, size: int, window: int | None) -> DataOrder:
+    return LocalOrder(seed, size, window) if window else DataOrder(seed, size)

@@ -1,14 +1,19 @@
 """What is wrong with a recipe's sources, as far as that shows without reading them."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
 
 from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.sources import GIVEN
-from megatron_bridge.data.formats import find_files
+from megatron_bridge.config.sources import GIVEN, Format
+from megatron_bridge.data import formats
+
+FindFiles = Callable[[str, Format | None], tuple[Format, list[Path]]]
 
 
-def source_problems(config: DataConfig, datasets: Container[str]) -> Iterator[str]:
+def source_problems(
+    config: DataConfig, datasets: Container[str], find_files: FindFiles = formats.find_files
+) -> Iterator[str]:
     for split, sources in config.sources.items():
         for index, source in enumerate(sources):
             key, name = config.key_of(split, index), source.path.removeprefix(GIVEN)

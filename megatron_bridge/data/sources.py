@@ -1,33 +1,33 @@
 """From one source of a recipe to tokens, a stream or a Python dataset."""
 
 import functools
-import hashlib
-import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.data import DataConfig
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections import keys_given
 from megatron_bridge.config.sources import CHATS, GIVEN, HUB, Format, SourceConfig
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
 from megatron_bridge.data.chat import load_chat_template
+from megatron_bridge.data.dataset_shards import dataset_shards, holds_documents, is_hugging_face
 from megatron_bridge.data.encoding import Encoder
 from megatron_bridge.data.formats import hugging_face
 from megatron_bridge.data.prepare import Preparer
-from megatron_bridge.data.records import Record, Shard
+from megatron_bridge.data.records import Shard
+from megatron_bridge.data.source_checks import FindFiles
 from megatron_bridge.data.stores.arrays import NumpyTokens, ZarrTokens
 from megatron_bridge.data.stores.base import TokenStore, file_version, join
 from megatron_bridge.data.streams import Stream
 from megatron_bridge.data.tokenizers import Tokenizer
 
+_CHATS_FILE = Path(formats.__file__).with_name("chats.jsonl")
 _TOKEN_FORMATS = ("megatron", "numpy", "zarr")
-_ITEMS_PER_SEED = 256
 
 
 @dataclass(frozen=True)
@@ -40,29 +40,29 @@ class Items:
 class Opener:
     def __init__(
         self,
-        config: DataConfig,
+        recipe: Recipe,
         tokenizer: Tokenizer,
         *,
-        seq_length: int,
-        vocab_size: int,
+        cache: Cache,
+        find_files: FindFiles,
         datasets: Mapping[str, Any],
         workers: int,
-        masks: bool,
     ) -> None:
-        self._masks = masks
-        self._config, self._tokenizer, self._datasets = config, tokenizer, datasets
-        self._seq_length, self._vocab_size, self._workers = seq_length, vocab_size, workers
-        self._template = load_chat_template(config.chat_template, tokenizer)
-        self.cache = Cache(config.cache_dir)
+        self.recipe, self.cache = recipe, cache
+        self.vocab_size = recipe.model.vocab_size or tokenizer.vocab_size
+        self._config, self._is_encoder = recipe.data, recipe.model.is_encoder
+        self._tokenizer, self._find_files = tokenizer, find_files
+        self._datasets, self._workers = datasets, workers
+        self._template = load_chat_template(recipe.data.chat_template, tokenizer)
 
     def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Items:
         """What may not stream is read once and kept, since an evaluation must repeat."""
         encoder, is_stream, whole = self._encoder(source), source.streaming, False
         if source.kind == "files":
-            format, files = formats.find_files(source.path, source.format)
+            format, files = self._find_files(source.path, source.format)
             if format in _TOKEN_FORMATS:
                 return join([self._token_file(source, format, path) for path in files])
-            if format == "text" and self._masks:
+            if format == "text" and self._is_encoder:
                 raise InputError(
                     f"{source.path} is read as plain text, which does not say where a sequence "
                     "ends. Give FASTA or a table, or name the file's format, as in format: fasta."
@@ -70,20 +70,18 @@ class Opener:
             shards = [_file_shard(path, format, encoder) for path in files]
             whole = format == "fasta"
         elif source.path == CHATS:
-            shards = [
-                _file_shard(Path(formats.__file__).with_name("chats.jsonl"), "jsonl", encoder)
-            ]
+            shards = [_file_shard(_CHATS_FILE, "jsonl", encoder)]
         elif source.kind == "builtin":
             shards = [Shard(formats.read_python_text, [source.path, sys.version])]
         else:
             dataset = self._dataset(source)
             is_stream = not hasattr(dataset, "__len__")
-            if not is_stream and not _holds_documents(dataset, encoder):
+            if not is_stream and not holds_documents(dataset):
                 return Items(dataset)
-            shards = _dataset_shards(dataset, source, encoder, is_stream)
+            shards = dataset_shards(dataset, source, encoder, is_stream)
         if is_stream and may_stream and source.max_records is None:
-            return self._stream(shards, encoder, whole or self._masks)
-        preparer = Preparer(encoder, self._vocab_size, self.cache, self._workers)
+            return self._stream(shards, encoder, whole or self._is_encoder)
+        preparer = Preparer(encoder, self.vocab_size, self.cache, self._workers)
         store = preparer.tokens(source.path, shards, source.max_records)
         if not store.length:
             raise InputError(f"{source.path} holds no text. Give a file with text in it.")
@@ -108,7 +106,7 @@ class Opener:
             text_field=source.text_field or config.text_field,
             prompt_field=config.prompt_field if inherits else source.prompt_field,
             completion_field=config.completion_field if inherits else source.completion_field,
-            vocab_size=self._vocab_size,
+            vocab_size=self.vocab_size,
         )
 
     def _token_file(self, source: SourceConfig, format: Format, path: Path) -> TokenStore:
@@ -119,13 +117,13 @@ class Opener:
             )
         end = next(iter(self._tokenizer.document_end), None)
         if format == "numpy":
-            return NumpyTokens(path, self._vocab_size, end)
+            return NumpyTokens(path, self.vocab_size, end)
         if format == "zarr":
             field = source.text_field or self._config.text_field
-            return ZarrTokens(path, self._vocab_size, end, field)
+            return ZarrTokens(path, self.vocab_size, end, field)
         from megatron_bridge.data.stores.indexed import IndexedTokens  # Megatron takes seconds
 
-        return IndexedTokens(path, self._vocab_size)
+        return IndexedTokens(path, self.vocab_size)
 
     def _dataset(self, source: SourceConfig) -> Any:
         if source.kind == "hub":
@@ -145,7 +143,7 @@ class Opener:
                 seed_generators(0)  # every rank, and every resume, must build the same one
                 dataset = dataset()
         is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if isinstance(dataset, str | Mapping) or not (is_map or _is_hugging_face(dataset)):
+        if isinstance(dataset, str | Mapping) or not (is_map or is_hugging_face(dataset)):
             raise InputError(
                 f"{source.path} is a {type(dataset).__name__}. Give a dataset with __len__ and "
                 "__getitem__, or a Hugging Face IterableDataset (see its from_generator)."
@@ -155,84 +153,20 @@ class Opener:
         return dataset
 
     def _stream(self, shards: list[Shard], encoder: Encoder, whole: bool) -> Stream:
-        config = self._config
+        config, setting = self._config, self._config.whole_documents
         return Stream(
             shards,
             encoder,
             readers=min(config.readers, len(shards)),
             shuffle_buffer=config.shuffle_buffer,
-            seq_length=self._seq_length,
+            seq_length=self.recipe.model.seq_length,
             packing=config.packing,
             too_long=config.too_long,
-            whole_documents=(whole or None)
-            if config.whole_documents is None
-            else config.whole_documents,
-            shift=0 if self._masks else 1,
+            whole_documents=True if whole and setting is None else setting,
+            shift=0 if self._is_encoder else 1,
         )
 
 
 def _file_shard(path: Path, format: Format, encoder: Encoder) -> Shard:
     records = functools.partial(formats.read_records, path, format, encoder.wanted)
     return Shard(records, [*file_version(path), format], path.stat().st_size, ascii(path.name))
-
-
-def _is_hugging_face(dataset: Any) -> bool:
-    library = sys.modules.get("datasets")
-    kinds = tuple(filter(None, (getattr(library, n, None) for n in ("Dataset", "IterableDataset"))))
-    return isinstance(dataset, kinds)
-
-
-def _holds_documents(dataset: Any, encoder: Encoder) -> bool:
-    """Text and chats are tokenised ahead, as a file is, and so is any Hugging Face table."""
-    if _is_hugging_face(dataset):
-        return True
-    item = dataset[0]
-    if isinstance(item, Mapping):
-        return not item.keys() & {"input_ids", "tokens"} and any(
-            isinstance(value, str | list) for value in item.values()
-        )
-    return isinstance(item, str)
-
-
-def _dataset_shards(
-    dataset: Any, source: SourceConfig, encoder: Encoder, is_stream: bool
-) -> list[Shard]:
-    if not _is_hugging_face(dataset):
-        records = functools.partial(_item_records, dataset, source.path)
-        return [Shard(records, _digest(records()))]
-    read = functools.partial(hugging_face.dataset_records, dataset, source.path, encoder.wanted)
-    if not is_stream:
-        return [Shard(read, dataset._fingerprint)]
-    # Nothing cheap tells a stream's version, so its first records stand for it.
-    first = _digest(itertools.islice(read(0), 16))
-    if source.kind != "hub" and first != _digest(itertools.islice(read(0), 16)):
-        raise InputError(
-            f"{source.path} gives other records each time that it is read, so a run could not "
-            "resume. Seed any randomness from the record itself, as with map(with_indices=True)."
-        )
-    version = [source.path, source.subset, source.split, source.revision, first]
-    count = hugging_face.shard_count(dataset)
-    return [Shard(functools.partial(read, index), [*version, index]) for index in range(count)]
-
-
-def _item_records(dataset: Any, name: str) -> Iterator[Record]:
-    """Seeded, so that random items are the same for every rank and every resume."""
-    from megatron_bridge.core.generators import generators_restored, seed_generators
-
-    for first in range(0, len(dataset), _ITEMS_PER_SEED):
-        with generators_restored():
-            seed_generators(first)
-            items = [dataset[i] for i in range(first, min(first + _ITEMS_PER_SEED, len(dataset)))]
-        for index, item in enumerate(items, first):
-            if not isinstance(item, str | Mapping):
-                raise InputError(
-                    f"{name}, item {index}: expected text, like item 0, not {item!r:.60}."
-                )
-            yield Record(item, f"{name}, item {index}")
-
-
-def _digest(records: Iterator[Record]) -> str:
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(ascii(record.content).encode())
-    return digest.hexdigest()

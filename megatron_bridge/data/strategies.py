@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any
@@ -60,13 +61,10 @@ def _ask(reference: str, sources: Sequence[Source]) -> list[Weight]:
     if not callable(function):
         raise InputError(f"{reference} is not a function of the sources.")
     weights = function(tuple(sources))
-    try:
-        if not isinstance(weights, Mapping) and len(read := list(map(read_weight, weights))) == len(
-            sources
-        ):
+    with suppress(TypeError, ValueError):
+        read = list(map(read_weight, weights))
+        if len(read) == len(sources) and not isinstance(weights, Mapping):
             return read
-    except (TypeError, ValueError):
-        pass
     raise InputError(f"{reference} returned {weights!r:.80}. {shape}")
 
 

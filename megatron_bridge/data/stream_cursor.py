@@ -14,10 +14,10 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.data.background import Background
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.samples import Sample
 from megatron_bridge.data.streams import Place, Reader, Stream
-from megatron_bridge.data.workers import Background
 
 _STEPS_PER_ROUND, _FEWEST_TURNS, _MOST_TOKENS = 8, 4, 1 << 22
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.errors import InputError, RecipeError, first_line
 
 _RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
 # As in transformers, a run of them is one <unk>.
 _UNKNOWN_RESIDUES = re.compile(rf"[^\s{re.escape(_RESIDUES + _RESIDUES.lower())}]+")
 
 
-class Located(NamedTuple):
+class LocatedTokens(NamedTuple):
     """Token ids, with the range of characters that each came from."""
 
     ids: NDArray[np.uint32]
@@ -47,7 +47,7 @@ class Tokenizer(Protocol):
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         """The ids of each text, with no special token added."""
 
-    def locate(self, texts: list[str]) -> list[Located]:
+    def locate(self, texts: list[str]) -> list[LocatedTokens]:
         """The same ids as `encode`, with their places."""
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -70,11 +70,11 @@ class ByteTokenizer:
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def locate(self, texts: list[str]) -> list[Located]:
+    def locate(self, texts: list[str]) -> list[LocatedTokens]:
         located = []
         for ids in map(np.asarray, self.encode(texts)):
             ends = np.cumsum(ids & 0xC0 != 0x80, dtype=np.int64)  # counts characters' first bytes
-            located.append(Located(ids.astype(np.uint32), ends - 1, ends))
+            located.append(LocatedTokens(ids.astype(np.uint32), ends - 1, ends))
         return located
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -114,7 +114,7 @@ class ProteinTokenizer:
         known = ("".join(_UNKNOWN_RESIDUES.sub("?", text).split()) for text in texts)
         return [self._ids[np.frombuffer(text.encode(), np.uint8)] for text in known]
 
-    def locate(self, texts: list[str]) -> list[Located]:
+    def locate(self, texts: list[str]) -> list[LocatedTokens]:
         raise InputError("the tokenizer esm2 reads no chats or prompts. Set data.text_field.")
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -153,7 +153,7 @@ class HuggingFaceTokenizer:
         ids: list[list[int]] = encoded["input_ids"]
         return ids
 
-    def locate(self, texts: list[str]) -> list[Located]:
+    def locate(self, texts: list[str]) -> list[LocatedTokens]:
         if not self._tokenizer.is_fast:
             raise InputError(
                 "this tokenizer does not tell where its tokens lie, so answers cannot be marked. "
@@ -167,7 +167,7 @@ class HuggingFaceTokenizer:
             starts, ends = np.array(each.offsets, np.int64).reshape(-1, 2).T
             # Tokenizers that trim spaces from offsets leave a token of spaces an empty range.
             located.append(
-                Located(np.array(each.ids, np.uint32), np.minimum(starts, ends - 1), ends)
+                LocatedTokens(np.array(each.ids, np.uint32), np.minimum(starts, ends - 1), ends)
             )
         return located
 
@@ -190,8 +190,7 @@ def load_pretrained(name: str, revision: str | None, key: str, advice: str) -> A
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:  # the hub, the files and the Rust core each raise their own kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise RecipeError(f"{key}: cannot load {name} ({cause}). {advice}") from None
+        raise RecipeError(f"{key}: cannot load {name} ({first_line(error)}). {advice}") from None
     if len(tokenizer.get_vocab()) <= len(tokenizer.all_special_ids):
         raise RecipeError(f"{key}: {name} holds no vocabulary. {advice}")
     return tokenizer

@@ -65,7 +65,7 @@ class FusedAttention(torch.nn.Module):
         forks = dropout and self._needs_own_stream
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else nullcontext():
             if document_lengths is None and self._context_group is None:
-                return _merge_heads(_whole_rows(query, key, value, self.causal, dropout))
+                return _merge_heads(_attend(query, key, value, self.causal, dropout))
             context: Tensor = self._by_documents(query, key, value, document_lengths, dropout)
             return context.flatten(2)
 
@@ -97,7 +97,7 @@ class FusedAttention(torch.nn.Module):
                 values[:, None].split(key_counts),
                 strict=True,
             )
-            context = torch.cat([_whole_rows(*each, self.causal, dropout) for each in pieces])
+            context = torch.cat([_attend(*each, self.causal, dropout) for each in pieces])
         return context.view(query.transpose(0, 1).shape).transpose(0, 1)
 
 
@@ -112,7 +112,7 @@ def find_sights(
                 yield Sight(row, last - first, range(start, last if causal else stop))
 
 
-def _whole_rows(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float) -> Tensor:
     """Where there are fewer queries than keys, a causal mask takes them for the last ones."""
     is_square = len(query) == len(key)
     mask = causal_lower_right(len(query), len(key)) if causal and not is_square else None

@@ -102,7 +102,7 @@ def _flat(per_token: Tensor) -> Tensor:
     return per_token.T.reshape(-1)
 
 
-class _Chunk:
+class _Logits:
     """This rank's logits for some rows. Each method overwrites them, to save a copy."""
 
     def __init__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> None:
@@ -174,7 +174,7 @@ class _TokenLosses(torch.autograd.Function):
         labels: Tensor,
         layer: OutputLayer,
     ) -> tuple[Tensor, Tensor]:
-        parts = [_Chunk(layer, hidden[r], labels[r]).losses() for r in _row_slices(hidden, weight)]
+        parts = [_Logits(layer, hidden[r], labels[r]).losses() for r in _row_slices(hidden, weight)]
         losses, logsumexp = map(torch.cat, zip(*parts, strict=True))
         ctx.layer = layer
         ctx.save_for_backward(hidden, weight, labels, logsumexp)
@@ -183,14 +183,12 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_losses: Tensor, of_logsumexp: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, logsumexp = ctx.saved_tensors
-        gradients, of_softmax = (
-            _Gradients(hidden, weight, ctx.needs_input_grad),
-            of_losses + of_logsumexp,
-        )
+        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
+        of_softmax = of_losses + of_logsumexp
         for rows in _row_slices(hidden, weight):
-            chunk = _Chunk(ctx.layer, hidden[rows], labels[rows])
-            chunk.exponentiate(logsumexp[rows])
-            gradients.add(rows, chunk.gradient(logsumexp[rows], of_softmax[rows], of_losses[rows]))
+            logits = _Logits(ctx.layer, hidden[rows], labels[rows])
+            logits.exponentiate(logsumexp[rows])
+            gradients.add(rows, logits.gradient(logsumexp[rows], of_softmax[rows], of_losses[rows]))
         return gradients.hidden, gradients.weight, gradients.bias, None, None
 
 
@@ -210,13 +208,13 @@ class _LossSum(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         gradients, parts = _Gradients(hidden, weight, ctx.needs_input_grad), []
         for rows in _row_slices(hidden, weight):
-            chunk = _Chunk(layer, hidden[rows], labels[rows])
+            logits = _Logits(layer, hidden[rows], labels[rows])
             if known is None:
-                losses, logsumexp = chunk.losses()
+                losses, logsumexp = logits.losses()
             else:
                 losses, logsumexp = (each[rows] for each in known)
-                chunk.exponentiate()
-            gradients.add(rows, chunk.gradient(logsumexp, mask[rows], mask[rows]))
+                logits.exponentiate()
+            gradients.add(rows, logits.gradient(logsumexp, mask[rows], mask[rows]))
             parts.append(losses)
         ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
         ctx.weight, losses = weight, torch.cat(parts)

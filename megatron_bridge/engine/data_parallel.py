@@ -50,6 +50,8 @@ class Slot(Share):
 class DataParallel:
     """For `shard: optimizer`: each rank has the whole weights, and updates a part of them."""
 
+    shards_optimizer = True
+
     def __init__(self, model: Model, parallel: ParallelConfig, world: World) -> None:
         self._model, self._parallel, self._world = model, parallel, world
         self._shards = {id(shard.parameter): shard for shard in model.shards}
@@ -124,7 +126,7 @@ class DataParallel:
         overlap &= replicas > 1
         trained = self._size_on_a_rank(model.trainable_names)
         config = DistributedDataParallelConfig(
-            use_distributed_optimizer=not isinstance(self, Replicated),
+            use_distributed_optimizer=self.shards_optimizer,
             # Megatron's own size would put a small model into one bucket, with nothing to overlap.
             bucket_size=min(max(40_000_000, 1_000_000 * replicas), trained // 4 + 1),
             grad_reduce_in_fp32=parallel.grad_reduce_in_fp32,
@@ -143,6 +145,8 @@ class DataParallel:
 
 class Replicated(DataParallel):
     """For `shard: none`, or a single replica: each rank updates all of its weights."""
+
+    shards_optimizer = False
 
     def __init__(self, model: Model, parallel: ParallelConfig, world: World) -> None:
         super().__init__(model, parallel, world)

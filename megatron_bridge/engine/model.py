@@ -145,9 +145,8 @@ class Model:
 
     def check_freezing(self, names: Container[str]) -> None:
         for shard in self.shards:
-            if shard.name in names and shard.parameter.requires_grad == (
-                shard.name in self._frozen
-            ):
+            is_trained = shard.name not in self._frozen
+            if shard.name in names and shard.parameter.requires_grad != is_trained:
                 raise InputError(
                     f"a hook changed requires_grad of {shard.name}, after the optimizer was built. "
                     "Freeze parameters in on_model_built."

@@ -31,7 +31,7 @@ class Optimizer:
             self.replicas = self._data_parallel.replicas
             self.megatron = get_megatron_optimizer(
                 setup.optimizer_config(
-                    recipe, precision, model.config.params_dtype, is_sharded=kind is not Replicated
+                    recipe, precision, model.config.params_dtype, is_sharded=kind.shards_optimizer
                 ),
                 self.replicas,
                 config_overrides=setup.group_overrides(model, recipe, self._data_parallel.shard_of),

@@ -75,12 +75,8 @@ class Pipeline:
         self, model: Model, optimizer: Optimizer, world: World, shape: tuple[int, int]
     ) -> None:
         """`shape` is a microbatch's: samples, then tokens."""
-        self._config, self._optimizer, self._world, self._shape = (
-            model.config,
-            optimizer,
-            world,
-            shape,
-        )
+        self._config, self._optimizer, self._world = model.config, optimizer, world
+        self._micro_batch_size, self._seq_length = shape
         self._schedule = get_forward_backward_func()
         self._communicator = P2PCommunicator(world.groups.pp, model.config)
         self._chunks = model.chunks
@@ -125,8 +121,8 @@ class Pipeline:
             data_iterator=one_per_chunk(batches, len(replicas)),
             model=replicas,
             num_microbatches=microbatches,
-            micro_batch_size=self._shape[0],
-            seq_length=self._shape[1],
+            micro_batch_size=self._micro_batch_size,
+            seq_length=self._seq_length,
             forward_only=forward_only,
             p2p_communicator=self._communicator,
             pg_collection=self._world.groups,

@@ -131,9 +131,8 @@ class Outputs(Predictions):
         if "logits" not in self.outputs and len(self.outputs) > 1:
             raise InputError(f"the model returns {', '.join(self.outputs)}. Call one `logits`.")
         logits = self.outputs.get("logits", next(iter(self.outputs.values())))
-        return logits.reshape(len(logits), *logits.shape[1:] or [1])[
-            ..., : self._vocab_size
-        ].float()
+        logits = logits.reshape(len(logits), *logits.shape[1:] or [1])
+        return logits[..., : self._vocab_size].float()
 
     def _per_token(self, values: Tensor) -> Tensor:
         mask = self.batch.loss_mask

@@ -1,6 +1,5 @@
 """Where each of a rank's parameters lies in the whole model, under a layout-free name."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -35,10 +34,6 @@ class Shard:
     def views(self, tensor: torch.Tensor) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
         """The blocks of a tensor that is shaped like the parameter, each after its offset."""
         return ((block.offset, tensor[block.local]) for block in self.blocks)
-
-    @property
-    def whole_size(self) -> int:
-        return math.prod(self.shape)
 
 
 def replica_group(name: str, groups: Any) -> Any:

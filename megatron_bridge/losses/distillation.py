@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.errors import InputError, first_line
 from megatron_bridge.config.hub import Repository
 from megatron_bridge.config.imports import import_reference
 from megatron_bridge.config.sections import Positive
@@ -71,10 +71,9 @@ class Distillation(Term):
 
     def load_teacher(self, dtype: torch.dtype) -> torch.nn.Module:
         """Called once, on each rank that computes the loss. `dtype` is the run's."""
-        model: torch.nn.Module
         if callable(self.teacher):
-            model = self.teacher()
-            return model.to(dtype)
+            built: torch.nn.Module = self.teacher()
+            return built.to(dtype)
         from transformers import AutoModelForCausalLM
 
         try:
@@ -82,12 +81,11 @@ class Distillation(Term):
                 self.teacher, dtype=dtype, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"cannot load {self.teacher} ({cause}). Give another teacher."
+                f"cannot load {self.teacher} ({first_line(error)}). Give another teacher."
             ) from None
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        model: torch.nn.Module = loaded[0]
+        if missing := sorted(loaded[1]["missing_keys"]):
             raise InputError(f"{self.teacher} lacks {missing[0]}. Give a whole language model.")
         return model
 

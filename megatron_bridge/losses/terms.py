@@ -80,8 +80,9 @@ class Loss(MadeInPython):
         self, *, normalize_weights: bool | None = None, dtype_policy: DTypePolicy | None = None
     ) -> Loss:
         """A copy with these changed."""
-        given = {"normalize_weights": normalize_weights, "dtype_policy": dtype_policy}
-        return Loss(**vars(self) | {key: each for key, each in given.items() if each is not None})
+        normalizes = self.normalize_weights if normalize_weights is None else normalize_weights
+        policy = self.dtype_policy if dtype_policy is None else dtype_policy
+        return Loss(terms=self.terms, normalize_weights=normalizes, dtype_policy=policy)
 
     def __loss_section__(self) -> dict[str, Any]:
         """What a recipe's `loss` would have to say, still with the terms as objects."""

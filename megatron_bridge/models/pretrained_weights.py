@@ -1,13 +1,13 @@
 """Reads any box of our parameters from a pretrained model's safetensors, and no more than that."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.errors import InputError, some_of
 from megatron_bridge.config.shapes import EMBEDDING, OUTPUT
 from megatron_bridge.models.correspondence import Correspondence, Part
 
@@ -104,10 +104,6 @@ class PretrainedWeights:
             yield some_of(odd)
         if odd := [f"{s.key} ({s.dtype})" for s, _ in both if s.dtype not in _FLOATS]:
             yield f"quantised: {some_of(odd)}"
-
-
-def some_of(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _overlaps(part: Part, top: int, height: int) -> Iterator[tuple[slice, slice]]:

@@ -63,7 +63,7 @@ def _from_section(recipe: Recipe) -> tuple[Loss, LossConfig]:
         name: entry and _from_any_folder(entry, terms[name])
         for name, entry in section.terms.items()
     }
-    loss = Loss(**vars(section) | {"terms": terms})
+    loss = Loss.model_validate(vars(section) | {"terms": terms})
     return loss, section.model_copy(update={"terms": entries})
 
 

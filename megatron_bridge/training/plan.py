@@ -62,7 +62,8 @@ def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Re
         return Recipe.from_dict(values)
     except RecipeError as error:
         sections = sound_sections(values)
-        more = [*section_problems(sections, world_size, {})]
+        more = list(source_problems(sections["data"], ())) if "data" in sections else []
+        more += section_problems(sections, world_size)
         more += hooks_from_entries(sections["hooks"], HookCatalog())[1]
         raise RecipeError(*dict.fromkeys([*error.problems, *more])) from None
 
@@ -72,8 +73,6 @@ def open_data(
 ) -> tuple[Recipe, "Corpus"]:
     """A recipe's data alone, whatever its layout and hooks."""
     recipe = Recipe.load(source, overrides)
-    if problems := list(source_problems(recipe.data, ())):
-        raise RecipeError(*problems)
     from megatron_bridge.data.corpus import open_corpus
 
     return recipe, open_corpus(recipe, workers=workers)
@@ -90,11 +89,14 @@ def make_plan(
 ) -> Plan:
     """Tokenises the data if that is still to do. Writes nothing in the run's folder."""
     recipe = with_datasets(recipe, datasets := datasets or {})
-    problems = list(section_problems(dict(recipe), world_size, datasets))
+    problems = list(section_problems(dict(recipe), world_size))
     if to_train:
         problems += folder_problems(recipe.run_dir)
     given = collected(given_hooks)
-    hooks, terms, loss_section = _build(recipe, given, loss, problems)
+    try:
+        hooks, terms, loss_section = _build(recipe, given, loss, problems)
+    except RecipeError as error:  # otherwise, opening the corpus looks for its files
+        raise RecipeError(*source_problems(recipe.data, datasets), *error.problems) from None
     from megatron_bridge.data.corpus import open_corpus  # a bad recipe need not wait for NumPy
 
     corpus = open_corpus(recipe, datasets)
@@ -113,7 +115,7 @@ def make_plan(
 
 def check_apart_from_data(recipe: Recipe, world_size: int) -> dict[str, Hook]:
     """Those checks of `make_plan` that hold on any machine. Returns the hooks, in order."""
-    problems = list(section_problems(dict(recipe) | {"data": None}, world_size, {}))
+    problems = list(section_problems(dict(recipe), world_size))
     return _build(recipe, (), None, problems)[0]
 
 

@@ -4,7 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest, write_durably
+from megatron_bridge.checkpoint.durable import write_durably
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.checkpoints import Rollback

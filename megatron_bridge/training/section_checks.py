@@ -12,20 +12,14 @@ from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.timeline import Timeline, unit_problems
 from megatron_bridge.config.train import TrainConfig
-from megatron_bridge.data.source_checks import source_problems
-from megatron_bridge.training.given_datasets import Datasets
 from megatron_bridge.training.run_folder import read_status
 
 
-def section_problems(
-    sections: Mapping[str, Any], world_size: int, datasets: Datasets
-) -> Iterator[str]:
+def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
     """Sections that are faulty in themselves are absent."""
-    model, data, train, scheduler, parallel = map(
-        sections.get, ("model", "data", "train", "scheduler", "parallel")
+    model, train, scheduler, parallel = map(
+        sections.get, ("model", "train", "scheduler", "parallel")
     )
-    if data:
-        yield from source_problems(data, datasets)
     mixed = list(unit_problems(train, scheduler)) if train and scheduler else []
     yield from mixed
     if train and scheduler and model and not train.train_epochs and not mixed:

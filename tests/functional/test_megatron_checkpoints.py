@@ -17,7 +17,7 @@ from support import (
     weights_at,
 )
 
-from megatron_bridge import Hook, Recipe, Trainer
+from megatron_bridge import Hook, Recipe, Trainer, export_checkpoint
 from megatron_bridge.checkpoint.torch_dist import writing
 from megatron_bridge.checkpoint.torch_dist.writing import write_megatron_checkpoint
 from megatron_bridge.config.errors import InputError
@@ -182,8 +182,8 @@ def test_a_run_may_patch_the_model_and_resumes_without_its_source(workspace, tra
     stored = read_tensors(result.directory / "checkpoints/step_00000001", "weights/")
     unwrapped = {name.replace("layernorm.0.", "layernorm."): each for name, each in stored.items()}
     assert same_weights(unwrapped, trained["gpt"][0])
-    with pytest.raises(InputError, match=r"needs decoder\.final_layernorm\.weight"):
-        write_megatron_checkpoint(loaders(stored), recipe.model, workspace.folder / "out")
+    with pytest.raises(InputError, match=r"no place for decoder\.final_layernorm\.0"):
+        export_checkpoint(result.directory, workspace.folder / "out", format="megatron")
     shutil.rmtree(source)
     longer = Recipe.load(result.directory / "recipe.yaml", {"train.train_iters": 2})
     assert Trainer(longer, [Wraps()]).fit().step == 2
@@ -253,15 +253,12 @@ def test_what_the_metadata_names_is_not_called(workspace, trained):
     assert not marker.exists()
 
 
-def test_an_export_overwrites_nothing_and_leaves_nothing_if_it_fails(workspace, trained):
+def test_layers_of_different_shapes_are_not_stacked(workspace):
     model, out = workspace.recipe().model, workspace.folder / "out"
     whole = {name: torch.zeros(shape) for name, shape in parameter_shapes(model, 9).items()}
-    with pytest.raises(InputError, match=r"exists\. Remove it"):
-        write_megatron_checkpoint(loaders(whole), model, trained["gpt"][1])
     whole["decoder.layers.3.mlp.linear_fc2.weight"] = torch.zeros(2, 2)
     with pytest.raises(InputError, match="their shapes differ"):
         write_megatron_checkpoint(loaders(whole), model, out)
-    assert not list(out.iterdir())
 
 
 def test_check_compares_the_shapes_without_building_the_model(workspace, trained):

@@ -17,7 +17,8 @@ from support import END, documents, json_lines, prose, samples_of
 from megatron_bridge import InputError, Recipe
 from megatron_bridge.data import formats, prepare
 from megatron_bridge.data.corpus import open_corpus
-from megatron_bridge.data.formats import plain_text
+from megatron_bridge.data.formats import finding, plain_text
+from megatron_bridge.training.plan import make_plan
 
 
 def store_of(path, workers=1, **settings):
@@ -181,3 +182,18 @@ def test_a_long_file_read_in_blocks_gets_the_tokens_of_the_whole(workspace, monk
     assert tokens_of(path) != expected  # another tokenizer, another entry
     (outcome,) = workspace.fit({"data": {"train": path, "tokenizer": workspace.folder / "pairs"}})
     assert outcome.column("loss")[0] == pytest.approx(np.log(600), abs=0.1)
+
+
+def test_a_start_lists_a_folder_once_and_misses_no_file_before_it_tokenises(workspace, monkeypatch):
+    folder, listed, list_folder = workspace.folder / "texts", [], finding.list_folder
+    folder.mkdir()
+    (folder / "a.txt").write_text("".join(documents(50)))
+    monkeypatch.setattr(finding, "list_folder", lambda at: listed.append(at) or list_folder(at))
+    cache = workspace.folder / "own-cache"
+    data = {"data.train": folder, "data.cache_dir": cache}
+    with pytest.raises(InputError, match=r"data\.train\.1: there is no file"):
+        open_corpus(workspace.recipe(data | {"data.train": [folder, folder / "b.txt"]}))
+    assert not cache.exists()
+    listed.clear()
+    make_plan(workspace.recipe(data), (), 1)
+    assert listed == [str(folder)]

@@ -6,7 +6,7 @@ from statistics import mode
 
 import torch
 
-from megatron_bridge.checkpoint.export.contents import LORA
+from megatron_bridge.checkpoint.export.contents import LORA, USE_HUGGINGFACE
 from megatron_bridge.checkpoint.export.destination import write_json
 from megatron_bridge.checkpoint.export.huggingface import write_tensors
 from megatron_bridge.checkpoint.export.weights import StoredModel
@@ -70,7 +70,7 @@ def _check_base_is_unchanged(stored: StoredModel, correspondence: Correspondence
         if not ours.equal(theirs) and not _is_rounding_of(theirs, ours):
             raise InputError(
                 f"{name} is not what {base.name} holds, and an adapter would lose the change. "
-                "Use the format huggingface, which writes the whole model."
+                + USE_HUGGINGFACE
             )
 
 

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from megatron_bridge.checkpoint.export.exporting import Export
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.errors import InputError, some_of
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.config.own_model import OwnModelConfig, read_model
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.engine.model import Model
 from megatron_bridge.models.correspondence import Correspondence, Shape
-from megatron_bridge.models.pretrained_weights import some_of
 
 LORA = "lora_a", "lora_b", "lora_scale"
+USE_HUGGINGFACE = "Use the format huggingface, which writes the whole model."
 
 _ADAPTABLE = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-_INSTEAD = "Use the format huggingface, which writes the whole model."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +69,9 @@ class Contents:
     def check(self, export: Export) -> None:
         if export.format == "megatron":
             if self.model.is_encoder:
-                raise InputError(f"Megatron's GPTModel is no {self.model.family}. {_INSTEAD}")
+                raise InputError(
+                    f"Megatron's GPTModel is no {self.model.family}. {USE_HUGGINGFACE}"
+                )
             plain = parameter_shapes(self.model, self.vocab_size)
             self._check_equals(plain, "Megatron's GPTModel", export.ignore_patches)
         else:
@@ -106,14 +107,18 @@ class Contents:
         """Refuses a model that is more than its pretrained base and its LoRA weights."""
         model, lora = self.model, self._lora_names()
         if not lora:
-            raise InputError(f"the model has no LoRA weights to make an adapter of. {_INSTEAD}")
+            raise InputError(
+                f"the model has no LoRA weights to make an adapter of. {USE_HUGGINGFACE}"
+            )
         if not (model.pretrained and model.load_weights) or self.recipe.get("init_from"):
             raise InputError(
                 "an adapter needs its base, and this run did not start from the weights of a "
-                f"model.pretrained. {_INSTEAD}"
+                f"model.pretrained. {USE_HUGGINGFACE}"
             )
         if lost := [name for name in self.trained if name not in lora]:
-            raise InputError(f"an adapter would lose the training of {some_of(lost)}. {_INSTEAD}")
+            raise InputError(
+                f"an adapter would lose the training of {some_of(lost)}. {USE_HUGGINGFACE}"
+            )
 
     def _lora_names(self) -> set[str]:
         return {f"{module}.{key}" for module in self.adapted for key in LORA}

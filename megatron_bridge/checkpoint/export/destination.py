@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from megatron_bridge.checkpoint.manifest import sync_folder
+from megatron_bridge.checkpoint.durable import sync_folder
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.failures import SaveError
 

@@ -38,9 +38,9 @@ def generate_text(
         )
     path, manifest = open_newest(Path(path).expanduser().absolute())
     check_weights(weights, manifest.parameter_states)
-    if (model := read_model(manifest.recipe["model"])).is_encoder:
+    if (settings := read_model(manifest.recipe["model"])).is_encoder:
         raise InputError(
-            f"the family {model.family} fills in masked tokens, and cannot continue a text. "
+            f"the family {settings.family} fills in masked tokens, and cannot continue a text. "
             "Export it, and use transformers' fill-mask pipeline."
         )
     import torch  # bad input need not wait for these

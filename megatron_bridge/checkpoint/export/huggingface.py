@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from megatron_bridge.checkpoint.dtypes import name_of
 from megatron_bridge.checkpoint.export.destination import write_json
 from megatron_bridge.checkpoint.export.esm import other_tensors
 from megatron_bridge.config.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
@@ -44,7 +45,7 @@ def write_model(
         if held and held_bytes + tensor.nbytes > _LARGEST_SHARD:
             write_shard()
             held_bytes = 0
-        held[name], dtype = tensor, str(tensor.dtype).removeprefix("torch.")
+        held[name], dtype = tensor, name_of(tensor.dtype)
         held_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
     write_shard()

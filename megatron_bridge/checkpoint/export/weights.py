@@ -33,12 +33,11 @@ class StoredModel:
             self._stored = StoredTensors(path, manifest)
         index = self._stored.index
         names = sorted(layout.stored_weights(index))
-        optimized = {key.rpartition("/")[2] for key in index if key.startswith("optimizer/")}
         self.contents = Contents(
             recipe=manifest.recipe,
             vocab_size=manifest.vocab_size,
             shapes={name: index[layout.WEIGHTS + name].shape for name in names},
-            trained=[name for name in names if name in optimized],
+            trained=sorted(layout.stored_moments(index)),
             patches=manifest.patches,
         )
         self._adapted = {f"{module}.weight": module for module in self.contents.adapted}

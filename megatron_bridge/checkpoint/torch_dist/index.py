@@ -107,9 +107,8 @@ def _check_backend(path: Path) -> None:
             f"{path} has no {names.CONFIG}, so it is not a complete distributed checkpoint. "
             f"Give one that Megatron saved with --ckpt-format {names.BACKEND}."
         )
-    if (
-        backend := json.loads((path / names.CONFIG).read_text())["sharded_backend"]
-    ) != names.BACKEND:
+    backend = json.loads((path / names.CONFIG).read_text())["sharded_backend"]
+    if backend != names.BACKEND:
         raise InputError(
             f"{path} has the format {backend}. Convert it with Megatron's "
             f"--ckpt-convert-format {names.BACKEND}."

@@ -24,12 +24,11 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from megatron_bridge.checkpoint.manifest import write_durably
+from megatron_bridge.checkpoint.durable import write_durably
 from megatron_bridge.checkpoint.pieces import Piece, split_piece
 from megatron_bridge.checkpoint.torch_dist import names
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.config.shapes import parameter_shapes
 
 _DATA = "__0_0.distcp"
 # A rank reads a record whole, however little of it that rank needs.
@@ -47,28 +46,10 @@ def write_megatron_checkpoint(
 ) -> None:
     """`weights` loads whole tensors by our names. Each is loaded once, and keeps its type.
 
-    `out` must be absent or empty. The vocabulary stays unpadded: Megatron pads it as it loads.
+    The vocabulary stays unpadded: Megatron pads it as it loads.
     """
-    if missing := [name for name in parameter_shapes(model, 0) if name not in weights]:
-        raise InputError(
-            f"Megatron's GPTModel needs {missing[0]}, which these weights lack. "
-            "Export a model in which no hook has replaced or wrapped that module."
-        )
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists. Remove it, or choose another folder.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        try:
-            _write(weights, model.num_layers, out)
-        except BaseException:
-            for path in out.iterdir():
-                path.unlink()
-            raise
-    except OSError as error:
-        raise InputError(f"cannot write in {out} ({error}). Choose another folder.") from None
-
-
-def _write(weights: Mapping[str, Callable[[], torch.Tensor]], layers: int, out: Path) -> None:
+    out.mkdir(exist_ok=True)
+    layers = model.num_layers
     copies = Counter(names.split_layer(name)[1] for name in weights)
     with (out / _DATA).open("wb") as file:
         records = _Records(file)
