@@ -36,7 +36,11 @@ _SECTIONS: dict[str, type[Section]] = {
 
 
 class Recipe(Section):
-    """A checked, immutable recipe. `Trainer` checks it against the hooks, files and ranks."""
+    """A checked, immutable recipe, made by `load` or `from_dict`.
+
+    `Trainer` checks it against the hooks, the files and the ranks. Of its sections only the keys
+    are public.
+    """
 
     run_dir: Path
     """The run's folder. If it holds a checkpoint, the run resumes from there."""

@@ -29,7 +29,7 @@ class RegressionTerm(Term):
 
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Of two tensors of one shape and type, in that shape."""
-        raise NotImplementedError
+        raise InputError(f"{type(self).__name__} must define elementwise.")
 
     def per_token(self, predictions: Predictions) -> Tensor:
         outputs, mask = predictions.outputs, predictions.batch.loss_mask

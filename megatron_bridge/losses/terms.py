@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
@@ -60,6 +61,8 @@ class Term(MadeInPython):
         if not isinstance(factor, Real | Schedule):
             return NotImplemented
         factor = factor if isinstance(factor, Schedule) else float(factor)
+        if isinstance(factor, float) and not math.isfinite(factor):
+            raise InputError(f"a term cannot be multiplied by {factor}. Give a finite number.")
         return self.model_copy(update={"weight": product(self.weight, factor)})
 
     __rmul__ = __mul__
