@@ -163,7 +163,7 @@ def test_records_say_where_they_are(tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", "one\n\ufffd\n".encode() + b"caf\xe9\n", "a.txt, line 3: this is not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"one\ncaf\xe9\n"), "line 2: this is not UTF-8"),
+        ("a.txt.gz", gzip.compress(b"one\ncaf\xe9\n", mtime=0), "line 2: this is not UTF-8"),
         ("a.txt", bytes(range(256)), "holds binary data"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: broken JSON"),
         ("a.jsonl", '{"text": "a"}\n[1]', "line 2: this is not an object"),
