@@ -1,7 +1,6 @@
 """A tiny recipe, and ways to run it on real ranks and watch."""
 
 import dataclasses
-import functools
 import json
 import random
 import string
@@ -14,13 +13,13 @@ import pytest
 import torch
 from forks import run_forked, start_fork_server
 
-from megatron_bridge import Hook, Recipe, Trainer
-from megatron_bridge.core.events.base import EVENTS
+from megatron_bridge import Hook, Recipe, testing
 from megatron_bridge.data.batches import Collator
 from megatron_bridge.data.corpus import open_corpus
 from megatron_bridge.data.feed import read_rows
 from megatron_bridge.data.sampler import Draw
 from megatron_bridge.launch.local import run_local
+from megatron_bridge.testing import Interrupt
 
 TINY = """
 run_dir: run
@@ -111,28 +110,17 @@ class Workspace:
     def fit(self, *overrides, layout=ONE_RANK, hooks=()):
         """Each rank's outcome."""
         nproc, parallel = layout
-        return fit(self.recipe(parallel, *overrides), nproc, hooks)
+        return fit(self.recipe(parallel, *overrides), hooks, nproc)
 
 
-@dataclasses.dataclass
-class Outcome:
-    result: object
-    hooks: list
-
-    @property
-    def lines(self):
-        return read_metrics(self.result.directory)
-
+class Outcome(testing.Outcome):
     def checkpoint(self, step=None):
         return self.result.directory / f"checkpoints/step_{step or self.result.step:08d}"
 
     @property
     def history(self):
         """The metrics, less those that depend on the clock."""
-        return [{k: v for k, v in line.items() if k not in CLOCKS} for line in self.lines]
-
-    def column(self, name):
-        return [line[name] for line in self.lines if name in line]
+        return [{k: v for k, v in line.items() if k not in CLOCKS} for line in self.metrics]
 
     @property
     def seen(self):
@@ -140,14 +128,11 @@ class Outcome:
         return self.hooks[-1].seen
 
 
-def fit(recipe, nproc=1, hooks=()):
-    if nproc == 1:
-        return [_fit(recipe, hooks, None)]
-    return on_ranks(functools.partial(_fit, recipe, hooks), nproc)
-
-
-def _fit(recipe, hooks, placement):
-    return Outcome(Trainer(recipe, hooks, placement=placement).fit(), list(hooks))
+def fit(recipe, hooks=(), nproc=1):
+    if nproc > 1:
+        start_fork_server()
+    outcomes = testing.fit_on_ranks(recipe, hooks, nproc=nproc, timeout=200)
+    return [Outcome(result=each.result, hooks=each.hooks) for each in outcomes]
 
 
 def on_ranks(work, nproc):
@@ -185,43 +170,6 @@ class Probe(Hook):
     @property
     def seen(self):
         return self._seen
-
-
-class Recorder(Probe):
-    """Keeps each event's name with its plain fields."""
-
-    def record(self, event):
-        fields = {
-            name: value
-            for name, value in vars(event).items()
-            if isinstance(value, int | float | str | tuple)
-        }
-        if hasattr(event, "batch"):
-            fields["sample_ids"] = tuple(event.batch.sample_ids.tolist())
-        if hasattr(event, "metrics"):
-            fields["metrics"] = dict(event.metrics)
-        self._seen.append((type(event).__name__, fields))
-
-    def names(self, *only):
-        return [name for name, _ in self._seen if not only or name in only]
-
-    def fields(self, event, *names):
-        rows = [tuple(fields[n] for n in names) for name, fields in self._seen if name == event]
-        return [row[0] for row in rows] if len(names) == 1 else rows
-
-
-for _handler in EVENTS.keys() - {"on_module_output"}:
-    setattr(Recorder, _handler, Recorder.record)
-
-
-class Interrupt(Hook):
-    """Ends the run as a preemption would."""
-
-    at: int
-
-    def on_step_end(self, event):
-        if event.step == self.at:
-            event.run.request_stop("interrupted by a test", requeue=True)
 
 
 def assert_same_metrics(outcome, expected):

@@ -153,7 +153,7 @@ def test_losses_gradients_and_weights_match(workspace, family, build, tied):
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, WARMUP, STEPS)
 
     assert len(tape.seen) == STEPS
-    for line, ours in zip(outcome.lines, tape.seen, strict=True):
+    for line, ours in zip(outcome.metrics, tape.seen, strict=True):
         tokens, labels = (
             torch.cat([b[key] for b in ours["batches"]]) for key in ("tokens", "labels")
         )

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import torch
 import yaml
-from support import Interrupt, Probe, command, prose
+from support import Probe, command, prose
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from typer.testing import CliRunner
@@ -20,6 +20,7 @@ from megatron_bridge.config.memory import MemoryEstimate
 from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.data import at_hand
 from megatron_bridge.hooks import BUILT_IN
+from megatron_bridge.testing import Interrupt
 
 
 def run(*arguments, status=0):

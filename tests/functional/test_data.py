@@ -13,7 +13,6 @@ from support import (
     PP2_DP2,
     PP2_VPP2,
     TP2,
-    Interrupt,
     Probe,
     command,
     documents,
@@ -24,6 +23,7 @@ from support import (
 )
 
 from megatron_bridge import InputError, Recipe, RecipeError, Trainer, evaluate_checkpoint
+from megatron_bridge.testing import Interrupt
 from megatron_bridge.training.plan import open_data
 from megatron_bridge.training.replay import samples_of_step
 
@@ -99,7 +99,7 @@ def test_each_source_reports_its_loss_and_epochs(unbroken):
     (outcome,), given = unbroken, defaultdict(int)
     corpus = open_data(outcome.result.directory / "recipe.yaml", ())[1]
     sizes = {part.name: part.size for part in corpus.splits["train"][1:]}
-    for line, rows in zip(outcome.lines, rows_by_step(unbroken).values(), strict=True):
+    for line, rows in zip(outcome.metrics, rows_by_step(unbroken).values(), strict=True):
         for source, name in enumerate(["web", "sums", "books"]):
             own = [row for row in rows if row[1] == source]
             loss = sum(row[3] for row in own) / sum(row[4] for row in own)

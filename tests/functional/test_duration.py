@@ -3,7 +3,8 @@
 import math
 
 import pytest
-from support import Recorder
+
+from megatron_bridge.testing import EventRecorder
 
 NO_ITERS = {"train.train_iters": None}
 GROWING = {
@@ -25,10 +26,10 @@ GROWING = {
 )
 def test_a_batch_size_schedule_under_every_kind_of_duration(workspace, duration):
     settings = {"train": duration, "data.train": workspace.text_of(32)}
-    (outcome,) = workspace.fit(NO_ITERS, GROWING, settings, hooks=[recorder := Recorder()])
+    (outcome,) = workspace.fit(NO_ITERS, GROWING, settings, hooks=[recorder := EventRecorder()])
     assert outcome.column("samples") == [8, 16, 24, 32, 48, 64, 80]
     assert outcome.column("tokens") == [16 * samples for samples in outcome.column("samples")]
-    assert recorder.fields("StepEnd", "is_last") == [False] * 6 + [True]
+    assert recorder.values("StepEnd", "is_last") == [False] * 6 + [True]
     assert (outcome.result.state, outcome.result.progress.fraction) == ("finished", 1.0)
 
 
@@ -91,20 +92,20 @@ def test_a_trial_run_may_end_inside_its_warm_up(workspace):
 def test_ten_samples_in_batches_of_six_on_three_ranks(workspace):
     settings = {"train": {"train_iters": 5, "global_batch_size": 6, "micro_batch_size": 1}}
     outcomes = workspace.fit(
-        settings, {"data.train": workspace.text_of(10)}, layout=(3, {}), hooks=[Recorder()]
+        settings, {"data.train": workspace.text_of(10)}, layout=(3, {}), hooks=[EventRecorder()]
     )
     trained = {step: [] for step in range(1, 6)}
     for outcome in outcomes:
         (recorder,) = outcome.hooks
-        assert [m["samples"] for m in recorder.fields("MetricsReady", "metrics")] == [
+        assert [m["samples"] for m in recorder.values("MetricsReady", "metrics")] == [
             6,
             12,
             18,
             24,
             30,
         ]
-        for step, ids in recorder.fields("ForwardStart", "step", "sample_ids"):
+        for step, ids in recorder.values("ForwardStart", "step", "sample_ids"):
             trained[step] += ids
-    assert [tuple(ids) for ids in trained.values()] == recorder.fields("StepStart", "sample_ids")
+    assert [tuple(ids) for ids in trained.values()] == recorder.values("StepStart", "sample_ids")
     order = [sample for ids in trained.values() for sample in ids]
     assert [sorted(order[start : start + 10]) for start in (0, 10, 20)] == [list(range(10))] * 3

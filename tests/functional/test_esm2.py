@@ -10,17 +10,7 @@ import torch.nn.functional as F
 import transformers
 from pretrained_models import SkipUpdates, edit_config, recipe_for, tensors_in
 from proteins import ESM2, fasta, proteins
-from support import (
-    DP2,
-    ONE_RANK,
-    PP2,
-    PP2_VPP2,
-    TP2,
-    Interrupt,
-    Probe,
-    fit,
-    whole_weights,
-)
+from support import DP2, ONE_RANK, PP2, PP2_VPP2, TP2, Probe, fit, whole_weights
 
 from megatron_bridge import InputError
 from megatron_bridge.checkpoint.export.exporting import export_checkpoint
@@ -28,6 +18,7 @@ from megatron_bridge.checkpoint.export.generation import generate_text
 from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.data.tokenizers import ProteinTokenizer
 from megatron_bridge.models.correspondence import Correspondence
+from megatron_bridge.testing import Interrupt
 
 PUBLISHED, PAD = "facebook/esm2_t6_8M_UR50D", 1
 
@@ -144,7 +135,7 @@ def test_loss_and_gradients_are_transformers(workspace, layout, fields, smoothin
     overrides = {"model.seq_length": 32, "data.packing": True, "train.train_iters": 1}
     overrides |= {"loss.terms": {"cross_entropy": {"label_smoothing": smoothing}}}
     recipe = recipe_for(workspace, folder, data(workspace), overrides, layout[1])
-    outcomes = fit(recipe, layout[0], [Gradients()])
+    outcomes = fit(recipe, [Gradients()], nproc=layout[0])
     model, batches = load(folder), outcomes[0].seen[:-1]
     logits = torch.cat([their_logits(model, batch) for batch in batches])
     labels, mask = (

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ONE_RANK, PP2_VPP2, TP2, Probe, Recorder
+from support import ONE_RANK, PP2_VPP2, TP2, Probe
+
+from megatron_bridge.testing import EventRecorder
 
 AT_START = {
     "hooks.evaluation.at_start": True,
@@ -31,14 +33,16 @@ class KeepsEvaluatedRows(Probe):
 def test_each_sample_counts_once(workspace, layout, size):
     valid = {"data.valid": workspace.text_of(size)}
     outcomes = workspace.fit(
-        AT_START, valid, layout=layout, hooks=[Recorder(), KeepsEvaluatedRows()]
+        AT_START, valid, layout=layout, hooks=[EventRecorder(), KeepsEvaluatedRows()]
     )
     rows = sorted(row for outcome in outcomes for row in outcome.seen)
     assert [sample for sample, _ in rows] == list(range(size))
     expected = {"val/loss": sum(loss for _, loss in rows) / size, "val/tokens_seen": 16 * size}
     for outcome in outcomes:
-        assert outcome.hooks[0].fields("EvalEnd", "metrics")[0] == pytest.approx(expected, rel=1e-6)
-    assert outcomes[0].lines[0] == pytest.approx({"step": 0, "samples": 0, "tokens": 0, **expected})
+        assert outcome.hooks[0].values("EvalEnd", "metrics")[0] == pytest.approx(expected, rel=1e-6)
+    assert outcomes[0].metrics[0] == pytest.approx(
+        {"step": 0, "samples": 0, "tokens": 0, **expected}
+    )
 
 
 @pytest.mark.parametrize(("samples", "expected"), [(4, [0, 5, 10, 15]), (999, list(range(20)))])
@@ -51,7 +55,7 @@ def test_a_limited_evaluation_spreads_over_the_split(workspace, samples, expecte
 @pytest.mark.parametrize(("every", "steps"), [(2, [2, 4, 5]), (5, [5]), (None, [5])])
 def test_validation_follows_its_interval_and_the_test_comes_last(workspace, every, steps):
     settings = {"data.split": "98,1,1", "hooks.evaluation.every": every, "train.train_iters": 5}
-    (outcome,) = workspace.fit(settings, hooks=[recorder := Recorder()])
-    assert [line["step"] for line in outcome.lines if "val/loss" in line] == steps
-    assert [line["step"] for line in outcome.lines if "test/loss" in line] == [5]
-    assert recorder.fields("EvalStart", "split") == ["valid"] * len(steps) + ["test"]
+    (outcome,) = workspace.fit(settings, hooks=[recorder := EventRecorder()])
+    assert [line["step"] for line in outcome.metrics if "val/loss" in line] == steps
+    assert [line["step"] for line in outcome.metrics if "test/loss" in line] == [5]
+    assert recorder.values("EvalStart", "split") == ["valid"] * len(steps) + ["test"]

@@ -5,10 +5,11 @@ from dataclasses import FrozenInstanceError, dataclass
 
 import pytest
 import torch
-from support import ONE_RANK, PP2, PP2_VPP2, Probe, Recorder, read_status
+from support import ONE_RANK, PP2, PP2_VPP2, Probe, read_status
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_bridge import Hook, HookError, InputError, Trainer, events
+from megatron_bridge.testing import EventRecorder
 
 
 def test_the_events_of_a_run_in_order(workspace):
@@ -19,8 +20,8 @@ def test_the_events_of_a_run_in_order(workspace):
         "train.train_iters": 1,
         "train.global_batch_size": 2,
     }
-    workspace.fit(settings, hooks=[recorder := Recorder()])
-    assert [f"{name} {fields.get('name', '')}".strip() for name, fields in recorder.seen] == [
+    workspace.fit(settings, hooks=[recorder := EventRecorder()])
+    assert [f"{name} {fields.get('name', '')}".strip() for name, fields in recorder.recorded] == [
         *["Setup", "ModelBuilt", "TrainStart", "EpochStart", "StepStart"],
         *["PhaseStart data", "PhaseEnd data", "PhaseStart forward_backward"],
         *["ForwardStart", "LossComputed", "LossReady", "ForwardEnd"],
@@ -57,20 +58,22 @@ class ChecksBackwardLabels(Probe):
 @pytest.mark.parametrize(("layout", "chunks"), [(ONE_RANK, 1), (PP2, 1), (PP2_VPP2, 2)])
 def test_microbatch_events_under_each_schedule(workspace, layout, chunks):
     settings = {"train.train_iters": 1, "train.global_batch_size": 10}
-    outcomes = workspace.fit(settings, layout=layout, hooks=[Recorder(), ChecksBackwardLabels()])
+    outcomes = workspace.fit(
+        settings, layout=layout, hooks=[EventRecorder(), ChecksBackwardLabels()]
+    )
     places = [(microbatch, chunk) for microbatch in range(5) for chunk in range(chunks)]
     for outcome in outcomes:
         recorder = outcome.hooks[0]
         for name in ("ForwardStart", "ForwardEnd", "BackwardStart", "BackwardEnd"):
-            assert sorted(recorder.fields(name, "microbatch", "chunk")) == places
+            assert sorted(recorder.values(name, "microbatch", "chunk")) == places
         assert outcome.seen[0::3] == outcome.seen[1::3] == outcome.seen[2::3]
-        (ids,) = recorder.fields("StepStart", "sample_ids")
-        for microbatch, rows in recorder.fields("ForwardStart", "microbatch", "sample_ids"):
+        (ids,) = recorder.values("StepStart", "sample_ids")
+        for microbatch, rows in recorder.values("ForwardStart", "microbatch", "sample_ids"):
             assert rows == ids[2 * microbatch :][:2]
         holds_the_loss = outcome is outcomes[-1]
         for name in ("LossComputed", "LossReady"):
-            assert recorder.fields(name, "microbatch") == [0, 1, 2, 3, 4] * holds_the_loss
-        assert recorder.fields("StepEnd", "loss") == outcomes[0].column("loss")
+            assert recorder.values(name, "microbatch") == [0, 1, 2, 3, 4] * holds_the_loss
+        assert recorder.values("StepEnd", "loss") == outcomes[0].column("loss")
 
 
 class CountsProducts(Probe):
@@ -160,12 +163,12 @@ def test_every_thins_whole_steps_and_hides_no_one_off_event_or_evaluation(worksp
         "data.valid": "builtin:python",
     }
     evaluation = {"hooks.evaluation": {"every": 4, "samples": 2}}
-    workspace.fit(settings, evaluation, hooks=[recorder := Recorder(every=every)])
+    workspace.fit(settings, evaluation, hooks=[recorder := EventRecorder(every=every)])
     for name in ("StepStart", "GradientsReady", "WeightsUpdated", "StepEnd"):
-        assert recorder.fields(name, "step") == steps
-    assert recorder.fields("BackwardEnd", "step") == [step for step in steps for _ in range(4)]
-    assert recorder.fields("MetricsReady", "step") == sorted({*steps, 4, 7})
-    assert recorder.fields("EpochEnd", "epoch") == [0, 1, 2]
+        assert recorder.values(name, "step") == steps
+    assert recorder.values("BackwardEnd", "step") == [step for step in steps for _ in range(4)]
+    assert recorder.values("MetricsReady", "step") == sorted({*steps, 4, 7})
+    assert recorder.values("EpochEnd", "epoch") == [0, 1, 2]
     assert recorder.names("TrainStart", "EvalEnd", "TrainEnd") == [
         "TrainStart",
         "EvalEnd",
@@ -176,10 +179,11 @@ def test_every_thins_whole_steps_and_hides_no_one_off_event_or_evaluation(worksp
 
 def test_epochs_pair_up_also_when_a_batch_spans_several(workspace):
     workspace.fit(
-        {"data.train": workspace.text_of(3), "train.train_iters": 3}, hooks=[recorder := Recorder()]
+        {"data.train": workspace.text_of(3), "train.train_iters": 3},
+        hooks=[recorder := EventRecorder()],
     )
     assert recorder.names("EpochStart", "EpochEnd") == ["EpochStart", "EpochEnd"] * 8
-    assert recorder.fields("EpochStart", "epoch") == list(range(8))
+    assert recorder.values("EpochStart", "epoch") == list(range(8))
 
 
 @dataclass(frozen=True)
@@ -216,7 +220,7 @@ def test_after_an_error_every_hook_still_hears_of_the_end(workspace):
     with pytest.raises(
         HookError, match=r"'breaks' failed in on_step_start on rank 0: KeyError: 'first'"
     ):
-        Trainer(recipe, [recorder := Recorder(), Breaks()]).fit()
+        Trainer(recipe, [recorder := EventRecorder(), Breaks()]).fit()
     assert recorder.names()[-2:] == ["Failure", "TrainEnd"]
     status = read_status(recipe.run_dir)
     assert (status["state"], status["step"]) == ("failed", 2)

@@ -9,13 +9,14 @@ import pytest
 import torch
 import transformers
 from pretrained_models import Batches, load, recipe_for, save_model, tensors_in, their_loss
-from support import DP2, Interrupt, fit, flip_a_byte, read_status, same_weights
+from support import DP2, fit, flip_a_byte, read_status, same_weights
 from typer.testing import CliRunner
 
 from megatron_bridge import Hook, InputError, SaveError, export_checkpoint, generate_text
 from megatron_bridge.checkpoint.export import generation, huggingface
 from megatron_bridge.cli import app
 from megatron_bridge.hooks import Export, LoRA
+from megatron_bridge.testing import Interrupt
 
 
 class Patch(Hook):

@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 from jobs import ROOT, TRAIN, Job
-from support import DP2, PP2_DP2, TP2, Probe, Recorder, fit, read_metrics, read_status
+from support import DP2, PP2_DP2, TP2, Probe, fit, read_metrics, read_status
 
 from megatron_bridge import Hook, HookError
 from megatron_bridge.hooks import Watchdog
 from megatron_bridge.launch.local import RankError
+from megatron_bridge.testing import EventRecorder
 
 
 def failure_of(workspace, settings, hooks=(), layout=DP2):
@@ -20,7 +21,7 @@ def failure_of(workspace, settings, hooks=(), layout=DP2):
         layout[1], {"hooks.watchdog.step": 3, "parallel.distributed_timeout_minutes": 30}, settings
     )
     with pytest.raises(RankError):
-        fit(recipe, layout[0], hooks)
+        fit(recipe, hooks, nproc=layout[0])
     status = read_status(recipe.run_dir)
     assert status["state"] == "failed"
     return status["reason"], recipe.run_dir
@@ -229,5 +230,5 @@ class PoisonsACopy(Probe):
     ("settings", "hooks"), [(fault("nan", step=2), []), ({}, [PoisonsACopy()])]
 )
 def test_a_nan_on_any_tensor_parallel_rank_skips_one_update(workspace, settings, hooks):
-    for outcome in workspace.fit(settings, layout=TP2, hooks=[*hooks, Recorder()]):
-        assert outcome.hooks[-1].fields("UpdateSkipped", "step") == [2]
+    for outcome in workspace.fit(settings, layout=TP2, hooks=[*hooks, EventRecorder()]):
+        assert outcome.hooks[-1].values("UpdateSkipped", "step") == [2]

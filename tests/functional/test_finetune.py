@@ -8,7 +8,6 @@ from support import (
     PP2_VPP2,
     TINY,
     TP2,
-    Interrupt,
     Probe,
     Weights,
     command,
@@ -21,6 +20,7 @@ from support import (
 from megatron_bridge import Hook, InputError, Recipe, evaluate_checkpoint
 from megatron_bridge.config.specs import options_of
 from megatron_bridge.hooks import FineTune, LoRA
+from megatron_bridge.testing import Interrupt
 
 PARTS = """
 import torch
@@ -112,7 +112,7 @@ def test_patches_start_alike_and_resume_in_other_layouts(patched):
 
     stored = Recipe.load(here["run_dir"] / "recipe.yaml", {"parallel.tp": 1, "parallel.pp": 2})
     assert stored.hooks["finetune"]["patches"][0]["build"].startswith(f"{patched.folder}/parts.py")
-    resumed = fit(stored, 2)[0]
+    resumed = fit(stored, nproc=2)[0]
     assert_same_losses(resumed, whole[0])
     assert len(read_tensors(resumed.checkpoint(), "optimizer/exp_avg/")) == 3 * 4 + 2
 

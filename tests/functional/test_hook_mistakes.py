@@ -148,7 +148,7 @@ class FailsOnRankOne(Hook):
 def test_the_status_gives_the_first_cause_whichever_rank_met_it(workspace, main_is_busy):
     recipe = workspace.recipe()
     with pytest.raises(RankError, match="planted"):
-        fit(recipe, 2, [FailsOnRankOne(main_is_busy=main_is_busy)])
+        fit(recipe, [FailsOnRankOne(main_is_busy=main_is_busy)], nproc=2)
     status = read_status(recipe.run_dir)
     assert (status["state"], status["step"]) == ("failed", 1)
     assert "'fails_on_rank_one' failed in on_step_end on rank 1" in status["reason"]
@@ -163,6 +163,6 @@ def test_a_hooks_metrics_and_an_evaluations_stay_apart(workspace):
         def on_eval_batch_end(self, event):
             event.run.log("train_eval/accuracy", 2)
 
-    line = workspace.fit(hooks=[Logs()])[0].lines[0]
+    line = workspace.fit(hooks=[Logs()])[0].metrics[0]
     assert (line["train/loss"], line["train_eval/accuracy"]) == (1, 2)
     assert line["train_eval/loss"] > 5

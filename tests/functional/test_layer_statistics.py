@@ -7,7 +7,6 @@ from support import (
     ONE_RANK,
     PP2_VPP2,
     TP2,
-    Interrupt,
     Probe,
     Weights,
     documents,
@@ -18,6 +17,7 @@ from support import (
 
 from megatron_bridge import Hook, Recipe, RecipeError
 from megatron_bridge.hooks import LayerStatistics
+from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
 
@@ -72,7 +72,7 @@ def train(workspace, *changes, hooks=(), layout=ONE_RANK):
     }
     nproc, parallel = layout
     given |= {type(hook).__name__.lower(): hook for hook in hooks}
-    return fit(workspace.recipe(recipe, parallel, *changes), nproc, given)[0]
+    return fit(workspace.recipe(recipe, parallel, *changes), given, nproc=nproc)[0]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def one_rank(shared_workspace):
 
 
 def test_the_figures_are_those_of_the_whole_tensors(one_rank):
-    line, tape, weights = one_rank.lines[0], one_rank.hooks[-1], weights_at(1, [one_rank])
+    line, tape, weights = one_rank.metrics[0], one_rank.hooks[-1], weights_at(1, [one_rank])
 
     def norm(tensors, part):
         return sum(float(t.square().sum()) for name, t in tensors.items() if part in name) ** 0.5
@@ -111,7 +111,7 @@ def test_the_figures_are_those_of_the_whole_tensors(one_rank):
 )
 def test_every_layout_gives_the_same(shared_workspace, one_rank, layout, changes):
     outcome = train(shared_workspace, changes, layout=layout)
-    for ours, expected in zip(outcome.lines, one_rank.lines, strict=True):
+    for ours, expected in zip(outcome.metrics, one_rank.metrics, strict=True):
         assert statistics(ours) == pytest.approx(statistics(expected), rel=1e-5)
 
 
@@ -125,7 +125,7 @@ def test_a_run_that_is_back_on_more_ranks_leaves_out_the_padding_rows(workspace,
     train(workspace, changes, hooks=[Interrupt(at=1)])
     outcome = train(workspace, changes, hooks=[CountPadding()], layout=DP2)
     assert outcome.column("padding_rows") == [8]
-    for ours, expected in zip(outcome.lines, one_rank.lines, strict=True):
+    for ours, expected in zip(outcome.metrics, one_rank.metrics, strict=True):
         assert statistics(ours) == pytest.approx(statistics(expected), rel=1e-5)
 
 
@@ -164,7 +164,7 @@ def test_a_plain_module_in_the_steps_that_every_picks(tmp_path):
         "hooks": {"console": False, "layer_statistics": {"every": 2}},
     }
     [outcome] = fit(Recipe.from_dict(values), hooks=[watch := Watch()])
-    first, second = map(statistics, outcome.lines)
+    first, second = map(statistics, outcome.metrics)
     model = Plain()
     model.load_state_dict(weights_at(1, [outcome]))
     states = model.blocks[0](sequences().tensors[0][watch._ids])[0].detach()

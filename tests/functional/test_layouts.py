@@ -3,17 +3,9 @@
 import functools
 
 import pytest
-from support import (
-    DP2,
-    PP2,
-    PP2_VPP2,
-    TP2,
-    Recorder,
-    Weights,
-    prose,
-    same_weights,
-    weights_at,
-)
+from support import DP2, PP2, PP2_VPP2, TP2, Weights, prose, same_weights, weights_at
+
+from megatron_bridge.testing import EventRecorder
 
 pytestmark = pytest.mark.engine
 
@@ -39,7 +31,7 @@ def train(shared_workspace):
     }
 
     def train(family, layout, changes):
-        hooks = [Weights(every=20), Recorder()]
+        hooks = [Weights(every=20), EventRecorder()]
         return shared_workspace.fit(common, MODELS[family], changes, layout=layout, hooks=hooks)
 
     return train
@@ -56,15 +48,15 @@ def assert_same_run(outcomes, expected):
         assert outcomes[0].column(name) == pytest.approx(expected[0].column(name), rel=1e-4), name
     for outcome in outcomes:
         recorder, original = outcome.hooks[-1], expected[0].hooks[-1]
-        assert recorder.fields("StepStart", "sample_ids") == original.fields(
+        assert recorder.values("StepStart", "sample_ids") == original.values(
             "StepStart", "sample_ids"
         )
-        assert recorder.fields("MetricsReady", "metrics") == outcomes[0].lines
+        assert recorder.values("MetricsReady", "metrics") == outcomes[0].metrics
 
 
 def test_the_reference_learns_with_clipping_active(reference):
     (outcome,) = reference("llama")
-    assert len(outcome.lines) == 20
+    assert len(outcome.metrics) == 20
     assert outcome.column("loss")[-1] < outcome.column("loss")[0] - 1
     assert len(outcome.column("val/loss")) == 2
     assert max(outcome.column("grad_norm")) > 1

@@ -5,20 +5,11 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    DP2,
-    PP2_VPP2,
-    TP2,
-    Interrupt,
-    Probe,
-    Weights,
-    read_tensors,
-    same_weights,
-    weights_at,
-)
+from support import DP2, PP2_VPP2, TP2, Probe, Weights, read_tensors, same_weights, weights_at
 
 from megatron_bridge import Hook, InputError, SplitLinear, evaluate_checkpoint, export_checkpoint
 from megatron_bridge.hooks import FineTune, LoRA, Patch
+from megatron_bridge.testing import Interrupt
 
 RANK, ALPHA = 3, 7.0  # bf16 cannot hold their ratio
 LORA = {"hooks.lora": {"rank": RANK, "alpha": ALPHA}, "optimizer.lr": 1e-2}
@@ -107,8 +98,8 @@ def test_a_run_resumes_in_other_layouts_but_not_with_another_alpha(workspace, on
     with pytest.raises(InputError, match=r"but alpha 14 gives 4\.66.*Set alpha back to 7\."):
         workspace.fit(LORA, EVALUATED, here, {"hooks.lora.alpha": 14})
     resumed = workspace.fit(LORA, EVALUATED, here, layout=DP2, hooks=[Norms()])[0]
-    assert resumed.lines[-1]["val/ema/loss"] == pytest.approx(
-        one_rank.lines[-1]["val/ema/loss"], rel=1e-4
+    assert resumed.metrics[-1]["val/ema/loss"] == pytest.approx(
+        one_rank.metrics[-1]["val/ema/loss"], rel=1e-4
     )
     for name in ("loss", "grad_norm"):
         assert resumed.column(name) == pytest.approx(one_rank.column(name), rel=1e-4)

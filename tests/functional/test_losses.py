@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import DP2, PP2_VPP2, TP2, Interrupt, Probe, documents, fit, json_lines
+from support import DP2, PP2_VPP2, TP2, Probe, documents, fit, json_lines
 
 from megatron_bridge import InputError, Progress, RecipeError, Trainer, evaluate_checkpoint
 from megatron_bridge.losses import CrossEntropy, Distillation, Loss, Schedule, Term, ZLoss
 from megatron_bridge.losses.terms import weights_at
+from megatron_bridge.testing import Interrupt
 
 
 class HiddenNorm(Term):
@@ -86,7 +87,7 @@ def test_each_term_is_its_formula_and_is_logged_with_its_weight(
     shared_workspace, composed, teacher
 ):
     (outcome,) = shared_workspace.fit(composed, hooks=[ByFormula(teacher=teacher)])
-    for line in outcome.lines:
+    for line in outcome.metrics:
         parts = [sums for step, sums in outcome.seen if step == line["step"]]
         totals = {name: sum(part[name] for part in parts) for name in parts[0]}
         count = totals.pop("count")

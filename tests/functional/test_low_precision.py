@@ -11,7 +11,6 @@ from support import (
     ONE_RANK,
     PP2_VPP2,
     TP2,
-    Interrupt,
     Probe,
     Weights,
     fit,
@@ -21,6 +20,7 @@ from support import (
 )
 
 from megatron_bridge import Hook, InputError, export_checkpoint
+from megatron_bridge.testing import Interrupt
 
 DELAYED = {"fp8": "hybrid", "fp8_amax_history_len": 3}
 MIXED = DELAYED | {"fp8_layers": [1, 4], "fp4": "nvfp4", "fp4_layers": [2]}
@@ -40,7 +40,7 @@ def continued(workspace, outcome, *settings, layout=ONE_RANK, hooks=()):
     """From a copy of the run."""
     recipe = workspace.recipe(layout[1], *settings)
     shutil.copytree(outcome.result.directory, recipe.run_dir)
-    return fit(recipe, layout[0], hooks)[0]
+    return fit(recipe, hooks, nproc=layout[0])[0]
 
 
 class Tensors(Probe):
@@ -109,9 +109,9 @@ def test_a_delayed_scale_comes_from_the_steps_before(workspace, algorithm):
 
 
 def test_statistics_follow_the_formulas_at_their_steps_alone(mixed):
-    logged = [line["step"] for line in mixed.lines if any("quantization" in k for k in line)]
+    logged = [line["step"] for line in mixed.metrics if any("quantization" in k for k in line)]
     assert logged == [2, 4]
-    assert sum(key.startswith("quantization/") for key in mixed.lines[-1]) == 3 * 3 * 4
+    assert sum(key.startswith("quantization/") for key in mixed.metrics[-1]) == 3 * 3 * 4
     for layer in "decoder.layers.0", "decoder.layers.1":
         seen = [e[3:] for e in mixed.seen if e[0] == 4 and layer in e[1] and e[2] == "input"]
         values, rounded, scales = (
@@ -124,7 +124,7 @@ def test_statistics_follow_the_formulas_at_their_steps_alone(mixed):
             "scale_max": scales.max(),
         }
         for name, value in expected.items():
-            found = mixed.lines[-1][f"quantization/{layer}/input/{name}"]
+            found = mixed.metrics[-1][f"quantization/{layer}/input/{name}"]
             assert found == pytest.approx(value.item(), rel=1e-4)
 
 

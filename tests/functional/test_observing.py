@@ -109,7 +109,7 @@ def test_the_trace_has_each_pass_of_each_chunk_and_the_bubble(traced):
     span = max(e["ts"] + e["dur"] for e in passes) - min(e["ts"] for e in passes)
     bubble = {"measured": 1 - sum(e["dur"] for e in passes) / (2 * span), "theoretical": 1 / 9}
     assert trace["otherData"]["bubble"] == pytest.approx(bubble)
-    assert {k: traced.lines[1][f"bubble/{k}"] for k in bubble} == pytest.approx(bubble)
+    assert {k: traced.metrics[1][f"bubble/{k}"] for k in bubble} == pytest.approx(bubble)
 
 
 def test_steps_are_windows():
@@ -272,4 +272,4 @@ def test_cuda_events_time_the_phases(workspace):
     hooks = {"timing": {"nvtx": True, "window": 2}, "pipeline_trace": {}}
     (outcome,) = workspace.fit({"device": "cuda", "hooks": hooks})
     assert read_run(outcome.result.directory, "step").stages[0]["forward"] > 0
-    assert 0 <= outcome.lines[2]["bubble/measured"] < 1
+    assert 0 <= outcome.metrics[2]["bubble/measured"] < 1

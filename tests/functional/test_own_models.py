@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from jobs import ROOT
-from support import DP2, PP2_VPP2, TP2, Interrupt, Probe, fit, read_tensors
+from support import DP2, PP2_VPP2, TP2, Probe, fit, read_tensors
 
 from megatron_bridge import InputError, Recipe, Trainer, evaluate_checkpoint
 from megatron_bridge.losses import L1, CrossEntropy, Huber, MeanSquaredError
+from megatron_bridge.testing import Interrupt
 
 PENDULUM = ROOT / "examples/pendulum/recipe.yaml"
 
@@ -75,7 +76,7 @@ def test_a_plain_module_trains_as_in_a_plain_loop(workspace):
     model = TwoHeads()
     model.load_state_dict(tape._start)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.95), weight_decay=0)
-    for batch, line in zip(tape.seen, outcome.lines, strict=True):
+    for batch, line in zip(tape.seen, outcome.metrics, strict=True):
         logits, place = model(batch["point"]).values()
         pair = place.double(), batch["place"]
         loss = F.cross_entropy(logits, batch["labels"]) + 2 * F.huber_loss(*pair)
@@ -88,8 +89,8 @@ def test_a_plain_module_trains_as_in_a_plain_loop(workspace):
         read_tensors(outcome.checkpoint(), "weights/"), dict(model.state_dict())
     )
     run = {"run_dir": workspace.folder / "carried", "train.micro_batch_size": 2}
-    fit(own(workspace, run), 2, [Interrupt(at=2)])
-    resumed = fit(own(workspace, run), 3)[0]
+    fit(own(workspace, run), [Interrupt(at=2)], nproc=2)
+    resumed = fit(own(workspace, run), nproc=3)[0]
     for line, expected in zip(resumed.history, outcome.history, strict=True):
         assert line == pytest.approx(expected, rel=1e-4)
     assert line["val/ema/loss"] != line["val/loss"]
@@ -97,10 +98,10 @@ def test_a_plain_module_trains_as_in_a_plain_loop(workspace):
 
 def test_running_statistics_resume_exactly_in_bf16(workspace):
     settings = {"hooks.mixed_precision.dtype": "bf16", "model.options.normalised": True}
-    unbroken = fit(own(workspace, settings), 2)[0]
+    unbroken = fit(own(workspace, settings), nproc=2)[0]
     recipe = own(workspace, settings)
-    fit(recipe, 2, [Interrupt(at=2)])
-    assert fit(recipe, 2)[0].history == unbroken.history
+    fit(recipe, [Interrupt(at=2)], nproc=2)
+    assert fit(recipe, nproc=2)[0].history == unbroken.history
 
 
 def test_a_negative_label_is_no_label_and_a_large_one_is_refused(workspace):

@@ -7,7 +7,6 @@ from support import (
     PP2_VPP2,
     TP2,
     Probe,
-    Recorder,
     Weights,
     read_tensors,
     same_weights,
@@ -16,6 +15,7 @@ from support import (
 
 from megatron_bridge import Hook, InputError
 from megatron_bridge.hooks import EMA
+from megatron_bridge.testing import EventRecorder
 
 pytestmark = pytest.mark.engine
 
@@ -137,8 +137,8 @@ def test_before_the_average_starts_the_live_weights_are_evaluated_and_it_says_so
         "data.valid": workspace.text_of(3),
         "hooks": {"ema": {"start": 3}, "evaluation": {"every": 2}},
     }
-    (outcome,) = workspace.fit(SMALL, settings, hooks=[recorder := Recorder()])
-    before, after = recorder.fields("EvalEnd", "metrics")
+    (outcome,) = workspace.fit(SMALL, settings, hooks=[recorder := EventRecorder()])
+    before, after = recorder.values("EvalEnd", "metrics")
     assert (before["val/ema/loss"], before["val/ema/updates"]) == (before["val/loss"], 0)
     assert after["val/ema/loss"] != after["val/loss"]
     assert notices.text.count("ema has not started, so it is evaluated as the live weights") == 1

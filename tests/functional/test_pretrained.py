@@ -22,7 +22,6 @@ from support import (
     ONE_RANK,
     PP2,
     TP2,
-    Interrupt,
     Outcome,
     Probe,
     documents,
@@ -34,6 +33,7 @@ from support import (
 
 from megatron_bridge import InputError, Recipe, Trainer, evaluate_checkpoint, export_checkpoint
 from megatron_bridge.models import build
+from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
 
@@ -42,7 +42,7 @@ LAYOUTS = {"one rank": ONE_RANK, "pp2": PP2, "tp2": TP2}
 
 def fit_each(jobs, placement=None):
     return {
-        name: Outcome(Trainer(recipe, hooks, placement=placement).fit(), hooks)
+        name: Outcome(result=Trainer(recipe, hooks, placement=placement).fit(), hooks=hooks)
         for name, (recipe, hooks) in jobs.items()
     }
 
@@ -187,7 +187,7 @@ def test_published_models_give_transformers_loss(workspace, name):
     model = load(folder)
     for nproc, parallel in (ONE_RANK, PP2):
         recipe = recipe_for(workspace, name, settings, parallel)
-        run = fit(recipe, nproc, [SkipUpdates(), Batches()])[-1]
+        run = fit(recipe, [SkipUpdates(), Batches()], nproc=nproc)[-1]
         expected = their_loss(model, run.seen, "train")
         assert run.column("loss") == pytest.approx([expected], abs=1e-4)
         assert expected < 6

@@ -6,10 +6,11 @@ import time
 
 import pytest
 import torch
-from support import PP2_VPP2, Interrupt, fit
+from support import PP2_VPP2, fit
 
 from megatron_bridge import Hook, RecipeError, events
 from megatron_bridge.hooks import Profiler
+from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
 

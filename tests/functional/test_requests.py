@@ -12,7 +12,6 @@ from support import (
     PP2,
     PP2_DP2,
     Probe,
-    Recorder,
     Weights,
     read_status,
     same_weights,
@@ -21,6 +20,7 @@ from support import (
 
 from megatron_bridge import Hook, InputError
 from megatron_bridge.launch.local import RankError
+from megatron_bridge.testing import EventRecorder
 
 
 class LoneVoice(Hook):
@@ -42,15 +42,15 @@ class LoneVoice(Hook):
 def test_one_rank_skips_evaluates_and_stops_for_all(workspace, rank):
     settings = {"train.train_iters": 9, "data.valid": workspace.text_of(5)}
     outcomes = workspace.fit(
-        settings, layout=PP2_DP2, hooks=[LoneVoice(rank=rank), Weights(), Recorder()]
+        settings, layout=PP2_DP2, hooks=[LoneVoice(rank=rank), Weights(), EventRecorder()]
     )
     who = f"(lone_voice, rank {rank})"
     for outcome in outcomes:
         recorder = outcome.hooks[-1]
-        assert recorder.fields("UpdateSkipped", "step", "reason") == [(2, f"not this one {who}")]
-        assert recorder.fields("WeightsUpdated", "step") == [1, 3, 4, 5]
-        assert recorder.fields("LastStep", "step", "state") == [(5, "stopped")]
-        assert recorder.fields("MetricsReady", "metrics") == outcome.lines
+        assert recorder.values("UpdateSkipped", "step", "reason") == [(2, f"not this one {who}")]
+        assert recorder.values("WeightsUpdated", "step") == [1, 3, 4, 5]
+        assert recorder.values("LastStep", "step", "state") == [(5, "stopped")]
+        assert recorder.values("MetricsReady", "metrics") == outcome.metrics
         assert outcome.result == outcomes[0].result
     result = outcomes[0].result
     assert (result.step, result.progress.updates, result.progress.samples) == (5, 4, 40)
@@ -59,7 +59,7 @@ def test_one_rank_skips_evaluates_and_stops_for_all(workspace, rank):
         "step": 5,
         "reason": f"enough {who}",
     }
-    assert [line["step"] for line in outcomes[0].lines if "val/loss" in line] == [3, 5]
+    assert [line["step"] for line in outcomes[0].metrics if "val/loss" in line] == [3, 5]
     assert outcomes[0].column("lr")[1] == outcomes[0].column("lr")[2]
     assert same_weights(weights_at(1, outcomes), weights_at(2, outcomes))
 
@@ -91,7 +91,7 @@ def test_when_a_stop_takes_effect(workspace, handler, evaluate_every, last_step)
     for outcome in workspace.fit(settings, layout=DP2, hooks=[StopsIn(handler=handler)]):
         assert (outcome.result.state, outcome.result.step) == ("stopped", last_step)
         assert outcome.column("step").count(last_step) == 1
-        assert "val/loss" in outcome.lines[-1]
+        assert "val/loss" in outcome.metrics[-1]
 
 
 def test_a_requeue_interrupts_without_evaluating_unless_another_hook_stops_for_good(workspace):
@@ -110,7 +110,7 @@ def test_asking_for_an_evaluation_from_an_evaluation_ends(workspace):
             event.run.request_eval()
 
     settings = {"data.valid": workspace.text_of(4), "hooks.evaluation.samples": 2}
-    workspace.fit(settings, hooks=[Insatiable(), recorder := Recorder()])
+    workspace.fit(settings, hooks=[Insatiable(), recorder := EventRecorder()])
     assert recorder.names("EvalEnd") == ["EvalEnd"] * 2
 
 
@@ -128,10 +128,12 @@ class LogsUnevenly(Hook):
 def test_metrics_come_from_any_subset_of_ranks(workspace):
     outcomes = workspace.fit(layout=PP2_DP2, hooks=[LogsUnevenly()])
     expected = {"mean": -19 / 3, "sum": -19, "max": -3, "min": -12, "rms": 13 / 3**0.5, "norm": 13}
-    for line in outcomes[0].lines:
+    for line in outcomes[0].metrics:
         assert {name: line[name] for name in expected} == pytest.approx(expected)
         assert line["weighted"] == pytest.approx(14 / 6)
-    extras = [{k: v for k, v in line.items() if k.startswith("only")} for line in outcomes[0].lines]
+    extras = [
+        {k: v for k, v in line.items() if k.startswith("only")} for line in outcomes[0].metrics
+    ]
     assert extras == [{}, {"only/2": 7}, {}, {"only/4": None}]
 
 
@@ -183,7 +185,9 @@ class CountsCollectives(Probe):
 @pytest.mark.parametrize(("layout", "expected"), [(ONE_RANK, 0), (PP2, 3)])
 def test_an_ordinary_step_makes_three_collectives_and_none_on_one_rank(workspace, layout, expected):
     checks = {"numeric_checks": {"num_zeros": True, "params_norm": True}}
-    for outcome in workspace.fit(checks, layout=layout, hooks=[Recorder(), CountsCollectives()]):
+    for outcome in workspace.fit(
+        checks, layout=layout, hooks=[EventRecorder(), CountsCollectives()]
+    ):
         assert outcome.seen[2:] == [expected, expected]
 
 

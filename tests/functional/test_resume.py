@@ -14,9 +14,7 @@ from support import (
     PP2_DP2,
     PP2_VPP2,
     TP2,
-    Interrupt,
     Probe,
-    Recorder,
     Weights,
     flip_a_byte,
     read_status,
@@ -27,6 +25,7 @@ from support import (
 )
 
 from megatron_bridge import Hook, HookError, InputError, RecipeError, Trainer
+from megatron_bridge.testing import EventRecorder, Interrupt
 
 
 @pytest.fixture
@@ -122,18 +121,18 @@ def test_one_run_carried_through_five_layouts(workspace, here, family):
         },
         "deterministic": True,
     }
-    (unbroken,) = workspace.fit(settings, hooks=[Recorder()])
+    (unbroken,) = workspace.fit(settings, hooks=[EventRecorder()])
     samples = []
     for leg, layout in enumerate([DP2, (3, {}), TP2, PP2_VPP2, ONE_RANK], start=1):
         outcome = workspace.fit(
-            settings, here, layout=layout, hooks=[Recorder(), Interrupt(at=3 * leg)]
+            settings, here, layout=layout, hooks=[EventRecorder(), Interrupt(at=3 * leg)]
         )[-1]
-        samples += outcome.hooks[0].fields("StepStart", "sample_ids")
+        samples += outcome.hooks[0].values("StepStart", "sample_ids")
         averages = [
             read_tensors(each.checkpoint(3 * leg), "states/ema/") for each in (outcome, unbroken)
         ]
         torch.testing.assert_close(*averages, rtol=0, atol=1e-4)
-    assert samples == unbroken.hooks[0].fields("StepStart", "sample_ids")
+    assert samples == unbroken.hooks[0].values("StepStart", "sample_ids")
     assert outcome.column("step") == list(range(1, 16))
     for name in ("loss", "grad_norm", "lr", "val/loss", "val/ema/loss"):
         assert outcome.column(name) == pytest.approx(unbroken.column(name), rel=1e-4)
@@ -147,15 +146,15 @@ def test_resuming_mid_epoch_at_its_edge_and_again(workspace, here):
 
     def story(recorder):
         told = ("StepStart", "EpochStart", "EpochEnd")
-        return [(name, fields) for name, fields in recorder.seen if name in told]
+        return [(name, fields) for name, fields in recorder.recorded if name in told]
 
-    workspace.fit(settings, hooks=[unbroken := Recorder()])
-    recorder = Recorder()
+    workspace.fit(settings, hooks=[unbroken := EventRecorder()])
+    recorder = EventRecorder()
     for stop in (2, 3, 4, 6, 8):
         workspace.fit(settings, here, hooks=[recorder, Interrupt(at=stop)])
     assert story(recorder) == story(unbroken)
-    assert recorder.fields("TrainStart", "resumed") == [False, True, True, True, True]
-    assert recorder.fields("CheckpointLoaded", "step") == [2, 3, 4, 6]
+    assert recorder.values("TrainStart", "resumed") == [False, True, True, True, True]
+    assert recorder.values("CheckpointLoaded", "step") == [2, 3, 4, 6]
 
 
 def test_a_thinned_average_starts_at_the_same_step_after_a_resume(workspace, here):
@@ -185,7 +184,7 @@ def test_the_loss_scale_goes_on_from_inside_its_window(workspace, here):
 
 
 def test_changes_are_applied_and_announced(workspace, here, notices):
-    (before,) = workspace.fit(here, {"hooks.ema": True}, hooks=[Recorder()])
+    (before,) = workspace.fit(here, {"hooks.ema": True}, hooks=[EventRecorder()])
     changes = {
         "train": {"train_iters": 6, "global_batch_size": 4},
         "optimizer.lr": 0.01,
@@ -193,12 +192,12 @@ def test_changes_are_applied_and_announced(workspace, here, notices):
         "hooks.mixed_precision.dtype": "bf16",
         "model.recompute_granularity": "full",
     }
-    (after,) = workspace.fit(here, changes, hooks=[Recorder()])
+    (after,) = workspace.fit(here, changes, hooks=[EventRecorder()])
     assert after.column("samples") == [8, 16, 24, 32, 36, 40]
     assert after.column("lr")[4:] == [0.01, 0.01]
-    (longer,) = workspace.fit({"train.train_iters": 5}, hooks=[Recorder()])
-    first, second = after.hooks[0].fields("StepStart", "sample_ids")
-    assert first + second == longer.hooks[0].fields("StepStart", "sample_ids")[4]
+    (longer,) = workspace.fit({"train.train_iters": 5}, hooks=[EventRecorder()])
+    first, second = after.hooks[0].values("StepStart", "sample_ids")
+    assert first + second == longer.hooks[0].values("StepStart", "sample_ids")[4]
     assert after.column("loss")[4] < after.column("loss")[0] - 0.1
     for change in (
         "optimizer.lr: 0.003 -> 0.01",
@@ -234,12 +233,12 @@ def test_a_changed_seed_model_or_data_is_refused_and_moved_data_is_not(workspace
 def test_a_finished_run_says_so_and_stays_as_it_is(workspace, here, notices, saves):
     settings = here | {"hooks.checkpoint": saves}
     (first,) = workspace.fit(settings)
-    lines = first.lines
-    (again,) = workspace.fit(settings, hooks=[recorder := Recorder()])
+    lines = first.metrics
+    (again,) = workspace.fit(settings, hooks=[recorder := EventRecorder()])
     assert "has finished, at step 4" in notices.text
     assert recorder.names("TrainStart", "StepStart") == []
     assert (again.result.state, again.result.progress.updates) == ("finished", 4)
-    assert (again.lines, again.result.metrics) == (lines, first.result.metrics)
+    assert (again.metrics, again.result.metrics) == (lines, first.result.metrics)
     if not saves:
         with pytest.raises(InputError, match="no checkpoint to go on from"):
             workspace.fit(settings, {"train.train_iters": 9})
@@ -278,7 +277,7 @@ def test_requests_made_on_resuming_join_the_step_that_was_saved(workspace, here)
     workspace.fit(settings, hooks=[Interrupt(at=2)])
     (outcome,) = workspace.fit(settings, hooks=[OnResuming()])
     assert outcome.column("step") == [1, 2, 3, 4]
-    assert {"loss", "val/loss"} <= outcome.lines[1].keys()
+    assert {"loss", "val/loss"} <= outcome.metrics[1].keys()
     assert saved_steps(here["run_dir"]) == "2 4"
 
 
@@ -307,8 +306,8 @@ def test_all_ranks_fall_back_from_a_damaged_checkpoint(workspace, here, saved_ru
     settings, unbroken = saved_run
     folder = shutil.copytree(unbroken.result.directory, here["run_dir"])
     DAMAGES[damage](folder / "checkpoints/step_00000004")
-    outcomes = workspace.fit(settings, here, layout=DP2, hooks=[Recorder()])
-    assert [outcome.hooks[0].fields("CheckpointLoaded", "step") for outcome in outcomes] == [
+    outcomes = workspace.fit(settings, here, layout=DP2, hooks=[EventRecorder()])
+    assert [outcome.hooks[0].values("CheckpointLoaded", "step") for outcome in outcomes] == [
         [2],
         [2],
     ]

@@ -4,19 +4,11 @@ import json
 import re
 
 import pytest
-from support import (
-    PP2_DP2,
-    Interrupt,
-    Probe,
-    Recorder,
-    prose,
-    read_tensors,
-    same_weights,
-    saved_steps,
-)
+from support import PP2_DP2, Probe, prose, read_tensors, same_weights, saved_steps
 
 from megatron_bridge import Hook, HookError
 from megatron_bridge.data.order import DataOrder
+from megatron_bridge.testing import EventRecorder, Interrupt
 
 
 class RollsBackOnce(Hook):
@@ -76,9 +68,9 @@ class CrashesAfterTheRollback(Hook):
 
 
 def test_the_skip_is_recorded_so_that_a_resume_repeats_it(workspace):
-    (expected,) = workspace.fit(SAVING, hooks=[RollsBackOnce(at=4), recorder := Recorder()])
+    (expected,) = workspace.fit(SAVING, hooks=[RollsBackOnce(at=4), recorder := EventRecorder()])
     order = DataOrder(1234, expected.result.progress.epoch_size)
-    assert recorder.fields("StepStart", "sample_ids") == [
+    assert recorder.values("StepStart", "sample_ids") == [
         tuple(order.take(8 * i, 8)) for i in range(8)
     ]
     assert expected.column("samples") == [8, 16, 24, 32, 40, 48]
@@ -153,7 +145,7 @@ def test_a_guarded_run_recovers_from_poisoned_batches_and_an_unguarded_one_does_
     assert not any(clean.column("skipped"))
     (record,) = json.loads((guarded.result.directory / "rollbacks.json").read_text())
     assert (record["from_step"], record["to_step"]) == (37, 30)
-    assert [line["step"] for line in guarded.lines if line["skipped"]] == [25, 31, 32]
+    assert [line["step"] for line in guarded.metrics if line["skipped"]] == [25, 31, 32]
     assert guarded.result.metrics["val/loss"] < clean.result.metrics["val/loss"] + 0.1
     assert unguarded.result.metrics["val/loss"] > clean.result.metrics["val/loss"] + 0.5
 

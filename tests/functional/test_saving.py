@@ -13,9 +13,7 @@ import pytest
 import torch
 from support import (
     DP2,
-    Interrupt,
     Probe,
-    Recorder,
     command,
     fit,
     flip_a_byte,
@@ -30,6 +28,7 @@ from support import (
 from megatron_bridge import Hook, InputError, SaveError, Trainer, evaluate_checkpoint
 from megatron_bridge.checkpoint import writing
 from megatron_bridge.launch.local import RankError
+from megatron_bridge.testing import EventRecorder, Interrupt
 
 SMALL = {"model.num_layers": 1, "train": {"train_iters": 10, "micro_batch_size": 8}}
 
@@ -50,9 +49,9 @@ SMALL = {"model.num_layers": 1, "train": {"train_iters": 10, "micro_batch_size":
 )
 def test_cadence_and_pruning(workspace, options, expected):
     settings = {"hooks.checkpoint": options, "data.train": workspace.text_of(20)}
-    (outcome,) = workspace.fit(SMALL, settings, hooks=[recorder := Recorder()])
+    (outcome,) = workspace.fit(SMALL, settings, hooks=[recorder := EventRecorder()])
     assert saved_steps(outcome.result.directory) == expected
-    announced = recorder.fields("CheckpointSaved", "step")
+    announced = recorder.values("CheckpointSaved", "step")
     assert announced == sorted(set(announced))
     assert set(map(int, expected.split())) <= set(announced)
 
@@ -73,9 +72,9 @@ def test_the_best_is_saved_and_kept_across_a_resume(workspace, mode, expected):
         },
     }
     workspace.fit(SMALL, settings, hooks=[Scores(), Interrupt(at=7)])
-    workspace.fit(SMALL, settings, hooks=[Scores(), recorder := Recorder()])
+    workspace.fit(SMALL, settings, hooks=[Scores(), recorder := EventRecorder()])
     assert saved_steps(settings["run_dir"]) == expected
-    assert recorder.fields("CheckpointSaved", "step") == [10]
+    assert recorder.values("CheckpointSaved", "step") == [10]
 
 
 def test_a_misspelt_best_metric_is_pointed_out(workspace, notices):
@@ -160,10 +159,10 @@ class KilledWhileSaving(Hook):
 def test_a_kill_during_a_save_loses_no_checkpoint_even_with_keep_1(workspace, at, left):
     recipe = workspace.recipe({"hooks.checkpoint": {"every": 2, "keep": 1, "background": False}})
     with pytest.raises(RankError, match="rank 0 was killed by SIGKILL"):
-        fit(recipe, 2, [KilledWhileSaving(at=at)])
+        fit(recipe, [KilledWhileSaving(at=at)], nproc=2)
     assert saved_steps(recipe.run_dir) == left
-    outcome = fit(recipe, 2, [Recorder()])[0]
-    assert outcome.hooks[0].fields("StepStart", "step")[0] == at - 1
+    outcome = fit(recipe, [EventRecorder()], nproc=2)[0]
+    assert outcome.hooks[0].values("StepStart", "step")[0] == at - 1
     assert outcome.history == workspace.fit(layout=DP2)[0].history
     assert saved_steps(recipe.run_dir) == "4"
 
@@ -180,15 +179,17 @@ class FillsTheDisk(Probe):
 
 def fit_until_the_save_fails(recipe, at, placement):
     with pytest.raises(SaveError) as caught:
-        Trainer(recipe, [FillsTheDisk(at=at), recorder := Recorder()], placement=placement).fit()
-    return str(caught.value), recorder.fields("StepEnd", "step")[-1]
+        Trainer(
+            recipe, [FillsTheDisk(at=at), recorder := EventRecorder()], placement=placement
+        ).fit()
+    return str(caught.value), recorder.values("StepEnd", "step")[-1]
 
 
 @pytest.mark.parametrize("steps", [500, 4], ids=["in the background", "in the last save"])
 def test_a_full_disk_on_one_rank_is_a_prompt_error_on_all(workspace, steps):
     settings = {"hooks.checkpoint": {"every": None, "keep": 1}, "train.train_iters": steps}
     recipe = workspace.recipe(settings)
-    (before,) = fit(recipe, 1, [Interrupt(at=2)])
+    (before,) = fit(recipe, [Interrupt(at=2)])
     tensors = read_tensors(before.checkpoint())
     recipe = workspace.recipe(
         settings, {"run_dir": recipe.run_dir, "hooks.saves": {"type": f"{__name__}:SavesAtFour"}}
@@ -216,7 +217,7 @@ def test_a_state_that_cannot_be_saved_is_refused_before_the_first_step(workspace
         def load_state_dict(self, state): ...
 
     with pytest.raises(InputError, match=r"'window': state_dict\(\)\['recent'\]\[0\] is a deque"):
-        workspace.fit(hooks=[Window(), recorder := Recorder()])
+        workspace.fit(hooks=[Window(), recorder := EventRecorder()])
     assert recorder.names("StepStart") == []
 
 
@@ -288,7 +289,7 @@ def test_inspect_lists_checkpoints_and_finds_a_flipped_byte(workspace):
     status, _, *rows = finished.stdout.splitlines()
     assert "finished at step 4" in status
     assert [(row.split()[:3], row.split()[-1]) for row in rows] == [
-        ([f"step_0000000{step}", str(8 * step), f"{outcome.lines[step - 1]['loss']:.4f}"], "ok")
+        ([f"step_0000000{step}", str(8 * step), f"{outcome.metrics[step - 1]['loss']:.4f}"], "ok")
         for step in (2, 4)
     ]
     flip_a_byte(outcome.checkpoint(2) / "rank_00000.bin")

@@ -2,16 +2,10 @@
 
 import pytest
 import torch
-from support import (
-    ONE_RANK,
-    Interrupt,
-    Probe,
-    assert_resumes_exactly,
-    assert_same_metrics,
-    read_tensors,
-)
+from support import ONE_RANK, Probe, assert_resumes_exactly, assert_same_metrics, read_tensors
 
 from megatron_bridge import Hook, InputError
+from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
 

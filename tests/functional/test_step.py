@@ -13,7 +13,6 @@ from support import (
     PP2_VPP2,
     TP2,
     Probe,
-    Recorder,
     Weights,
     same_weights,
     weights_at,
@@ -22,6 +21,7 @@ from support import (
 from megatron_bridge import Hook, HookError, InputError, Trainer
 from megatron_bridge.engine.cross_entropy import OutputLayer
 from megatron_bridge.launch.local import RankError
+from megatron_bridge.testing import EventRecorder
 
 pytestmark = pytest.mark.engine
 
@@ -89,16 +89,16 @@ class PoisonOneGradient(Probe):
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])
 def test_one_ranks_bad_gradient_skips_the_update_everywhere(workspace, value):
-    hooks = [Recorder(), Weights(), PoisonOneGradient(value=value)]
+    hooks = [EventRecorder(), Weights(), PoisonOneGradient(value=value)]
     outcomes = workspace.fit(layout=PP2_DP2, hooks=hooks)
     for outcome in outcomes:
         recorder = outcome.hooks[0]
-        assert recorder.fields("UpdateSkipped", "step", "reason") == [
+        assert recorder.values("UpdateSkipped", "step", "reason") == [
             (2, "the gradients are not finite")
         ]
-        assert recorder.fields("GradientsReady", "step") == [1, 3, 4]
+        assert recorder.values("GradientsReady", "step") == [1, 3, 4]
         assert outcome.seen[0] == outcome.seen[1] != outcome.seen[2]
-        assert len(set(recorder.fields("StepStart", "sample_ids"))) == 4
+        assert len(set(recorder.values("StepStart", "sample_ids"))) == 4
     assert same_weights(weights_at(1, outcomes), weights_at(2, outcomes))
     assert outcomes[0].column("samples") == [8, 16, 24, 32]
     assert outcomes[0].column("grad_norm")[1] is None
@@ -149,10 +149,10 @@ class ExtraLosses(Hook):
 def test_added_losses_have_gradients_and_depend_on_no_layout(workspace):
     (plain,) = workspace.fit()
     (expected,) = workspace.fit(hooks=[ExtraLosses(through_logits=True)])
-    first = expected.lines[0]
-    assert first["loss/cross_entropy"] == pytest.approx(plain.lines[0]["loss"])
+    first = expected.metrics[0]
+    assert first["loss/cross_entropy"] == pytest.approx(plain.metrics[0]["loss"])
     assert first["loss"] == pytest.approx(first["loss/cross_entropy"] + 0.1 * first["loss/z"])
-    assert first["grad_norm"] != pytest.approx(plain.lines[0]["grad_norm"], rel=1e-3)
+    assert first["grad_norm"] != pytest.approx(plain.metrics[0]["grad_norm"], rel=1e-3)
     for layout, through_logits in [(TP2, True), (TP2, False), (PP2_DP2, False)]:
         hooks = [ExtraLosses(through_logits=through_logits)]
         outcome = workspace.fit({"train.micro_batch_size": 1}, layout=layout, hooks=hooks)[0]
@@ -163,7 +163,7 @@ def test_added_losses_have_gradients_and_depend_on_no_layout(workspace):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_a_hook_that_only_looks_changes_no_bit(workspace, dtype):
     settings = {"hooks.mixed_precision.dtype": dtype}
-    (plain,), (watched,) = workspace.fit(settings), workspace.fit(settings, hooks=[Recorder()])
+    (plain,), (watched,) = workspace.fit(settings), workspace.fit(settings, hooks=[EventRecorder()])
     assert watched.history == plain.history
 
 
@@ -264,13 +264,13 @@ def test_numeric_checks_report_whole_model_figures(workspace):
     untied = {"model.tie_embeddings": False, "train.train_iters": 1}
     checks = {"numeric_checks": {"num_zeros": True, "params_norm": True}}
     outcomes = workspace.fit(untied, checks, layout=TP2, hooks=[Weights(), EditBatch()])
-    (line,) = outcomes[0].lines
+    (line,) = outcomes[0].metrics
     weights = torch.cat([each.flatten() for each in weights_at(1, outcomes).values()])
     assert line["params_norm"] == pytest.approx(float(weights.double().norm()), rel=1e-6)
     # The last position has a loss, so every token of the batch, and no other, has a gradient.
     used = {token for *_, rows in outcomes[0].seen for row in rows for token in row}
     assert line["num_zeros"] == (257 - len(used)) * 32
-    assert not {"num_zeros", "params_norm"} & workspace.fit(untied)[0].lines[0].keys()
+    assert not {"num_zeros", "params_norm"} & workspace.fit(untied)[0].metrics[0].keys()
 
 
 class DriftOnOneRank(Hook):

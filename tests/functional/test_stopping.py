@@ -6,10 +6,11 @@ import time
 
 import pytest
 from jobs import TRAIN, Job, paced, steps_done, wait_until
-from support import DP2, PP2_DP2, Recorder, read_status, saved_steps
+from support import DP2, PP2_DP2, read_status, saved_steps
 
 from megatron_bridge import Hook, InputError
 from megatron_bridge.hooks import ExitConditions
+from megatron_bridge.testing import EventRecorder
 
 BARE = {"hooks": {"checkpoint": False, "metrics_file": False}, "train.train_iters": 9}
 
@@ -28,9 +29,9 @@ class Signals(Hook):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_to_one_rank_and_again_during_the_save_is_one_joint_save(workspace, number):
-    outcomes = workspace.fit(BARE, layout=PP2_DP2, hooks=[Signals(number=number), Recorder()])
+    outcomes = workspace.fit(BARE, layout=PP2_DP2, hooks=[Signals(number=number), EventRecorder()])
     for outcome in outcomes:
-        assert outcome.hooks[-1].fields("CheckpointSaved", "step") == [3]
+        assert outcome.hooks[-1].values("CheckpointSaved", "step") == [3]
     reason = f"{'Ctrl-C' if number == signal.SIGINT else number.name} (preemption, rank 2)"
     assert read_status(outcome.result.directory) == {
         "state": "interrupted",
@@ -47,7 +48,7 @@ def test_a_second_ctrl_c_ends_at_once_and_the_handlers_are_given_back(workspace)
     before = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with pytest.raises(KeyboardInterrupt):
         workspace.fit(
-            {"run_dir": workspace.folder / "run"}, hooks=[Impatient(), recorder := Recorder()]
+            {"run_dir": workspace.folder / "run"}, hooks=[Impatient(), recorder := EventRecorder()]
         )
     assert recorder.names("ForwardStart", "StepEnd") == ["ForwardStart"] * 2
     assert read_status(workspace.folder / "run")["state"] == "interrupted"

@@ -21,7 +21,7 @@ def test_format_1_resumes(tmp_path, written_under):
     )
     expected = [json.loads(line) for line in (FORMAT_1 / "expected.jsonl").read_text().splitlines()]
     assert saved_steps(folder) == "3 6"
-    for line, expected_line in zip(outcome.lines, expected, strict=True):
+    for line, expected_line in zip(outcome.metrics, expected, strict=True):
         assert {name: line[name] for name in expected_line} == pytest.approx(
             expected_line, rel=1e-4
         )

@@ -6,13 +6,14 @@ import sys
 
 import pytest
 from jobs import TRAIN, Job, paced, steps_done, wait_until
-from support import PP2, TP2, Interrupt, Weights, read_metrics, weights_at
+from support import PP2, TP2, Weights, read_metrics, weights_at
 from tracking import PRIVATE, MLflowServer, read_tensorboard, read_wandb, reserved_port
 
 from megatron_bridge import Hook
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.core.bus import HookError
 from megatron_bridge.hooks import TensorBoard, Tracker
+from megatron_bridge.testing import Interrupt
 from megatron_bridge.training.hook_setup import build_hooks
 
 PATIENT = {"exit_wait": 120}

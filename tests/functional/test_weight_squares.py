@@ -35,4 +35,4 @@ def test_each_element_counts_once(workspace, layout, dtype):
     for name, weight in weights_at(1, outcomes).items():
         is_rounded = dtype == "bf16" and not name.startswith("decoder.layers.1.")
         expected = pytest.approx(float(weight.square().sum()), rel=2**-7 if is_rounded else 1e-5)
-        assert outcomes[0].lines[0][name] == expected, name
+        assert outcomes[0].metrics[0][name] == expected, name
