@@ -24,6 +24,13 @@ Nproc = Annotated[
 RunOrCheckpoint = Annotated[
     Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, or one checkpoint's.")
 ]
+Weights = Annotated[str, typer.Option(help="live, or a name such as ema.")]
+MovedTokenizer = Annotated[
+    str | None, typer.Option(help="Where the run's tokenizer is, if it has moved.")
+]
+IgnorePatches = Annotated[
+    bool, typer.Option("--ignore-patches", help="Patched modules compute what plain ones do.")
+]
 
 
 def world_size(nproc: int | None, max_restarts: int = 0) -> int:

@@ -41,13 +41,11 @@ def check(
 
 def _import_tokenizers_alone() -> None:
     """transformers imports torch wherever it finds it, which takes seconds and is not needed."""
-    from unittest.mock import patch
-
     if "torch" in sys.modules:
         return
     sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
     try:
-        with patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):
-            from transformers import AutoTokenizer  # noqa: F401
+        from transformers import AutoTokenizer  # noqa: F401
     finally:
         del sys.modules["torch"]

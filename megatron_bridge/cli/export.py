@@ -5,18 +5,10 @@ from typing import Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import RunOrCheckpoint
+from megatron_bridge.cli.arguments import IgnorePatches, MovedTokenizer, RunOrCheckpoint, Weights
 from megatron_bridge.cli.reporting import reporting
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
-
-Weights = Annotated[str, typer.Option(help="live, or a name such as ema.")]
-MovedTokenizer = Annotated[
-    str | None, typer.Option(help="Where the run's tokenizer is, if it has moved.")
-]
-IgnorePatches = Annotated[
-    bool, typer.Option("--ignore-patches", help="Patched modules compute what plain ones do.")
-]
 
 
 def export(

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import RunOrCheckpoint
-from megatron_bridge.cli.export import IgnorePatches, MovedTokenizer, Weights
+from megatron_bridge.cli.arguments import IgnorePatches, MovedTokenizer, RunOrCheckpoint, Weights
 from megatron_bridge.cli.reporting import reporting
 from megatron_bridge.cli.terminal import as_plain_text
 

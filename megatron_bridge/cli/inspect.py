@@ -7,6 +7,7 @@ import typer
 
 from megatron_bridge.cli.arguments import RunOrCheckpoint
 from megatron_bridge.cli.reporting import reporting
+from megatron_bridge.cli.terminal import as_plain_text
 
 _COLUMNS = (
     "checkpoint",
@@ -34,7 +35,8 @@ def inspect(
         if status := read_status(path):
             reason = f" ({status['reason']})" if status.get("reason") else ""
             when = "since" if status.get("state") == "running" else "at"
-            print(f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}")
+            line = f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}"
+            print(as_plain_text(line))
         rows = [_describe(checkpoint, quick) for checkpoint in checkpoints]
     for suffix, meaning in (
         (folder.PARTIAL, "not committed"),
@@ -62,7 +64,7 @@ def _describe(path: Path, quick: bool) -> dict[str, str]:
         manifest = read_manifest(path)
         row |= {
             name: f"{manifest.metrics[name]:.4f}"
-            for name in _COLUMNS[2:4]
+            for name in ("loss", "val/loss")
             if name in manifest.metrics
         }
         row["samples"], row["ranks"] = f"{manifest.progress.samples:,}", str(manifest.world_size)

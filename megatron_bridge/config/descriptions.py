@@ -18,6 +18,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from megatron_bridge.config.init_from import MEGATRON, MegatronFolder
 from megatron_bridge.config.units import Interval, Steps, parse_seconds
 
 _WORDS: dict[object, str] = {
@@ -29,8 +30,10 @@ _WORDS: dict[object, str] = {
     str: "text",
     Interval: "interval",
     Steps: "steps",
+    MegatronFolder: f"{MEGATRON}PATH",
     collections.abc.Callable: "file.py:Name",
 }
+_COUNTABLE = ("integer", "number", "path", "section", "mapping", "interval", "time")
 _PLAIN_TEXT = re.compile(r"(?!(null|true|false|yes|no|on|off|y|n)$)[a-z_/][\w./-]*", re.IGNORECASE)
 
 
@@ -177,5 +180,6 @@ def _choices(annotation: Any) -> list[str]:
         return ["mapping"]
     if issubclass(kind, collections.abc.Collection):
         items = list(dict.fromkeys(c for part in parts if part is not ... for c in _choices(part)))
+        items = [f"{item}s" if item in _COUNTABLE else item for item in items]
         return [f"list of {' or '.join(items)}" if items else "list"]
     return [kind.__name__]

@@ -1,5 +1,7 @@
 """Failures of a run, and telling the rank that failed from those that only lost it."""
 
+from typing import Literal
+
 LOST_CONNECTION = "lost the connection to another rank"
 
 _ECHO = "Another rank met this failure, or its cause, first."
@@ -26,3 +28,11 @@ def is_lost_connection(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+def ending_by(error: BaseException) -> tuple[Literal["interrupted", "failed"], str]:
+    """The state and the reason of a run that this error has ended."""
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted", "Ctrl-C, without a save"
+    reason = LOST_CONNECTION if is_lost_connection(error) else str(error)
+    return "failed", reason or type(error).__name__

@@ -1,8 +1,13 @@
-"""Names made from those of classes."""
+"""How the names of hooks, handlers and metrics are made."""
 
 import itertools
 import re
 from collections.abc import Container
+
+from megatron_bridge.config.sections import Split
+from megatron_bridge.core.parameter_state import LIVE
+
+_PREFIXES = {"train": "train_eval/", "valid": "val/", "test": "test/"}
 
 
 def snake_case(name: str) -> str:
@@ -13,3 +18,8 @@ def free_name(stem: str, taken: Container[str]) -> str:
     """`stem`, or else the first of `stem_2`, `stem_3` and so on."""
     numbered = (f"{stem}_{number}" for number in itertools.count(2))
     return next(name for name in itertools.chain([stem], numbered) if name not in taken)
+
+
+def metric_prefix(split: Split, weights: str = LIVE) -> str:
+    """Of an evaluation's metrics: `val/`, or `val/ema/`."""
+    return _PREFIXES[split] + f"{weights}/" * (weights != LIVE)

@@ -67,7 +67,7 @@ class Ranks:
         return self.rank == 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Activity:
     """What this rank is doing right now. Another thread may read it."""
 

@@ -1,6 +1,6 @@
 """The final model, in a form that other programs load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from megatron_bridge.config.recipe import Recipe
@@ -29,7 +29,7 @@ class Export(Hook):
 
     after: Names = ("ema",)
 
-    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         if recipe.model.moe is not None:
             yield "a model with experts (model.moe) cannot be exported. Set hooks.export=false."
 

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from megatron_bridge.config.errors import InputError
@@ -36,7 +36,7 @@ class FaultInjection(Hook):
 
     _poison: Any = None
 
-    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         if self.kind == "nan" and recipe.parallel.gathers_weights_late:
             yield "nan needs whole parameters. Rehearse it with parallel.shard=gradients."
 

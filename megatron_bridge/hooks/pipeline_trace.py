@@ -86,9 +86,8 @@ class PipelineTrace(Hook):
 
     def _write(self, run: Run, step: int, timelines: Sequence[tuple[Ranks, list[Slice]]]) -> None:
         passes = [[each for each in slices if each.chunk is not None] for _, slices in timelines]
-        span = max(e.end for own in passes for e in own) - min(
-            e.start for own in passes for e in own
-        )
+        together = [each for own in passes for each in own]
+        span = max(each.end for each in together) - min(each.start for each in together)
         busy = statistics.fmean(sum(each.end - each.start for each in own) for own in passes)
         waits, turns = run.ranks.pp_size - 1, len(passes[0]) // 2
         bubble = {"measured": 1 - busy / span, "theoretical": waits / (turns + waits)}

@@ -1,7 +1,7 @@
 """PyTorch's profiler, Nsight Systems and CUDA memory snapshots, for some steps on some ranks."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -62,7 +62,7 @@ class Profiler(Hook):
         """Whether this rank records."""
         return self.ranks == "all" or ranks.rank in self.ranks
 
-    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         if self.tool is None and not self.memory_snapshot:
             yield "there is nothing to record. Set tool or memory_snapshot."
         for option in ("stacks", "memory"):

@@ -9,7 +9,6 @@ from megatron_bridge.config.sections import Positive
 from megatron_bridge.config.units import Count, PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.precision import LossScaling
 
 # The median absolute deviation of a normal distribution, in standard deviations.
 _MAD_PER_SIGMA = 0.6745
@@ -104,9 +103,9 @@ class SpikeGuard(Hook):
 
 def _scale_can_fall(event: events.StepEnd) -> bool:
     """Until it cannot, an overflow is fp16 finding its range."""
-    scalings = [hook for hook in event.run.hooks.values() if isinstance(hook, LossScaling)]
-    floors = [each.loss_scale or each.min_loss_scale for each in scalings]
-    return event.loss_scale > 1.001 * max(floors, default=1.0) and event.loss_scale != 1
+    precision = event.run.precision
+    is_dynamic = precision.dtype == "fp16" and precision.loss_scale is None
+    return is_dynamic and event.loss_scale > 1.001 * precision.min_loss_scale
 
 
 def _log(norm: float) -> float:

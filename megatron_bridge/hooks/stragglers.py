@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -43,9 +43,8 @@ class Stragglers(Hook):
         """Each rank's time over that of the ranks that do the same work in other replicas."""
         alike: dict[tuple[int, ...], dict[int, float]] = {}
         for ranks, seconds in times:
-            alike.setdefault((ranks.pp_rank, ranks.cp_rank, ranks.tp_rank), {})[ranks.rank] = (
-                seconds
-            )
+            role = ranks.pp_rank, ranks.cp_rank, ranks.tp_rank
+            alike.setdefault(role, {})[ranks.rank] = seconds
         return {
             # The lower median, so that of two replicas the faster one sets the pace.
             rank: seconds / statistics.median_low(group.values())
@@ -53,7 +52,7 @@ class Stragglers(Hook):
             for rank, seconds in group.items()
         }
 
-    def recipe_problems(self, recipe: Recipe) -> Iterator[str]:
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         if recipe.parallel.uses_fsdp or recipe.parallel.ep > 1:
             yield (
                 "with parallel.ep, or shard set to gradients or parameters, replicas wait for each "

@@ -17,11 +17,11 @@ from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.shards import Shard
 from megatron_bridge.models.build import build_model
 from megatron_bridge.models.initial_weights import initial_box
-from megatron_bridge.training.branching import StartingWeights
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.pretrained import PretrainedSource
 from megatron_bridge.training.restoring import on_all_ranks
 from megatron_bridge.training.run import RunState
+from megatron_bridge.training.starting_weights import StartingWeights
 
 
 def assemble(run: RunState, source: StartingWeights | None, trained: Container[str] = ()) -> None:

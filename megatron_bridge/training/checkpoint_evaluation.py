@@ -73,23 +73,29 @@ def _evaluate(
     # Bad input need not wait for torch.
     from megatron_bridge.engine.connection import connect
     from megatron_bridge.training.assembly import assemble
-    from megatron_bridge.training.branching import WeightSource
     from megatron_bridge.training.evaluation import evaluate_requested
     from megatron_bridge.training.hook_run import HookRun
     from megatron_bridge.training.run import RunState
+    from megatron_bridge.training.starting_weights import CheckpointSource
 
     with connect(plan.recipe, placement) as world:
         run = RunState(plan, world, RunFolder(plan.recipe.run_dir))
-        source = WeightSource(run, *checkpoint)
-        # An average cannot stand in for a frozen parameter.
-        assemble(run, source, trained=source.names_with_states)
-        run.progress = source.manifest.progress
-        source.load_states(names)
-        for name in names:
-            HookRun(run).request_eval(split=split, samples=samples, weights=name)
-        run.agreement.exchange()
-        results = {name: value for each in evaluate_requested(run) for name, value in each.items()}
-        run.engine.close()
-        if errors := run.end("finished", "evaluated"):
-            raise errors[0]
+        try:
+            source = CheckpointSource(run, *checkpoint)
+            # An average cannot stand in for a frozen parameter.
+            assemble(run, source, trained=source.names_with_states)
+            run.progress = source.manifest.progress
+            source.load_states(names)
+            for name in names:
+                HookRun(run).request_eval(split=split, samples=samples, weights=name)
+            run.agreement.exchange()
+            results = {
+                name: value for each in evaluate_requested(run) for name, value in each.items()
+            }
+            run.end("finished", "evaluated")
+        except BaseException as error:
+            run.end_after(error)
+            raise
+        finally:
+            run.close()
     return {"step": run.progress.step} | results

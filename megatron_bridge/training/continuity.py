@@ -93,6 +93,8 @@ def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[s
     )
     added = [name for name in plan.hooks if name not in manifest.hooks]
     removed = [name for name in manifest.hooks if name not in plan.hooks]
+    # That hook only stands for the recipe's section, whose keys speak for themselves.
+    added, removed = ([n for n in names if n != "numeric_checks"] for names in (added, removed))
     told = tuple(f"hooks.{name}." for name in added + removed)
     # A key that the stored recipe lacks is new in this release, unless it is a hook's option.
     keys = [key for key in before | now if key in before or key.startswith("hooks.")]

@@ -9,6 +9,7 @@ import torch
 from megatron_bridge.config.sections import Split
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.names import metric_prefix
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.data.feed import read_rows
 from megatron_bridge.data.order import spread_evenly
@@ -20,7 +21,6 @@ from megatron_bridge.training.agreement import Evaluate
 from megatron_bridge.training.objective import MicrobatchLoss
 from megatron_bridge.training.run import RunState
 
-_PREFIXES = {"train": "train_eval/", "valid": "val/", "test": "test/"}
 # A schedule's bookkeeping grows with the square of its microbatches, so a split goes in rounds.
 _MICROBATCHES_PER_ROUND = 64
 
@@ -37,7 +37,7 @@ def evaluate_requested(run: RunState) -> Iterator[dict[str, float]]:
 
     for_later: list[Evaluate] = []
     while pending := list(filter(is_new, for_later + run.agreement.take(Evaluate))):
-        split, prefix = pending[0].split, _PREFIXES[pending[0].split]
+        split, prefix = pending[0].split, metric_prefix(pending[0].split)
         run.bus.wake_all()
         with run.bus.phase("evaluation"):
             with run.logbook.prefixed(prefix):
@@ -57,10 +57,9 @@ def evaluate_requested(run: RunState) -> Iterator[dict[str, float]]:
 
 
 def _run_through(run: RunState, request: Evaluate) -> None:
-    prefix, passes = _PREFIXES[request.split], _EvaluationPasses(run, request)
+    prefix, passes = metric_prefix(request.split, request.weights), _EvaluationPasses(run, request)
     weights: AbstractContextManager[None] = nullcontext()
     if request.weights != LIVE:
-        prefix += f"{request.weights}/"
         weights = run.engine.states[request.weights].standing_in()
     with run.engine.quantization.evaluating(), weights, run.logbook.prefixed(prefix):
         for microbatches in _rounds(run, request):

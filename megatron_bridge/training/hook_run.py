@@ -163,6 +163,8 @@ class HookRun:
         reduce: Reduction = "mean",
         weight: float | torch.Tensor = 1.0,
     ) -> None:
+        if not (isinstance(name, str) and name):
+            raise InputError(f'log takes a name and then a value: log("x", 1), not {name!r:.40}.')
         if name in _LOOPS_OWN_METRICS:
             raise InputError(f"the loop reports {name!r} itself. Log under another name.")
         self._state.logbook.add(name, value, reduce, weight)

@@ -11,12 +11,11 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.numeric_checks import NumericChecksConfig
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.core import events
-from megatron_bridge.core.failures import LOST_CONNECTION, is_lost_connection, mark_as_echo
+from megatron_bridge.core.failures import ending_by, mark_as_echo
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.connection import connect
 from megatron_bridge.training.assembly import assemble
-from megatron_bridge.training.boundary import Boundary, Ending
-from megatron_bridge.training.branching import StartingWeights, open_source
+from megatron_bridge.training.boundary import Boundary
 from megatron_bridge.training.final_export import export_requested
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.numeric_checks import NumericChecks
@@ -28,6 +27,7 @@ from megatron_bridge.training.rollback import recall_rollbacks
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.run_folder import RunFolder, read_status
 from megatron_bridge.training.saving import Saver
+from megatron_bridge.training.starting_weights import StartingWeights, open_source
 from megatron_bridge.training.step import Step
 
 _log = logging.getLogger(__name__)
@@ -59,15 +59,14 @@ def _fit(plan: Plan, placement: Placement) -> Result:
         saver = Saver(run)
         try:
             result = _build_and_train(run, saver)
-            if errors := run.end(result.state, result.reason):
-                raise errors[0]
+            run.end(result.state, result.reason)
         except BaseException as error:
-            _end_after(error, run)
+            _record(error, run)
+            run.end_after(error)
             saver.close(at_once=isinstance(error, KeyboardInterrupt))
             raise
         finally:
-            run.feed.close()
-            run.engine.close()
+            run.close()
         saver.close(at_once=False)
         world.gather_objects(None)  # no rank returns before the folder is complete
     return result
@@ -77,11 +76,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     recipe, folder, is_main = run.recipe, run.folder, run.world.ranks.is_main
     _check_same_data(run)
     checkpoints = find_checkpoints(run)
-    source: StartingWeights | None = None
-    if recipe.init_from is not None and not checkpoints:
-        source = open_source(run, recipe.init_from)
-    elif recipe.model.pretrained and recipe.model.load_weights and not checkpoints:
-        source = PretrainedSource(run, recipe.model.pretrained)
+    source = None if checkpoints else _starting_weights(run)
     assemble(run, source)
     step = Step(run)
     manifest = resume(run, checkpoints) if checkpoints else None
@@ -123,6 +118,15 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     )
 
 
+def _starting_weights(run: RunState) -> StartingWeights | None:
+    recipe = run.recipe
+    if recipe.init_from is not None:
+        return open_source(run, recipe.init_from)
+    if recipe.model.pretrained and recipe.model.load_weights:
+        return PretrainedSource(run, recipe.model.pretrained)
+    return None
+
+
 @contextmanager
 def _old_objects_left_alone() -> Iterator[None]:
     """A full collection would walk all of torch, while the other ranks wait."""
@@ -146,24 +150,12 @@ def _check_same_data(run: RunState) -> None:
         )
 
 
-def _end_after(error: BaseException, run: RunState) -> None:
-    """Errors on the way out are reported, but never in place of the one that ended the run."""
-    errors: list[Exception] = []
-    if isinstance(error, KeyboardInterrupt):
-        ending = Ending("interrupted", "Ctrl-C, without a save")
-        run.folder.write_status(ending.state, run.progress.step, ending.reason)
-    else:
-        reason = LOST_CONNECTION if is_lost_connection(error) else str(error)
-        ending = Ending("failed", reason or type(error).__name__)
-        # Whichever rank fails first writes this, since the main one may be stuck waiting for it.
+def _record(error: BaseException, run: RunState) -> None:
+    """Whichever rank fails first writes this, since the main one may be stuck waiting for it."""
+    (state, reason), step = ending_by(error), run.progress.step
+    if state == "interrupted":
+        run.folder.write_status(state, step, reason)
+    elif run.folder.has_begun or not isinstance(error, InputError):
         details = f"rank {run.world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
-        leaves_no_trace = isinstance(error, InputError) and not run.folder.has_begun
-        if not (
-            leaves_no_trace
-            or run.folder.record_failure(run.job, run.progress.step, ending.reason, details)
-        ):
+        if not run.folder.record_failure(run.job, step, reason, details):
             mark_as_echo(error)
-        if not run.has_ended:
-            errors += run.bus.emit_despite_errors(events.Failure, error=error)
-    for each in errors + run.end(ending.state, ending.reason):
-        _log.warning("While the run was ending: %s", each)

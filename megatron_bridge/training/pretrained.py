@@ -7,8 +7,8 @@ from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.config.hub import Repository
 from megatron_bridge.models.correspondence import Correspondence
 from megatron_bridge.models.pretrained_weights import PretrainedWeights
-from megatron_bridge.training.branching import StartingWeights
 from megatron_bridge.training.run import RunState
+from megatron_bridge.training.starting_weights import StartingWeights
 
 
 class PretrainedSource(StartingWeights):

@@ -87,9 +87,8 @@ def _batch_of(
     if step > (last := timeline.end(done, samples)[0]):
         raise InputError(f"the run ends at step {last}. Give a step up to that.")
     up_to_it = dict.fromkeys(DURATIONS) | {"train_iters": step - 1}
-    samples = replace(timeline, train=recipe.train.model_copy(update=up_to_it)).end(done, samples)[
-        1
-    ]
+    shortened = replace(timeline, train=recipe.train.model_copy(update=up_to_it))
+    _, samples = shortened.end(done, samples)
     return samples, timeline.batch_size(samples)
 
 

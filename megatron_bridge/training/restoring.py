@@ -36,12 +36,15 @@ def find_checkpoints(run: RunState) -> Found:
             shutil.rmtree(path)
         for path in folder.marked(run_dir, folder.DELETED):
             shutil.rmtree(path, ignore_errors=True)
-        for path in folder.committed(run_dir):
-            try:
-                found[path] = read_manifest(path)
-            except Damaged as damage:
-                found[path] = damage
+        found = {path: manifest_or_damage(path) for path in folder.committed(run_dir)}
     return run.world.from_main(found)
+
+
+def manifest_or_damage(path: Path) -> Manifest | Damaged:
+    try:
+        return read_manifest(path)
+    except Damaged as damage:
+        return damage
 
 
 def resume(run: RunState, found: Found) -> Manifest:

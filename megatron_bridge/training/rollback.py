@@ -2,16 +2,15 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_bridge.checkpoint.durable import write_durably
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.checkpoints import Rollback
 from megatron_bridge.data.order import position_of
 from megatron_bridge.training.agreement import Evaluate, RollBack, Save
-from megatron_bridge.training.restoring import restore
+from megatron_bridge.training.restoring import manifest_or_damage, restore
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.run_folder import ROLLBACKS, format_rollbacks, parse_rollbacks
 from megatron_bridge.training.saving import Saver
@@ -22,13 +21,13 @@ _log = logging.getLogger(__name__)
 def roll_back(run: RunState, saver: Saver, request: RollBack) -> bool:
     """A collective. False if there is no checkpoint to go back to."""
     saver.finish()
-    now = run.progress
+    now, is_main = run.progress, run.world.ranks.is_main
     earlier = [each for each in run.checkpoints if each.step < request.before]
     later = [each for each in run.checkpoints if request.before <= each.step < now.step]
     run.bus.wake_all()
     with run.bus.phase("load"):
         for target in earlier[::-1] + later:  # failing an earlier one, the oldest that is left
-            manifest = run.world.from_main(_read(target.path) if run.world.ranks.is_main else None)
+            manifest = run.world.from_main(manifest_or_damage(target.path) if is_main else None)
             damage = (
                 manifest
                 if not isinstance(manifest, Manifest)
@@ -36,7 +35,7 @@ def roll_back(run: RunState, saver: Saver, request: RollBack) -> bool:
             )
             if damage is None:
                 break
-            if run.world.ranks.is_main:
+            if is_main:
                 _log.warning("%s is damaged: %s.", target.path, damage)
         else:
             if earlier or later:  # a failed load has overwritten part of the weights
@@ -56,7 +55,7 @@ def roll_back(run: RunState, saver: Saver, request: RollBack) -> bool:
             skipped=(start, stop if request.skip_data else start),
         )
     )
-    if run.world.ranks.is_main:
+    if is_main:
         write_durably(run.recipe.run_dir / ROLLBACKS, format_rollbacks(run.rollbacks))
         skipping = f", skipping {now.samples - run.progress.samples} samples" * request.skip_data
         _log.warning(
@@ -77,10 +76,3 @@ def recall_rollbacks(run: RunState, manifest: Manifest | None) -> None:
         return
     content = run.world.from_main(path.read_bytes() if is_main and path.exists() else None)
     run.rollbacks = max(parse_rollbacks(path, content), list(manifest.rollbacks), key=len)
-
-
-def _read(path: Path) -> Manifest | Damaged:
-    try:
-        return read_manifest(path)
-    except Damaged as damage:
-        return damage

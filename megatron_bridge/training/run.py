@@ -1,12 +1,14 @@
 """The state that the parts of the loop share."""
 
+import logging
 import secrets
 import time
 from dataclasses import replace
 
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
-from megatron_bridge.core.events import TrainEnd
+from megatron_bridge.core.events import Failure, TrainEnd
+from megatron_bridge.core.failures import ending_by
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
 from megatron_bridge.data.batches import Collator
@@ -24,6 +26,8 @@ from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.metrics import Logbook
 from megatron_bridge.training.plan import Plan
 from megatron_bridge.training.run_folder import RunFolder
+
+_log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -71,7 +75,7 @@ class RunState:
             plan.corpus.masking,
         )
         self.checkpoints: list[SavedCheckpoint] = []
-        self.expects_saves = self.has_ended = False
+        self.expects_saves = self._has_ended = False
         self.logbook = Logbook()
         self.agreement = Agreement(world, self.logbook)
         self.bus = Bus(HookRun(self), plan.hooks)
@@ -93,12 +97,24 @@ class RunState:
         lengths = timeline.rate_lengths(self.recipe.scheduler, steps)
         self.engine.optimizer.schedule(lengths, progress.updates)
 
-    def end(self, state: State, reason: str) -> list[Exception]:
-        """Tell the hooks, once. Returns what they raised."""
-        had_ended, self.has_ended = self.has_ended, True
-        return (
-            [] if had_ended else self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason)
-        )
+    def end(self, state: State, reason: str) -> None:
+        """Tell all the hooks, and then raise the first error that any of them had."""
+        self._has_ended = True
+        if errors := self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason):
+            raise errors[0]
+
+    def end_after(self, error: BaseException) -> None:
+        """Errors on the way out are reported, but never in place of the one that ended the run."""
+        if self._has_ended:
+            return
+        self._has_ended, (state, reason) = True, ending_by(error)
+        errors = self.bus.emit_despite_errors(Failure, error=error) if state == "failed" else []
+        for each in errors + self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason):
+            _log.warning("While the run was ending: %s", each)
+
+    def close(self) -> None:
+        self.feed.close()
+        self.engine.close()
 
     def attribute(self, reason: str) -> str:
         """Say who gave a reason, since it may be one hook on one rank."""

@@ -21,7 +21,7 @@ def test_types_and_defaults_read_as_in_a_recipe():
     assert described(Checkpoint)["best_mode"] == ("min or max", "min")
     assert described(Checkpoint)["background"] == ("true or false", "true")
     assert described(Watchdog)["least"] == ("time", "600")
-    assert described(Profiler)["ranks"] == ("list of integer or all", "[0]")
+    assert described(Profiler)["ranks"] == ("list of integers or all", "[0]")
     assert described(Profiler)["steps"] == ("steps", '"10-11"')
     assert described(BUILT_IN["fault_injection"])["step"] == ("integer", None)
 

@@ -111,7 +111,7 @@ class StartingWeights(ABC):
             raise folder.unusable(self.path, damage)
 
 
-class WeightSource(StartingWeights):
+class CheckpointSource(StartingWeights):
     """A checkpoint of ours."""
 
     def __init__(self, run: RunState, path: Path, manifest: Manifest) -> None:
@@ -196,7 +196,7 @@ def open_source(run: RunState, init_from: Path | MegatronFolder) -> StartingWeig
     """A collective. The main rank chooses, since the run that is named may still be saving."""
     if isinstance(init_from, MegatronFolder):
         return MegatronSource(run, run.world.from_main(checkpoint_at(init_from.path)))
-    return WeightSource(run, *run.world.from_main(folder.open_newest(init_from)))
+    return CheckpointSource(run, *run.world.from_main(folder.open_newest(init_from)))
 
 
 def _span(shard: Shard, values: torch.Tensor, start: int) -> Span:
