@@ -50,7 +50,7 @@ class Option:
     """The last class of the hierarchy to declare it, which tells inherited options from its own."""
 
 
-def describe_options(kind: type) -> list[Option]:
+def describe_options(kind: type[Any]) -> list[Option]:
     """The public fields of a pydantic model or a dataclass, with the inherited ones first."""
     if issubclass(kind, BaseModel):
         fields = {

@@ -1,10 +1,12 @@
-"""What hooks are told at the edges: in an evaluation outside a run, and at fp16's lowest scale."""
+"""Hooks off the usual path: outside a run, given in odd ways, or beside one another."""
 
 import math
 
 import pytest
+from typer.testing import CliRunner
 
 from megatron_bridge import Hook, HookError, InputError, Trainer, evaluate_checkpoint
+from megatron_bridge.cli import app
 from megatron_bridge.hooks import SpikeGuard
 
 
@@ -55,3 +57,22 @@ def test_the_spike_guard_knows_a_fixed_scale_from_any_hook(workspace):
     result = Trainer(workspace.recipe(), [Overflows(), guard]).fit()
     assert not math.isfinite(result.metrics["grad_norm"])
     assert (result.state, result.step) == ("stopped", 2)
+
+
+def test_each_source_is_reported_for_each_set_of_weights(workspace):
+    valid = [workspace.text_of(3, "a.txt"), workspace.text_of(5, "b.txt")]
+    metrics = Trainer(workspace.recipe({"data.valid": valid, "hooks.ema": {}})).fit().metrics
+    assert metrics["val/loss"] != pytest.approx(metrics["val/ema/loss"])
+    for prefix in ("val/", "val/ema/"):
+        a, b = (metrics[f"{prefix}source/{name}/loss"] for name in "ab")
+        assert (3 * a + 5 * b) / 8 == pytest.approx(metrics[f"{prefix}loss"], rel=1e-6)
+
+
+def test_check_does_not_take_numeric_checks_for_a_removed_hook(workspace):
+    checks = {"numeric_checks.params_norm": True, "run_dir": workspace.folder / "run"}
+    Trainer(workspace.recipe(checks)).fit()
+    same = ["numeric_checks.params_norm=true", "train.train_iters=5"]
+    told = CliRunner().invoke(app, ["check", str(workspace.file), *same]).stdout
+    assert [line.strip() for line in told.partition("from step 4\n")[2].splitlines()] == [
+        "train.train_iters: 4 -> 5"
+    ]
