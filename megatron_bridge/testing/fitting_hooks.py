@@ -30,12 +30,13 @@ def is_built_in(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "megatron_bridge"
 
 
-def left_out(hooks: Mapping[str, Hook], keep: Collection[str]) -> list[str]:
+def left_out(hooks: Mapping[str, Hook], keep: Collection[str], in_fp32: bool = False) -> list[str]:
     """A subclass is the user's code and stays, unless it would report to a server."""
     return [
         name
         for name, hook in hooks.items()
-        if isinstance(hook, built_in.Watchdog)
+        if isinstance(hook, built_in.Watchdog)  # a trial has its own
+        or (in_fp32 and isinstance(hook, built_in.QuantizationStatistics))
         or (
             (type(hook) in _OUTWARD or isinstance(hook, built_in.Tracker))
             and not is_kept(f"hooks.{name}", keep)

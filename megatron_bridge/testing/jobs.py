@@ -71,7 +71,7 @@ def _trace_rank(subject: Subject, job: Job, placement: Placement) -> Trace:
     _write_output_to(Path(f"{job.recipe.run_dir}.log"))
     torch.set_num_threads(1)
     started, hooks = time.monotonic(), build_hooks(subject.recipe, subject.hooks)
-    absent = {*left_out(hooks, subject.keep), *job.without}
+    absent = {*left_out(hooks, subject.keep, in_fp32=job.is_plain), *job.without}
     for name, hook in hooks.items():
         fit_to_trial(name, hook, subject.keep, in_fp32=job.is_plain)
     observer = Observer(save_at=job.save_at, stops=job.stops, drops_out=not job.is_plain)

@@ -31,7 +31,6 @@ def shrink(
             "micro_batch_size": MICRO_BATCH_SIZE,
         },
         "parallel": {"overlap_grad_reduce": recipe.parallel.overlap_grad_reduce},
-        "data.cache_dir": str(folder / "cache"),
     }
     # Updates must stand well above rounding, and Adam must not blow up a gradient of pure noise.
     tuning: dict[str, Any] = {
@@ -39,6 +38,7 @@ def shrink(
         "optimizer.min_lr": LEARNING_RATE / 2,
         "optimizer.eps": max(recipe.optimizer.eps, 1e-6),
         "scheduler": {},
+        "data.cache_dir": str(folder / "cache"),
         **_model_changes(recipe, roomy),
         **_without_test_split(recipe),
     }
@@ -118,14 +118,14 @@ def _with_data_at_hand(
         plain = "esm2" if recipe.model.is_encoder else "bytes"
         changes = {"data.tokenizer": plain, "data.tokenizer_revision": None}
         changes |= {} if is_kept("model.vocab_size", keep) else {"model.vocab_size": None}
-        why = f"It is read by the tokenizer {plain}. ({error})"
+        why = f"It is read as {plain}. {error}"
     else:
         try:
             if not (found := obstacles(recipe, tokenizer)):
                 open_corpus(recipe)
                 return recipe, []
-            why = f"({found[0]})"
+            why = found[0]
         except InputError as error:
-            why = f"({error})"
-    note = f"Generated data stands in for the recipe's, unless you keep `data`. {why}"
+            why = str(error)
+    note = f"Generated data stands in for the recipe's. {why}"
     return changed(recipe, {"data": stand_in(recipe, folder), **changes}), [note]
