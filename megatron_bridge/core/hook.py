@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from megatron_bridge.config.errors import RecipeError, suggest
-from megatron_bridge.config.options import Options, explain
+from megatron_bridge.config.options import MadeInPython
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core import events
 from megatron_bridge.core.events import Event, ModuleOutput
@@ -41,7 +41,7 @@ class _HookType(ModelMetaclass):
         return super().__new__(cls, name, bases, namespace, **options)
 
 
-class Hook(Options, metaclass=_HookType):
+class Hook(MadeInPython, metaclass=_HookType):
     """Subscribes to an event by defining `on_<event>`.
 
     Typed fields are the hook's options, in Python and in the recipe. Attributes that start with
@@ -71,8 +71,8 @@ class Hook(Options, metaclass=_HookType):
         problems = list(_handler_problems(type(self)))
         try:
             super().__init__(**options)
-        except ValidationError as error:
-            raise RecipeError(*explain(error, type(self)), *problems) from None
+        except RecipeError as error:
+            raise RecipeError(*error.problems, *problems) from None
         if self.every is not None and self.needs_every_step:
             problems.append(f"every: {type(self).__name__} must see every step. Remove `every`.")
         if hasattr(self, ModuleOutput.handler) and not self.modules:

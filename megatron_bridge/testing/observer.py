@@ -125,7 +125,8 @@ def _snapshot(run: Run) -> Snapshot:
 
 def _tensors(run: Run) -> dict[tuple[str | None, str], NDArray[np.float32]]:
     """As a checkpoint would have them: over all ranks, every value once."""
-    engine, found = run.engine, {}
+    engine = run.engine
+    found: dict[tuple[str | None, str], NDArray[np.float32]] = {}
     engine.optimizer.adopt_edits()
     for span in spans_to_write(engine.model, engine.optimizer, engine.states):
         if span.key.startswith(WEIGHTS):

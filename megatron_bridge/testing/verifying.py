@@ -84,8 +84,8 @@ def _verify(
         small, bench, notes = _first_that_trains(subject, folder, steps, ignore)
     except JobFailed as failure:
         advice = failure.difference.advice or _SHRUNKEN
-        difference = replace(failure.difference, trial=_REFERENCE, advice=advice)
-        return Verdict(trials=(), notes=(), difference=difference)
+        failed = replace(failure.difference, trial=_REFERENCE, advice=advice)
+        return Verdict(trials=(), notes=(), difference=failed)
     say(f"ran   {_REFERENCE}, {steps} steps: the reference")
     if named := [name for name in absent if name not in defaults]:
         notes.append(f"Left out, as they act outside the run: {', '.join(named)}.")
