@@ -1,5 +1,7 @@
 """megatron-hooks verify"""
 
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -33,6 +35,8 @@ def verify(
     from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.config.values import Unresolved
 
+    # Between two trials too, it must unwind, so that the temporary folder goes.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with reporting():
         if world_size(None) > 1:
             raise InputError("verify starts its own ranks. Run it without torchrun or srun.")

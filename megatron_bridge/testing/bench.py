@@ -16,10 +16,6 @@ _UNREPEATABLE = (
     "The run does not repeat itself, even before the stop. Take random numbers from torch's "
     "default generator, which the run seeds, and decide nothing by the clock."
 )
-_LOST = (
-    "Return it from state_dict, the same on every rank, and take it back in load_state_dict. "
-    "If it may start afresh, ignore it."
-)
 _NO_HOOK = "It stays when the hooks are left out. Look at the model, the loss and the data."
 
 
@@ -62,7 +58,7 @@ class Bench:
         if hook in lost:
             effect = f" {difference.detail}" if difference else ""
             detail = lost[hook].detail + effect
-            return replace(lost[hook], hook=hook, detail=detail, advice=_LOST)
+            return replace(lost[hook], hook=hook, detail=detail)
         assert difference is not None
         advice = difference.advice or (trial.advice if hook else _NO_HOOK)
         return replace(difference, hook=hook, advice=advice)
@@ -95,8 +91,15 @@ class Bench:
         if trial.resumes_in is None:
             return None, {}
         second = self._run(trial.resumes_in, trial.is_plain, without, folder)
-        lost = comparer.lost_state(expected, first, second) if trial.is_exact else {}
-        return comparer.first(expected, second, trial.is_exact), lost
+        difference = comparer.first(expected, second, trial.is_exact)
+        if not trial.is_exact:
+            return difference, {}
+        if difference and difference.place in ("state", "metrics") and not without:
+            # It may be a time that is first taken after the stop.
+            again = self._run(trial.layout, trial.is_plain, without, self._new_folder())
+            comparer.learn_unsteady(expected, again)
+            difference = comparer.first(expected, second, exact=True)
+        return difference, comparer.lost_state(expected, first, second)
 
     def _run(
         self,

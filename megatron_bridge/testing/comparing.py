@@ -17,6 +17,10 @@ _LOSS_TOLERANCE = 1e-4
 _TOLERANCE, _FLOOR = 1e-3, 1e-6
 _SHARE_OF_AN_UPDATE = 0.01
 _CLOCKS = ("tokens_per_second", "data_wait_seconds", "watchdog.*")
+_LOST = (
+    "Return it from state_dict, the same on every rank, and take it back in load_state_dict. "
+    "If it may start afresh, pass {!r} to --ignore."
+)
 
 
 class _Absent:
@@ -45,8 +49,7 @@ class Comparer:
         for a, b in zip(one.steps, other.steps, strict=False):
             names |= {name for name, *_ in _unequal(a.metrics, b.metrics, both=True)}
             for ours, theirs in zip(a.hooks, b.hooks, strict=True):
-                found = _unequal(ours.saved | ours.working, theirs.saved | theirs.working)
-                names |= {label(*key) for key, *_ in found}
+                names |= _labels(ours.saved | ours.working, theirs.saved | theirs.working)
         self.unsteady |= set(filter(self._counts, names))
 
     def first(self, expected: Trace, trial: Trace, exact: bool) -> Difference | None:
@@ -71,16 +74,22 @@ class Comparer:
         for rank in range(len(resumed.at_start) if later and resumed.steps else 0):
             before, after = stopped.at_end[rank], resumed.at_start[rank]
             wanted, got = later[0].hooks[rank].working, resumed.steps[0].hooks[rank].working
-            lasting = {label(*key) for key, *_ in _unequal(wanted, got)}
-            first = unbroken.at_start[rank].working
-            moving = {label(*key) for key, *_ in _unequal(first, before.working)}
+            lasting = _labels(wanted, got)
+            moving = _labels(unbroken.at_start[rank].working, before.working)
+            for a, b in zip(later, resumed.steps, strict=False):
+                if a.in_evaluation and b.in_evaluation:
+                    # What steps leave alone and an evaluation begins anew is that one's scratch.
+                    kept = _labels(a.in_evaluation[rank].working, b.in_evaluation[rank].working)
+                    lasting &= kept | _labels(before.working, wanted)
+                    break
             for (hook, path), was, now in _unequal(before.working, after.working):
                 if (name := label(hook, path)) in lasting & moving and self._counts(name):
                     where = f" on rank {rank}" * (len(resumed.at_start) > 1)
                     detail = f"{path} is {_show(was)}{where} at the stop, "
                     detail += f"and {_show(now)} after the resume."
-                    step = resumed.steps[0].step
-                    lost.setdefault(hook, Difference(place="state", step=step, detail=detail))
+                    step, advice = resumed.steps[0].step, _LOST.format(name)
+                    found = Difference(place="state", step=step, detail=detail, advice=advice)
+                    lost.setdefault(hook, found)
         return lost
 
     def _counts(self, name: str) -> bool:
@@ -117,6 +126,11 @@ class Comparer:
         for (hook, path), *values in _unequal(a, b, tolerance):
             if self._counts(label(hook, path)):
                 yield "state", hook, _instead(path, *values)
+
+
+def _labels(a: Leaves, b: Leaves) -> set[str]:
+    """Of the values that differ."""
+    return {label(*key) for key, *_ in _unequal(a, b)}
 
 
 def _weights_first(key: tuple[str | None, str]) -> tuple[str, str]:

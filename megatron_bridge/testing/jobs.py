@@ -59,6 +59,8 @@ def run_job(subject: Subject, job: Job) -> Trace:
     try:
         return merge(in_new_processes(work, job.nproc, timeout=20 * job.patience))
     except (InputError, RankError, TimeoutError) as error:
+        if str(error).endswith("killed by SIGTERM."):
+            raise  # verify is being ended, which says nothing about a hook
         refusal = error if isinstance(error, InputError) and not read_status(run_dir) else None
         raise JobFailed(explain_failure(error, run_dir, job.nproc), refusal) from None
 

@@ -92,6 +92,11 @@ class Observer(Hook):
             if self.stops:
                 run.request_stop("to be resumed", requeue=True)
 
+    def on_phase_end(self, event: events.PhaseEnd) -> None:
+        if event.name == "evaluation" and self._trace.steps:
+            step = self._trace.steps[-1]
+            step.in_evaluation = step.in_evaluation or [_snapshot(event.run)]
+
     def on_metrics_ready(self, event: events.MetricsReady) -> None:
         if self._trace.steps:
             self._trace.steps[-1].metrics = dict(event.metrics)

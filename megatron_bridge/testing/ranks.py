@@ -3,7 +3,7 @@
 import functools
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.launch.local import run_local
+from megatron_bridge.training.hook_setup import GivenHooks, collected
 from megatron_bridge.training.result import Result
 from megatron_bridge.training.run_folder import read_metrics
 from megatron_bridge.training.trainer import Trainer
@@ -28,7 +29,7 @@ class Outcome:
 
     result: Result
     hooks: list[Any]
-    """The hooks that were given, as this rank left them."""
+    """The hooks that were given, in their order, as this rank left them."""
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -41,19 +42,24 @@ class Outcome:
 
 
 def fit_on_ranks(
-    recipe: Recipe, hooks: Iterable[Hook] = (), *, nproc: int = 1, timeout: float | None = 300
+    recipe: Recipe, hooks: GivenHooks = (), *, nproc: int = 1, timeout: float | None = 300
 ) -> list[Outcome]:
     """Train on `nproc` ranks, and return their outcomes in order.
 
     One rank is this process, and uses the very hooks that are given. Several each get copies, and
     are ended after `timeout` seconds.
     """
-    fit = functools.partial(_fit, recipe, list(hooks))
+    if nproc < 1:
+        raise InputError(f"nproc must be 1 or more, not {nproc}.")
+    fit = functools.partial(_fit, recipe, collected(hooks))
     return [fit(None)] if nproc == 1 else in_new_processes(fit, nproc, timeout)
 
 
-def _fit(recipe: Recipe, hooks: list[Hook], placement: Placement | None) -> Outcome:
-    return Outcome(result=Trainer(recipe, hooks, placement=placement).fit(), hooks=hooks)
+def _fit(
+    recipe: Recipe, hooks: list[Hook] | dict[str, Hook], placement: Placement | None
+) -> Outcome:
+    result = Trainer(recipe, hooks, placement=placement).fit()
+    return Outcome(result=result, hooks=list(hooks.values()) if isinstance(hooks, dict) else hooks)
 
 
 def in_new_processes(

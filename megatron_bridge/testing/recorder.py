@@ -2,22 +2,25 @@
 
 import dataclasses
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
+from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.events.base import EVENTS
 from megatron_bridge.core.hook import Hook
 
 Kind = type[events.Event] | str
+_PLAIN = int | float | str | tuple | Path | None
 
 
 class RecordedEvent(NamedTuple):
     name: str
     """Of the event's class."""
     fields: dict[str, Any]
-    """Its numbers, strings, tuples and `metrics`, and the `sample_ids` of its batch."""
+    """Its numbers, strings, tuples, paths, Nones and `metrics`, and its batch's `sample_ids`."""
 
 
 class EventRecorder(Hook):
@@ -45,10 +48,10 @@ class EventRecorder(Hook):
         fields = {
             field.name: value
             for field in dataclasses.fields(event)
-            if isinstance(value := getattr(event, field.name), int | float | str | tuple)
+            if isinstance(value := getattr(event, field.name), _PLAIN)
         }
         more: dict[str, Any] = {}
-        if batch := getattr(event, "batch", None):
+        if isinstance(batch := getattr(event, "batch", None), Batch):
             more["sample_ids"] = tuple(batch.sample_ids.tolist())
         if isinstance(event, events.EvalEnd | events.MetricsReady):
             more["metrics"] = dict(event.metrics)

@@ -35,6 +35,8 @@ class StepTrace:
     """Weights, and under its hook each parameter state: zeros where other ranks hold them."""
     hooks: list[Snapshot] = field(default_factory=list)
     """By rank."""
+    in_evaluation: list[Snapshot] = field(default_factory=list)
+    """By rank, between the last batch and `EvalEnd`, if this step evaluates."""
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -61,6 +63,7 @@ def merge(ranks: Sequence[Trace]) -> Trace:
         whole.uncalled &= part.uncalled
         for step, theirs in zip(whole.steps, part.steps, strict=True):
             step.hooks += theirs.hooks
+            step.in_evaluation += theirs.in_evaluation
             for name, rows in theirs.rows.items():
                 step.rows[name] += rows
             for key, values in theirs.tensors.items():

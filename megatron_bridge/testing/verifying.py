@@ -17,7 +17,7 @@ from megatron_bridge.testing.trials import trials_of
 from megatron_bridge.testing.verdict import Verdict
 from megatron_bridge.training.given_datasets import Datasets, with_datasets
 from megatron_bridge.training.hook_catalog import default_hooks
-from megatron_bridge.training.hook_setup import GivenHooks, build_hooks
+from megatron_bridge.training.hook_setup import GivenHooks, build_hooks, collected
 from megatron_bridge.training.loss_setup import GivenLoss
 
 FEWEST_STEPS = 6
@@ -50,7 +50,7 @@ def verify(
         raise InputError(f"a stop halfway needs {FEWEST_STEPS} steps or more, not {steps}.")
     subject = Subject(
         recipe=with_datasets(recipe, datasets or {}),
-        hooks=dict(hooks) if isinstance(hooks, Mapping) else list(hooks),
+        hooks=collected(hooks),
         datasets=datasets,
         loss=loss,
         keep=_names(keep),
