@@ -25,6 +25,7 @@ from megatron_bridge.core.run import Ranks
 from megatron_bridge.engine.allocator import freed_memory_kept
 from megatron_bridge.engine.cpu import megatron_on_cpu
 from megatron_bridge.engine.quiet import quiet_megatron
+from megatron_bridge.engine.scheduling import without_preemption_on_waking
 from megatron_bridge.engine.world import World, fork_rng
 
 
@@ -41,6 +42,8 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
         else:
             stack.enter_context(megatron_on_cpu())
             stack.enter_context(freed_memory_kept())
+            if placement.world_size > 1:
+                stack.enter_context(without_preemption_on_waking())
         stack.enter_context(fork_rng(device))
         if recipe.deterministic:
             stack.enter_context(_deterministic_kernels())

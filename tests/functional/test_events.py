@@ -1,11 +1,15 @@
 """Which events a run emits, when, and with what."""
 
+import functools
+import os
+import sys
 import weakref
 from dataclasses import FrozenInstanceError, dataclass
+from pathlib import Path
 
 import pytest
 import torch
-from support import ONE_RANK, PP2, PP2_VPP2, Probe, read_status
+from support import ONE_RANK, PP2, PP2_VPP2, Probe, on_ranks, read_status
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatron_bridge import Hook, HookError, InputError, Trainer, events
@@ -238,6 +242,24 @@ def test_a_run_lets_go_of_its_model_and_its_groups(workspace):
 
     (outcome,) = workspace.fit({"hooks.ema": True}, hooks=[Points()])
     assert [each() for each in outcome.seen] == [None, None]
+
+
+class Policies(Probe):
+    def on_train_start(self, event):
+        threads = Path("/proc/self/task").iterdir()
+        gloos = [each for each in threads if "gloo_tcp" in (each / "comm").read_text()]
+        self._seen.extend(os.sched_getscheduler(int(each.name)) for each in gloos)
+
+
+def policies_during_and_after(recipe, placement):
+    Trainer(recipe, [probe := Policies()], placement=placement).fit()
+    return set(probe.seen), os.sched_getscheduler(0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
+def test_gloos_threads_wait_their_turn_while_a_run_lasts(workspace):
+    found = on_ranks(functools.partial(policies_during_and_after, workspace.recipe()), 2)
+    assert found == [({os.SCHED_BATCH}, os.sched_getscheduler(0))] * 2
 
 
 def test_a_run_leaves_the_process_as_it_found_it(workspace):

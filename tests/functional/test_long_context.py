@@ -77,7 +77,7 @@ def train(shared_workspace):
     def train(variant, ranks=1, parallel=None):
         changes, hooks = variants[variant]
         layout = ranks, parallel or {}
-        steps = {"train.train_iters": 20, "optimizer.lr": 1e-3}
+        steps = {"train": {"train_iters": 20, "micro_batch_size": 4}, "optimizer.lr": 1e-3}
         return shared_workspace.fit(changes, valid, steps, layout=layout, hooks=hooks())[0]
 
     return train
