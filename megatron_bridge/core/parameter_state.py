@@ -22,6 +22,10 @@ class ParameterState(Mapping[str, "Tensor"]):
     Work on it element by element, and the result does not.
     """
 
+    @abstractmethod
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        """Copy values in, as `state[name] = x` and `state[name] += x` do."""
+
     @property
     @abstractmethod
     def weights(self) -> Mapping[str, Tensor]:

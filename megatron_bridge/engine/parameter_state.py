@@ -28,7 +28,6 @@ class ShardedState(ParameterState):
         return self._values[name]
 
     def __setitem__(self, name: str, values: torch.Tensor) -> None:
-        """So that `state[name] += x` and `state[name] = x` do what they seem to."""
         self._values[name].copy_(values.detach())
 
     def __iter__(self) -> Iterator[str]:

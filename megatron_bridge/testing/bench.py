@@ -23,7 +23,8 @@ class Bench:
     def __init__(self, subject: Subject, small: Recipe, ignore: Collection[str]) -> None:
         self.comparer = Comparer(ignore)
         self._subject, self._small = subject, small
-        self.stop = (small.train.train_iters or 0) // 2 | 1  # odd, to fall inside most intervals
+        # Near the middle. Intervals of 2 and of 3 steps are then part-way, and due at the next.
+        self.stop = ((small.train.train_iters or 0) // 2 + 4) // 6 * 6 - 1
         self._uncalled: list[set[tuple[str, str]]] = []
         self._numbers = itertools.count()
         self._references: dict[str, Trace] = {}
@@ -63,6 +64,19 @@ class Bench:
         advice = difference.advice or (trial.advice if hook else _NO_HOOK)
         return replace(difference, hook=hook, advice=advice)
 
+    def first_to_hang(self, trial: Trial, hang: Difference, suspects: list[str]) -> Difference:
+        """A stray collective can pair off with a later hook's, which is then the one that waits."""
+        without: frozenset[str] = frozenset()
+        while hang.hook in suspects and len(without := without | {hang.hook}) < len(suspects):
+            try:
+                self._compare(trial, without)
+                break
+            except JobFailed as failure:
+                if failure.difference.place != "hang" or not failure.difference.hook:
+                    break
+                hang = failure.difference
+        return hang
+
     def _blame(self, trial: Trial, difference: Difference, suspects: list[str]) -> str | None:
         """Leaves out one more each time, since two hooks may have the same fault."""
         without: frozenset[str] = frozenset()
@@ -91,14 +105,14 @@ class Bench:
         if trial.resumes_in is None:
             return None, {}
         second = self._run(trial.resumes_in, trial.is_plain, without, folder)
-        difference = comparer.first(expected, second, trial.is_exact)
+        difference = comparer.first(expected, second, trial.is_exact, start=len(first.steps))
         if not trial.is_exact:
             return difference, {}
         if difference and difference.place in ("state", "metrics") and not without:
             # It may be a time that is first taken after the stop.
             again = self._run(trial.layout, trial.is_plain, without, self._new_folder())
             comparer.learn_unsteady(expected, again)
-            difference = comparer.first(expected, second, exact=True)
+            difference = comparer.first(expected, second, exact=True, start=len(first.steps))
         return difference, comparer.lost_state(expected, first, second)
 
     def _run(

@@ -52,9 +52,10 @@ class Comparer:
                 names |= _labels(ours.saved | ours.working, theirs.saved | theirs.working)
         self.unsteady |= set(filter(self._counts, names))
 
-    def first(self, expected: Trace, trial: Trace, exact: bool) -> Difference | None:
-        """`trial` may be a part of the run. Only an `exact` one has the same ranks."""
-        start = trial.steps[0].step - 1 if trial.steps else 0
+    def first(
+        self, expected: Trace, trial: Trace, exact: bool, start: int = 0
+    ) -> Difference | None:
+        """`trial` may begin after `start` steps, repeats included. If `exact`, on the same ranks."""
         is_cut = trial.ending.startswith("interrupted")
         wanted = expected.steps[start:][: len(trial.steps) if is_cut else None]
         for a, b in zip(wanted, trial.steps, strict=False):

@@ -52,11 +52,11 @@ def fit_to_trial(name: str, hook: Hook, keep: Collection[str], in_fp32: bool) ->
     }
     if isinstance(hook, built_in.Evaluation):
         changes["samples"] = _EVALUATION_SAMPLES
+    changes = {k: v for k, v in changes.items() if not is_kept(f"hooks.{name}.{k}", keep)}
     if isinstance(hook, built_in.Checkpoint):
         changes["background"] = False  # or the clock decides when CheckpointSaved comes
     if isinstance(hook, built_in.Export):
-        changes["path"] = None
-    changes = {k: v for k, v in changes.items() if not is_kept(f"hooks.{name}.{k}", keep)}
+        changes["path"] = None  # the user's is for the real model
     if isinstance(hook, built_in.MixedPrecision):
         changes |= _precision(hook, in_fp32)
     for key, value in changes.items():

@@ -10,7 +10,8 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.hooks import Watchdog
+from megatron_bridge.core.names import free_name
+from megatron_bridge.hooks import BUILT_IN, Watchdog
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.testing.failures import explain_failure
 from megatron_bridge.testing.fitting_hooks import fit_to_trial, left_out
@@ -74,20 +75,24 @@ def _trace_rank(subject: Subject, job: Job, placement: Placement) -> Trace:
     torch.set_num_threads(1)
     started, hooks = time.monotonic(), build_hooks(subject.recipe, subject.hooks)
     absent = {*left_out(hooks, subject.keep, in_fp32=job.is_plain), *job.without}
+    hooks = {name: hook for name, hook in hooks.items() if name not in absent}
     for name, hook in hooks.items():
         fit_to_trial(name, hook, subject.keep, in_fp32=job.is_plain)
+        hook.before = tuple(other for other in hook.before if other in hooks)
+        hook.after = tuple(other for other in hook.after if other in hooks)
     observer = Observer(save_at=job.save_at, stops=job.stops, drops_out=not job.is_plain)
     slow = 3 * job.patience
     ours: dict[str, Hook] = {
         "watchdog": Watchdog(step=job.patience, setup=slow, save=slow),
-        "verify": observer,
+        free_name("verify", hooks): observer,
     }
     for hook in ours.values():
-        hook.before = tuple(name for name in hooks if name not in absent)
-    entries = job.recipe.hooks | dict.fromkeys(absent, False)
+        hook.before = tuple(hooks)
+    entries = {name: entry for name, entry in job.recipe.hooks.items() if name not in absent}
+    entries |= dict.fromkeys(absent & BUILT_IN.keys(), False)
     result = Trainer(
         job.recipe.model_copy(update={"hooks": entries}),
-        {name: hook for name, hook in hooks.items() if name not in absent} | ours,
+        hooks | ours,
         datasets=subject.datasets,
         loss=subject.loss,
         placement=placement,

@@ -22,7 +22,7 @@ from megatron_bridge.testing.trace import Snapshot, StepTrace, Trace
 
 _MOST_ELEMENTS = 1 << 16
 _TARGETS = ("labels", "loss_mask", "targets")
-_DROPOUTS = (torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.Dropout3d)
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
 class Observer(Hook):
@@ -61,10 +61,9 @@ class Observer(Hook):
     def on_train_start(self, event: events.TrainStart) -> None:
         precision = event.run.precision
         self._trace.is_fp32 = precision.dtype == "fp32" and not (precision.fp8 or precision.fp4)
-        for chunk in () if self.drops_out else event.run.engine.model.chunks:
-            for module in chunk.modules():
-                if isinstance(module, _DROPOUTS):
-                    module.p = 0.0
+        # The process is the trial's own, and modules, patches and adapters all come through here.
+        for name in () if self.drops_out else _DROPOUTS:
+            setattr(torch.nn.functional, name, lambda input, *_, **__: input)
 
     def on_step_start(self, event: events.StepStart) -> None:
         if not self._trace.steps:

@@ -13,7 +13,7 @@ from megatron_bridge.core.events.base import EVENTS
 from megatron_bridge.core.hook import Hook
 
 Kind = type[events.Event] | str
-_PLAIN = int | float | str | tuple | Path | None
+_PLAIN = (int, float, str, tuple, Path, type(None))
 
 
 class RecordedEvent(NamedTuple):

@@ -47,7 +47,7 @@ def verify(
     if not isinstance(recipe, Recipe):
         raise InputError(f"verify takes a Recipe, as from Recipe.load(path), not {recipe!r}.")
     if steps < FEWEST_STEPS:
-        raise InputError(f"a stop halfway needs {FEWEST_STEPS} steps or more, not {steps}.")
+        raise InputError(f"a stop and a resume need {FEWEST_STEPS} steps or more, not {steps}.")
     subject = Subject(
         recipe=with_datasets(recipe, datasets or {}),
         hooks=collected(hooks),
@@ -87,7 +87,7 @@ def _verify(
         failed = replace(failure.difference, trial=_REFERENCE, advice=advice)
         return Verdict(trials=(), notes=(), difference=failed)
     say(f"ran   {_REFERENCE}, {steps} steps: the reference")
-    if named := [name for name in absent if name not in defaults]:
+    if named := [n for n in absent if n not in defaults or not is_built_in(type(hooks[n]))]:
         notes.append(f"Left out, as they act outside the run: {', '.join(named)}.")
     users = [name for name in tried if not is_built_in(type(hooks[name]))]
     suspects = users + [name for name in tried if name not in (*users, *defaults)]
@@ -97,7 +97,9 @@ def _verify(
             difference = bench.attempt(trial, suspects)
         except JobFailed as failure:
             difference = failure.difference
-            if trial.is_optional and failure.refusal:
+            if difference.place == "hang":
+                difference = bench.first_to_hang(trial, difference, users)
+            elif trial.is_optional and failure.refusal:
                 notes.append(f"Not tried on {trial.name}: {failure.refusal}")
                 continue
         say(f"{'FAIL' if difference else 'ok':6}{trial.name}")

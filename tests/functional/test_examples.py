@@ -92,7 +92,7 @@ def test_the_focal_term(small):
 
     (run,) = fit(small("loss_term"), hooks=[FromLogits()])
     assert run.column("loss/focal") == pytest.approx(run.seen, rel=1e-5)
-    last = run.lines[-1]
+    last = run.metrics[-1]
     weight = 0.5 * 7 / 100
     assert last["loss"] == pytest.approx(last["loss/cross_entropy"] + weight * run.seen[-1])
 
@@ -133,7 +133,7 @@ def test_the_interpolated_weights(small):
     for name in start:
         torch.testing.assert_close(between[name], 0.2 * start[name] + 0.8 * live[name])
     moves = [(live[name] - start[name]).abs().max().item() for name in start]
-    assert run.lines[-1]["val/largest_move"] == pytest.approx(max(moves))
+    assert run.metrics[-1]["val/largest_move"] == pytest.approx(max(moves))
 
 
 def test_a_share_of_nothing_evaluates_the_starting_weights(small):

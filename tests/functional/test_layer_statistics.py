@@ -79,7 +79,6 @@ def train(workspace, *changes, hooks=(), layout=ONE_RANK):
 def one_rank(shared_workspace):
     weights, tape = Weights(), Tape()
     outcome = train(shared_workspace, hooks=[weights, tape])
-    outcome.hooks = [weights, tape]
     return outcome
 
 

@@ -72,13 +72,14 @@ class GrowingPenalty(Hook):
 
 def test_sound_hooks_pass_every_trial_and_leave_nothing_behind(workspace):
     hooks = {"mixed_precision": {"dtype": "bf16"}, "ema": {"start": "1B tokens"}, "export": {}}
-    hooks |= {"tensorboard": {}, "finetune": {"freeze": "decoder.layers.5.*"}}
+    hooks |= {"tensorboard_2": {"type": "megatron_bridge.hooks:TensorBoard"}}
+    hooks |= {"finetune": {"freeze": "decoder.layers.5.*"}, "lora": {"dropout": 0.1}}
     recipe = large(workspace, {"hooks": hooks, "model.dropout": 0.1, "data.split": [9, 1]})
     files = set(workspace.folder.rglob("*"))
-    verdict = assert_verified(recipe, [Innocent()], steps=8)
+    verdict = assert_verified(recipe, [Innocent(before="watchdog", after="tensorboard_2")], steps=6)
     assert len(verdict.trials) == 7
     assert verdict.notes == (
-        "Left out, as they act outside the run: export, tensorboard.",
+        "Left out, as they act outside the run: export, tensorboard_2.",
         "Never called, and so not checked: innocent.on_epoch_end.",
         "Not compared, as they vary between identical runs: innocent._began, seconds.",
     )
@@ -86,10 +87,10 @@ def test_sound_hooks_pass_every_trial_and_leave_nothing_behind(workspace):
 
 
 def test_state_left_out_of_state_dict_is_named(workspace):
-    found = difference_of(workspace, Innocent(every=None), GrowingPenalty())
-    assert (found.place, found.hook, found.step) == ("state", "growing_penalty", 4)
+    found = difference_of(workspace, Innocent(), GrowingPenalty())
+    assert (found.place, found.hook, found.step) == ("state", "growing_penalty", 6)
     assert found.trial == "stopped and resumed"
-    assert found.detail.startswith("_steps is 3 at the stop, and 0 after the resume. The loss is")
+    assert found.detail.startswith("_steps is 5 at the stop, and 0 after the resume. The loss is")
     assert "state_dict" in found.advice
 
 
@@ -112,7 +113,11 @@ def test_a_collective_on_the_main_rank_alone_is_named_with_its_line(workspace):
             if event.run.ranks.is_main and event.step == 2:
                 torch.distributed.all_reduce(torch.tensor(event.loss))
 
-    found = difference_of(workspace, Reporter())
+    class Sound(Hook):
+        def on_metrics_ready(self, event):
+            torch.distributed.all_reduce(torch.zeros(()))
+
+    found = difference_of(workspace, Reporter(), Sound())
     assert (found.place, found.hook, found.step) == ("hang", "reporter", 2)
     assert found.trial == "2 data-parallel ranks"
     line = Reporter.on_step_end.__code__.co_firstlineno + 2
@@ -133,6 +138,33 @@ def test_an_update_that_depends_on_the_micro_batch_size_is_named(workspace):
     assert (found.place, found.hook, found.step) == ("weights", "decay", 1)
     assert found.trial == "another micro-batch size"
     assert "decoder.layers.0.mlp.linear_fc2.weight" in found.detail
+
+
+def test_a_rollback_before_the_stop_and_a_kept_export_do_no_harm(workspace):
+    class GoesBack(Hook):
+        rewinds = False
+        _done: bool = False
+
+        def on_step_end(self, event):
+            if event.step == 4 and not self._done:
+                self._done = True
+                event.run.request_rollback("once")
+
+        def state_dict(self):
+            return {"done": self._done}
+
+        def load_state_dict(self, state):
+            self._done = state["done"]
+
+    def end_after_one_trial(line):
+        if line.endswith("stopped and resumed"):
+            raise StopIteration(line)
+
+    real = workspace.folder / "exported"
+    recipe = workspace.recipe({"hooks.export.path": real})
+    with pytest.raises(StopIteration, match="ok"):
+        verify(recipe, [GoesBack()], steps=6, keep="hooks.export", progress=end_after_one_trial)
+    assert not real.exists()
 
 
 def test_an_edit_of_the_batch_by_its_first_row_is_a_difference_in_the_data(workspace):

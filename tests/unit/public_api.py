@@ -20,7 +20,9 @@ from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.training.hook_catalog import GROUP, ON_BY_DEFAULT
 
 MODULES = [f"megatron_bridge{part}" for part in ("", ".events", ".hooks", ".losses", ".testing")]
-OPERATORS = {f"__{name}__" for name in ("add", "radd", "mul", "rmul", "contains", "bool", "call")}
+OPERATORS = {
+    f"__{name}__" for name in ("add", "radd", "mul", "rmul", "contains", "bool", "call", "setitem")
+}
 
 
 class Listing:
