@@ -19,12 +19,12 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 # A worker takes a whole file, so a long one must not start last.
-LONGEST_FILES = ["clusters", "failures", "trackers", "layouts", "resume", "compile"]
+LONGEST_FILES = ["clusters", "failures", "resume", "verify", "layouts", "sharding", "trackers"]
 MOST_WORKERS = 8
 
 
 def pytest_xdist_auto_num_workers():
-    return min(usable_cores(), MOST_WORKERS)
+    return min(usable_cores() + 1, MOST_WORKERS)  # many tests wait, for a watchdog or a signal
 
 
 def pytest_collection_modifyitems(items):

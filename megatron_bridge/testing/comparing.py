@@ -55,7 +55,7 @@ class Comparer:
     def first(
         self, expected: Trace, trial: Trace, exact: bool, start: int = 0
     ) -> Difference | None:
-        """`trial` may begin after `start` steps, repeats included. If `exact`, on the same ranks."""
+        """`trial` follows `start` steps, repeats included. If `exact`, it has the same ranks."""
         is_cut = trial.ending.startswith("interrupted")
         wanted = expected.steps[start:][: len(trial.steps) if is_cut else None]
         for a, b in zip(wanted, trial.steps, strict=False):

@@ -130,7 +130,7 @@ def reference(train):
     ("ranks", "changes"),
     [
         (4, {"parallel.ep": 2, "train.micro_batch_size": 1}),
-        (4, {"parallel.ep": 2, "parallel.cp": 2, **SP2}),
+        (4, {"parallel.ep": 2, "parallel.cp": 2, "train.micro_batch_size": 4, **SP2}),
         (2, {"parallel.ep": 2, "parallel.shard": "parameters"}),
         (4, {"parallel.ep": 2, "parallel.pp": 2, "model.recompute_granularity": "full"}),
         (2, {"parallel.pp": 2, "parallel.vpp": 2, "parallel.shard": "none"}),

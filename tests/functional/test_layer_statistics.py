@@ -77,9 +77,7 @@ def train(workspace, *changes, hooks=(), layout=ONE_RANK):
 
 @pytest.fixture(scope="module")
 def one_rank(shared_workspace):
-    weights, tape = Weights(), Tape()
-    outcome = train(shared_workspace, hooks=[weights, tape])
-    return outcome
+    return train(shared_workspace, hooks=[Weights(), Tape()])
 
 
 def test_the_figures_are_those_of_the_whole_tensors(one_rank):

@@ -110,6 +110,8 @@ class Listing:
                 is_model and hasattr(pydantic.BaseModel, name) and not is_special
             ):
                 continue
+            if kind.__name__ == "EventRecorder" and name.startswith("on_"):
+                continue  # one for each event that this process has defined
             if isinstance(member, property | functools.cached_property):
                 getter = member.fget if isinstance(member, property) else member.func
                 yield name, f": {self._type(_hints(getter)['return'])}"
