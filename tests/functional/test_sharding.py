@@ -88,8 +88,9 @@ def test_a_resume_is_exact_with_dropout_in_16_bits(workspace, layout, dtype):
     changes = {"model.dropout": 0.1, "model.recompute_granularity": "full", "hooks.ema": {}}
     changes |= {"hooks.mixed_precision": {"dtype": dtype}}
     unbroken = assert_resumes_exactly(workspace, changes, layout=layout)
-    (exact,) = workspace.fit({"model.dropout": 0.1, "train.train_iters": 6})
-    assert unbroken.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=0.2)
+    # On as many ranks, which draw the same masks.
+    exact, _ = workspace.fit({"model.dropout": 0.1, "train.train_iters": 6}, layout=(2, {}))
+    assert unbroken.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=0.02)
 
 
 class Wrapper(torch.nn.Module):
