@@ -67,11 +67,11 @@ def test_the_reference_learns_with_clipping_active(reference):
     [
         pytest.param("llama", DP2, {"train.micro_batch_size": 2}, id="dp2"),
         pytest.param("llama", DP2, {"parallel.overlap_grad_reduce": False}, id="dp2-no-overlap"),
-        pytest.param("llama", TP2, {}, id="tp2"),
+        pytest.param("llama", TP2, {"train.micro_batch_size": 8}, id="tp2"),
         pytest.param("llama", PP2, {}, id="pp2"),
         pytest.param("llama", PP2_VPP2, {}, id="pp2-vpp2"),
         pytest.param("llama", PP2_VPP2, {"parallel.layers_per_chunk": [2, 1, 1, 0]}, id="uneven"),
-        pytest.param("llama", ALL_FOUR, {"train.micro_batch_size": 2}, id="dp2-tp2-pp2-vpp2"),
+        pytest.param("llama", ALL_FOUR, {}, id="dp2-tp2-pp2-vpp2"),
         pytest.param("llama", (4, {"parallel.pp": 4}), {"train.micro_batch_size": 8}, id="pp4"),
         pytest.param("llama", DP2, {"model.recompute_granularity": "full"}, id="dp2-recompute"),
         pytest.param("gpt", TP2, {"model.recompute_granularity": "selective"}, id="gpt-tp2"),

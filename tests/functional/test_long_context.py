@@ -78,6 +78,7 @@ def train(shared_workspace):
         changes, hooks = variants[variant]
         layout = ranks, parallel or {}
         steps = {"train": {"train_iters": 20, "micro_batch_size": 4}, "optimizer.lr": 1e-3}
+        steps["model.num_layers"] = 4 if variant == "gpt" else 2  # only it is pipelined
         return shared_workspace.fit(changes, valid, steps, layout=layout, hooks=hooks())[0]
 
     return train
@@ -110,7 +111,8 @@ def test_twenty_steps_match_one_rank(train, reference, variant, ranks, parallel)
 
 def test_a_resume_is_exact_with_dropout_in_bf16(workspace):
     changes = {
-        "model.dropout": 0.1,
+        "model": {"dropout": 0.1, "num_layers": 2},
+        "train.micro_batch_size": 4,
         "hooks.mixed_precision": {"dtype": "bf16"},
         "hooks.lora": {"dropout": 0.2, "train": "*"},
         "numeric_checks.replica_hash_every": 1,
