@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from megatron.core import optimizer
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
 from megatron.core.tensor_parallel import mappings, random
 from megatron.core.transformer.moe import token_dispatcher
 from torch.distributed.device_mesh import DeviceMesh
@@ -127,6 +128,11 @@ _TORCH_FOR_MAPPINGS = _StandIn(
 )
 
 
+def _coalesced_at_once(group: Any, async_ops: bool = False) -> Any:
+    """FSDP resizes its buffers while gathers run, and here no stream keeps the two in order."""
+    return dist.distributed_c10d._coalescing_manager(group, async_ops=False)
+
+
 class _MeshOnCpu:
     @staticmethod
     def from_group(groups: Any, device_type: str, **options: Any) -> DeviceMesh:
@@ -179,6 +185,9 @@ def megatron_on_cpu() -> Iterator[None]:
         undo.enter_context(patch.object(random, "_get_cuda_rng_state", _get_rng_state))
         undo.enter_context(patch.object(random, "_set_cuda_rng_state", _set_rng_state))
         undo.enter_context(patch.object(compat.FSDP_ADAPTER, "DeviceMesh", _MeshOnCpu))
+        undo.enter_context(
+            patch.object(param_and_grad_buffer, "_coalescing_manager", _coalesced_at_once)
+        )
         undo.enter_context(patch.object(mappings, "torch", _TORCH_FOR_MAPPINGS))
         undo.enter_context(patch.object(token_dispatcher, "maybe_move_tensor_to_cpu", _to_host))
         # Transformer Engine's and Apex's Adam, where they are installed, run on CUDA alone.
