@@ -17,13 +17,15 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from megatron.core import optimizer
-from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
+from megatron.core.distributed import param_and_grad_buffer as ddp_buffers
+from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer as fsdp_buffers
 from megatron.core.tensor_parallel import mappings, random
 from megatron.core.transformer.moe import token_dispatcher
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from megatron_bridge.engine import compat
+from megatron_bridge.engine.gloo import gather_uncoalesced, gather_uneven, scatter_uneven
 
 _CPU = torch.device("cpu")
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "empty_like", "zeros_like")
@@ -110,33 +112,27 @@ def _to_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
     return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
 
 
-def _gather_uneven(parts: list[torch.Tensor], mine: torch.Tensor, group: Any) -> None:
-    """Gloo's own takes parts of one size, and experts get different numbers of tokens."""
-    parts[group.rank()].copy_(mine)
-    for rank, part in enumerate(parts):
-        dist.broadcast(part, group=group, group_src=rank)
-
-
-def _scatter_uneven(mine: torch.Tensor, parts: list[torch.Tensor], group: Any) -> None:
-    total = torch.cat(parts)
-    dist.all_reduce(total, group=group)
-    mine.copy_(total.split([len(part) for part in parts])[group.rank()])
-
-
-_TORCH_FOR_MAPPINGS = _StandIn(
-    _TORCH, distributed=_StandIn(dist, all_gather=_gather_uneven, reduce_scatter=_scatter_uneven)
-)
-
-
-def _coalesced_at_once(group: Any, async_ops: bool = False) -> Any:
-    """FSDP resizes its buffers while gathers run, and here no stream keeps the two in order."""
-    return dist.distributed_c10d._coalescing_manager(group, async_ops=False)
+def _with_collectives(**replacements: Any) -> ModuleType:
+    return _StandIn(_TORCH, distributed=_StandIn(dist, **replacements))
 
 
 class _MeshOnCpu:
     @staticmethod
     def from_group(groups: Any, device_type: str, **options: Any) -> DeviceMesh:
         return DeviceMesh.from_group(groups, "cpu", **options)
+
+
+_REPLACEMENTS: list[tuple[ModuleType, str, object]] = [
+    (random, "_get_cuda_rng_state", _get_rng_state),
+    (random, "_set_cuda_rng_state", _set_rng_state),
+    (compat.FSDP_ADAPTER, "DeviceMesh", _MeshOnCpu),
+    (ddp_buffers, "dist_all_gather_func", gather_uncoalesced),
+    (fsdp_buffers, "torch", _with_collectives(all_gather_into_tensor=gather_uncoalesced)),
+    (mappings, "torch", _with_collectives(all_gather=gather_uneven, reduce_scatter=scatter_uneven)),
+    (token_dispatcher, "maybe_move_tensor_to_cpu", _to_host),
+    # Transformer Engine's and Apex's Adam, where they are installed, run on CUDA alone.
+    (optimizer, "USING_PYTORCH_OPTIMIZER", True),
+]
 
 
 def _needs_stand_in(name: str) -> bool:
@@ -182,16 +178,8 @@ def megatron_on_cpu() -> Iterator[None]:
         undo.callback(sys.meta_path.remove, finder)
         _swap_everywhere(torch, _TORCH)
         undo.callback(_swap_everywhere, _TORCH, torch)
-        undo.enter_context(patch.object(random, "_get_cuda_rng_state", _get_rng_state))
-        undo.enter_context(patch.object(random, "_set_cuda_rng_state", _set_rng_state))
-        undo.enter_context(patch.object(compat.FSDP_ADAPTER, "DeviceMesh", _MeshOnCpu))
-        undo.enter_context(
-            patch.object(param_and_grad_buffer, "_coalescing_manager", _coalesced_at_once)
-        )
-        undo.enter_context(patch.object(mappings, "torch", _TORCH_FOR_MAPPINGS))
-        undo.enter_context(patch.object(token_dispatcher, "maybe_move_tensor_to_cpu", _to_host))
-        # Transformer Engine's and Apex's Adam, where they are installed, run on CUDA alone.
-        undo.enter_context(patch.object(optimizer, "USING_PYTORCH_OPTIMIZER", True))
+        for module, name, replacement in _REPLACEMENTS:
+            undo.enter_context(patch.object(module, name, replacement))
         yield
 
 

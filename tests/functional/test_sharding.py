@@ -93,6 +93,24 @@ def test_a_resume_is_exact_with_dropout_in_16_bits(workspace, layout, dtype):
     assert unbroken.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=0.02)
 
 
+class Gathers(Probe):
+    def on_step_start(self, event):
+        if event.step == 2:
+            self._profile = torch.profiler.profile().__enter__()
+        elif event.step == 3:
+            self._profile.__exit__(None, None, None)
+            names = {each.name for each in self._profile.events()}
+            self._seen, self._profile = [name for name in names if "allgather" in name], None
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "parameters"])
+def test_gloo_gets_no_coalesced_gather_which_can_corrupt_its_heap(workspace, shard):
+    small = {"model.num_layers": 1, "train.micro_batch_size": 4}
+    outcome, _ = workspace.fit(small, layout=level(shard), hooks=[Gathers()])
+    assert not [name for name in outcome.seen if "coalesced" in name]
+    assert "c10d::allgather_" in outcome.seen
+
+
 class Wrapper(torch.nn.Module):
     """Starts from the weights that it wraps, as some adapters do."""
 
