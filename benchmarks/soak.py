@@ -76,7 +76,7 @@ def soak(folder: Path, kills: int, layouts: list[Layout], chance: random.Random)
         try:
             train(folder, kills * STEPS_A_KILL, layout, [assassin])
         except RankError as error:
-            if "was killed by SIGKILL" not in str(error):
+            if error.killed_by != signal.SIGKILL:
                 raise
         else:
             raise SystemExit("a run outlived its kill")

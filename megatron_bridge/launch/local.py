@@ -33,6 +33,10 @@ _log = logging.getLogger(__name__)
 class RankError(RuntimeError):
     """A rank failed. The message holds its traceback, if it lived to give one."""
 
+    def __init__(self, message: str, killed_by: signal.Signals | None = None) -> None:
+        super().__init__(message)
+        self.killed_by = killed_by
+
 
 @dataclass(frozen=True)
 class _Failure:
@@ -135,10 +139,9 @@ def _receive(pipe: Any, process: BaseProcess, rank: int) -> Any:
             return pickle.loads(pipe.recv_bytes())
     process.join()
     code = process.exitcode or 0
-    how = (
-        f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    )
-    return _Failure(RankError(f"rank {rank} {how}."), is_first_hand=True)
+    killer = signal.Signals(-code) if code < 0 else None
+    how = f"was killed by {killer.name}" if killer else f"exited with status {code}"
+    return _Failure(RankError(f"rank {rank} {how}.", killer), is_first_hand=True)
 
 
 def _join(processes: list[BaseProcess], timeout: float | None) -> None:

@@ -71,26 +71,17 @@ class Comparer:
     def lost_state(self, unbroken: Trace, stopped: Trace, resumed: Trace) -> dict[str, Difference]:
         """By hook: a value that training changes, a resume resets, and no step brings back."""
         lost: dict[str, Difference] = {}
-        later = unbroken.steps[len(stopped.steps) :]
-        for rank in range(len(resumed.at_start) if later and resumed.steps else 0):
-            before, after = stopped.at_end[rank], resumed.at_start[rank]
-            wanted, got = later[0].hooks[rank].working, resumed.steps[0].hooks[rank].working
-            lasting = _labels(wanted, got)
-            moving = _labels(unbroken.at_start[rank].working, before.working)
-            for a, b in zip(later, resumed.steps, strict=False):
-                if a.in_evaluation and b.in_evaluation:
-                    # What steps leave alone and an evaluation begins anew is that one's scratch.
-                    kept = _labels(a.in_evaluation[rank].working, b.in_evaluation[rank].working)
-                    lasting &= kept | _labels(before.working, wanted)
-                    break
-            for (hook, path), was, now in _unequal(before.working, after.working):
-                if (name := label(hook, path)) in lasting & moving and self._counts(name):
-                    where = f" on rank {rank}" * (len(resumed.at_start) > 1)
+        has_gone_on = resumed.steps and len(unbroken.steps) > len(stopped.steps)
+        for rank in range(len(resumed.at_start) if has_gone_on else 0):
+            at_risk = set(filter(self._counts, _carried_over(unbroken, stopped, resumed, rank)))
+            before, after = stopped.at_end[rank].working, resumed.at_start[rank].working
+            where = f" on rank {rank}" * (len(resumed.at_start) > 1)
+            for (hook, path), was, now in _unequal(before, after):
+                if hook not in lost and (name := label(hook, path)) in at_risk:
                     detail = f"{path} is {_show(was)}{where} at the stop, "
                     detail += f"and {_show(now)} after the resume."
                     step, advice = resumed.steps[0].step, _LOST.format(name)
-                    found = Difference(place="state", step=step, detail=detail, advice=advice)
-                    lost.setdefault(hook, found)
+                    lost[hook] = Difference(place="state", step=step, detail=detail, advice=advice)
         return lost
 
     def _counts(self, name: str) -> bool:
@@ -127,6 +118,19 @@ class Comparer:
         for (hook, path), *values in _unequal(a, b, tolerance):
             if self._counts(label(hook, path)):
                 yield "state", hook, _instead(path, *values)
+
+
+def _carried_over(unbroken: Trace, stopped: Trace, resumed: Trace, rank: int) -> set[str]:
+    """The labels of values that training changes, and that still differ a step after the resume."""
+    later, at_stop = unbroken.steps[len(stopped.steps) :], stopped.at_end[rank].working
+    wanted, got = later[0].hooks[rank].working, resumed.steps[0].hooks[rank].working
+    labels = _labels(unbroken.at_start[rank].working, at_stop) & _labels(wanted, got)
+    for a, b in zip(later, resumed.steps, strict=False):
+        if a.in_evaluation and b.in_evaluation:
+            # What steps leave alone and an evaluation begins anew is that one's scratch.
+            kept = _labels(a.in_evaluation[rank].working, b.in_evaluation[rank].working)
+            return labels & (kept | _labels(at_stop, wanted))
+    return labels
 
 
 def _labels(a: Leaves, b: Leaves) -> set[str]:

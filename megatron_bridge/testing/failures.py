@@ -2,14 +2,13 @@
 
 import json
 import re
-import sysconfig
 from pathlib import Path
 
+from megatron_bridge.testing.authorship import is_our_file, is_users_file
 from megatron_bridge.testing.verdict import Difference
 from megatron_bridge.training.run_folder import read_status
 
 _FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
-_LIBRARIES = ("/megatron_bridge/", "/torch/", "/megatron/", "/pydantic/", "<frozen ", "<string>")
 
 
 def explain_failure(error: Exception, run_dir: Path, nproc: int) -> Difference:
@@ -52,8 +51,8 @@ def _hang(
 
 def _users_line(innermost_first: list[tuple[str, str, str]]) -> str:
     for file, line, function in innermost_first:
-        is_python = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
-        if not is_python and not any(part in file for part in _LIBRARIES):
+        is_handler = function.startswith("on_") and not is_our_file(file)  # it may be installed
+        if is_users_file(file) or is_handler:
             # A class that came to the rank by value has lost its file's name.
             return f" ({function if file.startswith('<') else file}, line {line})"
     return ""

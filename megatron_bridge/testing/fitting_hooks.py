@@ -26,10 +26,6 @@ _OUTWARD = (
 )
 
 
-def is_built_in(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "megatron_bridge"
-
-
 def left_out(hooks: Mapping[str, Hook], keep: Collection[str], in_fp32: bool = False) -> list[str]:
     """A subclass is the user's code and stays, unless it would report to a server."""
     return [

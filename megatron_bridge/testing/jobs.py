@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,7 +61,7 @@ def run_job(subject: Subject, job: Job) -> Trace:
     try:
         return merge(in_new_processes(work, job.nproc, timeout=20 * job.patience))
     except (InputError, RankError, TimeoutError) as error:
-        if str(error).endswith("killed by SIGTERM."):
+        if isinstance(error, RankError) and error.killed_by == signal.SIGTERM:
             raise  # verify is being ended, which says nothing about a hook
         refusal = error if isinstance(error, InputError) and not read_status(run_dir) else None
         raise JobFailed(explain_failure(error, run_dir, job.nproc), refusal) from None

@@ -3,7 +3,6 @@
 import dataclasses
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -14,10 +13,9 @@ import torch
 
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.parameter_state import ParameterState
-from megatron_bridge.testing.fitting_hooks import is_built_in
+from megatron_bridge.testing.authorship import is_built_in, is_users_file
 
 _DEEPEST = 6
-_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def saved_leaves(hook: Hook) -> Iterator[tuple[str, Any]]:
@@ -82,4 +80,4 @@ def _is_helper(kind: type, owner: type) -> bool:
     if package == owner.__module__.partition(".")[0]:
         return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return bool(file and not file.startswith(_INSTALLED))
+    return bool(file and is_users_file(file))

@@ -16,7 +16,7 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.hook import Hook, handlers
 from megatron_bridge.core.names import snake_case
 from megatron_bridge.core.run import Run
-from megatron_bridge.testing.fitting_hooks import is_built_in
+from megatron_bridge.testing.authorship import is_built_in
 from megatron_bridge.testing.leaves import saved_leaves, working_leaves
 from megatron_bridge.testing.trace import Snapshot, StepTrace, Trace
 

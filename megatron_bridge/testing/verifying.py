@@ -9,8 +9,9 @@ from typing import Any
 from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.testing.authorship import is_built_in
 from megatron_bridge.testing.bench import Bench
-from megatron_bridge.testing.fitting_hooks import is_built_in, left_out
+from megatron_bridge.testing.fitting_hooks import left_out
 from megatron_bridge.testing.jobs import JobFailed, Subject
 from megatron_bridge.testing.shrinking import shrink
 from megatron_bridge.testing.trials import trials_of

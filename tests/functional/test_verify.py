@@ -1,12 +1,13 @@
 """`verify` must name the cause of each planted fault, and find none in sound hooks."""
 
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
 
 import pytest
 import torch
+from jobs import Job, wait_until
+from support import command
 
 from megatron_bridge import Hook, InputError, events
 from megatron_bridge.testing import (
@@ -49,6 +50,8 @@ class Innocent(Hook):
         event.run.log("seconds", time.perf_counter() - self._began)
         event.run.log("counted", self._steps)
         event.run.gather(event.step)
+        if event.step == 6:  # a clock that is first read after the stop
+            event.run.log("done_at", time.perf_counter())
 
     def on_epoch_end(self, event):
         raise AssertionError("no epoch is that short")
@@ -81,7 +84,7 @@ def test_sound_hooks_pass_every_trial_and_leave_nothing_behind(workspace):
     assert verdict.notes == (
         "Left out, as they act outside the run: export, tensorboard_2.",
         "Never called, and so not checked: innocent.on_epoch_end.",
-        "Not compared, as they vary between identical runs: innocent._began, seconds.",
+        "Not compared, as they vary between identical runs: done_at, innocent._began, seconds.",
     )
     assert set(workspace.folder.rglob("*")) == files
 
@@ -179,27 +182,44 @@ def test_an_edit_of_the_batch_by_its_first_row_is_a_difference_in_the_data(works
 
 def test_the_command_names_an_error_of_one_layout_and_exits_with_1(workspace):
     source = """
+import numpy as np
 from megatron_bridge import Hook
 
 class Tally(Hook):
     def on_step_end(self, event):
-        event.run.log("share", 1 / (2 - event.run.ranks.dp_size))
+        event.run.log("share", np.linalg.inv([[2 - event.run.ranks.dp_size]]).item())
 """
     file = workspace.write("tally.py", source)
     arguments = ["verify", "llama3-70b", f"hooks.tally.type={file}:Tally", "data.tokenizer=bytes"]
     arguments += ["model.vocab_size=null", "--steps", "6"]
-    done = subprocess.run(
-        [sys.executable, "-m", "megatron_bridge", *arguments],
-        cwd=workspace.folder,
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
+    done = command(*arguments, cwd=workspace.folder)
     assert done.returncode == 1, done.stderr
     assert "ok    another micro-batch size\nFAIL  2 data-parallel ranks\n" in done.stdout
-    assert f"ZeroDivisionError: division by zero ({file}, line 6)" in done.stdout
+    assert f"LinAlgError: Singular matrix ({file}, line 7)" in done.stdout
     assert done.stdout.endswith("The cause is the hook 'tally'.\n")
     assert not (workspace.folder / "runs").exists()
+
+
+def test_sigterm_ends_the_command_with_no_verdict_and_nothing_left(workspace):
+    source = """
+import os, time
+from pathlib import Path
+from megatron_bridge import Hook
+
+class Waits(Hook):
+    def on_step_end(self, event):
+        Path(os.environ["TMPDIR"]).with_name("waiting").touch()
+        time.sleep(600)
+"""
+    hook = f"hooks.waits.type={workspace.write('waits.py', source)}:Waits"
+    (scratch := workspace.folder / "scratch").mkdir()
+    arguments = [sys.executable, "-m", "megatron_bridge", "verify", "recipe.yaml", hook]
+    with Job(arguments, workspace.folder, TMPDIR=str(scratch)) as job:
+        wait_until((workspace.folder / "waiting").exists)
+        job.process.terminate()
+        assert job.wait() == 1
+        assert job.output.endswith("error: rank 0 was killed by SIGTERM.\n")
+    assert not list(scratch.glob("megatron-hooks*"))
 
 
 def test_a_run_with_nothing_to_compare_is_not_a_pass(workspace):
