@@ -1,5 +1,6 @@
 """Processes that work on data beside the main one."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any, Generic, TypeVar
+
+from megatron_bridge.core.garbage import collector_paused
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,7 +44,7 @@ class Workers(Generic[T, R]):
     def __init__(self, work: Callable[[T], R], count: int) -> None:
         self.count = count
         self._pool = ProcessPoolExecutor(count, _Context(), _begin, (work,))
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), collector_paused():
             warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
             self._pool.submit(int).result()  # the first task forks them all
 
@@ -69,6 +72,8 @@ class Workers(Generic[T, R]):
 def _begin(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    gc.freeze()  # the parent's garbage may own threads, and freeing it here would wait for them
+    gc.enable()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     # The parent's thread pools did not survive the fork.

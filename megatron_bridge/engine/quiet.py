@@ -1,6 +1,5 @@
 """Keeps Megatron's notices about things that our users cannot act on off their screens."""
 
-import gc
 import importlib
 import logging
 import warnings
@@ -24,21 +23,9 @@ def _quiet_loggers() -> Iterator[None]:
             logger.setLevel(logging.NOTSET)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Imports make many objects and no garbage."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def import_megatron_quietly() -> None:
     """Megatron warns once for each optional package that each of its modules misses."""
-    with warnings.catch_warnings(), _quiet_loggers(), _collector_paused():
+    with warnings.catch_warnings(), _quiet_loggers():
         warnings.simplefilter("ignore")
         for name in _MODULES:
             importlib.import_module(f"megatron.core.{name}")

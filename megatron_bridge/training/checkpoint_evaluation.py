@@ -9,6 +9,7 @@ from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.loading import Overrides
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.sections import Split
+from megatron_bridge.core.garbage import collected_afterwards
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.training.continuity import check_weights_fit
 from megatron_bridge.training.given_datasets import Datasets
@@ -62,6 +63,7 @@ def evaluate_checkpoint(
     return _evaluate(plan, placement, (path, manifest), split, samples, names)
 
 
+@collected_afterwards()
 def _evaluate(
     plan: Plan,
     placement: Placement,

@@ -1,10 +1,8 @@
 """One rank's run from connecting to leaving, however it ends."""
 
-import gc
 import logging
 import traceback
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 
 from megatron_bridge.config.errors import InputError
@@ -12,6 +10,7 @@ from megatron_bridge.config.numeric_checks import NumericChecksConfig
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.core import events
 from megatron_bridge.core.failures import ending_by, mark_as_echo
+from megatron_bridge.core.garbage import collected_afterwards
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.connection import connect
 from megatron_bridge.training.assembly import assemble
@@ -33,14 +32,8 @@ from megatron_bridge.training.step import Step
 _log = logging.getLogger(__name__)
 
 
+@collected_afterwards()
 def fit(plan: Plan, placement: Placement) -> Result:
-    with _old_objects_left_alone():
-        result = _fit(plan, placement)
-        gc.collect()  # the run is a web of cycles that holds the model
-    return result
-
-
-def _fit(plan: Plan, placement: Placement) -> Result:
     recipe = plan.recipe
     if recipe.numeric_checks != NumericChecksConfig():
         checks = {"numeric_checks": NumericChecks(checks=recipe.numeric_checks)}
@@ -125,16 +118,6 @@ def _starting_weights(run: RunState) -> StartingWeights | None:
     if recipe.model.pretrained and recipe.model.load_weights:
         return PretrainedSource(run, recipe.model.pretrained)
     return None
-
-
-@contextmanager
-def _old_objects_left_alone() -> Iterator[None]:
-    """A full collection would walk all of torch, while the other ranks wait."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _check_same_data(run: RunState) -> None:

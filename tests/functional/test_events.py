@@ -1,5 +1,6 @@
 """Which events a run emits, when, and with what."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -242,6 +243,25 @@ def test_a_run_lets_go_of_its_model_and_its_groups(workspace):
 
     (outcome,) = workspace.fit({"hooks.ema": True}, hooks=[Points()])
     assert [each() for each in outcome.seen] == [None, None]
+
+
+@pytest.mark.engine
+def test_a_failed_run_is_let_go_of_before_the_next_one_builds_its_model(workspace):
+    earlier = []
+
+    class Fails(Hook):
+        def on_step_end(self, event):
+            engine = event.run.engine
+            earlier.extend(map(weakref.ref, (engine.model.chunks[0], engine.world.groups.tp)))
+            raise MemoryError
+
+    class Looks(Probe):
+        def on_setup(self, event):
+            self._seen = [each() for each in earlier]
+
+    with contextlib.suppress(HookError):
+        workspace.fit(hooks=[Fails()])
+    assert workspace.fit(hooks=[Looks()])[0].seen == [None, None]
 
 
 class Policies(Probe):

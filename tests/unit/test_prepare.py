@@ -1,10 +1,13 @@
 """From files of text to the token cache."""
 
 import codecs
+import gc
 import gzip
 import json
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pyarrow.parquet
@@ -15,9 +18,11 @@ import zstandard
 from support import END, documents, json_lines, prose, samples_of
 
 from megatron_bridge import InputError, Recipe
+from megatron_bridge.core.garbage import collector_paused
 from megatron_bridge.data import formats, prepare
 from megatron_bridge.data.corpus import open_corpus
 from megatron_bridge.data.formats import finding, plain_text
+from megatron_bridge.data.workers import Workers
 from megatron_bridge.training.plan import make_plan
 
 
@@ -130,6 +135,22 @@ def test_workers_write_what_one_process_does_and_report_its_errors(workspace, mo
     assert three.locate(three.length - 1) == f"{path}, line 202"
     with pytest.raises(InputError, match="line 203: there is no field 'text'"):
         store_of(workspace.write("a.jsonl", lines + '{"id": 1}'), workers=3)
+
+
+def test_a_worker_leaves_its_parents_garbage_alone():
+    class Cycle:
+        pass
+
+    def collect(_):
+        gc.collect()
+        return gc.isenabled(), garbage() is not None
+
+    with collector_paused():
+        cycle = Cycle()
+        cycle.itself, garbage = cycle, weakref.ref(cycle)
+        del cycle
+        with closing(Workers(collect, 1)) as workers:
+            assert list(workers.map([0])) == [(True, True)]
 
 
 def test_an_error_while_workers_send_large_results_does_not_hang(workspace):
