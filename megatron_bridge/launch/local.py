@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ T = TypeVar("T")
 # After a failure, how long the other ranks have to notice it and clean up.
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.2
+_LONGEST_FOLDER_FOR_A_SOCKET = 70  # a socket's path has at most 103 bytes, and Python adds 32
 _log = logging.getLogger(__name__)
 
 
@@ -66,6 +68,7 @@ def run_local(
 
 
 def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> list[Any]:
+    _make_room_for_a_socket()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["megatron_bridge.launch.preload"])
     processes: list[BaseProcess] = []
@@ -97,6 +100,16 @@ def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> li
         finally:
             relay.kill_all()
             _join(processes, None)
+
+
+def _make_room_for_a_socket() -> None:
+    """The fork server listens in multiprocessing's temporary folder, which is made once."""
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER_FOR_A_SOCKET:
+        chosen, tempfile.tempdir = tempfile.tempdir, "/tmp"
+        try:
+            get_temp_dir()
+        finally:
+            tempfile.tempdir = chosen
 
 
 def _start(process: BaseProcess, relay: Relay) -> None:

@@ -212,7 +212,7 @@ class Waits(Hook):
         time.sleep(600)
 """
     hook = f"hooks.waits.type={workspace.write('waits.py', source)}:Waits"
-    (scratch := workspace.folder / "scratch").mkdir()
+    (scratch := workspace.folder / ("too long for a socket " * 5).strip()).mkdir()
     arguments = [sys.executable, "-m", "megatron_bridge", "verify", "recipe.yaml", hook]
     with Job(arguments, workspace.folder, TMPDIR=str(scratch)) as job:
         wait_until((workspace.folder / "waiting").exists)
