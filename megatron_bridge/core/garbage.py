@@ -19,6 +19,15 @@ def collector_paused() -> Iterator[None]:
 
 
 @contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and no garbage."""
+    with collector_paused():
+        yield
+        gc.freeze()
+        gc.unfreeze()  # they are now in the oldest generation, without having been walked
+
+
+@contextmanager
 def collected_afterwards() -> Iterator[None]:
     """Decorates a run, which is a web of cycles that holds the model and the groups' threads.
 
