@@ -53,8 +53,9 @@ class TrainConfig(Section):
         if not given:
             raise ValueError(f"give the duration by one of {', '.join(DURATIONS)}.")
         if len(given) > 1:
+            removals = " or ".join(f"train.{key}=null" for key in given)
             raise ValueError(
                 f"{' and '.join(given)} each give the duration. Keep one, "
-                f"and remove the rest (as an override: train.{given[0]}=null)."
+                f"and remove the rest (as an override: {removals})."
             )
         return self

@@ -116,6 +116,7 @@ def test_a_recipe_as_people_save_it(workspace, saved):
         ("model.vocab_size=100", "100 is less than the tokenizer's 257"),
         ("train.train_iters=null", "give the duration by one of train_iters, train_samples"),
         ("train.train_epochs=1", "train_iters and train_epochs each give the duration"),
+        ("train.train_epochs=1", "train.train_iters=null or train.train_epochs=null"),
         ("train.global_batch_size={8: 8}", "a schedule starts at 0 samples"),
         ("train.global_batch_size={0: 8, 64: 9}", "9 is not a multiple of train.micro_batch_size"),
         (
