@@ -1,10 +1,11 @@
-"""Tells our code, the user's and a library's apart."""
+"""Tells the trainer's code, the user's and a library's apart."""
 
+import functools
 import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 
-_OURS = Path(__file__).parent.parent
-_PYTHONS = Path(sysconfig.get_path("stdlib"))
+_TRAINERS_PACKAGES = ("megatron_bridge", "megatron", "torch", "pydantic")
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -12,12 +13,26 @@ def is_built_in(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == "megatron_bridge"
 
 
-def is_our_file(file: str) -> bool:
-    return Path(file).is_relative_to(_OURS)
+def is_trainers_file(file: str) -> bool:
+    """Ours, Python's, or of what we run on, wherever that is installed."""
+    path = Path(file)
+    if path.is_relative_to(sysconfig.get_path("stdlib")) and not _is_installed(path):
+        return True
+    is_generated = file.startswith(("<frozen ", "<string>"))
+    return is_generated or any(map(path.is_relative_to, _trainers_folders()))
 
 
 def is_users_file(file: str) -> bool:
-    """Neither ours, nor Python's, nor an installed package's."""
-    path = Path(file)
-    is_pythons = path.is_relative_to(_PYTHONS) or file.startswith(("<frozen ", "<string>"))
-    return not (is_our_file(file) or is_pythons or _INSTALLED.intersection(path.parts))
+    # A Cython frame names its source as it was at build time, not where it is installed.
+    is_python = file.endswith((".py", ">"))
+    return is_python and not _is_installed(Path(file)) and not is_trainers_file(file)
+
+
+def _is_installed(path: Path) -> bool:
+    return not _INSTALLED.isdisjoint(path.parts)
+
+
+@functools.cache
+def _trainers_folders() -> list[str]:
+    specs = filter(None, map(find_spec, _TRAINERS_PACKAGES))
+    return [folder for spec in specs for folder in spec.submodule_search_locations or ()]

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from megatron_bridge.testing.authorship import is_our_file, is_users_file
+from megatron_bridge.testing.authorship import is_trainers_file, is_users_file
 from megatron_bridge.testing.verdict import Difference
 from megatron_bridge.training.run_folder import read_status
 
@@ -50,9 +50,10 @@ def _hang(
 
 
 def _users_line(innermost_first: list[tuple[str, str, str]]) -> str:
-    for file, line, function in innermost_first:
-        is_handler = function.startswith("on_") and not is_our_file(file)  # it may be installed
-        if is_users_file(file) or is_handler:
-            # A class that came to the rank by value has lost its file's name.
-            return f" ({function if file.startswith('<') else file}, line {line})"
-    return ""
+    """The last line of the user's own files, or else where the trainer entered a package's."""
+    foreign = [frame for frame in innermost_first if not is_trainers_file(frame[0])]
+    if not foreign:
+        return ""
+    file, line, function = next((each for each in foreign if is_users_file(each[0])), foreign[-1])
+    # A class that came to the rank by value has lost its file's name.
+    return f" ({function if file.startswith('<') else file}, line {line})"

@@ -187,7 +187,7 @@ from megatron_bridge import Hook
 
 class Tally(Hook):
     def on_step_end(self, event):
-        event.run.log("share", np.linalg.inv([[2 - event.run.ranks.dp_size]]).item())
+        event.run.log("share", np.random.default_rng(0).integers(2 - event.run.ranks.dp_size))
 """
     file = workspace.write("tally.py", source)
     arguments = ["verify", "llama3-70b", f"hooks.tally.type={file}:Tally", "data.tokenizer=bytes"]
@@ -195,7 +195,7 @@ class Tally(Hook):
     done = command(*arguments, cwd=workspace.folder)
     assert done.returncode == 1, done.stderr
     assert "ok    another micro-batch size\nFAIL  2 data-parallel ranks\n" in done.stdout
-    assert f"LinAlgError: Singular matrix ({file}, line 7)" in done.stdout
+    assert f"ValueError: high <= 0 ({file}, line 7)" in done.stdout
     assert done.stdout.endswith("The cause is the hook 'tally'.\n")
     assert not (workspace.folder / "runs").exists()
 
