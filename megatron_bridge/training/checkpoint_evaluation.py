@@ -63,7 +63,7 @@ def evaluate_checkpoint(
     return _evaluate(plan, placement, (path, manifest), split, samples, names)
 
 
-@collected_afterwards()
+@collected_afterwards
 def _evaluate(
     plan: Plan,
     placement: Placement,

@@ -32,7 +32,7 @@ from megatron_bridge.training.step import Step
 _log = logging.getLogger(__name__)
 
 
-@collected_afterwards()
+@collected_afterwards
 def fit(plan: Plan, placement: Placement) -> Result:
     recipe = plan.recipe
     if recipe.numeric_checks != NumericChecksConfig():

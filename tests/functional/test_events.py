@@ -1,6 +1,5 @@
 """Which events a run emits, when, and with what."""
 
-import contextlib
 import functools
 import os
 import sys
@@ -246,7 +245,7 @@ def test_a_run_lets_go_of_its_model_and_its_groups(workspace):
 
 
 @pytest.mark.engine
-def test_a_failed_run_is_let_go_of_before_the_next_one_builds_its_model(workspace):
+def test_a_failed_run_is_let_go_of_once_its_traceback_is(workspace):
     earlier = []
 
     class Fails(Hook):
@@ -259,8 +258,10 @@ def test_a_failed_run_is_let_go_of_before_the_next_one_builds_its_model(workspac
         def on_setup(self, event):
             self._seen = [each() for each in earlier]
 
-    with contextlib.suppress(HookError):
+    try:
         workspace.fit(hooks=[Fails()])
+    except HookError:
+        workspace.fit()  # a retry, during which the traceback still holds the first run
     assert workspace.fit(hooks=[Looks()])[0].seen == [None, None]
 
 
