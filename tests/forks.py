@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 
 # What a rank would import along with the test's module. On a GPU, these may initialise CUDA.
-_LIBRARIES = ["megatron_bridge.engine", "megatron_bridge.cli", "pytest", "datasets", "peft"]
+_LIBRARIES = [f"megatron_bridge.{name}" for name in ("engine", "cli", "testing.observer")]
+_LIBRARIES += ["pytest", "datasets", "peft"]
 
 
 def start_fork_server():
