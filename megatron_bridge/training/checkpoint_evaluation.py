@@ -4,20 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_bridge.checkpoint.folder import open_newest
-from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.loading import Overrides
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.sections import Split
-from megatron_bridge.core.garbage import collected_afterwards
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.training.continuity import check_weights_fit
 from megatron_bridge.training.given_datasets import Datasets
 from megatron_bridge.training.hook_setup import GivenHooks
 from megatron_bridge.training.loss_setup import GivenLoss
 from megatron_bridge.training.notices import show_notices
-from megatron_bridge.training.plan import Plan, make_plan
-from megatron_bridge.training.run_folder import RunFolder
+from megatron_bridge.training.plan import make_plan
 from megatron_bridge.training.stored_recipe import evaluation_recipe
 
 
@@ -60,44 +57,7 @@ def evaluate_checkpoint(
     )
     check_weights_fit(plan, path, manifest)
     names = [LIVE, *stand_ins] if weights is None else [weights]
-    return _evaluate(plan, placement, (path, manifest), split, samples, names)
-
-
-@collected_afterwards
-def _evaluate(
-    plan: Plan,
-    placement: Placement,
-    checkpoint: tuple[Path, Manifest],
-    split: Split,
-    samples: int | None,
-    names: list[str],
-) -> dict[str, float]:
     # Bad input need not wait for torch.
-    from megatron_bridge.engine.connection import connect
-    from megatron_bridge.training.assembly import assemble
-    from megatron_bridge.training.evaluation import evaluate_requested
-    from megatron_bridge.training.hook_run import HookRun
-    from megatron_bridge.training.run import RunState
-    from megatron_bridge.training.starting_weights import CheckpointSource
+    from megatron_bridge.training.evaluation_run import run_evaluation
 
-    with connect(plan.recipe, placement) as world:
-        run = RunState(plan, world, RunFolder(plan.recipe.run_dir))
-        try:
-            source = CheckpointSource(run, *checkpoint)
-            # An average cannot stand in for a frozen parameter.
-            assemble(run, source, trained=source.names_with_states)
-            run.progress = source.manifest.progress
-            source.load_states(names)
-            for name in names:
-                HookRun(run).request_eval(split=split, samples=samples, weights=name)
-            run.agreement.exchange()
-            results = {
-                name: value for each in evaluate_requested(run) for name, value in each.items()
-            }
-            run.end("finished", "evaluated")
-        except BaseException as error:
-            run.end_after(error)
-            raise
-        finally:
-            run.close()
-    return {"step": run.progress.step} | results
+    return run_evaluation(plan, placement, (path, manifest), split, samples, names)
