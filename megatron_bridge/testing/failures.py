@@ -26,10 +26,13 @@ def explain_failure(error: Exception, run_dir: Path, nproc: int) -> Difference:
         return Difference(place="hang", step=step, detail=detail, advice=advice)
     text = str(error)
     blamed = re.findall(r"^(?:[\w.]+: )?(hook '(.+?)'(?: failed|,) in .*)", text, re.M)
-    is_traceback = "Traceback (most recent call last)" in text
-    detail, hook = blamed[-1] if blamed else (text.splitlines()[-1] if is_traceback else text, None)
-    frames = _FRAME.findall(text)[::-1]
-    return Difference(place="error", step=step, hook=hook, detail=detail + _users_line(frames))
+    tracebacks = text.split("Traceback (most recent call last)")
+    summary = text.splitlines()[-1] if len(tracebacks) > 1 else text
+    detail, hook = blamed[-1] if blamed else (summary, None)
+    # Last first: an error that a library caught on the way has none of its caller's frames.
+    lines = (_users_line(_FRAME.findall(each)[::-1]) for each in reversed(tracebacks))
+    detail += next(filter(None, lines), "")
+    return Difference(place="error", step=step, hook=hook, detail=detail)
 
 
 def _hang(

@@ -46,8 +46,13 @@ FORK, LIBRARY = "/env/site-packages/fork/loss.py", "/env/site-packages/library/c
         ([FORK, LIBRARY, json.__file__], FORK),
     ],
 )
-def test_a_failure_is_put_at_the_users_line_installed_or_not(tmp_path, inner_frames, named):
+@pytest.mark.parametrize("caught_in", [[], [LIBRARY]])
+def test_a_failure_is_put_at_the_users_line_installed_or_not(
+    tmp_path, inner_frames, named, caught_in
+):
+    header = "Traceback (most recent call last):"
+    caught = [f'{header}\n  File "{file}", line 5, in h\nKeyError: 1\n' for file in caught_in]
     frames = [f'  File "{file}", line 3, in f' for file in ("<string>", events.__file__)]
     frames += [f'  File "{file}", line 7, in g' for file in inner_frames]
-    error = RankError("\n".join(["Traceback (most recent call last):", *frames, "OSError: no"]))
+    error = RankError("\n".join([*caught, header, *frames, "OSError: no"]))
     assert explain_failure(error, tmp_path, 2).detail == f"OSError: no ({named}, line 7)"
