@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from megatron_bridge.launch.local import make_room_for_a_socket
+
 # What a rank would import along with the test's module. On a GPU, these may initialise CUDA.
 _LIBRARIES = [f"megatron_bridge.{name}" for name in ("engine", "cli", "testing.observer")]
 _LIBRARIES += ["pytest", "datasets", "peft"]
@@ -21,6 +23,7 @@ def start_fork_server():
     """Unless it is running. The launcher then uses it in place of its own."""
     libraries = [] if torch.cuda.is_available() else _LIBRARIES
     multiprocessing.set_forkserver_preload([*libraries, "megatron_bridge.launch.preload"])
+    make_room_for_a_socket()
     forkserver.ensure_running()
 
 

@@ -68,7 +68,7 @@ def run_local(
 
 
 def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> list[Any]:
-    _make_room_for_a_socket()
+    make_room_for_a_socket()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["megatron_bridge.launch.preload"])
     processes: list[BaseProcess] = []
@@ -102,7 +102,7 @@ def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> li
             _join(processes, None)
 
 
-def _make_room_for_a_socket() -> None:
+def make_room_for_a_socket() -> None:
     """The fork server listens in multiprocessing's temporary folder, which is made once."""
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER_FOR_A_SOCKET:
         chosen, tempfile.tempdir = tempfile.tempdir, "/tmp"
