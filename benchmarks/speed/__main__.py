@@ -1,48 +1,91 @@
 """The trainer's speed, beside what a user would pick instead.
 
-python benchmarks/speed [PART ...] [--device cuda] [--peers NAME ...] [--compile] [--no-onednn]
-
-A part is a model (reference, smollm2, esm2, llama-1b), or overhead, dispatch, scaling, growth or
-profile. Without any, all run that suit the device.
+A part is a model or a measurement. Without any, all run that suit the device.
 """
 
 import argparse
 import logging
+import sys
 import warnings
+from contextlib import closing
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
-import comparison
-import costs
-import scaling
 from peers import PEERS
+from processes import CHECKOUT, Starter
 from workloads import WORKLOADS
 
-OTHER_PARTS = {
-    "overhead": costs.loop_overhead,
-    "dispatch": costs.dispatch,
-    "profile": costs.profile,
-    "scaling": scaling.over_ranks,
-    "growth": scaling.over_steps_and_sizes,
+MEASUREMENTS = {
+    "overhead": ("costs", "loop_overhead"),
+    "dispatch": ("costs", "dispatch"),
+    "profile": ("costs", "profile"),
+    "scaling": ("scaling", "over_ranks"),
+    "growth": ("scaling", "over_steps_and_sizes"),
 }
 DEFAULTS = {
-    "cpu": ["reference", "smollm2", "esm2", *OTHER_PARTS],
-    "cuda": ["reference", "smollm2", "esm2", "llama-1b", "dispatch"],
+    "cpu": ["reference", "smollm2", "esm2", "moe", *MEASUREMENTS],
+    "cuda": ["llama-1b", "llama-8b", "olmoe", "fp8", "packed"],
 }
 
+
+def checkout(text):
+    if not Path(text, "megatron_bridge", "__init__.py").exists():
+        raise argparse.ArgumentTypeError(f"{text} is no checkout of this project")
+    return Path(text).resolve()
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is below 1")
+    return int(text)
+
+
+def parse():
+    parser = argparse.ArgumentParser("python benchmarks/speed", description=__doc__)
+    add, parts = parser.add_argument, [*WORKLOADS, *MEASUREMENTS]
+    overrides = {"nargs": "+", "default": [], "metavar": "KEY=VALUE"}
+    add("parts", nargs="*", metavar="PART", help=", ".join(parts))
+    add("--device", choices=DEFAULTS, default="cpu")
+    add("--peers", nargs="*", choices=PEERS, help="in place of each model's own")
+    add("--set", action="extend", **overrides, help="overrides of our recipe")
+    add("--variant", action="append", **overrides, help="also time ours with these overrides")
+    add("--checkout", action="append", default=[], type=checkout, help="also time its trainer")
+    add("--turns", type=positive, help="how many steps are timed")
+    add("--limit", type=positive, metavar="SECONDS", help="for any step, with the start")
+    add("--tiny", action="store_true", help="shrink the models, to see that everything runs")
+    add("--no-onednn", action="store_true", help="every product by torch.mm")
+    add("--profiled", choices=WORKLOADS, default="reference", help="the model of `profile`")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}. There are {', '.join(parts)}")
+    if options.device == "cuda" and not import_module("torch").cuda.is_available():
+        parser.error("--device cuda, but torch finds no GPU")
+    return options
+
+
+def main():
+    options = parse()
+    parts, is_sound = options.parts or DEFAULTS[options.device], True
+    spares = 2 if options.device == "cuda" and set(parts) & set(WORKLOADS) else 0
+    with closing(Starter(spares, options.limit)) as starter:
+        for part in parts:
+            print(f"\n## {part}", flush=True)
+            if part in WORKLOADS:
+                workload = WORKLOADS[part].shrunk() if options.tiny else WORKLOADS[part]
+                workload = replace(workload, turns=options.turns or workload.turns)
+                is_sound &= import_module("comparison").compare(workload, options, starter)
+            elif part == "dispatch" and not find_spec("lightning"):
+                print("not run: lightning is not installed")
+            else:
+                module, function = MEASUREMENTS[part]
+                getattr(import_module(module), function)(options)
+    return 0 if is_sound else 1
+
+
 if __name__ == "__main__":
+    sys.path.insert(1, str(CHECKOUT))  # the project need not be installed
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("parts", nargs="*")
-    parser.add_argument("--device", choices=DEFAULTS, default="cpu")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--no-onednn", action="store_true", help="every product by torch.mm")
-    parser.add_argument("--compile", action="store_true", help="compile our layers")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - {*WORKLOADS, *OTHER_PARTS}:
-        parser.error(f"no such part: {', '.join(unknown)}")
-    for part in options.parts or DEFAULTS[options.device]:
-        print(f"\n## {part}", flush=True)
-        if part in WORKLOADS:
-            comparison.compare(WORKLOADS[part], options)
-        else:
-            OTHER_PARTS[part](options.device)
+    sys.exit(main())

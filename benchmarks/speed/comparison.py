@@ -1,169 +1,150 @@
-"""The whole trainer and each peer take a step in turns, each in a process of its own."""
+"""The whole trainer beside its peers and other settings of itself, each in a process of its own.
 
-import contextlib
-import logging
-import multiprocessing
-import os
-import re
+A CPU's speed drifts, so there ours and each rival take steps in turns. A GPU would not hold both,
+so there they run one after another.
+"""
+
 import statistics
-import sys
 import tempfile
 import time
-import warnings
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from peers import PEERS
+from processes import CHECKOUT, ContenderFailed
+from protocol import Job
 
-from megatron_bridge import Hook, Trainer
-from megatron_bridge.engine.allocator import freed_memory_kept
 from megatron_bridge.hooks.trackers.flops import known_peak_tflops
 
-CHECKED_STEPS = 3
-TOLERANCE = {"cpu": 1e-4, "cuda": 5e-3}  # fp32 and bf16
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-3}
 NORM_TOLERANCE = 2e-2  # on a CPU, torch's norm of a large tensor is itself off by a percent
+COLUMNS = {"tokens/s": 10, "ours": 10, "ratio": 8, "peak MiB": 10, "loss off by": 13, "MFU": 8}
 
 
-def most_resident():
-    """Not `ru_maxrss`, which a new process inherits."""
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-class Turns:
-    """In a contender's process: reports a step, and waits to be told to take another."""
-
-    def __init__(self, pipe, device):
-        self._pipe, self._is_cuda, self._started = pipe, device == "cuda", time.perf_counter()
-
-    def __call__(self, loss, norm, batches=None):
-        if self._is_cuda:
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - self._started
-        peak = torch.cuda.max_memory_allocated() if self._is_cuda else most_resident()
-        self._pipe.send(
-            {"seconds": seconds, "loss": loss, "norm": norm, "peak": peak, "batches": batches}
-        )
-        goes_on = self._pipe.recv()
-        self._started = time.perf_counter()
-        return goes_on
-
-
-class TakeTurns(Hook):
-    """From one step's start to the next, so that all of the loop and its hooks is timed."""
-
-    _turns: Turns
-    _figures: tuple = ()
-    _batches: list = []  # noqa: RUF012
-
-    def on_step_start(self, event):
-        if event.step > 1 and not self._turns(*self._figures, self._batches):
-            os._exit(0)  # without a last save
-        self._batches = []
-
-    def on_forward_end(self, event):
-        if event.step <= CHECKED_STEPS:
-            self._batches.append({key: value.cpu().numpy() for key, value in event.batch.items()})
-
-    def on_step_end(self, event):
-        self._figures = event.loss, event.grad_norm
-
-
-def contend(pipe, name, workload, recipe, batches, onednn):
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
-    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
-    torch.backends.mkldnn.enabled = onednn
-    turns = Turns(pipe, recipe.device)
-    with freed_memory_kept():  # the same allocator settings for all
-        if name in PEERS:
-            steps = [[{k: torch.from_numpy(v) for k, v in b.items()} for b in s] for s in batches]
-            PEERS[name](workload, recipe, steps, turns)
+def compare(workload, options, starter):
+    """Prints a row as soon as it is known. Returns whether all ran and computed the same."""
+    table = Table(workload, options.device)
+    peers = {}
+    for name in workload.peers if options.peers is None else options.peers:
+        if obstacle := PEERS[name].obstacle(workload, options.device):
+            table.note(name, f"not run: {obstacle}")
         else:
-            hook = TakeTurns()
-            hook._turns = turns
-            Trainer(recipe, hooks=[hook]).fit()
+            peers[name] = PEERS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        plain = Job(workload, Path(folder), options.device, not options.no_onednn)
+        job = replace(plain, overrides=tuple(options.set))
+        rivals = [(Path(each).name, each, plain) for each in options.checkout]
+        for overrides in options.variant:
+            variant = replace(job, overrides=(*job.overrides, *overrides))
+            rivals.append((" ".join(overrides), CHECKOUT, variant))
+        rivals += [(name, CHECKOUT, replace(plain, peer=peer)) for name, peer in peers.items()]
+        try:
+            with closing(starter.start(CHECKOUT)) as ours:
+                first = ours.begin(replace(job, shares_weights=bool(peers)))
+                race = in_turns if options.device == "cpu" else one_after_another
+                race(table, starter, ours, first, rivals)
+        except ContenderFailed as failure:
+            table.fail("ours", failure)
+    return table.is_sound
 
 
-class Contender:
-    def __init__(self, *arguments):
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=contend, args=(theirs, *arguments))
-        self._process.start()
-        theirs.close()
-        self.first = [self._pipe.recv()]
-        self.first += [self.step() for _ in range(CHECKED_STEPS - 1)]
-
-    def step(self):
-        time.sleep(0.25)  # until the other's threads have stopped spinning
-        self._pipe.send(True)
-        return self._pipe.recv()
-
-    def close(self):
-        with contextlib.suppress(BrokenPipeError):
-            self._pipe.send(False)
-        self._process.join()
+def in_turns(table, starter, ours, first, rivals):
+    all_ours = []
+    for name, checkout, job in rivals:
+        try:
+            with closing(starter.start(checkout)) as rival:
+                checked = rival.begin(with_batches(job, first))
+                pairs = [(ours.step(), rival.step()) for _ in range(job.workload.turns)]
+        except ContenderFailed as failure:
+            table.fail(name, failure)
+            continue
+        mine, theirs = zip(*pairs, strict=True)
+        table.rival(name, theirs, mine, checked, first)
+        all_ours += mine
+    all_ours = all_ours or [ours.step() for _ in range(table.workload.turns)]
+    table.ours(all_ours)
+    for name, flops in matmul_rates().items():
+        print(f"{table.flops(all_ours) / flops:.0%} of {name}: {flops / 1e9:,.0f} GFLOP/s")
 
 
-def matmul_rates(device):
-    """FLOP/s, at best, of a large square product."""
-    dtype, size = (torch.bfloat16, 8192) if device == "cuda" else (torch.float32, 2048)
-    matrix = torch.randn(size, size, dtype=dtype, device=device)
+def one_after_another(table, starter, ours, first, rivals):
+    mine = [ours.step() for _ in range(table.workload.turns)]
+    ours.close()
+    table.ours(mine)
+    for name, checkout, job in rivals:
+        try:
+            with closing(starter.start(checkout)) as rival:
+                checked = rival.begin(with_batches(job, first))
+                table.rival(name, [rival.step() for _ in mine], mine, checked, first)
+        except ContenderFailed as failure:
+            table.fail(name, failure)
+
+
+def with_batches(job, steps):
+    return replace(job, batches=tuple(step.batches for step in steps))
+
+
+class Table:
+    def __init__(self, workload, device):
+        self.workload, self.is_sound = workload, True
+        self._tolerance = LOSS_TOLERANCE["bf16" if device == "cuda" or workload.fp8 else "fp32"]
+        self._peak = known_peak_tflops(torch.cuda.get_device_name()) if device == "cuda" else None
+        self._row("", *(name for name in COLUMNS if name != "MFU" or self._peak))
+
+    def rate(self, steps):
+        return self.workload.tokens / statistics.median(step.seconds for step in steps)
+
+    def flops(self, steps):
+        return self.rate(steps) * self.workload.flops_per_token
+
+    def ours(self, steps):
+        rate = f"{self.rate(steps):,.0f}"
+        self._row("ours", rate, "", "", self._memory(steps), "", self._mfu(steps))
+
+    def rival(self, name, theirs, mine, their_first, my_first):
+        """At first any model's loss is about log(vocabulary), so the norms are compared too."""
+        pairs = list(zip(their_first, my_first, strict=True))
+        losses = [abs(a.loss / b.loss - 1) for a, b in pairs]
+        norms = [abs(a.norm / b.norm - 1) for a, b in pairs]
+        them, us = self.rate(theirs), self.rate(mine)
+        rates = f"{them:,.0f}", f"{us:,.0f}", f"{us / them:.2f}"
+        self._row(name, *rates, self._memory(theirs), f"{max(losses):.1e}", self._mfu(theirs))
+        has_our_losses = all(each <= self._tolerance for each in losses)
+        if not (has_our_losses and all(each <= NORM_TOLERANCE for each in norms)):
+            off = f"losses off by {max(losses):.1e}, gradient norms by {max(norms):.1e}"
+            self.fail(name, f"it computes something else: {off}")
+
+    def note(self, name, text):
+        print(f"{name:<20}{text}", flush=True)
+
+    def fail(self, name, reason):
+        self.is_sound = False
+        self.note(name, f"failed: {reason}")
+
+    def _memory(self, steps):
+        return f"{steps[-1].peak_bytes / 2**20:,.0f}"
+
+    def _mfu(self, steps):
+        return f"{self.flops(steps) / (self._peak * 1e12):.1%}" if self._peak else ""
+
+    def _row(self, name, *cells):
+        widths = COLUMNS.values()
+        self.note(name, "".join(map(str.rjust, cells, widths)).rstrip())
+
+
+def matmul_rates(size=2048):
+    """A CPU's FLOP/s, at best, in a large square product."""
+    matrix = torch.randn(size, size)
     ways = {"torch.mm": lambda: matrix @ matrix}
-    if device == "cpu" and torch.backends.mkldnn.is_available():
+    if torch.backends.mkldnn.is_available():
         ways["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(
             matrix, matrix, None, "none", [], ""
         )
     rates = dict.fromkeys(ways, 0.0)
-    for name, multiply in [*ways.items()] * 10:
+    for name, multiply in [*ways.items()] * 5:
         started = time.perf_counter()
-        multiply()[0, 0].item()
+        multiply()
         rates[name] = max(rates[name], 2 * size**3 / (time.perf_counter() - started))
-    if device == "cuda" and (peak := known_peak_tflops(torch.cuda.get_device_name())):
-        rates["the GPU's peak (MFU)"] = peak * 1e12
     return rates
-
-
-def compare(workload, options):
-    device, onednn = options.device, not options.no_onednn
-    peers = [name for name in options.peers if name != "megatron" or workload.suits_stock_layers]
-    print(f"{'':<14}{'tokens/s':>10}{'ours':>10}{'ratio':>8}{'peak MiB':>10}{'loss off by':>13}")
-    all_ours = []
-    with tempfile.TemporaryDirectory() as folder:
-        recipe = workload.recipe(Path(folder), device, compile=options.compile)
-        with contextlib.closing(Contender("ours", workload, recipe, None, onednn)) as ours:
-            batches = [step["batches"] for step in ours.first]
-            for name in peers:
-                peer = Contender(name, workload, recipe, batches, onednn)
-                with contextlib.closing(peer):
-                    off = check_same(name, peer.first, ours.first, device)
-                    mine, theirs = zip(
-                        *[(ours.step(), peer.step()) for _ in range(workload.turns)], strict=True
-                    )
-                all_ours += mine
-                us, them = (rate(workload, steps) for steps in (mine, theirs))
-                figures = f"{them:>10,.0f}{us:>10,.0f}{us / them:>8.2f}"
-                print(
-                    f"{name:<14}{figures}{theirs[-1]['peak'] / 2**20:>10,.0f}{off:>13.1e}",
-                    flush=True,
-                )
-            all_ours.append(ours.step())
-    us = rate(workload, all_ours)
-    print(f"{'ours':<14}{us:>10,.0f}{'':>18}{all_ours[-1]['peak'] / 2**20:>10,.0f}")
-    for name, flops in matmul_rates(device).items():
-        print(f"{us * workload.flops_per_token / flops:.0%} of {name}: {flops / 1e9:,.0f} GFLOP/s")
-
-
-def check_same(name, theirs, ours, device):
-    """At first any model's loss is about log(vocabulary), so the gradient norm is compared too."""
-    off = {
-        key: max(abs(a[key] / b[key] - 1) for a, b in zip(theirs, ours, strict=True))
-        for key in ("loss", "norm")
-    }
-    if not (off["loss"] <= TOLERANCE[device] and off["norm"] <= NORM_TOLERANCE):
-        raise SystemExit(f"{name} computes something else: off by {off}")
-    return off["loss"]
-
-
-def rate(workload, steps):
-    return workload.tokens / statistics.median(step["seconds"] for step in steps)

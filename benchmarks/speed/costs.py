@@ -9,7 +9,6 @@ import timeit
 from pathlib import Path
 
 import torch
-from peers import quiet_lightning
 from workloads import CLIP, WORKLOADS, Workload, llama
 
 from megatron_bridge import Batch, Hook, Trainer, events
@@ -20,12 +19,11 @@ from megatron_bridge.engine.predictions import predictions_of
 WARM_UP = 10
 
 
-def train(workload, device, steps, hooks):
+def train(workload, options, steps, hooks, overrides=()):
     """With the default hooks too."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        recipe = workload.recipe(Path(folder), device)
-        duration = recipe.train.model_copy(update={"train_iters": steps})
-        Trainer(recipe.model_copy(update={"train": duration}), hooks=hooks).fit()
+        overrides = [*overrides, *options.set, f"train.train_iters={steps}"]
+        Trainer(workload.recipe(Path(folder), options.device, overrides), hooks=hooks).fit()
 
 
 class BarePasses(Passes):
@@ -68,9 +66,9 @@ class BareSteps(Hook):
         self._resumed = time.perf_counter()
 
 
-def loop_overhead(device):
+def loop_overhead(options):
     hook = BareSteps()
-    train(Workload(llama(4, 128, 352, 4, 2, 1024), 128, 3, 2, 0), device, 500, [hook])
+    train(Workload(llama(4, 128, 352, 4, 2, 1024), 128, 3, 2), options, 500, [hook])
     bare = statistics.median(hook._bare)
     extras = [a - b for a, b in zip(hook._whole, hook._bare, strict=True)]
     more, mean = statistics.median(extras), statistics.mean(extras)
@@ -85,9 +83,10 @@ class Idle(Hook):
         pass
 
 
-def dispatch(device, count=100):
+def dispatch(options, count=100):
     import lightning
     from lightning.pytorch.trainer.call import _call_callback_hooks
+    from with_transformers import quiet_lightning
 
     def ours(handlers):
         bus = Bus(None, {str(number): Idle() for number in range(handlers)})
@@ -121,9 +120,10 @@ class Profile(Hook):
             self._profiler.stop()
 
 
-def profile(device, workload="reference"):
-    train(WORKLOADS[workload], device, 6, [hook := Profile()])
-    spent = "self_device_time_total" if device == "cuda" else "self_cpu_time_total"
+def profile(options):
+    workload = WORKLOADS[options.profiled]
+    train(workload.shrunk() if options.tiny else workload, options, 6, [hook := Profile()])
+    spent = "self_device_time_total" if options.device == "cuda" else "self_cpu_time_total"
     times = {each.key: getattr(each, spent) for each in hook._profiler.key_averages()}
     for name in sorted(times, key=times.get, reverse=True)[:14]:
         print(f"{times[name] / sum(times.values()):>6.1%} {times[name] / 4e3:>7.1f} ms  {name}")

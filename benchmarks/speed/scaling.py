@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import math
 import os
 import resource
 import statistics
@@ -15,6 +16,8 @@ import torch
 from workloads import WORKLOADS, Workload, llama
 
 from megatron_bridge import Hook, Trainer
+from megatron_bridge.config.model import ModelConfig
+from megatron_bridge.config.shapes import parameter_shapes
 from megatron_bridge.launch.local import run_local
 
 LAYOUTS = {
@@ -46,11 +49,10 @@ def watch(recipe, threads, placement):
     return [(b[0] - a[1], b[2] - before, b[1] - b[0]) for a, b in itertools.pairwise(hook._marks)]
 
 
-def run(workload, folder, device, steps, ranks=1, threads=2, **changes):
-    recipe = workload.recipe(Path(folder), device, **changes)
-    recipe = recipe.model_copy(
-        update={"train": recipe.train.model_copy(update={"train_iters": steps + 1})}
-    )
+def run(workload, folder, options, steps, ranks=1, threads=2, parallel=None):
+    overrides = [f"parallel.{key}={value}" for key, value in (parallel or {}).items()]
+    overrides += [*options.set, f"train.train_iters={steps + 1}"]
+    recipe = workload.recipe(Path(folder), options.device, overrides)
     return run_local(functools.partial(watch, recipe, threads), ranks, timeout=1800)[0]
 
 
@@ -58,32 +60,32 @@ def seconds(steps):
     return statistics.median(step[0] for step in steps)
 
 
-def over_ranks(device):
+def over_ranks(options):
     """The reference model on one batch of 16 microbatches, with a thread a rank."""
     workload = replace(WORKLOADS["reference"], micro_batch_size=1, microbatches=16)
     steps = {name: [] for name in LAYOUTS}
     with tempfile.TemporaryDirectory() as folder:
         for name, (ranks, parallel) in [*LAYOUTS.items()] * 2:
-            steps[name] += run(workload, folder, device, 5, ranks, 1, parallel=parallel)[1:]
+            steps[name] += run(workload, folder, options, 5, ranks, 1, parallel=parallel)[1:]
     for name, taken in steps.items():
         ratio = seconds(steps["one rank"]) / seconds(taken)
         print(f"{name:<36}{workload.tokens / seconds(taken):>8,.0f} tokens/s{ratio:>8.2f}")
 
 
-def over_steps_and_sizes(device):
+def over_steps_and_sizes(options):
     def line(label, steps):
         print(f"{label:<24}{seconds(steps) * 1e3:>8.1f} ms a step{steps[-1][1]:>8,.0f} MiB", end="")
         print(f"{statistics.median(step[2] for step in steps) * 1e3:>8.2f} ms for the fixed work")
 
     with tempfile.TemporaryDirectory() as folder:
-        steps = run(Workload(llama(2, 64, 176, 4, 2, 512), 64, 4, 2, 0), folder, device, 3000)
+        steps = run(Workload(llama(2, 64, 176, 4, 2, 512), 64, 4, 2), folder, options, 3000)
     line("steps 101 to 300", steps[100:300])
     line("steps 2,801 to 3,000", steps[2800:])
     for config in llama(4, 256, 704, 4, 2, 8192), llama(12, 576, 1536, 9, 3, 14336):
-        with torch.device("meta"):
-            size = Workload(config, 0, 0, 0, 0).model_class(config).num_parameters()
+        shapes = parameter_shapes(ModelConfig(**config, seq_length=512), config["vocab_size"])
+        size = sum(map(math.prod, shapes.values()))
         with tempfile.TemporaryDirectory() as folder:
             line(
                 f"{size / 1e6:.1f}M parameters",
-                run(Workload(config, 512, 1, 2, 0), folder, device, 6)[1:],
+                run(Workload(config, 512, 1, 2), folder, options, 6)[1:],
             )

@@ -1,25 +1,30 @@
 """The models and batches that are timed. Weights and tokens are random: nothing is downloaded."""
 
-from dataclasses import dataclass
+import json
+import string
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
-import transformers
-
-from megatron_bridge import Recipe
 
 LR, BETAS, WEIGHT_DECAY, CLIP = 1e-4, (0.9, 0.95), 0.1, 1.0
+TOKENS = 1 << 21
+CPU_PEERS = ("transformers", "compiled", "lightning", "megatron")
 
 
 @dataclass(frozen=True)
 class Workload:
-    config: transformers.PretrainedConfig
+    model: dict
+    """The recipe's section."""
     seq_length: int
     micro_batch_size: int
     microbatches: int
-    turns: int
+    turns: int = 3
     """How many steps are timed against each peer."""
+    peers: tuple[str, ...] = CPU_PEERS
+    """Those that run unless others are named."""
+    packed: bool = False
+    fp8: bool = False
 
     @property
     def tokens(self):
@@ -27,46 +32,43 @@ class Workload:
 
     @property
     def is_encoder(self):
-        return self.config.model_type == "esm"
-
-    @property
-    def suits_stock_layers(self):
-        """They have no ESM-2, and keep every attention score, which for long rows does not fit."""
-        return not self.is_encoder and self.seq_length <= 1024
-
-    @property
-    def model_class(self):
-        return transformers.EsmForMaskedLM if self.is_encoder else transformers.LlamaForCausalLM
+        return self.model["family"] == "esm2"
 
     @property
     def flops_per_token(self):
-        """6 for each weight in a product, and attention's, of which a causal mask saves half."""
-        c = self.config
-        keys = (
-            c.hidden_size
-            * getattr(c, "num_key_value_heads", c.num_attention_heads)
-            // c.num_attention_heads
-        )
-        layer = 2 * (c.hidden_size + keys) + (2 if self.is_encoder else 3) * c.intermediate_size
-        weights = c.hidden_size * (
-            c.num_hidden_layers * layer + c.vocab_size + self.is_encoder * c.hidden_size
-        )
-        attention = (12 if self.is_encoder else 6) * c.num_hidden_layers * c.hidden_size
-        return 6 * weights + attention * self.seq_length
+        """6 for each weight in a product, and attention's, of which a causal mask saves half.
 
-    def recipe(self, folder: Path, device: str, **changes) -> Recipe:
-        """Writes the model and the data into `folder`, the first time."""
-        data = folder / ("proteins.fasta" if self.is_encoder else "tokens.npy")
-        if not data.exists():
-            transformers.logging.disable_progress_bar()
-            torch.manual_seed(0)
-            self.model_class(self.config).save_pretrained(folder / "model")
-            self._write_data(data)
+        The router is left out. A packed row counts as one document, and FP8 as bf16.
+        """
+        model = self.model
+        layers, hidden = model["num_layers"], model["hidden_size"]
+        heads = model["num_attention_heads"]
+        keys = hidden * model.get("num_query_groups", heads) // heads
+        experts = model["moe"]["router_topk"] if "moe" in model else 1
+        mlp = (2 if self.is_encoder else 3) * model["ffn_hidden_size"] * experts
+        head = model["vocab_size"] + (hidden if self.is_encoder else 0)
+        weights = hidden * (layers * (2 * (hidden + keys) + mlp) + head)
+        return 6 * weights + (12 if self.is_encoder else 6) * layers * hidden * self.seq_length
+
+    def shrunk(self):
+        """Enough to show that every contender runs, and computes the same."""
+        sizes = {"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 64}
+        sizes |= {"num_attention_heads": 4}
+        if not self.is_encoder:
+            sizes |= {"num_query_groups": 2, "vocab_size": 512}
+        batch = {"seq_length": 32, "micro_batch_size": 2, "microbatches": 2}
+        return replace(self, model=self.model | sizes, turns=1, **batch)
+
+    def recipe(self, folder: Path, device: str, overrides=()):
+        """Each has a new run folder. Writes the data into `folder`, the first time."""
+        from megatron_bridge import Recipe
+
+        number = len(list(folder.glob("recipe-*")))
         values = {
-            "run_dir": folder / f"run-{len(list(folder.glob('run-*')))}",
+            "run_dir": str(folder / f"run-{number}"),
             "device": device,
-            "model": {"pretrained": str(folder / "model"), "seq_length": self.seq_length},
-            "data": {"train": data, "tokenizer": "esm2" if self.is_encoder else "bytes"},
+            "model": self.model | {"seq_length": self.seq_length},
+            "data": self._data(folder),
             "train": {
                 "train_iters": 999,  # short of the first save, since no peer saves
                 "global_batch_size": self.micro_batch_size * self.microbatches,
@@ -79,54 +81,85 @@ class Workload:
                 "clip_grad": CLIP,
             },
             "scheduler": {"lr_decay_style": "constant"},
-            "hooks": {"mixed_precision": {"dtype": "bf16"}} if device == "cuda" else {},
+            "hooks": self._hooks(device),
         }
-        return Recipe.from_dict(values | changes)
+        file = folder / f"recipe-{number}.yaml"
+        file.write_text(json.dumps(values))
+        return Recipe.load(file, overrides)
 
-    def _write_data(self, path: Path):
-        draw = np.random.default_rng(0)
-        if not self.is_encoder:
-            np.save(path, draw.integers(self.config.vocab_size, size=1 << 20, dtype=np.int32))
-            return
-        # Each fills its row, so that nobody gains by skipping padding.
+    def _hooks(self, device):
+        if self.fp8:
+            fp8 = {"backend": "torch", "fp8": "hybrid", "fp8_recipe": "current"}
+            return {"mixed_precision": {"dtype": "bf16", **fp8}}
+        return {"mixed_precision": {"dtype": "bf16"}} if device == "cuda" else {}
+
+    def _data(self, folder):
+        if self.is_encoder:
+            name, write, keys = "proteins.fasta", self._write_proteins, {"tokenizer": "esm2"}
+        elif self.packed:
+            name, write = "documents.jsonl", self._write_documents
+            keys = {"tokenizer": "bytes", "packing": True, "whole_documents": False}
+        else:
+            name, write, keys = "tokens.npy", self._write_tokens, {"tokenizer": "bytes"}
+        if not (folder / name).exists():
+            write(folder / name, np.random.default_rng(0))
+        return {"train": str(folder / name), **keys}
+
+    def _write_tokens(self, path, draw):
+        np.save(path, draw.integers(self.model["vocab_size"], size=TOKENS, dtype=np.int32))
+
+    def _write_proteins(self, path, draw):
+        """Each fills its row, so that nobody gains by skipping padding."""
         residues = draw.choice(list("ACDEFGHIKLMNPQRSTVWY"), (256, self.seq_length - 2))
         path.write_text("".join(f">p\n{''.join(each)}\n" for each in residues))
 
+    def _write_documents(self, path, draw):
+        """Each takes from a quarter of a row to all of it."""
+        letters = np.frombuffer(string.ascii_letters.encode(), np.uint8)
+        lengths = draw.integers(self.seq_length // 4, self.seq_length, 400)
+        texts = [draw.choice(letters, length).tobytes().decode() for length in lengths]
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
 
 def llama(layers, hidden, ffn, heads, groups, vocabulary):
-    return transformers.LlamaConfig(
-        num_hidden_layers=layers,
-        hidden_size=hidden,
-        intermediate_size=ffn,
-        num_attention_heads=heads,
-        num_key_value_heads=groups,
-        vocab_size=vocabulary,
-        max_position_embeddings=8192,
-        tie_word_embeddings=True,
-        use_cache=False,
-    )
+    return {
+        "family": "llama",
+        "num_layers": layers,
+        "hidden_size": hidden,
+        "ffn_hidden_size": ffn,
+        "num_attention_heads": heads,
+        "num_query_groups": groups,
+        "vocab_size": vocabulary,
+        "tie_embeddings": True,
+    }
 
 
-ESM2_8M = transformers.EsmConfig(
-    num_hidden_layers=6,
-    hidden_size=320,
-    intermediate_size=1280,
-    num_attention_heads=20,
-    vocab_size=33,
-    mask_token_id=32,
-    pad_token_id=1,
-    position_embedding_type="rotary",
-    token_dropout=True,
-    emb_layer_norm_before=False,
-    hidden_dropout_prob=0.0,
-    attention_probs_dropout_prob=0.0,
-    layer_norm_eps=1e-5,
-    max_position_embeddings=1026,
-)
+def with_experts(model, experts=64, top=8):
+    """Nobody trains on a balancing loss, since transformers' formula is not Megatron's."""
+    return model | {"moe": {"num_experts": experts, "router_topk": top, "aux_loss_coeff": 0}}
+
+
+ESM2_8M = {
+    "family": "esm2",
+    "num_layers": 6,
+    "hidden_size": 320,
+    "ffn_hidden_size": 1280,
+    "num_attention_heads": 20,
+    "vocab_size": 33,
+}
+MOE = with_experts(llama(4, 256, 128, 4, 4, 8192))  # OLMoE's proportions
+OLMOE_LAYERS = with_experts(llama(4, 2048, 1024, 16, 16, 50304))
+LLAMA_1B = llama(16, 2048, 8192, 32, 8, 128256)
+LLAMA_8B_LAYERS = Workload(llama(8, 4096, 14336, 32, 8, 32000), 8192, 1, 8, peers=("megatron-te",))
 
 WORKLOADS = {
     "reference": Workload(llama(4, 256, 704, 4, 2, 8192), 512, 4, 2, turns=11),
     "smollm2": Workload(llama(30, 576, 1536, 9, 3, 49152), 1024, 1, 1, turns=5),
-    "esm2": Workload(ESM2_8M, 1024, 2, 1, turns=7),
-    "llama-1b": Workload(llama(16, 2048, 8192, 32, 8, 128256), 4096, 1, 16, turns=7),
+    "esm2": Workload(ESM2_8M, 1024, 2, 1, turns=7, peers=CPU_PEERS[:3]),
+    "moe": Workload(MOE, 512, 4, 2, turns=7, peers=("transformers", "expert-loop", "compiled")),
+    "llama-1b": Workload(LLAMA_1B, 4096, 2, 8, peers=("megatron-te", "compiled", "liger")),
+    "llama-8b": LLAMA_8B_LAYERS,
+    "olmoe": Workload(OLMOE_LAYERS, 4096, 2, 4, peers=("megatron-te", "transformers")),
+    "fp8": replace(LLAMA_8B_LAYERS, fp8=True),
+    "packed": replace(LLAMA_8B_LAYERS, packed=True),
 }
