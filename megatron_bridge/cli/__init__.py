@@ -7,6 +7,7 @@ import typer
 
 from megatron_bridge.cli.check import check
 from megatron_bridge.cli.data import data
+from megatron_bridge.cli.doctor import doctor
 from megatron_bridge.cli.evaluate import evaluate
 from megatron_bridge.cli.export import export
 from megatron_bridge.cli.generate import generate
@@ -29,6 +30,7 @@ app = typer.Typer(
 app.command(cls=InitCommand)(init)
 app.command(no_args_is_help=True)(check)
 app.command(no_args_is_help=True)(verify)
+app.command()(doctor)
 app.command()(hooks)
 app.command()(schema)
 app.command(no_args_is_help=True)(train)

@@ -1,0 +1,218 @@
+"""The checks in their order. Every rank gets all answers, and so reaches the same verdicts."""
+
+import functools
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from rich.filesize import decimal
+
+from megatron_bridge.config.placement import Placement
+from megatron_bridge.doctor import folder, nodes, promises, speed
+from megatron_bridge.doctor.findings import Check, Findings
+from megatron_bridge.doctor.limits import call_within
+from megatron_bridge.doctor.meeting import Meeting
+from megatron_bridge.engine.connection import connect
+from megatron_bridge.testing import tiny_recipe
+
+T = TypeVar("T")
+
+_SECOND_CHANCES = 2
+
+
+class _Halt(Exception):
+    """Some ranks cannot go on, so no later check can be made."""
+
+    def __init__(self, problems: dict[int, str | None], during: str = "") -> None:
+        self.problems, self.during = problems, during
+
+
+class Examination:
+    def __init__(
+        self, meeting: Meeting, placement: Placement, scratch: Path, device: str, timeout: float
+    ) -> None:
+        self.findings = Findings(placement.world_size)
+        self._meeting, self._placement = meeting, placement
+        self._scratch, self._timeout = scratch, timeout
+        self._settings: dict[str, Any] = {
+            "device": device,
+            # After ours, since NCCL's timeout ends the process and leaves no report.
+            "parallel.distributed_timeout_minutes": 5 + 2 * timeout / 60,
+        }
+        self._device = torch.device("cpu")
+        self._trials = promises.Trials(placement, scratch, self._settings)
+
+    def checks(self) -> Iterator[Check]:
+        """Each as soon as it is made. It is in `findings` by then."""
+        halted_by: str | None = None
+        for name, examine in (
+            ("rendezvous", self._rendezvous),
+            ("nodes", self._nodes),
+            ("device", self._devices),
+            ("folder", self._folder),
+            ("matmul", self._matmul),
+            ("all_reduce", self._all_reduce),
+            ("layouts", self._layouts),
+            ("resume", self._resume),
+            ("hooks", self._hooks),
+        ):
+            obstacle = halted_by
+            if name in ("layouts", "resume", "hooks") and "folder" in self.findings.failed:
+                obstacle = obstacle or "folder"
+            try:
+                made = [_skipped(name, obstacle)] if obstacle else list(examine())
+            except _Halt as halt:
+                check, halted_by = self.findings.verdict(name, halt.problems, ""), name
+                made = [replace(check, detail=halt.during + check.detail)]
+            self.findings.checks += made
+            yield from made
+
+    def _on_each_rank(self, work: Callable[[], T], during: str = "") -> dict[int, T]:
+        def on_the_device() -> T:
+            if self._device.type == "cuda":  # each thread has a current device of its own
+                torch.cuda.set_device(self._device)
+            return work()
+
+        asked = self._meeting.present
+        attempts = self._meeting.gather(lambda: call_within(self._timeout, on_the_device))
+        silent = dict.fromkeys(set(asked) - attempts.keys(), "no answer: dead, frozen or cut off")
+        failed = {rank: each for rank, each in attempts.items() if each.problem}
+        # The others most likely just waited for these, or lost them.
+        causes = {r: each for r, each in failed.items() if not (each.is_stuck or each.lost_a_peer)}
+        blamed = causes if causes or silent else failed
+        if silent or blamed:
+            raise _Halt({**silent, **{rank: each.problem for rank, each in blamed.items()}}, during)
+        return {rank: cast(T, each.value) for rank, each in attempts.items()}
+
+    def _on_rank_0(self, work: Callable[[], T]) -> T:
+        return cast(T, self._on_each_rank(lambda: None if self._placement.rank else work())[0])
+
+    def _rendezvous(self) -> Iterator[Check]:
+        count = self._placement.world_size
+        missing = set(range(count)) - set(self._meeting.present)
+        inventories = self._on_each_rank(lambda: nodes.take_inventory(self._settings["device"]))
+        self.findings.nodes = nodes.group_into_nodes(inventories)
+        if missing:
+            problem = (
+                f"not there after {self._timeout:g} s. See the launcher's log for it, "
+                "and whether its node can reach rank 0's."
+            )
+            raise _Halt(dict.fromkeys(missing, problem))
+        yield Check("rendezvous", "ok", f"{count} ranks met" if count > 1 else "one rank")
+
+    def _nodes(self) -> Iterator[Check]:
+        yield nodes.compare_nodes(self.findings)
+
+    def _devices(self) -> Iterator[Check]:
+        devices = self._on_each_rank(self._choose_device)
+        self._device = devices[self._placement.rank]
+        on_cpus = [rank for rank, device in devices.items() if device.type == "cpu"]
+        if 0 < len(on_cpus) < len(devices):
+            problem = "torch finds no GPU, though other ranks have one. See nvidia-smi there."
+            raise _Halt(dict.fromkeys(on_cpus, problem))
+        kind = "the CPU, with Gloo" if on_cpus else "CUDA, with NCCL"
+        yield Check("device", "ok", f"training would use {kind}")
+
+    def _choose_device(self) -> torch.device:
+        """As a run would, but alone, so that it does not depend on the network."""
+        alone = replace(self._placement, rank=0, world_size=1)
+        with connect(tiny_recipe(self._scratch, self._settings), alone) as world:
+            return world.device
+
+    def _folder(self) -> Iterator[Check]:
+        scratch, rank, count = self._scratch, self._placement.rank, self._placement.world_size
+        problems = {0: self._on_rank_0(lambda: folder.make_scratch(scratch))}
+        if not any(problems.values()):
+            problems = self._on_each_rank(lambda: folder.leave_mark(scratch, rank))
+        if not any(problems.values()):
+            problems = self._on_rank_0(lambda: folder.find_marks(scratch, count))
+        detail = ""
+        if not any(problems.values()):
+            free = decimal(self._on_rank_0(lambda: shutil.disk_usage(scratch).free))
+            state = "shared by all ranks" if count > 1 else "writable"
+            detail = f"{scratch.parent.absolute()} is {state}, with {free} free"
+        yield self.findings.verdict("folder", problems, detail)
+
+    def _matmul(self) -> Iterator[Check]:
+        device, rank = self._device, self._placement.rank
+        rates = self._on_each_rank(lambda: speed.measure_matmul(device))
+
+        def again_if_slow() -> float:
+            is_slow = rank in speed.slow_ranks(rates, device.type)
+            return speed.measure_matmul(device) if is_slow else 0.0
+
+        for _ in range(_SECOND_CHANCES):  # while the others rest, in case they were the cause
+            if speed.slow_ranks(rates, device.type):
+                again = self._on_each_rank(again_if_slow)
+                rates = {each: max(rates[each], again[each]) for each in rates}
+        self.findings.matmul_tflops = [rates[each] for each in sorted(rates)]
+        usual, dtype = speed.usual_rate(rates), str(speed.matmul_dtype(device)).split(".")[1]
+        problems: dict[int, str | None] = {
+            each: f"slow, at {rates[each]:.3g} TFLOP/s against the median of {usual:.3g}"
+            for each in speed.slow_ranks(rates, device.type)
+        }
+        detail = f"{usual:.3g} TFLOP/s in {dtype}"
+        if len(rates) > 1:
+            slowest = min(rates, key=rates.__getitem__)
+            who = self.findings.name_ranks([slowest])
+            detail += f" at the median; the slowest is {who}, at {rates[slowest]:.3g}"
+        yield self.findings.verdict("matmul", problems, detail)
+
+    def _all_reduce(self) -> Iterator[Check]:
+        if self._placement.world_size == 1:
+            yield Check("all_reduce", "skipped", "it needs two ranks or more")
+            return
+
+        def measure() -> speed.AllReduce:
+            with connect(tiny_recipe(self._scratch, self._settings), self._placement) as world:
+                return speed.measure_all_reduce(world.device)
+
+        results = self._on_each_rank(measure)
+        rate = min(each.bus_gb_per_second for each in results.values())
+        self.findings.all_reduce_gb_per_second = rate
+        problems = {r: None if each.is_right else "a wrong sum" for r, each in results.items()}
+        detail = f"{rate:.3g} GB/s of bus bandwidth, on {results[0].mebibytes} MiB"
+        yield self.findings.verdict("all_reduce", problems, detail)
+
+    def _layouts(self) -> Iterator[Check]:
+        count = self._placement.world_size
+        problems = self._on_each_rank(self._trials.train_reference)
+        if any(problems.values()):
+            raise _Halt(problems)
+        layouts = promises.other_layouts(count)
+        for name in layouts:
+            trial = functools.partial(self._trials.try_layout, name)
+            problems = self._on_each_rank(trial, during=f"with {name}, ")
+            if any(problems.values()):
+                break
+        detail = f"the same run with {', '.join(layouts)}"
+        if count == 1:
+            detail += ". One rank cannot show parallel layouts"
+        elif promises.model_parallel_size(count) == 1:
+            detail += f". {count} ranks cannot share a tiny model by tp or pp"
+        yield self.findings.verdict("layouts", problems, detail)
+
+    def _resume(self) -> Iterator[Check]:
+        detail = f"stopped after step {promises.STOP} of {promises.STEPS}, and resumed bit for bit"
+        yield self.findings.verdict("resume", self._on_each_rank(self._trials.try_resume), detail)
+
+    def _hooks(self) -> Iterator[Check]:
+        results = self._on_each_rank(self._trials.try_requests)
+        usual = Counter(weights for _, weights in results.values()).most_common(1)[0][0]
+        problems = {
+            rank: problem or (None if weights == usual else "its weights are not the other ranks'")
+            for rank, (problem, weights) in results.items()
+        }
+        asked = "asked to skip, evaluate, save, roll back and stop"
+        detail = f"rank {len(results) - 1} alone {asked}, and all ranks did"
+        if len(results) == 1:
+            detail = f"a hook {asked}, and the run did. One rank cannot show that ranks agree"
+        yield self.findings.verdict("hooks", problems, detail)
+
+
+def _skipped(name: str, obstacle: str) -> Check:
+    return Check(name, "skipped", f"since {obstacle} failed")

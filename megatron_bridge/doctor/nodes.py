@@ -1,0 +1,113 @@
+"""Each node's devices and versions, and which nodes differ from the rest."""
+
+import platform
+import re
+import socket
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from megatron_bridge import __version__
+from megatron_bridge.doctor.findings import Check, Findings, Node, as_ranges
+
+
+class Inventory(NamedTuple):
+    """Of one rank."""
+
+    host: str
+    devices: dict[str, str]
+    """Their names, by an id. A launcher may show each rank only one of its node's GPUs."""
+    versions: dict[str, str | None]
+
+
+def take_inventory(device: str) -> Inventory:
+    devices = {"cpu": _processor()}
+    if device != "cpu" and torch.cuda.is_available():
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        devices = {str(gpu.uuid): gpu.name for gpu in gpus}
+    has_nccl = torch.version.cuda is not None and dist.is_nccl_available()
+    versions = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+        "driver": _found_in("/proc/driver/nvidia/version", r"\s(\d+\.\d+(?:\.\d+)?)\s"),
+        "megatron_core": _installed("megatron-core"),
+        "transformer_engine": _installed("transformer-engine"),
+        "megatron_bridge_hooks": __version__,
+    }
+    return Inventory(socket.gethostname(), devices, versions)
+
+
+def group_into_nodes(inventories: Mapping[int, Inventory]) -> list[Node]:
+    """A host whose ranks have different environments is listed once for each."""
+    groups: dict[tuple[object, ...], list[int]] = {}
+    for rank, each in sorted(inventories.items()):
+        groups.setdefault((each.host, *each.versions.values()), []).append(rank)
+    nodes = []
+    for ranks in groups.values():
+        devices = {key: name for rank in ranks for key, name in inventories[rank].devices.items()}
+        first = inventories[ranks[0]]
+        nodes.append(Node(first.host, ranks, sorted(devices.values()), first.versions))
+    return nodes
+
+
+def compare_nodes(findings: Findings) -> Check:
+    """Each is held to what most nodes have, or in a tie to the first."""
+    traits = [_traits(node) for node in findings.nodes]
+    usual = {
+        key: Counter(each.get(key) for each in traits).most_common(1)[0][0] for key in traits[0]
+    }
+    problems: dict[int, str | None] = {}
+    for node, own in zip(findings.nodes, traits, strict=True):
+        odd = [
+            f"{key} is {own.get(key)}, not {value} as on other nodes"
+            for key, value in usual.items()
+            if own.get(key) != value
+        ]
+        problems |= dict.fromkeys(node.ranks, "; ".join(odd) or None)
+    alike = f"{len(traits)} nodes with the same devices and versions"
+    return findings.verdict("nodes", problems, alike if len(traits) > 1 else "one node")
+
+
+def describe_nodes(nodes: list[Node]) -> str:
+    """Nodes that are alike share an entry."""
+    alike: dict[tuple[tuple[str, str], ...], list[Node]] = {}
+    for node in nodes:
+        alike.setdefault(tuple(_traits(node).items()), []).append(node)
+    entries = []
+    for traits, group in alike.items():
+        names = ", ".join(node.name for node in group)
+        ranks = as_ranges(rank for node in group for rank in node.ranks)
+        rows = [("node", names), ("ranks", ranks), *traits]
+        entries.append("".join(f"{key:24}  {value}\n" for key, value in rows))
+    return "\n".join(entries)
+
+
+def _traits(node: Node) -> dict[str, str]:
+    devices = ", ".join(f"{count} x {name}" for name, count in Counter(node.devices).items())
+    return {"devices": devices} | {key: value or "none" for key, value in node.versions.items()}
+
+
+def _processor() -> str:
+    name = _found_in("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
+    return f"CPU ({name})"
+
+
+def _found_in(file: str, pattern: str) -> str | None:
+    with suppress(OSError):
+        if found := re.search(pattern, Path(file).read_text()):
+            return found[1]
+    return None
+
+
+def _installed(package: str) -> str | None:
+    with suppress(PackageNotFoundError):
+        return version(package)
+    return None
