@@ -56,10 +56,9 @@ class BareSteps(Hook):
         started, engine, batches = time.perf_counter(), event.run.engine, self._batches
         tokens = sum(batch.tokens.numel() for batch in batches)
         engine.pipeline.train(iter(batches), len(batches), BarePasses(engine.model), tokens)
-        engine.optimizer.unscale_gradients()
+        engine.optimizer.collect_gradients()
         norm = engine.optimizer.squared_gradient_norms().sum().sqrt().item()
-        engine.optimizer.multiply_gradients(min(1.0, CLIP / norm))
-        engine.optimizer.update(0)
+        engine.optimizer.update(0, min(1.0, CLIP / norm))
         if event.step > WARM_UP:
             self._whole.append(started - self._resumed)
             self._bare.append(time.perf_counter() - started)

@@ -20,7 +20,7 @@ def precision_problems(precision: Precision, recipe: Recipe) -> Iterator[str]:
             "quantised weights only through master weights. Remove it."
         )
     if precision.dtype == "fp16" and recipe.parallel.ep > 1:
-        yield "with parallel.ep, Megatron would keep two loss scales for fp16. Use bf16."
+        yield "fp16 is not supported with parallel.ep. Use bf16."
     if precision.uses_transformer_engine:
         yield from _transformer_engine_problems(precision, recipe)
 

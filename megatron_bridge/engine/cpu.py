@@ -16,11 +16,10 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from megatron.core import optimizer
 from megatron.core.distributed import param_and_grad_buffer as ddp_buffers
 from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer as fsdp_buffers
 from megatron.core.tensor_parallel import mappings, random
-from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
@@ -130,8 +129,8 @@ _REPLACEMENTS: list[tuple[ModuleType, str, object]] = [
     (fsdp_buffers, "torch", _with_collectives(all_gather_into_tensor=gather_uncoalesced)),
     (mappings, "torch", _with_collectives(all_gather=gather_uneven, reduce_scatter=scatter_uneven)),
     (token_dispatcher, "maybe_move_tensor_to_cpu", _to_host),
-    # Transformer Engine's and Apex's Adam, where they are installed, run on CUDA alone.
-    (optimizer, "USING_PYTORCH_OPTIMIZER", True),
+    # Where Transformer Engine is installed the router takes its product, which needs a GPU.
+    (moe_utils, "te_general_gemm", None),
 ]
 
 

@@ -1,10 +1,10 @@
 """Megatron's optimizer, with its update split in parts and its state within reach."""
 
 from collections.abc import Container, Iterable
-from typing import Any
+from unittest.mock import patch
 
 import torch
-from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core import optimizer as megatron_optimizer
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 
 from megatron_bridge.config.errors import InputError
@@ -15,6 +15,7 @@ from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import optimizer_setup as setup
 from megatron_bridge.engine.data_parallel import DataParallel, Replicated, Slot
 from megatron_bridge.engine.fully_sharded import FullySharded
+from megatron_bridge.engine.gradient_scale import GradientScale
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.world import World
 
@@ -26,10 +27,13 @@ class Optimizer:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
         kind = _data_parallel_for(recipe.parallel, precision, world)
-        with world.constructing():
+        # Megatron prefers Transformer Engine's or Apex's Adam, which count steps by group, take no
+        # gradient scale and need a GPU.
+        torchs_adam = patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True)
+        with world.constructing(), torchs_adam:
             self._data_parallel = kind(model, recipe.parallel, world)
             self.replicas = self._data_parallel.replicas
-            self.megatron = get_megatron_optimizer(
+            self.megatron = megatron_optimizer.get_megatron_optimizer(
                 setup.optimizer_config(
                     recipe, precision, model.config.params_dtype, is_sharded=kind.shards_optimizer
                 ),
@@ -38,16 +42,22 @@ class Optimizer:
                 use_gloo_process_groups=False,
             )
         self._parts = getattr(self.megatron, "chained_optimizers", [self.megatron])
+        self._adams = [part.optimizer for part in self._parts if part.optimizer is not None]
+        for adam in self._adams:
+            for group in adam.param_groups:
+                group["fused"] = True  # Megatron leaves it unfused
+        # With a scaler, Megatron would unscale in a pass of its own, and read the device.
+        self._scaler = getattr(self._parts[0], "grad_scaler", None)
         for part in self._parts:
-            if isinstance(part.optimizer, torch.optim.AdamW):  # Megatron leaves it unfused
-                for group in part.optimizer.param_groups:
-                    group["fused"] = True
+            part.grad_scaler = None
         self.precision, self._recipe, self._world = precision, recipe, world
         self.updated_samples = 0
         self.late_starts: dict[str, int] = {}
         self._exposed: dict[str, Slot] = {}
         self.slots = [slot for part in self._parts for slot in self._data_parallel.slots(part)]
         self.frozen = list(self._data_parallel.frozen())
+        self.gradient_scale = GradientScale(self.slots)
+        self._with_copies = [s for s in self.slots if s.live.data_ptr() != s.master.data_ptr()]
         self._counted = [slot for slot in self.slots if not slot.is_copy]
         places = {name: place for place, name in enumerate(model.shapes)}
         self._places = torch.tensor(
@@ -71,27 +81,32 @@ class Optimizer:
 
     @property
     def loss_scale(self) -> float:
-        return float(self.megatron.get_loss_scale()) if self.precision.dtype == "fp16" else 1.0
+        return 1.0 if self._scaler is None else float(self._scaler.scale)
 
     def close(self) -> None:
         self._data_parallel.close()
 
     def zero_gradients(self) -> None:
+        self.gradient_scale.reset()
         for replica in self.replicas:
             replica.zero_grad_buffer()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        if self.precision.dtype != "fp16":
+        if self._scaler is None:
             return loss
-        scaled: torch.Tensor = self.megatron.scale_loss(loss)
+        scaled: torch.Tensor = self._scaler.scale * loss
         return scaled
 
-    def unscale_gradients(self) -> None:
-        """Hand the gradients to the master weights. In fp16 this also moves the loss scale."""
+    def update_loss_scale(self, overflowed: bool) -> None:
+        if self._scaler is not None:
+            self._scaler.update(overflowed)
+
+    def collect_gradients(self) -> None:
+        """Hand the gradients to the master weights, still multiplied by the loss scale."""
         self._data_parallel.prepare_gradients(self.megatron)
 
     def gradients(self) -> list[torch.Tensor]:
-        """This rank's share of the gradients. Over all ranks, each element appears once."""
+        """This rank's share, up to `gradient_scale`. Over all ranks, each element appears once."""
         return [slot.master.grad for slot in self._counted if slot.master.grad is not None]
 
     def squared_gradient_norms(self) -> torch.Tensor:
@@ -102,22 +117,26 @@ class Optimizer:
         # A copy counts zero times, which still lets its NaN or infinity through.
         return self._zeros.index_put((self._places,), squares * self._counts)
 
-    def multiply_gradients(self, factor: float) -> None:
-        gradients = [slot.master.grad for slot in self.slots if slot.master.grad is not None]
-        if gradients and factor != 1.0:
-            torch._foreach_mul_(gradients, factor)
-
-    def update(self, samples: int) -> None:
-        """Apply the gradients of a batch of `samples`, and move the rate on."""
+    def update(self, samples: int, clipping: float = 1.0) -> None:
+        """Apply the gradients of a batch of `samples`, times `clipping`, and move the rate on."""
         self.adopt_edits()
-        self.megatron.step_with_ready_grads()
+        divisor = self.gradient_scale.take_divisor(clipping, self._world.device)
+        for adam in self._adams:
+            adam.grad_scale = divisor
+            adam.step()
+        self._copy_masters_to_weights()
+        for replica in self.replicas:
+            config = replica.ddp_config
+            is_gathered_later = config.overlap_param_gather and not config.use_megatron_fsdp
+            if config.use_distributed_optimizer and not is_gathered_later:
+                replica.start_param_sync()
         self.updated_samples += samples
         self.scheduler.step(samples if self._counts_samples else 1)
 
     def expose(self, names: Container[str]) -> None:
         """A hook holds these parameters, and may edit them at any time."""
-        apart = (s for s in self.slots if s.live.data_ptr() != s.master.data_ptr())
-        self._exposed |= {slot.shard.name: slot for slot in apart if slot.shard.name in names}
+        self._exposed |= {s.shard.name: s for s in self._with_copies if s.shard.name in names}
+        self.gradient_scale.show()  # it may be about to look at `main_grad`
 
     def adopt_edits(self, slots: Iterable[Slot] | None = None) -> None:
         """Copy edited weights to their masters, or the next update would undo the edit."""
@@ -132,12 +151,16 @@ class Optimizer:
     def publish_weights(self) -> None:
         """Set every rank's live weights from the master weights. A collective."""
         self.finish_gathering()
-        for slot in self.slots:
-            slot.live.copy_(slot.master.detach())
-        for part in self._parts if self.precision.quantized_params else ():
-            with torch.no_grad():  # the ranks agree on each weight's scale
-                part._copy_main_params_to_model_params()
+        self._copy_masters_to_weights()
         self._data_parallel.publish()
+
+    @torch.no_grad()
+    def _copy_masters_to_weights(self) -> None:
+        if self.precision.quantized_params:
+            for part in self._parts:  # the ranks agree on each weight's scale
+                part._copy_main_params_to_model_params()
+        elif slots := self._with_copies:
+            torch._foreach_copy_([slot.live for slot in slots], [slot.master for slot in slots])
 
     def reset_moments(self, names: Container[str], updates: int) -> None:
         """Make room for the moments of `names`, as of `updates`. Other parameters start afresh.
@@ -150,31 +173,22 @@ class Optimizer:
                 slot.adam_state.update({each: torch.zeros_like(slot.master) for each in MOMENTS})
                 steps = updates - self.late_starts.get(slot.shard.name, 0)
                 slot.adam_state["step"] = slot.master.new_tensor(steps)
-        for part in self._parts:
-            if part.optimizer is not None and not isinstance(part.optimizer, torch.optim.AdamW):
-                for group in part.optimizer.param_groups:
-                    group["step"] = updates  # where Transformer Engine and Apex count
 
     def scaler_state(self) -> dict[str, float] | None:
-        states = [scaler.state_dict() for scaler in self._dynamic_scalers()]
-        return {key: float(value) for key, value in states[0].items()} if states else None
+        if not isinstance(self._scaler, DynamicGradScaler):
+            return None
+        return {key: float(value) for key, value in self._scaler.state_dict().items()}
 
     def load_scaler_state(self, state: dict[str, float]) -> None:
-        for scaler in self._dynamic_scalers():
+        if not isinstance(scaler := self._scaler, DynamicGradScaler):
+            return
+        counts = {
             # Past the end of a shortened window, the scale would never grow again.
-            growth = min(int(state["growth_tracker"]), scaler.growth_interval - 1)
-            counts = {
-                "growth_tracker": growth,
-                "hysteresis_tracker": int(state["hysteresis_tracker"]),
-            }
-            with self._world.constructing():
-                scaler.load_state_dict(
-                    {"scale": scaler.scale.new_tensor([state["scale"]]), **counts}
-                )
-
-    def _dynamic_scalers(self) -> list[Any]:
-        scalers = [getattr(part, "grad_scaler", None) for part in self._parts]
-        return [scaler for scaler in scalers if isinstance(scaler, DynamicGradScaler)]
+            "growth_tracker": min(int(state["growth_tracker"]), scaler.growth_interval - 1),
+            "hysteresis_tracker": int(state["hysteresis_tracker"]),
+        }
+        with self._world.constructing():
+            scaler.load_state_dict({"scale": scaler.scale.new_tensor([state["scale"]]), **counts})
 
 
 def _data_parallel_for(

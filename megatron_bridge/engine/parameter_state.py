@@ -47,6 +47,7 @@ class ShardedState(ParameterState):
         found = {s.shard.name: s.master.grad for s in slots if s.master.grad is not None}
         if len(found) < len(slots):
             raise InputError("there are no gradients yet. Read them in on_gradients_ready.")
+        self._optimizer.gradient_scale.show()
         return found
 
     def reset(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.data.loader import Loader
@@ -85,7 +86,7 @@ class Step:
         loss_scale = engine.optimizer.loss_scale
         with engine.quantization.training(self._run.progress.step, self._run.bus):
             engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
-        engine.optimizer.unscale_gradients()
+        engine.optimizer.collect_gradients()
         mine = torch.cat([self._passes.take_totals(), engine.optimizer.squared_gradient_norms()])
         loss_sum, count, discord, *squares = self._run.world.sum(mine)
         if abs(discord) > 1e-5 * abs(loss_sum):
@@ -94,10 +95,13 @@ class Step:
                 "batch or adds a loss must do the same on all of them."
             )
         self._reseed("gradients")
-        correction = self._tokens / count if count else 1.0
-        engine.optimizer.multiply_gradients(correction)
-        loss, norm = loss_sum / count if count else 0.0, math.sqrt(sum(squares)) * correction
-        norms = [math.sqrt(square) * correction for square in squares]
+        engine.optimizer.update_loss_scale(overflowed=not math.isfinite(sum(squares)))
+        factor = (self._tokens / count if count else 1.0) / loss_scale
+        engine.optimizer.gradient_scale.reset(factor)
+        if engine.exposed and self._run.bus.subscribers(events.GradientsReady):
+            engine.optimizer.gradient_scale.show()  # a hook holds parameters, with their gradients
+        loss, norm = loss_sum / count if count else 0.0, math.sqrt(sum(squares)) * factor
+        norms = [math.sqrt(square) * factor for square in squares]
         fault = None
         if not count:
             fault = "every token of the batch is masked"
@@ -122,9 +126,8 @@ class Step:
 
     def update(self, gradients: Gradients) -> None:
         optimizer, limit = self._run.engine.optimizer, self._run.recipe.optimizer.clip_grad
-        if limit:
-            optimizer.multiply_gradients(min(1.0, limit / (gradients.norm + 1e-6)))
-        optimizer.update(self._size)
+        clipping = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
+        optimizer.update(self._size, clipping)
         self._run.progress = replace(self._run.progress, updates=self._run.progress.updates + 1)
 
     def metrics(self, gradients: Gradients, skipped: bool) -> dict[str, float]:

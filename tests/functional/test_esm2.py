@@ -42,6 +42,7 @@ class Gradients(Probe):
         self._seen.append({key: value.tolist() for key, value in event.batch.items()})
 
     def on_gradients_ready(self, event):
+        event.run.parameters()  # their `main_grad` is corrected for a hook that asks for them
         self._seen.append(
             [
                 (shard.name, shard.shape, offset, view.numpy().copy())

@@ -51,8 +51,8 @@ class Tape(Probe):
 
     def on_gradients_ready(self, event):
         if event.step == 1:
-            slots = event.run.engine.optimizer.slots
-            self._gradients = {slot.shard.name: slot.master.grad.clone() for slot in slots}
+            gradients = event.run.parameter_state("unused").gradients
+            self._gradients = {name: each.clone() for name, each in gradients.items()}
 
 
 def train(workspace, *changes, hooks=(), layout=ONE_RANK):
