@@ -1,5 +1,7 @@
 """Builds this rank's chunks of the model that a recipe describes."""
 
+import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,6 +20,7 @@ from megatron_bridge.engine.hollow import built_hollow
 from megatron_bridge.engine.layers import block_spec
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.own_chunk import OwnChunk
+from megatron_bridge.engine.shards import Shard
 from megatron_bridge.engine.world import World
 from megatron_bridge.models.families import family_of
 from megatron_bridge.models.initial_weights import initialise
@@ -28,9 +31,19 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_model(
-    recipe: Recipe, vocab_size: int, precision: Precision, world: World, *, blank: bool = False
+    recipe: Recipe,
+    vocab_size: int,
+    precision: Precision,
+    world: World,
+    *,
+    blank: bool = False,
+    draw: Callable[[Shard], None] | None = None,
 ) -> Model:
-    """A `blank` model has zeros for weights, for a caller that is about to load them all."""
+    """A `blank` model has zeros for weights, for a caller that is about to load them all.
+
+    `draw` takes the place of `initialise`.
+    """
+    draw = draw or functools.partial(initialise, config=recipe.model, seed=recipe.seed)
     settings, ranks, family = recipe.model, world.ranks, family_of(recipe.model)
     config = _transformer_config(recipe, precision)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
@@ -78,7 +91,7 @@ def build_model(
         elif blank:
             shard.parameter.detach().zero_()  # nothing is loaded into the vocabulary's padding
         elif not is_own or (chunks[0].is_megatron and len(shard.shape) == 2):
-            initialise(shard, settings, recipe.seed)
+            draw(shard)
     return model
 
 
@@ -135,7 +148,7 @@ def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConf
         pipeline_dtype=DTYPES[dtype],
         bf16=dtype == "bf16",
         fp16=dtype == "fp16",
-        **low_precision.transformer_options(precision),
+        **low_precision.transformer_options(precision, parallel),
         tensor_model_parallel_size=parallel.tp,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,

@@ -141,6 +141,14 @@ def test_megatron_is_given_a_format_only_with_transformer_engine(workspace):
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize("shard", ["optimizer", "parameters"])
+def test_transformer_engine_keeps_no_quantised_copy_of_sharded_weights(workspace, shard):
+    recipe = workspace.recipe({"parallel.shard": shard})
+    config = _transformer_config(recipe, Precision(dtype="bf16", **FP8))
+    assert config.disable_parameter_transpose_cache == (shard == "parameters")
+
+
+@pytest.mark.engine
 def test_megatron_reads_the_overrides_of_a_mixed_plan(workspace):
     precision = Precision(dtype="bf16", **FP8, **FP4, fp8_layers=[1, 4], fp4_layers=[2])
     assert _transformer_config(workspace.recipe(), precision).fp8 == "hybrid"

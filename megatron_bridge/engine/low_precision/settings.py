@@ -8,6 +8,7 @@ import torch
 
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.extras import install_command
+from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import LossScaling, Precision
 from megatron_bridge.core.precision_checks import precision_problems
@@ -24,11 +25,13 @@ _NEEDS = {
 }
 
 
-def transformer_options(precision: Precision) -> dict[str, Any]:
+def transformer_options(precision: Precision, parallel: ParallelConfig) -> dict[str, Any]:
     """For `TransformerConfig`, which takes one format. Layers that differ override it."""
     if not precision.uses_transformer_engine:
         return {"transformer_impl": "local"}
     options: dict[str, Any] = {"transformer_impl": "transformer_engine"}
+    if parallel.shard == "parameters":  # or each rank would keep every layer's quantised weight
+        options["disable_parameter_transpose_cache"] = True
     if find_spec("fused_weight_gradient_mlp_cuda"):  # Apex's, without which Megatron refuses it
         options["gradient_accumulation_fusion"] = True
     if precision.fp8:
