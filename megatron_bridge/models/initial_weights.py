@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -9,38 +12,67 @@ import torch
 from megatron_bridge.config.model import ModelConfig
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine.shards import Shard
+from megatron_bridge.engine.world import World
 
 # Each tile of a matrix has its own random stream, so a rank draws little more than its slice.
 _TILE = 256
 _FEEDS_THE_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight")
 
 
-def initialise(shard: Shard, config: ModelConfig, seed: int) -> None:
+def threads_for_drawing(world: World) -> int:
+    """This rank's cores, divided among the ranks that may run on them. A collective."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    host, cores = socket.gethostname(), affinity(0) if affinity else set(range(os.cpu_count() or 1))
+    places = world.gather_objects((host, cores))
+    sharing = sum(1 for its_host, its_cores in places if its_host == host and its_cores & cores)
+    return max(1, len(cores) // sharing)
+
+
+def initialise(shard: Shard, config: ModelConfig, seed: int, threads: int = 1) -> None:
     values = shard.parameter.detach().zero_()  # the vocabulary's padding stays zero
     for offset, box in shard.views(values):
-        box.copy_(initial_box(shard.name, offset, box.shape, config, seed))
+        box.copy_(initial_box(shard.name, offset, box.shape, config, seed, threads))
 
 
 def initial_box(
-    name: str, offset: tuple[int, ...], shape: tuple[int, ...], config: ModelConfig, seed: int
+    name: str,
+    offset: tuple[int, ...],
+    shape: tuple[int, ...],
+    config: ModelConfig,
+    seed: int,
+    threads: int = 1,
 ) -> torch.Tensor:
     """GPT-2's scheme: normal matrices, smaller where they feed the residual stream."""
     if len(shape) == 1:
         is_norm_gain = name.endswith("weight")
-        return torch.full(shape, float(is_norm_gain))
+        return torch.full(shape, float(is_norm_gain), device="cpu")
     std = config.init_method_std
     if name.endswith(_FEEDS_THE_RESIDUAL):
         std /= math.sqrt(2 * config.num_layers)
-    return _normal_box(derive_seed(seed, "weights", name), *offset, *shape).mul_(std)
+    return _normal_box(derive_seed(seed, "weights", name), std, offset, shape, threads)
 
 
-def _normal_box(seed: int, top: int, left: int, height: int, width: int) -> torch.Tensor:
+def _normal_box(
+    seed: int, std: float, offset: tuple[int, ...], shape: tuple[int, ...], threads: int
+) -> torch.Tensor:
     """A box of the endless random matrix that `seed` stands for."""
+    (top, left), (height, width) = offset, shape
     rows = range(top // _TILE, -(-(top + height) // _TILE))
     columns = range(left // _TILE, -(-(left + width) // _TILE))
     tiles = np.empty((len(rows), _TILE, len(columns), _TILE), np.float32)
-    for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
-        generator = np.random.default_rng([seed, row, column])
-        tiles[i, :, j] = generator.standard_normal((_TILE, _TILE), np.float32)
+
+    def draw(places: list[tuple[int, int]]) -> None:
+        for row, column in places:  # NumPy releases the GIL for both the draw and the product
+            generator = np.random.default_rng([seed, row, column])
+            normal = generator.standard_normal((_TILE, _TILE), np.float32)
+            tile = tiles[row - rows.start, :, column - columns.start]
+            np.multiply(normal, np.float32(std), out=tile)
+
+    places = list(itertools.product(rows, columns))
+    if (threads := min(threads, len(places))) > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(draw, (places[first::threads] for first in range(threads))))
+    else:
+        draw(places)
     covered = torch.from_numpy(tiles).view(len(rows) * _TILE, -1)
     return covered.narrow(0, top % _TILE, height).narrow(1, left % _TILE, width)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Container
+from contextlib import nullcontext
 
 import torch
 
@@ -15,8 +16,10 @@ from megatron_bridge.engine.data_parallel import Slot
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.shards import Shard
+from megatron_bridge.losses.terms import Term
 from megatron_bridge.models.build import build_model
-from megatron_bridge.models.initial_weights import initial_box
+from megatron_bridge.models.deferred_draw import DeferredDraw
+from megatron_bridge.models.initial_weights import initial_box, initialise, threads_for_drawing
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.pretrained import PretrainedSource
 from megatron_bridge.training.restoring import on_all_ranks
@@ -24,28 +27,48 @@ from megatron_bridge.training.run import RunState
 from megatron_bridge.training.starting_weights import StartingWeights
 
 
-def assemble(run: RunState, source: StartingWeights | None, trained: Container[str] = ()) -> None:
-    """No hook can freeze the parameters in `trained`."""
+def assemble(
+    run: RunState,
+    source: StartingWeights | None,
+    trained: Container[str] = (),
+    *,
+    resuming: bool = False,
+) -> None:
+    """No hook can freeze the parameters in `trained`. After `resuming`, load every weight."""
     recipe, world, engine = run.recipe, run.world, run.engine
     precision = _agree_on_precision(run)
     low_precision.check(precision, recipe, world)
     blank = isinstance(source, PretrainedSource)
-    model = build_model(recipe, run.plan.vocab_size, precision, world, blank=blank)
+    threads = threads_for_drawing(world)
+    draw = functools.partial(initialise, config=recipe.model, seed=recipe.seed, threads=threads)
+    # A loss term's `setup` comes before the load, and may read the master weights.
+    defers = resuming and all(type(t).setup is Term.setup for t in run.plan.loss.terms.values())
+    deferred = DeferredDraw(draw)
+    model = build_model(
+        recipe,
+        run.plan.vocab_size,
+        precision,
+        world,
+        blank=blank,
+        draw=deferred.defer if defers else draw,
+    )
     engine.model, is_hollow = model, bool(model.hollow)
-    model.hollow.fill = lambda shard: _fill_hollow(run, source, shard, shard.parameter, 0)
+    model.hollow.fill = lambda shard: _fill_hollow(run, source, shard, shard.parameter, 0, threads)
     engine.quantization = low_precision.quantize(model, precision, recipe.seed, world)
     if source is not None:
         source.load_new_weights()
     world.reseed(derive_seed(recipe.seed, "model built"))
-    run.bus.emit(events.ModelBuilt, _model=model)
+    with deferred if defers else nullcontext():
+        run.bus.emit(events.ModelBuilt, _model=model)
+    deferred.finish({id(shard.parameter) for shard in model.shards})
     model.finish_edits(trained)
     if source is not None:
         source.load_new_weights()
     engine.quantization.finish_weights()
     engine.optimizer = Optimizer(model, recipe, precision, world)
     engine.optimizer.expose(engine.exposed)
-    if is_hollow:
-        on_all_ranks(run, functools.partial(_fill_shares, run, source))
+    if is_hollow and not defers:
+        on_all_ranks(run, functools.partial(_fill_shares, run, source, threads))
     if source is not None:
         source.finish()
     if is_hollow:
@@ -59,23 +82,28 @@ def assemble(run: RunState, source: StartingWeights | None, trained: Container[s
     on_all_ranks(run, functools.partial(_set_up_loss, run))
 
 
-def _fill_shares(run: RunState, source: StartingWeights | None) -> None:
+def _fill_shares(run: RunState, source: StartingWeights | None, threads: int) -> None:
     """Each rank makes or reads only the elements that it keeps."""
     optimizer = run.engine.optimizer
     for share in (*optimizer.slots, *optimizer.frozen):
         if shard := run.engine.model.hollow.get(id(share.shard.parameter)):
             values = share.master if isinstance(share, Slot) else share.live
-            _fill_hollow(run, source, shard, values, share.start)
+            _fill_hollow(run, source, shard, values, share.start, threads)
 
 
 def _fill_hollow(
-    run: RunState, source: StartingWeights | None, shard: Shard, values: torch.Tensor, start: int
+    run: RunState,
+    source: StartingWeights | None,
+    shard: Shard,
+    values: torch.Tensor,
+    start: int,
+    threads: int,
 ) -> None:
     values.detach().zero_()  # the vocabulary's padding stays so
     if source is None or not source.fill(shard, values, start):
         model, seed = run.recipe.model, run.recipe.seed
         for piece in Span.of_shard(shard.name, shard, values, start).pieces():
-            box = initial_box(shard.name, piece.offset, piece.view.shape, model, seed)
+            box = initial_box(shard.name, piece.offset, piece.view.shape, model, seed, threads)
             piece.view.copy_(box.to(shard.parameter.dtype))  # rounded, as in any other layout
 
 

@@ -70,7 +70,7 @@ def _build_and_train(run: RunState, saver: Saver) -> Result:
     _check_same_data(run)
     checkpoints = find_checkpoints(run)
     source = None if checkpoints else _starting_weights(run)
-    assemble(run, source)
+    assemble(run, source, resuming=bool(checkpoints))
     step = Step(run)
     manifest = resume(run, checkpoints) if checkpoints else None
     recall_rollbacks(run, manifest)
