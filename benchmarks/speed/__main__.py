@@ -1,6 +1,7 @@
 """The trainer's speed, beside what a user would pick instead.
 
-A part is a model or a measurement. Without any, all run that suit the device.
+A part is a model or a measurement. Without any, all run that suit the device. The exit status is 1
+if a contender fails or computes something else, or if `counts` misses a target.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from processes import CHECKOUT, Starter
 from workloads import WORKLOADS
 
 MEASUREMENTS = {
+    "counts": ("counts", "report"),
     "overhead": ("costs", "loop_overhead"),
     "dispatch": ("costs", "dispatch"),
     "profile": ("costs", "profile"),
@@ -54,6 +56,7 @@ def parse():
     add("--checkout", action="append", default=[], type=checkout, help="also time its trainer")
     add("--turns", type=positive, help="how many steps are timed")
     add("--limit", type=positive, metavar="SECONDS", help="for any step, with the start")
+    add("--one-at-a-time", action="store_true", help="not in turns. Always so on CUDA")
     add("--tiny", action="store_true", help="shrink the models, to see that everything runs")
     add("--no-onednn", action="store_true", help="every product by torch.mm")
     add("--profiled", choices=WORKLOADS, default="reference", help="the model of `profile`")
@@ -62,13 +65,14 @@ def parse():
         parser.error(f"no such part: {', '.join(unknown)}. There are {', '.join(parts)}")
     if options.device == "cuda" and not import_module("torch").cuda.is_available():
         parser.error("--device cuda, but torch finds no GPU")
+    options.one_at_a_time |= options.device == "cuda"
     return options
 
 
 def main():
     options = parse()
     parts, is_sound = options.parts or DEFAULTS[options.device], True
-    spares = 2 if options.device == "cuda" and set(parts) & set(WORKLOADS) else 0
+    spares = 2 if options.one_at_a_time and set(parts) & set(WORKLOADS) else 0
     with closing(Starter(spares, options.limit)) as starter:
         for part in parts:
             print(f"\n## {part}", flush=True)
@@ -80,7 +84,7 @@ def main():
                 print("not run: lightning is not installed")
             else:
                 module, function = MEASUREMENTS[part]
-                getattr(import_module(module), function)(options)
+                is_sound &= getattr(import_module(module), function)(options) is not False
     return 0 if is_sound else 1
 
 

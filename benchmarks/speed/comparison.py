@@ -1,7 +1,7 @@
 """The whole trainer beside its peers and other settings of itself, each in a process of its own.
 
 A CPU's speed drifts, so there ours and each rival take steps in turns. A GPU would not hold both,
-so there they run one after another.
+so there they run one at a time.
 """
 
 import statistics
@@ -43,7 +43,7 @@ def compare(workload, options, starter):
         try:
             with closing(starter.start(CHECKOUT)) as ours:
                 first = ours.begin(replace(job, shares_weights=bool(peers)))
-                race = in_turns if options.device == "cpu" else one_after_another
+                race = one_at_a_time if options.one_at_a_time else in_turns
                 race(table, starter, ours, first, rivals)
         except ContenderFailed as failure:
             table.fail("ours", failure)
@@ -69,7 +69,7 @@ def in_turns(table, starter, ours, first, rivals):
         print(f"{table.flops(all_ours) / flops:.0%} of {name}: {flops / 1e9:,.0f} GFLOP/s")
 
 
-def one_after_another(table, starter, ours, first, rivals):
+def one_at_a_time(table, starter, ours, first, rivals):
     mine = [ours.step() for _ in range(table.workload.turns)]
     ours.close()
     table.ours(mine)
