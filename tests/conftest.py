@@ -2,6 +2,7 @@ import logging
 import os
 
 import pytest
+import shared_gpus
 import torch
 from forks import start_fork_server
 from hypothesis import settings
@@ -65,6 +66,14 @@ def notices(caplog):
 
 
 def pytest_runtest_setup(item):
-    for mark in item.iter_markers("gpu"):
-        if torch.cuda.device_count() < (needed := mark.kwargs.get("count", 1)):
-            pytest.skip(f"needs {needed} CUDA device(s)")
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test of more ranks than there are GPUs shares them, in its fixtures too."""
+    if not item.get_closest_marker("gpu"):
+        return (yield)
+    with shared_gpus.sharing(torch.cuda.device_count()):
+        return (yield)

@@ -10,6 +10,7 @@ import tempfile
 from multiprocessing import forkserver
 from pathlib import Path
 
+import shared_gpus
 import torch
 
 from megatron_bridge.launch.local import make_room_for_a_socket
@@ -58,4 +59,5 @@ def _run(module, arguments, cwd, environment, outputs):
     os.chdir(cwd)
     sys.path.insert(0, os.getcwd())
     sys.argv[1:] = arguments
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    with shared_gpus.as_inherited():
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
