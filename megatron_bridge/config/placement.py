@@ -17,13 +17,14 @@ class Placement:
     world_size: int = 1
     """The number of ranks."""
     local_rank: int = 0
-    """Among the ranks on its machine. It chooses the GPU."""
+    """Among the ranks on its machine. It chooses among the GPUs that the rank sees."""
     on_one_machine: bool = False
     """Whether all ranks are known to share a machine, so that they may talk over loopback."""
     rendezvous: str = "env://"
     """Where the ranks meet, as a `torch.distributed` URL."""
     sees_only_its_device: bool = False
-    """Whether the launcher hides the machine's other GPUs from each rank."""
+    """Whether to take the first visible GPU whatever `local_rank` is. A rank that sees only one
+    takes it anyway."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size or self.local_rank < 0:
@@ -74,8 +75,6 @@ def _from_srun(variables: Mapping[str, str]) -> Placement:
         local_rank=int(variables["SLURM_LOCALID"]),
         on_one_machine=on_one_machine,
         rendezvous=f"tcp://{address}",
-        sees_only_its_device="SLURM_GPUS_PER_TASK" in variables
-        or "gpu" in variables.get("SLURM_TRES_PER_TASK", ""),
     )
 
 

@@ -1,14 +1,11 @@
 """Chooses this rank's device and joins the other ranks."""
 
 import os
-import socket
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -18,13 +15,17 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.cuda_connections import set_cuda_connections
+from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.run import Ranks
 from megatron_bridge.engine.allocator import freed_memory_kept
 from megatron_bridge.engine.cpu import megatron_on_cpu
+from megatron_bridge.engine.devices import claim_device
+from megatron_bridge.engine.network import choose_interface, gloo_on
 from megatron_bridge.engine.quiet import quiet_megatron
+from megatron_bridge.engine.roll_call import roll_call
 from megatron_bridge.engine.scheduling import without_preemption_on_waking
 from megatron_bridge.engine.world import World, fork_rng
 
@@ -32,14 +33,18 @@ from megatron_bridge.engine.world import World, fork_rng
 @contextmanager
 def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
     """Join the other ranks. Leaving undoes it all, so a process can hold one run after another."""
-    device, parallel = _choose_device(recipe, placement), recipe.parallel
+    parallel = recipe.parallel
     timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
+    set_cuda_connections(parallel, recipe.device, is_main=placement.rank == 0)
+    claim = claim_device(recipe.device, placement)
+    # A caller's script may have made the default group, and will then also end it.
+    store = None if dist.is_initialized() else _fresh_store(placement, timeout)
+    peer = roll_call(store, placement, claim)
+    device = torch.device(claim.device)
     with ExitStack() as stack:
         stack.enter_context(quiet_megatron())
         stack.callback(RotaryEmbedding.forward.cache_clear)  # it would keep a process group
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        else:
+        if device.type == "cpu":
             stack.enter_context(megatron_on_cpu())
             stack.enter_context(freed_memory_kept())
             if placement.world_size > 1:
@@ -47,8 +52,8 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
         stack.enter_context(fork_rng(device))
         if recipe.deterministic:
             stack.enter_context(_deterministic_kernels())
-        with _stay_on_loopback(placement):
-            stack.enter_context(_default_group(device, placement, timeout))
+        with gloo_on(choose_interface(placement, peer)):
+            stack.enter_context(_default_group(store, device, placement, timeout))
             parallel_state.initialize_model_parallel(
                 parallel.tp,
                 parallel.pp,
@@ -82,22 +87,6 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
         yield world
 
 
-def _choose_device(recipe: Recipe, placement: Placement) -> torch.device:
-    if recipe.device == "cpu" or (recipe.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        cause = "finds no GPU" if torch.version.cuda else "is a build without CUDA"
-        raise RecipeError(f"device: cuda, but torch {torch.__version__} {cause}. Set device=cpu.")
-    if placement.sees_only_its_device:
-        return torch.device("cuda", 0)
-    if placement.local_rank >= (count := torch.cuda.device_count()):
-        raise RecipeError(
-            f"device: each rank needs a GPU of its own, and this machine shows {count}. "
-            f"Start at most {count} ranks on it, or set device=cpu."
-        )
-    return torch.device("cuda", placement.local_rank)
-
-
 @contextmanager
 def _deterministic_kernels() -> Iterator[None]:
     """cuBLAS and NCCL read their variables when first used, so these must come before that."""
@@ -112,20 +101,11 @@ def _deterministic_kernels() -> Iterator[None]:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
-def _stay_on_loopback(placement: Placement) -> AbstractContextManager[Any]:
-    """Gloo listens on the host's address, which a laptop may be unable to resolve or reach."""
-    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
-    is_local = placement.on_one_machine or placement.world_size == 1
-    if not is_local or not loopback or "GLOO_SOCKET_IFNAME" in os.environ:
-        return nullcontext()
-    return patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback[0])
-
-
 @contextmanager
 def _default_group(
-    device: torch.device, placement: Placement, timeout: timedelta
+    store: Store | None, device: torch.device, placement: Placement, timeout: timedelta
 ) -> Iterator[None]:
-    if dist.is_initialized():  # by the caller's script, which will also end it
+    if store is None:  # the caller has made it
         if (dist.get_rank(), dist.get_world_size()) != (placement.rank, placement.world_size):
             raise InputError(
                 f"torch.distributed has {dist.get_world_size()} ranks, but RANK and WORLD_SIZE "
@@ -139,10 +119,6 @@ def _default_group(
             raise
         parallel_state.destroy_model_parallel()
         return
-    store: Store = HashStore()
-    if placement.world_size > 1:
-        shared = PrefixStore("megatron_bridge", _meet(placement, timeout))
-        store = PrefixStore(_fresh_prefix(shared, placement, timeout), shared)
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=store,
@@ -165,6 +141,13 @@ def _default_group(
 
 
 _stores: dict[Placement, Store] = {}
+
+
+def _fresh_store(placement: Placement, timeout: timedelta) -> Store:
+    if placement.world_size == 1:
+        return HashStore()
+    shared = PrefixStore("megatron_bridge", _meet(placement, timeout))
+    return PrefixStore(_fresh_prefix(shared, placement, timeout), shared)
 
 
 def _meet(placement: Placement, timeout: timedelta) -> Store:

@@ -35,7 +35,8 @@ def test_torchrun_wins_over_slurm_and_a_batch_script_is_one_rank():
         rank=9, world_size=16, local_rank=1, rendezvous="tcp://gpu07:20112"
     )
     assert placement(SRUN | TORCHRUN) == Placement(rank=1, world_size=2, local_rank=1)
-    assert placement(SRUN | {"SLURM_GPUS_PER_TASK": "1"}).sees_only_its_device
+    # With --gpu-bind=none such a task sees every GPU, so the variable decides nothing.
+    assert placement(SRUN | {"SLURM_GPUS_PER_TASK": "1"}) == placement(SRUN)
     with pytest.raises(InputError, match="MASTER_ADDR"):
         placement({"RANK": "0", "WORLD_SIZE": "2"})
 
