@@ -64,13 +64,14 @@ def fsdp_gradient_options(in_fp32: bool) -> dict[str, Any]:
     return options
 
 
+WAITS_BEFORE_FREEING_OUTPUTS = not _IS_OLDEST
+"""With `overlap_p2p_comm`, 0.16.1 frees a pipeline's output while it is still being sent."""
+
+
 def pipeline_options(interleaved: bool) -> dict[str, Any]:
     """The settings of `TransformerConfig` under which every version's pipeline is right."""
     return {
         # On 0.16.1, batched transfers between two interleaved stages cross over: a wrong loss.
         "batch_p2p_comm": not interleaved,
         "batch_p2p_sync": False,
-        # On 0.16.1 these two together free an output that Gloo is still sending.
-        "overlap_p2p_comm": False,
-        "deallocate_pipeline_outputs": False,
     }

@@ -12,9 +12,11 @@ import torch
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.utils import MakeViewlessTensor
 
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.run import PassContext, Ranks
+from megatron_bridge.engine import compat
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.own_chunk import OwnChunk
@@ -70,6 +72,34 @@ def interleaving_group(microbatches: int, stages: int) -> int:
     return next(size for size in sizes if not 0 < microbatches % size < stages)
 
 
+def transfer_options(device: torch.device, ranks: Ranks) -> dict[str, bool]:
+    """On NCCL, as in Megatron-LM: sends overlap with the passes, and free what they have sent."""
+    is_on_nccl = device.type == "cuda" and ranks.pp_size > 1
+    overlaps = is_on_nccl and ranks.vpp_size > 1
+    frees = is_on_nccl and (compat.WAITS_BEFORE_FREEING_OUTPUTS or not overlaps)
+    return {"overlap_p2p_comm": overlaps, "deallocate_pipeline_outputs": frees}
+
+
+def _overlap_data_parallel(config: Any, replicas: list[Any], ranks: Ranks) -> None:
+    """The schedule starts a chunk's reduction, and its gather, on all stages at the same time.
+
+    Each slows the passes beside it, and a pipeline goes at the pace of its slowest stage.
+    """
+
+    def of_each(method: str) -> Any:
+        methods = [getattr(replica, method) for replica in replicas]
+        return methods if len(methods) > 1 else methods[0]
+
+    if replicas[0].ddp_config.overlap_grad_reduce:
+        config.no_sync_func = of_each("no_sync")
+        if ranks.pp_size > 1:
+            config.grad_sync_func = of_each("start_grad_sync")
+    if replicas[0].ddp_config.overlap_param_gather and ranks.vpp_size > 1:
+        config.param_sync_func = of_each("start_param_sync")
+        for replica in replicas:  # or each bucket would start the next one's gather again
+            replica.ddp_config.align_param_gather = True
+
+
 class Pipeline:
     def __init__(
         self, model: Model, optimizer: Optimizer, world: World, shape: tuple[int, int]
@@ -82,9 +112,9 @@ class Pipeline:
         self._chunks = model.chunks
         self.pass_contexts: list[PassContext] = []
         """What hooks want around each training pass, for now."""
-        if optimizer.replicas[0].ddp_config.overlap_grad_reduce:
-            no_sync = [replica.no_sync for replica in optimizer.replicas]
-            self._config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        for name, value in transfer_options(world.device, world.ranks).items():
+            setattr(self._config, name, value)
+        _overlap_data_parallel(self._config, optimizer.replicas, world.ranks)
 
     @property
     def fewest_microbatches(self) -> int:
@@ -114,7 +144,7 @@ class Pipeline:
         if len(replicas) > 1:
             group = interleaving_group(microbatches, ranks.pp_size)
             self._config.microbatch_group_size_per_vp_stage = group
-        tracker = _Tracker(passes, replicas, ranks)
+        tracker = _Tracker(passes, replicas, ranks, self._config.deallocate_pipeline_outputs)
         self._config.timers = tracker.timer
         self._schedule(
             forward_step_func=tracker.forward,
@@ -153,8 +183,10 @@ class _Tracker:
 
     _NO_TIMER = _NoTimer()
 
-    def __init__(self, passes: Passes, replicas: list[Any], ranks: Ranks) -> None:
-        self._passes, self._replicas = passes, replicas
+    def __init__(
+        self, passes: Passes, replicas: list[Any], ranks: Ranks, frees_outputs: bool
+    ) -> None:
+        self._passes, self._replicas, self._frees_outputs = passes, replicas, frees_outputs
         self._is_last_stage, self._cp_size = ranks.pp_rank == ranks.pp_size - 1, ranks.cp_size
         self._forwarded = [0] * len(replicas)
         self._backwards: deque[tuple[int, int]] = deque()
@@ -170,7 +202,12 @@ class _Tracker:
                 return replica(batch)
             return replica(batch.tokens, batch.position_ids, batch.document_lengths)
 
-        return self._passes.forward(model, next(batches), place), self._loss_result
+        output = self._passes.forward(model, next(batches), place)
+        if self._frees_outputs:
+            # The schedule empties the tensor that it gets, and refuses a view. A hook or the graph
+            # may hold ours, so it gets another on the same memory.
+            output = MakeViewlessTensor.apply(output, output.requires_grad)
+        return output, self._loss_result
 
     def _loss_result(self, loss: torch.Tensor) -> tuple[torch.Tensor, int, None]:
         """Three results tell the schedule that the loss is a sum, which it then leaves as it is."""
