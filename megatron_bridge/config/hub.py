@@ -1,11 +1,13 @@
 """The files of a pretrained model, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_bridge.config.errors import InputError, first_line
+from megatron_bridge.config.hub_cache import turn_on_this_node
 
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -61,14 +63,31 @@ class Repository:
     def _find(self, *names: str) -> Path | None:
         """The first of these files that exists."""
         if self.is_folder:
-            return next((path for n in names if (path := Path(self.name, n)).is_file()), None)
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+            return next((file for n in names if (file := Path(self.name, n)).is_file()), None)
+        path, unknown = self._look_in_cache(names)
+        if path is not None or not unknown or not self.may_download:
+            return path
+        with turn_on_this_node(self.name):
+            path, unknown = self._look_in_cache(names)  # another rank may have had its turn
+            return path or self._download(unknown)
 
+    def _look_in_cache(self, names: Sequence[str]) -> tuple[Path | None, list[str]]:
+        """The first that is cached, or else those that the hub is not known to lack."""
+        from huggingface_hub import try_to_load_from_cache
+
+        unknown = []
         for name in names:
             cached = try_to_load_from_cache(self.name, name, revision=self.revision)
             if isinstance(cached, str):
-                return Path(cached)
-        for name in names if self.may_download else ():
+                return Path(cached), []
+            if cached is None:
+                unknown.append(name)
+        return None, unknown
+
+    def _download(self, names: Sequence[str]) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        for name in names:
             try:
                 return Path(hf_hub_download(self.name, name, revision=self.revision))
             except errors.RemoteEntryNotFoundError:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatron_bridge.config.errors import InputError, RecipeError, first_line
+from megatron_bridge.config.hub_cache import cache_first
 
 _RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
 # As in transformers, a run of them is one <unk>.
@@ -187,13 +188,27 @@ def load_pretrained(name: str, revision: str | None, key: str, advice: str) -> A
         raise RecipeError(f"{key}: there is no folder {name}. {advice}")
     from transformers import AutoTokenizer  # takes seconds, so not before it is needed
 
+    def load(offline: bool) -> Any:
+        return AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=False, local_files_only=offline
+        )
+
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        if Path(name).is_dir():
+            tokenizer = load(offline=False)
+        else:
+            tokenizer = cache_first(["tokenizer", name, revision], load, _outline)
     except Exception as error:  # the hub, the files and the Rust core each raise their own kinds
         raise RecipeError(f"{key}: cannot load {name} ({first_line(error)}). {advice}") from None
     if len(tokenizer.get_vocab()) <= len(tokenizer.all_special_ids):
         raise RecipeError(f"{key}: {name} holds no vocabulary. {advice}")
     return tokenizer
+
+
+def _outline(pretrained: Any) -> str:
+    """What a file that is missing from the cache would change, without an error."""
+    parts = type(pretrained).__name__, len(pretrained), pretrained.special_tokens_map
+    return json.dumps([*parts, chat_templates_of(pretrained)], sort_keys=True)
 
 
 def chat_templates_of(pretrained: Any) -> dict[str, str]:
