@@ -17,8 +17,8 @@ data:
   readers: 8                    # of a stream, spread over the ranks
   workers: 1                    # of a Python dataset, on each rank
 train: {train_iters: 500000, global_batch_size: 4, micro_batch_size: 1}
-optimizer: {lr: 4e-4, betas: [0.9, 0.98], eps: 1e-8, weight_decay: 0.01}
-scheduler: {lr_decay_style: linear, lr_warmup_iters: 2000}
+optimizer: {lr: 4e-4, min_lr: 4e-5, betas: [0.9, 0.98], eps: 1e-8, weight_decay: 0.01}
+scheduler: {lr_decay_style: linear, lr_warmup_iters: 2000, lr_decay_fraction: 0.9}
 hooks:
   checkpoint: {every: 1000, keep: 5, background: true}
   export: {}

@@ -2,6 +2,7 @@
 #   data.train='corpus/*.jsonl'
 # The tokenizer is gated, and needs `hf auth login`. Any other of up to 128,256 tokens fits too.
 run_dir: runs/llama3-8b
+device: cuda
 model:
   family: llama
   num_layers: 32

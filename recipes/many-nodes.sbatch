@@ -2,12 +2,14 @@
 # sbatch --nodes=4 --gpus-per-node=8 --time=4:00:00 many-nodes.sbatch RUN_DIR RECIPE [key=value ...]
 #   NPROC         ranks on a node (default: its GPUs, or 1)
 #   MAX_RESTARTS  after a failure, within one job (default: 3)
-#   CONTAINER     an image to run in, through Pyxis, with the folders in CONTAINER_MOUNTS
+#   CONTAINER     an image to run in, through Pyxis. The working folder, RUN_DIR and the caches
+#                 are mounted, and so is CONTAINER_MOUNTS, as in /data:/data,/models:/models:ro
 #   TORCHRUN_ARGS more options for torchrun
 #SBATCH --job-name=megatron-hooks
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -17,8 +19,31 @@ shift
 
 options=(--cpus-per-task "$SLURM_CPUS_ON_NODE")
 if [ -n "${CONTAINER:-}" ]; then
-  options+=(--container-image "$CONTAINER" --container-workdir "$PWD")
-  options+=(--container-mounts "${CONTAINER_MOUNTS:-$PWD:$PWD}")
+  # What is written outside a mount ends with the container. A link may lead out of one.
+  run_dir=$(realpath -m "$run_dir")
+  cache=$(realpath -m "${XDG_CACHE_HOME:-$HOME/.cache}")
+  hf_home=$(realpath -m "${HF_HOME:-$cache/huggingface}")
+  folders=("$run_dir" "$cache" "$hf_home" ${HF_HUB_CACHE:+"$HF_HUB_CACHE"})
+  folders+=(${HF_DATASETS_CACHE:+"$HF_DATASETS_CACHE"})
+  for argument in "$@"; do
+    folder=${argument#data.cache_dir=}
+    if [[ $folder != "$argument" && $folder != null && $folder != *'${'* ]]; then
+      folders+=("$(realpath -m "${folder/#\~/$HOME}")")
+      set -- "$@" "data.cache_dir=${folders[-1]}"
+    fi
+  done
+  mounts=$PWD:$PWD${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+  for folder in "${folders[@]}"; do
+    if [[ $folder == *[,:]* ]]; then
+      echo "error: Pyxis cannot mount $folder. Choose a folder without a comma or a colon." >&2
+      exit 2
+    fi
+    mounts+=,$folder:$folder
+  done
+  srun mkdir -p "${folders[@]}" || exit
+  options+=(--container-image "$CONTAINER" --container-workdir "$PWD" --container-mounts "$mounts")
+  # The image has a home and variables of its own, which would win over exported ones.
+  options+=(env "XDG_CACHE_HOME=$cache" "HF_HOME=$hf_home")
 fi
 status_stamp() { stat --format=%y "$run_dir/status.json" 2>/dev/null; }
 newest_checkpoint() { printf '%s\n' "$run_dir"/checkpoints/step_*[0-9] | tail -n 1; }
@@ -27,11 +52,12 @@ stamp_before=$(status_stamp) checkpoint_before=$(newest_checkpoint)
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 read -ra more <<< "${TORCHRUN_ARGS:-}"
-srun "${options[@]}" torchrun \
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300
+srun "${options[@]}" python3 -m megatron_bridge.launch.torchrun \
   --rdzv-backend c10d --rdzv-endpoint "$first_node:$((20000 + SLURM_JOB_ID % 12000))" \
   --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${NPROC:-${SLURM_GPUS_ON_NODE:-1}}" \
   --max-restarts "${MAX_RESTARTS:-3}" \
-  --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 --shutdown-timeout 300 \
+  --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
   ${more[@]+"${more[@]}"} -m megatron_bridge train "$@" "run_dir=$run_dir"
 code=$?
 
