@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from peers import masked_labels
+from torch.nn.utils.parametrize import register_parametrization
 from workloads import BETAS, CLIP, LR, WEIGHT_DECAY
 
 from megatron_bridge.models.correspondence import Correspondence
@@ -33,7 +34,21 @@ def build(recipe, read_weights, experts="grouped_mm"):
         else:
             for part in dense.parts[name]:
                 theirs[part.name].copy_(part.convert(weight))
+    if moe and experts == "grouped_mm" and recipe.device == "cuda":
+        cast_experts(model)
     return model.train()
+
+
+class ToBf16(torch.nn.Module):
+    def forward(self, weight):
+        return weight.bfloat16()
+
+
+def cast_experts(model):
+    """transformers multiplies groups in the weights' type, under autocast too."""
+    for layer in model.model.layers:
+        for name in ("gate_up_proj", "down_proj"):
+            register_parametrization(layer.mlp.experts, name, ToBf16(), unsafe=True)
 
 
 def _in_mixtral(model, name):
