@@ -93,6 +93,8 @@ class Manifest(_Record):
     patches: tuple[str, ...] = ()
     rollbacks: tuple[Rollback, ...] = ()
     feed: StoredFeed | None = None
+    kernels: dict[str, str] = {}
+    """As `run.kernels`. The first release, which had only eager ones, wrote none."""
     index_crc32: int = 0
 
     @field_serializer("precision")

@@ -10,11 +10,10 @@ from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.shapes import (
     EMBEDDING,
-    FEWEST_ROWS,
-    LOGITS_PER_CHUNK,
     OUTPUT,
     VOCABULARY_MULTIPLE,
     parameter_shapes,
+    rows_per_chunk,
 )
 
 _FP32 = 4
@@ -137,17 +136,33 @@ class MemoryEstimate:
         return 0 if name.startswith("embedding.") else pp - 1
 
     @property
+    def _device(self) -> str:
+        return "cpu" if self.recipe.device == "cpu" else "cuda"
+
+    @property
+    def _kernels(self) -> str:
+        usual = "eager" if self._device == "cpu" else "compiled"
+        return usual if self.recipe.kernels == "auto" else self.recipe.kernels
+
+    @property
     def _layer_bytes(self) -> int:
-        """Fused attention keeps no scores, so selective recomputation saves next to nothing."""
+        """Fused attention keeps no scores, so recomputing `core_attn` saves next to nothing."""
         model, hidden = self.recipe.model, self._between_layers
-        # What a fused RMSNorm gives is made again in the backward pass.
-        is_remade = model.family == "llama" and self.recipe.device == "cpu" and not self.is_half
-        size = self._width * ((2 if is_remade else 4) * hidden)
-        size += self._width * _kept_by_a_layer(model, self.recipe.parallel)
+        recomputed = model.recompute_modules or ()
+        is_eager_rms = model.family == "llama" and (self._device, self._kernels) == ("cpu", "eager")
+        # Each norm's input and output. The eager RMSNorm's output is always recomputed.
+        drops_outputs = "layernorm" in recomputed or (is_eager_rms and not self.is_half)
+        size = self._width * ((2 if drops_outputs else 4) * hidden)
+        size += self._width * _kept_by_attention(model, self.recipe.parallel)
         size += 2 * hidden * (model.dropout > 0)  # the masks
-        if model.family == "llama" and self.recipe.device == "cpu" and self.is_half:
+        if is_eager_rms and self.is_half:
             size += 2 * hidden * (2 * _FP32 - self._width)  # unfused, it keeps its steps in fp32
-        return self._tokens * size
+        return self._tokens * size + (0 if "mlp" in recomputed else self._mlp_bytes)
+
+    @property
+    def _mlp_bytes(self) -> int:
+        values = _kept_by_the_mlp(self.recipe.model, self._kernels) // self.recipe.parallel.tp
+        return self._tokens * self._width * values
 
     def _activations(self, stage: int) -> int:
         model = self.recipe.model
@@ -163,32 +178,39 @@ class MemoryEstimate:
         table = self._width * rows * model.hidden_size
         mlp = self._width * 2 * (self._tokens + model.hidden_size) * model.ffn_size // parallel.tp
         recomputed = self._layer_bytes * (model.recompute_granularity == "full")
+        if "mlp" in (model.recompute_modules or ()):
+            recomputed = self._mlp_bytes
         # On one stage, the output layer's gradient waits for that of the tied embedding.
         waiting = table * (model.tie_embeddings and parallel.pp == 1)
         needs = [waiting + mlp + recomputed, waiting + table * (stage == 0)]
         if stage == parallel.pp - 1:
-            per_chunk = LOGITS_PER_CHUNK["cpu" if self.recipe.device == "cpu" else "cuda"]
-            logits = rows * min(self._tokens, max(FEWEST_ROWS, per_chunk // rows))
-            # Both are formed in the model's type, and kept in fp32.
-            needs.append((_FP32 + 2 * self.is_half) * (logits + rows * model.hidden_size))
+            logits = rows * min(self._tokens, rows_per_chunk(rows, self._device, self._kernels))
+            # Both are formed in the model's type, and kept in fp32. Compiled, the logits are not,
+            # and have their gradient beside them.
+            in_both = _FP32 + 2 * self.is_half
+            per_logit = 2 * self._width if self._kernels == "compiled" else in_both
+            needs.append(per_logit * logits + in_both * rows * model.hidden_size)
         if parallel.uses_fsdp:  # whole gradients, on their way to being summed
             outside = self.parameters(stage) - self._in_layers(stage)
             return max(needs) + self._gradient_width * max(outside, 3 * self._a_layer(stage))
         return max(needs)
 
 
-def _kept_by_a_layer(model: ModelConfig, parallel: ParallelConfig) -> int:
-    """Values a token inside its attention and its MLP, for the backward pass."""
-    shapes = parameter_shapes(model.model_copy(update={"num_layers": 1, "moe": None}), 0)
-    qkv, _ = shapes["decoder.layers.0.self_attention.linear_qkv.weight"]
-    _, context = shapes["decoder.layers.0.self_attention.linear_proj.weight"]
-    widened, _ = shapes["decoder.layers.0.mlp.linear_fc1.weight"]
-    # The MLP keeps its widened input. A gated one makes its output again from that.
-    mlp = widened if widened > model.ffn_size else 2 * widened
-    if (moe := model.moe) is not None:
-        width = moe.router_topk * (moe.ffn_hidden_size or model.ffn_size)
-        width += moe.shared_expert_intermediate_size or 0
-        mlp = 4 * width + 2 * moe.router_topk * model.hidden_size
+def _kept_by_attention(model: ModelConfig, parallel: ParallelConfig) -> int:
+    """Values a token, for the backward pass."""
+    context = model.head_size * model.num_attention_heads
+    keys_and_values = 2 * model.head_size * model.query_groups
     # The keys and values of whole rows: both slices' documents, which is up to twice that.
-    gathered = (qkv - context) * 2 * parallel.cp * (parallel.cp > 1)
-    return (qkv + 2 * context + mlp + gathered) // parallel.tp
+    gathered = keys_and_values * 2 * parallel.cp * (parallel.cp > 1)
+    return (3 * context + keys_and_values + gathered) // parallel.tp
+
+
+def _kept_by_the_mlp(model: ModelConfig, kernels: str) -> int:
+    """Values a token: what goes into the activation, and what comes out."""
+    if model.is_like_gpt2:
+        return 2 * model.ffn_size
+    gated = 3 if kernels == "compiled" else 2  # the eager SwiGLU's output is recomputed
+    if (moe := model.moe) is None:
+        return gated * model.ffn_size
+    routed = moe.router_topk * (3 * (moe.ffn_hidden_size or model.ffn_size) + model.hidden_size)
+    return routed + gated * (moe.shared_expert_intermediate_size or 0)

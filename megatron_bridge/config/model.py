@@ -113,7 +113,10 @@ class ModelConfig(Section):
     """Mixtures of experts in place of the MLPs, for `llama`."""
     recompute_granularity: Literal["selective", "full"] | None = None
     """Recompute `full` layers in the backward pass, to save memory. `selective` recomputes only
-    attention, which saves little, since that is fused."""
+    `recompute_modules`."""
+    recompute_modules: tuple[Literal["core_attn", "mlp", "layernorm"], ...] | None = None
+    """What `selective` recomputes: the `mlp` or the experts, the `layernorm` outputs, or
+    `core_attn`. Unset, it is the last, which saves little, since attention is fused."""
     pretrained_config: dict[str, Any] | None = None
     """Not for you to set: what matters of the pretrained model's `config.json`, so that a stored
     recipe needs neither the hub nor the folder."""
@@ -197,7 +200,7 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         refuse(list(self._contradictions()))
-        refuse([*self._head_problems(), *self._position_problems()])
+        refuse([*self._head_problems(), *self._position_problems(), *self._recompute_problems()])
         return self
 
     def _contradictions(self) -> Iterator[str]:
@@ -217,6 +220,12 @@ class ModelConfig(Section):
                     f"{key} is {ours[key]}, but {self.pretrained} has {theirs[key]}. "
                     f"Remove {key}, or set load_weights=false to train from scratch."
                 )
+
+    def _recompute_problems(self) -> Iterator[str]:
+        if self.recompute_modules is not None and self.recompute_granularity != "selective":
+            yield "recompute_modules needs recompute_granularity=selective. Set that, or remove it."
+        elif self.recompute_modules == ():
+            yield "recompute_modules is empty. Name some, or remove recompute_granularity too."
 
     def _head_problems(self) -> Iterator[str]:
         heads = self.num_attention_heads

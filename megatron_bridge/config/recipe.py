@@ -50,9 +50,13 @@ class Recipe(Section):
     """Where to train. `auto` takes CUDA where there is a GPU."""
     deterministic: bool = False
     """On CUDA, use only kernels that repeat bit for bit. They are slower."""
-    compile: bool = False
-    """Give each layer to `torch.compile`, which on a CPU needs a C++ compiler. A resume may switch
+    kernels: Literal["auto", "eager", "compiled"] = "auto"
+    """`compiled` gives the loss, SwiGLU, the rotation and the norms to `torch.compile`, which on a
+    CPU needs a C++ compiler. `auto` is `compiled` on CUDA and `eager` on a CPU. A resume may switch
     it."""
+    compile: bool = False
+    """Give each whole layer to `torch.compile`, which on a CPU needs a C++ compiler. A resume may
+    switch it."""
     init_from: InitFrom | None = None
     """A checkpoint whose weights start this run, a run for its newest, or `megatron:PATH` for one
     of Megatron's. It is not read once the run has a checkpoint of its own."""

@@ -9,8 +9,15 @@ OUTPUT_BIAS = "output_layer.bias"
 # Tensor cores want each rank's part of the vocabulary to be a multiple of this.
 VOCABULARY_MULTIPLE = 64
 # On a CPU the logits of a chunk should stay in cache; a GPU needs large products to be busy.
-LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27}
+# Every chunk passes over the whole weight gradient, and a compiled one has no copy in fp32.
+LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27, "cuda, compiled": 1 << 29}
 FEWEST_ROWS = 512
+
+
+def rows_per_chunk(vocabulary: int, device: str, loss_kernel: str) -> int:
+    """How many tokens the loss takes at a time, given a rank's part of the vocabulary."""
+    logits = LOGITS_PER_CHUNK.get(f"{device}, {loss_kernel}", LOGITS_PER_CHUNK[device])
+    return max(FEWEST_ROWS, logits // vocabulary // 64 * 64)
 
 
 def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:

@@ -136,6 +136,13 @@ class Run(Protocol):
         """What `Setup.set_precision` was given, on any rank. From `ModelBuilt` on."""
 
     @property
+    def kernels(self) -> Mapping[str, str]:
+        """The kernel that computes each part, such as `loss` or `attention`. From `TrainStart` on.
+
+        A release may add parts and kernels.
+        """
+
+    @property
     def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
         """The run's committed checkpoints, oldest first."""
 

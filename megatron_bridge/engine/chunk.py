@@ -4,13 +4,15 @@ import functools
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_bridge.engine.context_parallel import my_slices
-from megatron_bridge.engine.fused.modules import fuse
-from megatron_bridge.engine.fused.pointwise import rotary_table
+from megatron_bridge.engine.kernels.eager import rotary_table
+from megatron_bridge.engine.kernels.gradient_buffers import offer_handles
+from megatron_bridge.engine.kernels.modules.linear import WholeEmbedding, weights_of
 
 
 class Ending(NamedTuple):
@@ -38,7 +40,8 @@ class Chunk(GPTModel):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         layers = self.decoder.layers
         self.first_layer: int = layers[0].layer_number - 1 if layers else 0
-        fuse(self)
+        if self.pre_process and self.pg_collection.tp.size() == 1:
+            self.embedding.word_embeddings = self._whole_embedding()
         if self.post_process:
             self.output_layer.forward = functools.partial(_hand_over, self.output_layer)
 
@@ -52,6 +55,18 @@ class Chunk(GPTModel):  # type: ignore[misc]
         tied = self.share_embeddings_and_output_weights
         weights = self.output_layer(self.shared_embedding_or_output_weight() if tied else None)
         return Ending(self.head(hidden), *weights)
+
+    def _whole_embedding(self) -> WholeEmbedding:
+        """No spec reaches the embedding. The weight stays the one that Megatron has tied."""
+        table = WholeEmbedding(
+            self.vocab_size,
+            self.config.hidden_size,
+            init_method=self.config.embedding_init_method,
+            config=self.config,
+            tp_group=self.pg_collection.tp,
+        )
+        table.weight = self.embedding.word_embeddings.weight
+        return table
 
     def embedding_scale(self, tokens: Tensor, document_lengths: Tensor | None) -> Tensor | None:
         """A factor for each token's embedding. It sees whole rows, in every layout."""
@@ -74,6 +89,7 @@ def run_layers(
 ) -> Tensor:
     """From whole rows to `[sequence, batch, features]`, for this context-parallel rank's slices."""
     groups, splits_sequence = model.pg_collection, model.config.sequence_parallel
+    row_length = tokens.size(1)
     tokens, position_ids = (my_slices(each, groups.cp) for each in (tokens, position_ids))
     embedded = model.embedding(tokens, position_ids) if model.pre_process else None
     if embedded is not None and embedding_scale is not None:
@@ -92,6 +108,9 @@ def run_layers(
         angles = position_ids.T[:, :, None, None] * torch.cat([frequencies, frequencies])
     elif model.position_embedding_type not in ("learned_absolute", "none"):
         angles = model._preprocess(tokens, position_ids, decoder_input=embedded)[1]
+    if any(layer._compiled_call_impl for layer in model.decoder.layers):
+        offer_handles(weights_of([model.decoder]))
+        document_lengths = _at_full_width(document_lengths, row_length)
     hidden: Tensor = model.decoder(
         hidden_states=embedded, attention_mask=document_lengths, rotary_pos_emb=angles
     )
@@ -100,3 +119,10 @@ def run_layers(
             hidden, tensor_parallel_output_grad=False, group=groups.tp
         )
     return hidden
+
+
+def _at_full_width(document_lengths: Tensor | None, row_length: int) -> Tensor | None:
+    """Compiled layers would be compiled again for another number of documents."""
+    if document_lengths is None:
+        return None
+    return F.pad(document_lengths, (0, max(0, row_length - document_lengths.size(1))))

@@ -4,7 +4,7 @@ The logits of a whole microbatch, usually the largest tensor of a step, never ex
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,17 +12,12 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from megatron_bridge.config.shapes import FEWEST_ROWS, LOGITS_PER_CHUNK
+from megatron_bridge.config.shapes import rows_per_chunk
 from megatron_bridge.engine import compat
-from megatron_bridge.engine.fused.products import (
-    add_weight_gradient,
-    gradient_buffer,
-    product,
-    weight_gradient,
-)
-
-# Not -inf: a shard that holds only padding would compute inf - inf.
-_PADDING_LOGIT = -1e30
+from megatron_bridge.engine.kernels.choice import Kernels
+from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
+from megatron_bridge.engine.kernels.linear import add_weight_gradient, product, weight_gradient
+from megatron_bridge.engine.kernels.logits import LOGITS, Logits
 
 
 @dataclass(frozen=True)
@@ -37,6 +32,7 @@ class OutputLayer:
     vocab_size: int
     group: Any
     bias: Tensor | None = None
+    kernels: Kernels = field(default_factory=Kernels)
 
     def token_losses(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss and logsumexp. Their backward pass computes the logits again."""
@@ -102,66 +98,54 @@ def _flat(per_token: Tensor) -> Tensor:
     return per_token.T.reshape(-1)
 
 
-class _Logits:
-    """This rank's logits for some rows. Each method overwrites them, to save a copy."""
+def _chunks(layer: OutputLayer, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Logits]]:
+    """This rank's logits, for some of the rows at a time."""
+    width, mode = len(layer.weight), layer.kernels.loss
+    first, size = layer.group.rank() * width, rows_per_chunk(width, hidden.device.type, mode)
+    real, targets = min(width, max(0, layer.vocab_size - first)), labels - first
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        yield (
+            rows,
+            LOGITS[mode](product(hidden[rows], layer.weight, layer.bias), targets[rows], real),
+        )
 
-    def __init__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> None:
-        self._group = layer.group
-        width = len(layer.weight)
-        first = layer.group.rank() * width
-        self._values = product(hidden, layer.weight, layer.bias).float()
-        self._values[:, max(0, layer.vocab_size - first) :] = _PADDING_LOGIT
-        self._is_here = ((labels >= first) & (labels < first + width))[:, None]
-        self._column = (labels - first).clamp_(0, width - 1)[:, None]
 
-    def losses(self) -> tuple[Tensor, Tensor]:
-        """Each row's loss and logsumexp, over the whole vocabulary."""
-        target = self._values.gather(1, self._column).where(self._is_here, 0.0)[:, 0]
-        self.exponentiate()
-        logsumexp = self._values.sum(1).log_().add_(self._shift)
-        if (ranks := self._group.size()) > 1:
-            parts = target.new_empty(ranks, 2, len(target))
-            mine = torch.cat([logsumexp, target])
-            compat.all_gather_single(parts.view(-1), mine, group=self._group)
-            logsumexp, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
-        return logsumexp - target, logsumexp
-
-    def exponentiate(self, shift: Tensor | None = None) -> None:
-        self._shift = self._values.amax(1) if shift is None else shift
-        self._values.sub_(self._shift[:, None]).exp_()
-
-    def gradient(self, logsumexp: Tensor, of_softmax: Tensor, of_target: Tensor) -> Tensor:
-        """`of_softmax * softmax - of_target * one_hot(labels)`, after `exponentiate`."""
-        self._values.mul_((of_softmax * (self._shift - logsumexp).exp_())[:, None])
-        return self._values.scatter_add_(1, self._column, -of_target[:, None] * self._is_here)
+def _losses(logits: Logits, group: Any) -> tuple[Tensor, Tensor]:
+    """Each row's loss and logsumexp, over the whole vocabulary."""
+    logsumexp, target = logits.statistics()
+    if (ranks := group.size()) > 1:
+        parts = target.new_empty(ranks, 2, len(target))
+        compat.all_gather_single(parts.view(-1), torch.cat([logsumexp, target]), group=group)
+        logsumexp, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
+    return logsumexp - target, logsumexp
 
 
 class _Gradients:
     """Collects the gradients of the inputs from those of the logits, chunk by chunk."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> None:
-        self._inputs = hidden, weight
+    def __init__(self, layer: OutputLayer, hidden: Tensor, needed: tuple[bool, ...]) -> None:
+        self._layer, self._hidden, weight = layer, hidden, layer.weight
         self.hidden = torch.empty_like(hidden) if needed[0] else None
         self.weight: Tensor | None = None
+        """In fp32 once there is more than one chunk to add up."""
         self._needs_weight = needed[1]
         self.bias = weight.new_zeros(len(weight), dtype=torch.float32) if needed[2] else None
 
     def add(self, rows: slice, of_logits: Tensor) -> None:
-        hidden, weight = self._inputs
+        hidden = self._hidden[rows]
         if self.bias is not None:
-            self.bias.add_(of_logits.sum(0))
+            self.bias.add_(of_logits.sum(0, dtype=torch.float32))
         of_logits = of_logits.to(hidden.dtype)
         if self.hidden is not None:
-            self.hidden[rows] = product(of_logits, weight.T)
-        if self.weight is not None:
-            add_weight_gradient(self.weight, of_logits, hidden[rows])
+            self.hidden[rows] = product(of_logits, self._layer.weight.T)
+        if self.weight is not None and self._layer.kernels.weight_gradients == "in_place":
+            self.weight = self.weight.float()
+            add_weight_gradient(self.weight, of_logits, hidden)
+        elif self.weight is not None:
+            self.weight = self.weight.float().add_(weight_gradient(of_logits, hidden))
         elif self._needs_weight:
-            self.weight = weight_gradient(of_logits, hidden[rows]).float()
-
-
-def _row_slices(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
-    rows = max(FEWEST_ROWS, LOGITS_PER_CHUNK[hidden.device.type] // len(weight) // 64 * 64)
-    return (slice(start, start + rows) for start in range(0, len(hidden), rows))
+            self.weight = weight_gradient(of_logits, hidden)
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -174,7 +158,10 @@ class _TokenLosses(torch.autograd.Function):
         labels: Tensor,
         layer: OutputLayer,
     ) -> tuple[Tensor, Tensor]:
-        parts = [_Logits(layer, hidden[r], labels[r]).losses() for r in _row_slices(hidden, weight)]
+        parts = []
+        for _, logits in _chunks(layer, hidden, labels):
+            parts.append(_losses(logits, layer.group))
+            del logits  # before the next chunk's are made
         losses, logsumexp = map(torch.cat, zip(*parts, strict=True))
         ctx.layer = layer
         ctx.save_for_backward(hidden, weight, labels, logsumexp)
@@ -182,13 +169,12 @@ class _TokenLosses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_losses: Tensor, of_logsumexp: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, logsumexp = ctx.saved_tensors
-        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
+        hidden, _, labels, logsumexp = ctx.saved_tensors
+        gradients = _Gradients(ctx.layer, hidden, ctx.needs_input_grad)
         of_softmax = of_losses + of_logsumexp
-        for rows in _row_slices(hidden, weight):
-            logits = _Logits(ctx.layer, hidden[rows], labels[rows])
-            logits.exponentiate(logsumexp[rows])
+        for rows, logits in _chunks(ctx.layer, hidden, labels):
             gradients.add(rows, logits.gradient(logsumexp[rows], of_softmax[rows], of_losses[rows]))
+            del logits
         return gradients.hidden, gradients.weight, gradients.bias, None, None
 
 
@@ -206,16 +192,15 @@ class _LossSum(torch.autograd.Function):
         layer: OutputLayer,
         known: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
-        gradients, parts = _Gradients(hidden, weight, ctx.needs_input_grad), []
-        for rows in _row_slices(hidden, weight):
-            logits = _Logits(layer, hidden[rows], labels[rows])
+        gradients, parts = _Gradients(layer, hidden, ctx.needs_input_grad), []
+        for rows, logits in _chunks(layer, hidden, labels):
             if known is None:
-                losses, logsumexp = logits.losses()
+                losses, logsumexp = _losses(logits, layer.group)
             else:
                 losses, logsumexp = (each[rows] for each in known)
-                logits.exponentiate()
             gradients.add(rows, logits.gradient(logsumexp, mask[rows], mask[rows]))
             parts.append(losses)
+            del logits
         ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
         ctx.weight, losses = weight, torch.cat(parts)
         ctx.mark_non_differentiable(losses)

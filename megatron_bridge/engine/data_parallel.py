@@ -13,8 +13,9 @@ from megatron.core.fp8_utils import is_float8tensor
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.parallel import ParallelConfig
-from megatron_bridge.engine.fused.modules import weights_of
-from megatron_bridge.engine.fused.products import accumulate_in_place
+from megatron_bridge.engine.kernels.gradient_buffers import accumulate_in_place
+from megatron_bridge.engine.kernels.modules.linear import weights_of
+from megatron_bridge.engine.kernels.modules.moe import experts_of, experts_reversed
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.shards import Shard, replica_group
 from megatron_bridge.engine.world import World
@@ -134,13 +135,18 @@ class DataParallel:
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap and bool(parallel.overlap_param_gather),
         )
-        if model.config.transformer_impl == "local":  # Transformer Engine has its own way
+        # Transformer Engine has its own way.
+        if (
+            model.config.transformer_impl == "local"
+            and model.kernels.weight_gradients == "in_place"
+        ):
             self._gradient_nodes = accumulate_in_place(weights_of(model.chunks))
-        return [
-            # A later chunk's reduction hides behind the backward passes of the earlier ones.
-            DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)
-            for index, chunk in enumerate(model.chunks)
-        ]
+        with experts_reversed(model.chunks):
+            return [
+                # A later chunk's reduction hides behind the backward passes of the earlier ones.
+                DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)
+                for index, chunk in enumerate(model.chunks)
+            ]
 
 
 class Replicated(DataParallel):
@@ -149,6 +155,9 @@ class Replicated(DataParallel):
     shards_optimizer = False
 
     def __init__(self, model: Model, parallel: ParallelConfig, world: World) -> None:
+        for experts in experts_of(model.chunks):
+            if experts.are_grouped():
+                experts.stack_weights()
         super().__init__(model, parallel, world)
         self._gradients: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 

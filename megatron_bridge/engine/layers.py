@@ -1,42 +1,51 @@
-"""Megatron's transformer layer, with torch's fused attention, and its norms or TE's."""
+"""The layer spec: where our kernels, or Transformer Engine's layers, enter Megatron's model."""
 
 from collections.abc import Iterable
-from typing import Any
 
-import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import layers as stock
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_bridge.engine.attention import FusedAttention
+from megatron_bridge.engine.kernels.modules.layer import Layer
+from megatron_bridge.engine.kernels.modules.linear import ColumnParallelLinear, RowParallelLinear
+from megatron_bridge.engine.kernels.modules.mlp import GatedMLP, SharedExpert
+from megatron_bridge.engine.kernels.modules.moe import Experts, MoE
+from megatron_bridge.engine.kernels.modules.norms import Norm
+from megatron_bridge.engine.kernels.modules.self_attention import RotarySelfAttention
 from megatron_bridge.engine.low_precision import transformer_engine
 
-
-class Norm:
-    """Builds torch's own norm. Megatron takes a class here, not a function."""
-
-    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> Any:
-        kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
-        return kind(hidden_size, eps)
+_LINEARS = {
+    stock.ColumnParallelLinear: ColumnParallelLinear,
+    stock.RowParallelLinear: RowParallelLinear,
+}
 
 
 def block_spec(
-    config: TransformerConfig, has_experts: Iterable[bool], is_causal: bool
+    config: TransformerConfig, has_experts: Iterable[bool], is_causal: bool, *, is_own: bool = False
 ) -> TransformerBlockSubmodules:
-    """The layers of one chunk of the model, of which `has_experts` tells one by one."""
-    layers = [_layer_spec(config, each, is_causal) for each in has_experts]
+    """The layers of one chunk of the model, of which `has_experts` tells one by one.
+
+    A user's own model may set any of Megatron's options, so it keeps Megatron's forward passes.
+    """
+    layers = []
+    for is_moe in has_experts:
+        layers.append(_megatrons_layer(config, is_causal))
+        if not is_own:
+            _use_kernels(layers[-1], config, is_moe)
     block = TransformerBlockSubmodules(layers, Norm)
-    if config.transformer_impl == "transformer_engine":
-        transformer_engine.replace_classes(block, transformer_engine.counterparts(Norm))
+    uses_engine = config.transformer_impl == "transformer_engine"
+    classes = transformer_engine.counterparts(Norm) if uses_engine else _LINEARS
+    transformer_engine.replace_classes(block, classes)
     return block
 
 
-def _layer_spec(config: TransformerConfig, has_experts: bool, is_causal: bool) -> ModuleSpec:
-    layer = get_gpt_layer_local_spec(
-        num_experts=config.num_moe_experts if has_experts else None,
-        normalization=config.normalization,
-    )
+def _megatrons_layer(config: TransformerConfig, is_causal: bool) -> ModuleSpec:
+    layer = get_gpt_layer_local_spec(normalization=config.normalization)
     attention = layer.submodules.self_attention
     attention.params["attn_mask_type"] = AttnMaskType.causal if is_causal else AttnMaskType.no_mask
     attention.submodules.core_attention = FusedAttention
@@ -44,3 +53,14 @@ def _layer_spec(config: TransformerConfig, has_experts: bool, is_causal: bool) -
     if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = Norm
     return layer
+
+
+def _use_kernels(layer: ModuleSpec, config: TransformerConfig, is_moe: bool) -> None:
+    layer.module = Layer
+    layer.submodules.self_attention.module = RotarySelfAttention
+    linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+    if is_moe:
+        experts, shared = (ModuleSpec(each, submodules=linears) for each in (Experts, SharedExpert))
+        layer.submodules.mlp = ModuleSpec(MoE, submodules=MoESubmodules(experts, shared))
+    elif config.gated_linear_unit:
+        layer.submodules.mlp = ModuleSpec(GatedMLP, submodules=linears)

@@ -21,6 +21,7 @@ from megatron_bridge.engine import patching
 from megatron_bridge.engine.chunk import Chunk
 from megatron_bridge.engine.experts import Balancing
 from megatron_bridge.engine.hollow import HollowWeights
+from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.names import global_name, model_order
 from megatron_bridge.engine.shards import Shard, describe
 from megatron_bridge.engine.world import World
@@ -30,8 +31,10 @@ _UNNAMED_MODULES = ("", "decoder", "decoder.layers", "output_layer", "rotary_pos
 
 
 class Model:
-    def __init__(self, chunks: list[Chunk], vocab_size: int, world: World) -> None:
-        self.chunks = chunks
+    def __init__(
+        self, chunks: list[Chunk], vocab_size: int, kernels: Kernels, world: World
+    ) -> None:
+        self.chunks, self.kernels = chunks, kernels
         self.config: TransformerConfig = chunks[0].config
         self.vocab_size = vocab_size
         self._world, self.groups = world, world.groups
@@ -124,7 +127,7 @@ class Model:
             shard.parameter.requires_grad_(shard.name not in self._frozen)
         # Unless its input asks for gradients, a recomputed layer gets none, and a rank whose
         # experts are frozen would stay out of the others' backward exchange.
-        needs_path = self.config.recompute_granularity == "full" or self._world.ranks.ep_size > 1
+        needs_path = self.config.recompute_granularity is not None or self._world.ranks.ep_size > 1
         if needs_path and self.chunks[0].pre_process:
             self.chunks[0].embedding.register_forward_hook(_require_gradient)
 

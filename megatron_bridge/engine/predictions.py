@@ -20,7 +20,9 @@ from megatron_bridge.engine.model import Model
 def predictions_of(model: Model, output: Any, batch: Batch) -> Predictions:
     """From what the model's last chunk returned."""
     if isinstance(output, Ending):
-        layer = OutputLayer(output.weight, model.vocab_size, model.groups.tp, output.bias)
+        layer = OutputLayer(
+            output.weight, model.vocab_size, model.groups.tp, output.bias, model.kernels
+        )
         return HiddenStates(layer, output.hidden, batch, model.groups.cp)
     is_padded = model.chunks[-1].is_megatron and "tokens" in batch
     return Outputs(output, batch, model.vocab_size if is_padded else None)

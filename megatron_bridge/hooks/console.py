@@ -58,9 +58,10 @@ class Console(Hook):
             + f", cp {ranks.cp_size}" * (ranks.cp_size > 1)
             + f", ep {ranks.ep_size}" * (ranks.ep_size > 1)
             + ")",
+            **({"kernels": _by_kernel(run.kernels)} if run.kernels else {}),
             "hooks": ", ".join(run.hooks),
         }
-        return [f"{label:<6} {text}" for label, text in rows.items()]
+        return [f"{label:<7} {text}" for label, text in rows.items()]
 
     def describe_step(self, run: Run, metrics: Mapping[str, float]) -> str:
         """A training step's metrics, for one line."""
@@ -151,6 +152,13 @@ class Console(Hook):
 def _step(run: Run) -> str:
     total = str(run.progress.total_steps)
     return f"step {run.progress.step:>{len(total)}}/{total}"
+
+
+def _by_kernel(kernels: Mapping[str, str]) -> str:
+    parts: dict[str, list[str]] = {}
+    for part, kernel in kernels.items():
+        parts.setdefault(kernel, []).append(part.replace("_", " "))
+    return "; ".join(f"{kernel} {', '.join(names)}" for kernel, names in parts.items())
 
 
 def _count(samples: int | None) -> str:

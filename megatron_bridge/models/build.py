@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from megatron.core.transformer import TransformerConfig
 
 from megatron_bridge.config.experts import ExpertsConfig
 from megatron_bridge.config.own_model import OwnModelConfig
@@ -17,9 +16,10 @@ from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import compat, low_precision
 from megatron_bridge.engine.experts import Balancing
 from megatron_bridge.engine.hollow import built_hollow
+from megatron_bridge.engine.kernels.choice import ConfigWithKernels, Kernels
+from megatron_bridge.engine.kernels.selection import select_kernels
 from megatron_bridge.engine.layers import block_spec
 from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.own_chunk import OwnChunk
 from megatron_bridge.engine.shards import Shard
 from megatron_bridge.engine.world import World
 from megatron_bridge.models.families import family_of
@@ -45,7 +45,9 @@ def build_model(
     """
     draw = draw or functools.partial(initialise, config=recipe.model, seed=recipe.seed)
     settings, ranks, family = recipe.model, world.ranks, family_of(recipe.model)
-    config = _transformer_config(recipe, precision)
+    kernels = select_kernels(recipe, DTYPES[precision.dtype], world)
+    config = _transformer_config(recipe, precision, kernels)
+    is_own = isinstance(settings, OwnModelConfig)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
     is_hollow = recipe.parallel.shard == "parameters" and world.groups.dp_cp.size() > 1
@@ -55,7 +57,9 @@ def build_model(
         has_experts = [settings.moe is not None and settings.moe.has_experts(n) for n in layers]
         arguments = {
             "config": config,
-            "transformer_layer_spec": block_spec(config, has_experts, family.chunk.is_causal),
+            "transformer_layer_spec": block_spec(
+                config, has_experts, family.chunk.is_causal, is_own=is_own
+            ),
             "vocab_size": -(-vocab_size // multiple) * multiple,
             "max_sequence_length": settings.positions,
             "pre_process": stage == 0,
@@ -80,8 +84,7 @@ def build_model(
                 rotary = chunk.rotary_pos_emb
                 rotary.inv_freq = scale_frequencies(rotary.inv_freq, settings.rope_scaling)
             chunks.append(chunk.to(world.device, config.params_dtype))
-    model = Model(chunks, vocab_size, world)
-    is_own = isinstance(chunks[0], OwnChunk)
+    model = Model(chunks, vocab_size, kernels, world)
     model.uses_all_parameters = not is_own
     if settings.moe is not None:
         model.balancing = Balancing(chunks, settings.moe, world.groups)
@@ -121,11 +124,14 @@ def _expert_settings(moe: ExpertsConfig, ffn_size: int) -> dict[str, Any]:
     }
 
 
-def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConfig:
+def _transformer_config(
+    recipe: Recipe, precision: Precision, kernels: Kernels | None = None
+) -> ConfigWithKernels:
     settings, parallel, dtype = recipe.model, recipe.parallel, precision.dtype
     family = family_of(settings)
     whole_layers = {"recompute_method": "uniform", "recompute_num_layers": 1}
-    return TransformerConfig(
+    return ConfigWithKernels(
+        kernels=kernels or Kernels(),
         num_layers=settings.num_layers,
         hidden_size=settings.hidden_size,
         ffn_hidden_size=settings.ffn_size,
@@ -159,6 +165,7 @@ def _transformer_config(recipe: Recipe, precision: Precision) -> TransformerConf
         **({} if settings.moe is None else _expert_settings(settings.moe, settings.ffn_size)),
         calculate_per_token_loss=True,
         recompute_granularity=settings.recompute_granularity,
+        recompute_modules=list(settings.recompute_modules or ["core_attn"]),
         **(whole_layers if settings.recompute_granularity == "full" else {}),
         **compat.pipeline_options(interleaved=parallel.vpp > 1),
     )

@@ -13,6 +13,7 @@ from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.data_parallel import Slot
+from megatron_bridge.engine.kernels.in_use import kernels_in_use
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.shards import Shard
@@ -74,6 +75,7 @@ def assemble(
     if is_hollow:
         model.hollow.clear()
         engine.optimizer.publish_weights()
+    engine.kernels = kernels_in_use(model, recipe, world)
     if recipe.compile:
         model.compile_layers()
     shape = recipe.train.micro_batch_size, recipe.model.seq_length

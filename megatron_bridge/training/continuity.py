@@ -106,6 +106,16 @@ def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[s
     ]
 
 
+def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
+    """Another kernel rounds differently, so the resumed run is then the same only that far."""
+    before = manifest.kernels or {part: "eager" for part in kernels if kernels[part] == "compiled"}
+    return [
+        f"{part} kernel: {_show(before.get(part))} -> {_show(kernels.get(part))}"
+        for part in ({**before, **kernels} if manifest.kernels else before)
+        if before.get(part) != kernels.get(part)
+    ]
+
+
 def _changes_refused_at_resume(plan: "Plan", manifest: Manifest) -> Iterator[str]:
     yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": plan.recipe.seed})
     yield from _model_changes(plan, manifest, free=[])
@@ -149,7 +159,7 @@ def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterato
         return {f"model.{k}": v for k, v in values.items() if k not in ignored}
 
     stored = read_model(manifest.recipe["model"])
-    ignored = [*free, "recompute_granularity", "pretrained_config"]
+    ignored = [*free, "recompute_granularity", "recompute_modules", "pretrained_config"]
     if stored.kv_channels is None and plan.recipe.model.kv_channels is None:
         ignored.append("kv_channels")  # it only follows the other sizes
     before = settings(stored, manifest.vocab_size)

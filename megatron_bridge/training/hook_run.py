@@ -102,6 +102,10 @@ class HookRun:
         self._model()
         return self.engine.quantization.precision
 
+    @property
+    def kernels(self) -> Mapping[str, str]:
+        return dict(self.engine.kernels)
+
     def sources(self, split: Split = "train") -> tuple[Source, ...]:
         if split == "train":
             return self._state.feed.sources()

@@ -17,7 +17,7 @@ from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.engine.optimizer import MOMENTS
 from megatron_bridge.engine.parameter_state import ShardedState
-from megatron_bridge.training.continuity import applied_changes
+from megatron_bridge.training.continuity import applied_changes, kernel_changes
 from megatron_bridge.training.run import RunState
 
 Found = dict[Path, Manifest | Damaged]
@@ -187,4 +187,5 @@ def _announce(run: RunState, path: Path, manifest: Manifest, damaged: dict[Path,
         _log.warning("%s is damaged: %s. It is now %s.", each, damage, kept.name)
     if run.progress.step < run.progress.total_steps:
         changes = applied_changes(run.plan, manifest, run.world.ranks.world_size)
+        changes += kernel_changes(manifest, run.engine.kernels)
         _log.info("Resuming from %s%s", path, "".join(f"\n  {change}" for change in changes))

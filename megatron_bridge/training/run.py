@@ -41,6 +41,7 @@ class Engine:
     def __init__(self, world: World) -> None:
         self.world = world
         self.states: dict[str, ShardedState] = {}
+        self.kernels: dict[str, str] = {}
         self.exposed: set[str] = set()
         """The parameters that hooks have been handed."""
 

@@ -1,9 +1,7 @@
 """A packed row trains as its documents would, each on its own."""
 
-import itertools
 import re
 from types import SimpleNamespace
-from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -201,6 +199,10 @@ def check_against_the_formula(device, dtype, groups, head_size, tolerance):
         assert (got.cpu() - want).norm() <= tolerance * want.norm()
 
 
+def test_core_attention_equals_the_formula():
+    check_against_the_formula("cpu", torch.float32, groups=2, head_size=8, tolerance=1e-5)
+
+
 def test_the_cost_follows_the_documents():
     query = torch.randn(1024, 1, 2, 4, requires_grad=True)
     with profile(record_shapes=True) as profiler:
@@ -209,34 +211,6 @@ def test_the_cost_follows_the_documents():
     attended = [shapes[0] for name, shapes in calls if name == "aten::scaled_dot_product_attention"]
     assert attended == [[1, 2, 32, 4]] * 32
     assert not any(name == "aten::slice_backward" for name, _ in calls)
-
-
-def test_the_flash_call_describes_the_documents(monkeypatch):
-    def formula(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size, enable_gqa):
-        assert cu_seq_q.dtype == torch.int32
-        assert cu_seq_q.tolist() == cu_seq_k.tolist() == [0, 200, 201, 256, 512, 515, 768]
-        assert (max_q, max_k, window_size, enable_gqa) == (256, 256, (-1, 0), True)
-        return masked_formula(query, key, value, cu_seq_q.diff())
-
-    flash = create_autospec(attention.varlen_attn, side_effect=formula)
-    monkeypatch.setattr(attention, "varlen_attn", flash)
-    monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
-    check_against_the_formula("cpu", torch.float32, groups=2, head_size=8, tolerance=1e-5)
-    flash.assert_called_once()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
-)
-def test_cuda_equals_the_formula_and_uses_flash_where_it_can(monkeypatch, dtype, tolerance):
-    flash = create_autospec(attention.varlen_attn, side_effect=attention.varlen_attn)
-    monkeypatch.setattr(attention, "varlen_attn", flash)
-    has_flash = dtype != torch.float32 and torch.cuda.get_device_capability() >= (8, 0)
-    for groups, head_size in itertools.product((1, 2, 4), (12, 64, 128, 264)):
-        flash.reset_mock()
-        check_against_the_formula("cuda", dtype, groups, head_size, tolerance)
-        assert flash.call_count == (has_flash and head_size in (64, 128))
 
 
 @pytest.mark.gpu

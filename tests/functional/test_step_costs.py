@@ -75,9 +75,9 @@ def test_gradients_travel_while_the_last_backward_pass_goes_on(workspace):
 
 def test_onednn_gives_the_same_run(workspace, monkeypatch):
     losses = []
-    monkeypatch.setattr("megatron_bridge.engine.fused.products._SMALLEST_FOR_ONEDNN", 1)
+    monkeypatch.setattr("megatron_bridge.engine.kernels.linear._SMALLEST_FOR_ONEDNN", 1)
     for is_amd in False, True:
-        monkeypatch.setattr("megatron_bridge.engine.fused.products._IS_AMD", is_amd)
+        monkeypatch.setattr("megatron_bridge.engine.kernels.linear._IS_AMD", is_amd)
         (outcome,) = workspace.fit()
         losses.append(outcome.column("loss") + outcome.column("grad_norm"))
     torch.testing.assert_close(*losses, rtol=1e-5, atol=0)

@@ -11,6 +11,7 @@ from support import TP2, Probe, on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_bridge import Batch
+from megatron_bridge.config import shapes
 from megatron_bridge.engine import cross_entropy
 from megatron_bridge.engine.cpu import megatron_on_cpu
 from megatron_bridge.engine.optimizer import squared_norms
@@ -46,7 +47,7 @@ class LargestTensor(TorchDispatchMode):
 def check_cross_entropy(placement):
     rank, ranks = placement.rank, placement.world_size
     dist.init_process_group("gloo", placement.rendezvous, rank=rank, world_size=ranks)
-    cross_entropy.LOGITS_PER_CHUNK["cpu"], cross_entropy.FEWEST_ROWS = 0, 16
+    shapes.LOGITS_PER_CHUNK["cpu"], shapes.FEWEST_ROWS = 0, 16
     torch.manual_seed(0)
     errors = []
     for vocabulary in (101, 40, 128):  # at 40, one of two ranks holds nothing but padding

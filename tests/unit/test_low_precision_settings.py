@@ -16,7 +16,8 @@ from support import command
 from megatron_bridge import Hook, InputError
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.attention import FusedAttention
-from megatron_bridge.engine.layers import Norm, block_spec
+from megatron_bridge.engine.kernels.modules.norms import Norm
+from megatron_bridge.engine.layers import block_spec
 from megatron_bridge.engine.low_precision import settings, transformer_engine
 from megatron_bridge.engine.optimizer_setup import optimizer_config
 from megatron_bridge.models.build import _transformer_config

@@ -1,13 +1,27 @@
 """The matrix products of a linear layer, and its weight's gradient added where DDP keeps it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_bridge.engine.fused.remaking import Remake, how_to_remake
+from megatron_bridge.engine.kernels.gradient_buffers import (
+    gradient_buffer,
+    handle_of,
+    weight_behind,
+)
+from megatron_bridge.engine.kernels.recompute import Recomputation, how_to_recompute
+
+__all__ = [
+    "add_weight_gradient",
+    "embedding",
+    "gradient_buffer",
+    "linear",
+    "product",
+    "weight_gradient",
+]
 
 # torch sends fp32 products to MKL, which on AMD's processors reaches half of oneDNN's rate.
 _IS_AMD = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
@@ -15,7 +29,6 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # In multiplications. Below it, calling oneDNN takes longer than the product.
 _SMALLEST_FOR_ONEDNN = 1 << 22
 _BLOCK = 8192
-_IN_PLACE = "accumulates_in_place"
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,47 +70,23 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     )
 
 
-def accumulate_in_place(parameters: Iterable[torch.nn.Parameter]) -> list[Any]:
-    """Call it before DDP adds its hooks, and keep the result for as long as those.
-
-    DDP takes either a gradient from autograd or word that it was added already. Which it is gets
-    decided for each backward pass, since a patch or a loss may also use a weight the usual way.
-    """
-    nodes = []
-    for parameter in filter(lambda each: each.requires_grad, parameters):
-        vars(parameter)[_IN_PLACE] = True
-        vars(parameter).pop("zero_out_wgrad", None)  # or DDP would add the placeholder
-        placeholder = torch.zeros((), dtype=parameter.dtype, device=parameter.device)
-
-        def tell_ddp(*_: Any, weight: Any = parameter, zero: Tensor = placeholder) -> None:
-            weight.grad_added_to_main_grad = weight.grad is None
-            if weight.grad is None:
-                weight.grad = zero.expand(weight.shape)
-
-        nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
-        nodes[-1].register_hook(tell_ddp)
-    return nodes
-
-
-def gradient_buffer(weight: Any) -> Tensor | None:
-    """Inside a backward pass: where to add a weight's gradient, unless somebody waits for it."""
-    is_awaited = weight._backward_hooks or weight._post_accumulate_grad_hooks
-    # That is false within `torch.autograd.grad`, which must leave the buffers alone.
-    is_ordinary_pass = torch.autograd._is_checkpoint_valid()
-    return (
-        weight.main_grad
-        if _IN_PLACE in vars(weight) and is_ordinary_pass and not is_awaited
-        else None
-    )
-
-
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, remakes: bool = True) -> Tensor:
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled(inputs.device.type):
+def linear(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, *, recomputes: bool = True
+) -> Tensor:
+    """`F.linear`. If it `recomputes`, it does not keep inputs that are marked for that."""
+    if torch.is_autocast_enabled(inputs.device.type):
         return F.linear(inputs, weight, bias)
-    remake = how_to_remake(inputs if remakes else inputs.detach())
-    return _linear(inputs.flatten(0, -2), weight, bias, remake).view(
-        *inputs.shape[:-1], len(weight)
-    )
+    rows, shape = inputs.flatten(0, -2), (*inputs.shape[:-1], len(weight))
+    if not torch.compiler.is_compiling():
+        recomputation = how_to_recompute(inputs if recomputes else inputs.detach())
+        return _linear(rows, weight, bias, recomputation).view(shape)
+    handle = handle_of(weight)
+    # Only the inputs' gradient keeps the compiler from dropping the operator that adds in place.
+    if handle is None or not inputs.requires_grad:
+        return F.linear(inputs, weight, bias)
+    output: Tensor = _TracedLinear.apply(rows, weight, handle)  # type: ignore[no-untyped-call]
+    output = output.view(shape)
+    return output if bias is None else output + bias
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
@@ -108,11 +97,11 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, remake: Remake
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, recomputation: Recomputation
     ) -> Tensor:
         ctx.weight = weight  # with its marks, which a saved tensor may lose
-        ctx.make_inputs, ingredients = remake
-        ctx.save_for_backward(*ingredients if weight.requires_grad else ())
+        ctx.make_inputs, sources = recomputation
+        ctx.save_for_backward(*sources if weight.requires_grad else ())
         return product(inputs, weight, bias)
 
     @staticmethod
@@ -129,6 +118,33 @@ class _Linear(torch.autograd.Function):
             else:
                 of_weight = weight_gradient(gradient, inputs)
         return of_inputs, of_weight, gradient.sum(0) if needs_bias else None, None
+
+
+@torch.library.custom_op("megatron_bridge::linear_backward", mutates_args=())
+def _linear_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, handle: Tensor) -> Tensor:
+    """The inputs' gradient. The weight's goes into a buffer that the compiler never sees.
+
+    DDP's buffers are views of one tensor, which a graph could change only by copying it whole.
+    """
+    if (total := gradient_buffer(weight_behind(handle))) is not None:
+        add_weight_gradient(total, gradient, inputs)
+    return product(gradient, weight.T)
+
+
+@_linear_backward.register_fake
+def _(gradient: Tensor, inputs: Tensor, weight: Tensor, handle: Tensor) -> Tensor:
+    return inputs.new_empty(inputs.shape)
+
+
+class _TracedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, handle: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight, handle)
+        return F.linear(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _linear_backward(gradient.contiguous(), *ctx.saved_tensors), None, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -149,5 +165,5 @@ class _Embedding(torch.autograd.Function):
         return None, None
 
 
-_linear: Callable[[Tensor, Tensor, Tensor | None, Remake], Tensor] = _Linear.apply
+_linear: Callable[[Tensor, Tensor, Tensor | None, Recomputation], Tensor] = _Linear.apply
 _embedding: Callable[[Tensor, Tensor], Tensor] = _Embedding.apply

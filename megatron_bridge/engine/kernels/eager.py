@@ -1,4 +1,7 @@
-"""RMSNorm, SwiGLU and rotary positions, in fewer passes over memory and with less kept."""
+"""RMSNorm, SwiGLU and rotary positions from torch's operators, which need no compiler.
+
+Under `torch.compile` each gives its plain formula instead, which the compiler fuses better.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_bridge.engine.fused import remaking
+from megatron_bridge.engine.kernels import recompute
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -18,7 +21,7 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     with torch.no_grad():
         norms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
         scales = norms.square_().div_(len(weight)).add_(eps).rsqrt_()
-    return remaking.mark(_rms_norm(inputs, weight, scales), _scaled, inputs, weight, scales)
+    return recompute.mark(_rms_norm(inputs, weight, scales), _scaled, inputs, weight, scales)
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -26,7 +29,12 @@ def swiglu(both: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         gate, values = both.chunk(2, -1)
         return F.silu(gate) * values
-    return remaking.mark(_swiglu(both), _gated, both)
+    return recompute.mark(_swiglu(both), _gated, both)
+
+
+def weighted_swiglu(both: Tensor, weights: Tensor) -> Tensor:
+    """`swiglu` times a weight a row."""
+    return _weighted_swiglu(both, weights)
 
 
 def rotary_table(position_ids: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,6 +59,15 @@ def _scaled(inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
 def _gated(both: Tensor) -> Tensor:
     gate, values = both.chunk(2, -1)
     return F.silu(gate).mul_(values)
+
+
+def _gated_gradient(both: Tensor, gradient: Tensor) -> Tensor:
+    of_both = torch.empty_like(both)
+    (gate, values), (of_gate, of_values) = both.chunk(2, -1), of_both.chunk(2, -1)
+    torch.ops.aten.silu.out(gate, out=of_values).mul_(gradient)
+    torch.mul(gradient, values, out=of_gate)
+    torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
+    return of_both
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -81,13 +98,23 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (both,) = ctx.saved_tensors
-        of_both = torch.empty_like(both)
-        (gate, values), (of_gate, of_values) = both.chunk(2, -1), of_both.chunk(2, -1)
-        torch.mul(F.silu(gate), gradient, out=of_values)
-        torch.mul(gradient, values, out=of_gate)
-        torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate)
-        return of_both
+        return _gated_gradient(ctx.saved_tensors[0], gradient)
+
+
+class _WeightedSwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(both, weights)
+        return _gated(both).mul_(weights[:, None])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        both, weights = ctx.saved_tensors
+        of_both = _gated_gradient(both, gradient)
+        # The gradient of the values, times the values, is the gated output times its gradient.
+        parts = of_both.chunk(2, -1)[1] * both.chunk(2, -1)[1]
+        return of_both.mul_(weights[:, None]), parts.sum(-1, dtype=weights.dtype)
 
 
 class _Rotate(torch.autograd.Function):
@@ -116,4 +143,5 @@ def _turn(heads: Tensor, table: Tensor, direction: int, out: Tensor) -> Tensor:
 
 _rms_norm: Callable[[Tensor, Tensor, Tensor], Tensor] = _RmsNorm.apply
 _swiglu: Callable[[Tensor], Tensor] = _SwiGlu.apply
+_weighted_swiglu: Callable[[Tensor, Tensor], Tensor] = _WeightedSwiGlu.apply
 _rotate: Callable[[Tensor, Tensor], Tensor] = _Rotate.apply

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_bridge.engine.fused import pointwise, products
+from megatron_bridge.engine.kernels import eager, gradient_buffers
+from megatron_bridge.engine.kernels import linear as products
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 POSITIONS = torch.tensor([[0, 1, 2, 0, 1], [7, 8, 9, 10, 11], [0, 0, 1, 2, 3]])
@@ -28,13 +29,13 @@ def plain_rotation(heads):
 
 def rotation(heads):
     where = heads.device
-    table = pointwise.rotary_table(POSITIONS.to(where), FREQUENCIES.to(where), heads.dtype)
-    return pointwise.rotate(heads, table)
+    table = eager.rotary_table(POSITIONS.to(where), FREQUENCIES.to(where), heads.dtype)
+    return eager.rotate(heads, table)
 
 
 CASES = {
-    "norm": (lambda x, w: pointwise.rms_norm(x, w, 1e-5), plain_norm, [(5, 3, 2, 8), (8,)]),
-    "swiglu": (pointwise.swiglu, plain_swiglu, [(5, 3, 22)]),
+    "norm": (lambda x, w: eager.rms_norm(x, w, 1e-5), plain_norm, [(5, 3, 2, 8), (8,)]),
+    "swiglu": (eager.swiglu, plain_swiglu, [(5, 3, 22)]),
     "rotation": (rotation, plain_rotation, [(5, 3, 2, 8)]),
     "widening": (products.linear, F.linear, [(5, 3, 8), (24, 8), (24,)]),
     "narrowing": (lambda x, w: products.linear(x, w, None), F.linear, [(5, 3, 24), (8, 24)]),
@@ -43,18 +44,18 @@ CASES = {
         lambda w: w[POSITIONS],
         [(12, 8)],
     ),
-    "remade norm": (
-        lambda x, g, w: products.linear(pointwise.rms_norm(x, g, 1e-5), w, None),
+    "recomputed norm": (
+        lambda x, g, w: products.linear(eager.rms_norm(x, g, 1e-5), w, None),
         lambda x, g, w: plain_norm(x, g) @ w.T,
         [(5, 3, 8), (8,), (24, 8)],
     ),
-    "remade swiglu": (
-        lambda x, w: products.linear(pointwise.swiglu(x), w, None),
+    "recomputed swiglu": (
+        lambda x, w: products.linear(eager.swiglu(x), w, None),
         lambda x, w: plain_swiglu(x) @ w.T,
         [(5, 3, 22), (8, 11)],
     ),
     "edited before use": (
-        lambda x, w: products.linear(pointwise.swiglu(x).mul_(3), w, None),
+        lambda x, w: products.linear(eager.swiglu(x).mul_(3), w, None),
         lambda x, w: 3 * plain_swiglu(x) @ w.T,
         [(5, 3, 22), (8, 11)],
     ),
@@ -102,7 +103,7 @@ def test_gradients_go_into_the_buffer_once(is_also_used, dtype, device):
     exact = weight.detach().double().cpu().requires_grad_()
     loss(exact, F.linear, F.embedding).backward()
     weight.main_grad = torch.zeros(12, 8, device=device)
-    (node,) = products.accumulate_in_place([weight])
+    (node,) = gradient_buffers.accumulate_in_place([weight])
 
     def as_ddp_does(*_):
         assert weight.grad is not None
@@ -133,9 +134,9 @@ def test_inference_mode_and_autocast_work_as_on_torchs_own():
     both, weight = torch.randn(5, 3, 22), torch.randn(8, 11, requires_grad=True)
     expected = plain_swiglu(both.double()) @ weight.double().T
     with torch.inference_mode():
-        assert_near(products.linear(pointwise.swiglu(both), weight, None), expected, torch.float32)
+        assert_near(products.linear(eager.swiglu(both), weight, None), expected, torch.float32)
     with torch.autocast("cpu"):
-        result = products.linear(pointwise.swiglu(both), weight, None)
+        result = products.linear(eager.swiglu(both), weight, None)
     result.sum().backward()
     assert_near(weight.grad[0], plain_swiglu(both.double()).sum((0, 1)), torch.bfloat16)
 
@@ -144,5 +145,5 @@ def test_what_can_be_made_again_is_not_kept():
     both, weight = torch.randn(5, 3, 22, requires_grad=True), torch.ones(8, 11, requires_grad=True)
     kept = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.data_ptr()), lambda _: None):
-        products.linear(pointwise.swiglu(both), weight, None)
+        products.linear(eager.swiglu(both), weight, None)
     assert kept == {both.data_ptr()}

@@ -1,0 +1,170 @@
+"""The attention kernels, fastest first, and which of them a machine has.
+
+Where there are fewer queries than keys, every causal mask takes them for the last ones.
+"""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
+
+_GENERAL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+WHOLE_ROWS = {
+    # By name, since torch's own order does not always put it first.
+    "cudnn": [SDPBackend.CUDNN_ATTENTION, *_GENERAL],
+    "flash2": _GENERAL,
+    "sdpa": _GENERAL[1:],
+}
+"""The backends of torch's SDPA that each name allows on CUDA. A CPU has one fused kernel."""
+
+# SDPA pads a head to this for the flash kernel, and the packed kernels do not.
+_HEAD_MULTIPLE = 8
+_HOPPER = 9
+# Before torch 2.12 grouped queries need no such argument.
+_TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, kernel: str
+) -> Tensor:
+    """On `[sequence, batch, heads, head size]`."""
+    is_square, sharing = len(query) == len(key), query.size(2) // key.size(2)
+    if sharing > 1 and query.is_cuda and kernel == "sdpa":
+        # The memory-efficient kernel, which alone takes fp32, does not take grouped queries.
+        key, value = (each.repeat_interleave(sharing, dim=2) for each in (key, value))
+    mask = causal_lower_right(len(query), len(key)) if causal and not is_square else None
+    query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+    with sdpa_kernel(WHOLE_ROWS[kernel], set_priority=True) if query.is_cuda else nullcontext():
+        context = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            mask,
+            dropout_p=dropout,
+            is_causal=causal and is_square,
+            enable_gqa=query.size(1) != key.size(1),
+        )
+    return context.permute(2, 0, 1, 3)
+
+
+def attend_packed(
+    heads: Sequence[Tensor],
+    counts: tuple[list[int], list[int]],
+    causal: bool,
+    dropout: float,
+    kernel: str,
+) -> Tensor:
+    """On the query, key and value as `[tokens, heads, head size]`.
+
+    `counts` has each document's number of queries, and then each one's number of keys.
+    """
+    query, key, value = heads
+    if kernel != "sdpa" and not dropout:  # none of those is given dropout
+        bounds = [[0, *itertools.accumulate(each)] for each in counts]
+        starts = to_device(torch.tensor(bounds, dtype=torch.int32), query.device)
+        return PACKED[kernel](query, key, value, *starts, *map(max, counts), causal)
+    # One split, not slices: the backward pass of each slice would fill a whole tensor.
+    documents = zip(
+        query[:, None].split(counts[0]),
+        key[:, None].split(counts[1]),
+        value[:, None].split(counts[1]),
+        strict=True,
+    )
+    # Never cuDNN here, which would build a plan for every length.
+    each_kernel = "sdpa" if kernel == "sdpa" else "flash2"
+    return torch.cat([attend(*each, causal, dropout, each_kernel) for each in documents])[:, 0]
+
+
+def to_device(numbers: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, the copy does not wait for the GPU's queue."""
+    return numbers.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else numbers
+
+
+def _flash3(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
+    from flash_attn_interface import flash_attn_varlen_func  # type: ignore[import-not-found]
+
+    *bounds, causal = layout
+    repeats = torch.are_deterministic_algorithms_enabled()
+    context: Tensor = flash_attn_varlen_func(
+        query, key, value, *bounds, causal=causal, deterministic=repeats
+    )
+    return context
+
+
+@functools.cache
+def _engine_attention(heads: int, groups: int, head_size: int) -> Any:
+    from transformer_engine.pytorch import DotProductAttention
+
+    return DotProductAttention(heads, head_size, num_gqa_groups=groups, qkv_format="thd")
+
+
+def _transformer_engine(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
+    """It calls cuDNN's ragged kernel, which torch offers neither causal nor grouped."""
+    from transformer_engine.pytorch import autocast
+
+    query_starts, key_starts, most_queries, most_keys, causal = layout
+    causal_mask = "padding_causal" if len(query) == len(key) else "padding_causal_bottom_right"
+    with autocast(enabled=False):  # one module serves all layers, so it must keep no FP8 state
+        context: Tensor = _engine_attention(query.size(1), *key.shape[1:])(
+            *(each.contiguous() for each in (query, key, value)),
+            cu_seqlens_q=query_starts,
+            cu_seqlens_kv=key_starts,
+            max_seqlen_q=most_queries,
+            max_seqlen_kv=most_keys,
+            attn_mask_type=causal_mask if causal else "padding",
+        )
+    return context.view(query.shape)
+
+
+def _varlen(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
+    """FlashAttention-2, or cuDNN where torch can use that."""
+    *bounds, causal = layout
+    options: dict[str, Any] = {"window_size": (-1, 0) if causal else (-1, -1)}
+    if _TAKES_GQA:
+        options["enable_gqa"] = query.size(1) != key.size(1)
+    context = varlen_attn(query, key, value, *bounds, **options)
+    assert isinstance(context, Tensor)
+    return context
+
+
+PACKED: dict[str, Callable[..., Tensor]] = {
+    "flash3": _flash3,
+    "transformer_engine": _transformer_engine,
+    "varlen": _varlen,
+}
+"""Each takes all documents in one call. Last comes "sdpa", which takes them one by one."""
+
+
+def kernels_at_hand(query: Tensor, key: Tensor, causal: bool) -> tuple[list[str], list[str]]:
+    """For whole rows and for packed ones, fastest first, given examples of `attend`'s arguments."""
+    if not query.is_cuda:
+        return ["sdpa"], ["sdpa"]
+    query, key = (each.permute(1, 2, 0, 3) for each in (query, key))
+    cuda, generation = torch.backends.cuda, torch.cuda.get_device_capability(query.device)[0]
+    call = cuda.SDPAParams(query, key, key, None, 0.0, causal, query.size(1) != key.size(1))
+    # Before Hopper cuDNN is no faster. Its backward pass, and so TE's, does not repeat to the bit.
+    wants_cudnn = generation >= _HOPPER and not torch.are_deterministic_algorithms_enabled()
+    has_flash = cuda.can_use_flash_attention(call)
+    can_pack = has_flash and query.size(3) % _HEAD_MULTIPLE == 0
+    whole = {
+        "cudnn": wants_cudnn and cuda.can_use_cudnn_attention(call),
+        "flash2": has_flash,
+        "sdpa": True,
+    }
+    packed = {
+        "flash3": can_pack and generation == _HOPPER and find_spec("flash_attn_interface"),
+        "transformer_engine": can_pack and wants_cudnn and find_spec("transformer_engine"),
+        "varlen": can_pack,
+        "sdpa": True,
+    }
+    return [name for name in whole if whole[name]], [name for name in packed if packed[name]]

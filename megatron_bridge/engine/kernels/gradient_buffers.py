@@ -1,0 +1,63 @@
+"""Lets a backward pass add a weight's gradient straight into DDP's buffer."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_HANDLE = "gradient_handle"
+_weights: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def accumulate_in_place(parameters: Iterable[torch.nn.Parameter]) -> list[Any]:
+    """Call it before DDP adds its hooks, and keep the result for as long as those.
+
+    DDP takes either a gradient from autograd or word that it was added already. Which it is gets
+    decided for each backward pass, since a patch or a loss may also use a weight the usual way.
+    """
+    nodes = []
+    for parameter in filter(lambda each: each.requires_grad, parameters):
+        _weights[number := next(_numbers)] = parameter
+        vars(parameter)[_HANDLE] = torch.tensor(number, device="cpu")
+        vars(parameter).pop("zero_out_wgrad", None)  # or DDP would add the placeholder
+        placeholder = parameter.new_zeros(()).expand(parameter.shape)
+
+        def tell_ddp(*_: Any, weight: Any = parameter, zeros: Tensor = placeholder) -> None:
+            weight.grad_added_to_main_grad = weight.grad is None
+            if weight.grad is None:
+                weight.grad = zeros
+
+        nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+        nodes[-1].register_hook(tell_ddp)
+    return nodes
+
+
+def gradient_buffer(weight: Any) -> Tensor | None:
+    """Inside a backward pass: where to add a weight's gradient, unless somebody waits for it."""
+    # That is false within `torch.autograd.grad`, which must leave the buffers alone.
+    is_ordinary_pass = torch.autograd._is_checkpoint_valid()
+    is_open = _HANDLE in vars(weight) and is_ordinary_pass and not _is_awaited(weight)
+    return weight.main_grad if is_open else None
+
+
+def offer_handles(weights: Iterable[Tensor]) -> None:
+    """Before compiled layers run. They cannot see a hook on a weight, but do notice its handle."""
+    for weight in weights:
+        vars(weight)["offered_handle"] = None if _is_awaited(weight) else vars(weight).get(_HANDLE)
+
+
+def handle_of(weight: Tensor) -> Tensor | None:
+    """It names the weight to an operator. As a tensor, it lets all layers share one graph."""
+    return getattr(weight, "offered_handle", None)
+
+
+def weight_behind(handle: Tensor) -> Tensor:
+    return _weights[int(handle)]
+
+
+def _is_awaited(weight: Any) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)

@@ -1,0 +1,146 @@
+"""All of a layer's experts in one product, and the rows on their way to them and back.
+
+Each expert keeps its own parameter. Where those lie evenly in memory, as in DDP's buffers, one
+strided view takes in all of them, so no operator is called an expert at a time.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron_bridge.engine.kernels.compiling import compiled
+from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
+
+# `grouped_mm` wants every row, and every matrix, to start at a multiple of this many bytes.
+_ALIGNMENT = 16
+
+
+def can_group(weight: Tensor) -> bool:
+    return all(size * weight.element_size() % _ALIGNMENT == 0 for size in weight.shape)
+
+
+def grouped_linear(rows: Tensor, ends: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """`rows[ends[e - 1] : ends[e]] @ weights[e].T` for each expert `e`. `ends` is in int32."""
+    return _grouped_linear(rows, ends, *weights)
+
+
+def as_one(tensors: Sequence[Tensor]) -> Tensor | None:
+    """A view that stacks them, if they lie at even, aligned steps in one storage."""
+    first, addresses = tensors[0], [each.data_ptr() for each in tensors]
+    steps = {after - before for before, after in itertools.pairwise(addresses)} or {first.nbytes}
+    step, storages = steps.pop(), {each.untyped_storage().data_ptr() for each in tensors}
+    is_even = not steps and len(storages) == 1 and step >= first.nbytes
+    if not is_even or step % _ALIGNMENT or addresses[0] % _ALIGNMENT:
+        return None
+    strides = step // first.element_size(), *first.stride()
+    return first.detach().as_strided((len(tensors), *first.shape), strides)
+
+
+def _stacked(weights: Sequence[Tensor]) -> Tensor:
+    view = as_one(weights)
+    return torch.stack(list(weights)) if view is None else view
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
+        ctx.weights = weights  # FSDP may move them before the backward pass
+        ctx.save_for_backward(rows if any(ctx.needs_input_grad[2:]) else None, ends)
+        return F.grouped_mm(rows, _stacked(weights).mT, offs=ends)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, ends), weights, gradient = ctx.saved_tensors, ctx.weights, gradient.contiguous()
+        of_rows, of_weights = None, [None] * len(weights)
+        if ctx.needs_input_grad[0]:
+            of_rows = F.grouped_mm(gradient, _stacked(weights), offs=ends)
+        if rows is None:
+            return of_rows, None, *of_weights
+        stacked = F.grouped_mm(gradient.T, rows, offs=ends)
+        buffers = [each for each in map(gradient_buffer, weights) if each is not None]
+        if len(buffers) < len(weights):
+            return of_rows, None, *stacked.unbind()
+        if (totals := as_one(buffers)) is not None:
+            totals.add_(stacked)
+        else:  # DDP has padded the end of a bucket between two of them
+            torch._foreach_add_(buffers, stacked.to(buffers[0].dtype).unbind())
+        return of_rows, None, *of_weights
+
+
+class Routes(NamedTuple):
+    """A row is one token's visit to one expert. Rows are sorted by expert, and then by token."""
+
+    choices: Tensor
+    """For each row, its place in the flattened `[tokens, top k]`."""
+    tokens: Tensor
+    """For each row, its token."""
+    rows: Tensor
+    """`[tokens, top k]`: each token's rows."""
+    counts: Tensor
+    """How many rows each expert has."""
+
+
+def find_routes(chosen: Tensor, num_experts: int) -> Routes:
+    """From `[tokens, top k]` expert numbers, with no read from the device."""
+    experts, choices = chosen.flatten().sort(stable=True)
+    places = torch.arange(max(len(choices), num_experts + 1), device=chosen.device)
+    rows = torch.empty_like(choices).scatter_(0, choices, places[: len(choices)])
+    counts = torch.searchsorted(experts, places[: num_experts + 1]).diff()
+    return Routes(choices, choices // chosen.size(1), rows.view_as(chosen), counts)
+
+
+def permute(tokens: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
+    """A copy of each token for each of its experts."""
+    return _permute(tokens, routes, is_compiled)
+
+
+def unpermute(rows: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
+    """The sum of each token's rows."""
+    return _unpermute(rows, routes, is_compiled)
+
+
+@compiled
+def _compiled_sums(rows: Tensor, places: Tensor) -> Tensor:
+    return rows[places].sum(1)
+
+
+def _sums(rows: Tensor, places: Tensor, is_compiled: bool) -> Tensor:
+    if is_compiled:
+        return _compiled_sums(rows, places)
+    return F.embedding_bag(places, rows.detach(), mode="sum")
+
+
+# Each is the other's backward pass. Both only gather, so no atomic addition varies the bits.
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
+        ctx.places, ctx.is_compiled = routes.rows, is_compiled
+        return tokens.index_select(0, routes.tokens)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _sums(gradient, ctx.places, ctx.is_compiled), None, None
+
+
+class _Unpermute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
+        ctx.tokens = routes.tokens
+        return _sums(rows, routes.rows, is_compiled)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, ctx.tokens), None, None
+
+
+_grouped_linear: Callable[..., Tensor] = _GroupedLinear.apply
+_permute: Callable[[Tensor, Routes, bool], Tensor] = _Permute.apply
+_unpermute: Callable[[Tensor, Routes, bool], Tensor] = _Unpermute.apply
