@@ -3,13 +3,14 @@
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from jobs import ROOT
-from torch._inductor.codecache import PyCodeCache
 
 ROWS, VOCABULARY = 112, 4288
+ON_A_CPU = SimpleNamespace(device="cpu", set=[])
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 # The lines of Inductor's output that touch memory, for a loss and for its gradient.
@@ -75,13 +76,12 @@ def test_each_loop_of_a_triton_kernel_counts_again(counts, logits):
 
 
 @needs_compiler
-def test_each_loop_of_a_cpp_kernel_counts_again(counts, logits, monkeypatch):
+def test_each_loop_of_a_cpp_kernel_counts_again(counts, logits):
     @torch.compile(dynamic=True)  # which gives each vectorised loop a tail
     def centre(logits, labels):
         values = logits.float()
         return values - values.amax(1, keepdim=True), values.gather(1, labels)
 
-    monkeypatch.setattr(PyCodeCache, "modules", [])
     labels, tally = torch.zeros(ROWS, 1, dtype=torch.long), counts.Tally()
     centre(logits, labels)
     with tally.watching_kernels(), tally:
@@ -89,6 +89,17 @@ def test_each_loop_of_a_cpp_kernel_counts_again(counts, logits, monkeypatch):
     ((name, counted),) = tally.bytes.items()
     assert name.startswith("cpp_")
     assert counted == (2 + 2 + 4) * logits.numel()
+
+
+@needs_compiler
+def test_the_compiled_loss_moves_at_most_ten_bytes_a_logit(counts):
+    for overrides in counts.LOSSES.values():
+        parts = counts.bytes_a_logit(ON_A_CPU, ["kernels=compiled", *overrides])
+        assert 2 + 2 <= sum(parts.values()) <= 10, parts
+
+
+def test_64_experts_take_as_many_operators_as_4(counts):
+    assert counts.operators(ON_A_CPU, 64) == pytest.approx(counts.operators(ON_A_CPU, 4), rel=0.2)
 
 
 def test_mfu_counts_the_chosen_experts_and_half_of_attention(counts):
