@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, StrictInt, model_validator
 
@@ -51,7 +51,7 @@ class LowPrecision(Options):
     fp8: Literal["e4m3", "hybrid"] | None = None
     """The format of the layers' matrix products. `hybrid` is E4M3 with gradients in E5M2."""
     fp8_recipe: FP8Recipe = "delayed"
-    """How values are scaled into FP8's range."""
+    """How values are scaled into FP8's range. With `backend: torch` the default is `current`."""
     fp8_layers: tuple[StrictInt, ...] | None = None
     """The layers in FP8, counted from 1. By default, all that are not in `fp4_layers`."""
     fp8_margin: Annotated[int, Field(ge=0, le=32)] = 0
@@ -74,14 +74,23 @@ class LowPrecision(Options):
     """Update fp32 copies of the weights. False is refused in 16 bits, where Megatron-Core's
     optimizer has no other way.
     """
-    backend: Literal["transformer_engine", "emulated"] | None = None
+    backend: Literal["transformer_engine", "emulated", "torch"] | None = None
     """By default Transformer Engine with `fp8` or `fp4`, and torch's own layers without. With
-    `transformer_engine` alone, its layers compute in `dtype`.
+    `transformer_engine` alone, its layers compute in `dtype`. `torch` is FP8 by
+    `torch._scaled_mm`, which needs no other package.
     """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _torch_scales_by_current_values(cls, options: Any) -> Any:
+        if isinstance(options, dict) and options.get("backend") == "torch" and options.get("fp8"):
+            return {"fp8_recipe": "current", **options}
+        return options
 
     @model_validator(mode="after")
     def _is_one_plan(self) -> Self:
-        refuse([*self._idle_options(), *self._layer_conflicts(), *self._storage_problems()])
+        problems = [*self._idle_options(), *self._layer_conflicts(), *self._storage_problems()]
+        refuse([*problems, *self._beyond_torch()])
         return self
 
     def _idle_options(self) -> Iterator[str]:
@@ -107,6 +116,17 @@ class LowPrecision(Options):
         if both := sorted({*(self.fp8_layers or ())} & {*(self.fp4_layers or ())}):
             yield f"fp4_layers: fp8_layers has {both} too. Give each layer one format."
 
+    def _beyond_torch(self) -> Iterator[str]:
+        if self.backend != "torch":
+            return
+        others = "or set backend to transformer_engine or emulated"
+        if self.fp4:
+            yield f"fp4: backend: torch has only FP8. Remove it, {others}."
+        elif not self.fp8:
+            yield "backend: torch has no effect without fp8. Set fp8: hybrid or e4m3, or remove it."
+        if self.fp8 and self.fp8_recipe != "current":
+            yield f"fp8_recipe: backend: torch has only current scaling. Remove it, {others}."
+
     def _storage_problems(self) -> Iterator[str]:
         if not self.quantized_params:
             return
@@ -119,6 +139,11 @@ class LowPrecision(Options):
             yield (
                 "quantized_params: Megatron-Core's optimizer gathers MX weights through the "
                 "gradients' memory, which hooks read. Remove it, or choose another fp8_recipe."
+            )
+        elif self.backend == "torch":
+            yield (
+                "quantized_params: backend: torch keeps the weights in dtype. Remove it, or set "
+                "backend: transformer_engine."
             )
         elif self.backend == "emulated":
             yield (

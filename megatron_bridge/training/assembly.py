@@ -55,7 +55,7 @@ def assemble(
     )
     engine.model, is_hollow = model, bool(model.hollow)
     model.hollow.fill = lambda shard: _fill_hollow(run, source, shard, shard.parameter, 0, threads)
-    engine.quantization = low_precision.quantize(model, precision, recipe.seed, world)
+    engine.quantization = low_precision.quantize(model, precision, recipe, world, engine.exposed)
     if source is not None:
         source.load_new_weights()
     world.reseed(derive_seed(recipe.seed, "model built"))

@@ -24,6 +24,7 @@ from megatron_bridge.models.build import _transformer_config
 from megatron_bridge.training.hook_setup import build_hooks
 
 FP8, FP4 = {"fp8": "hybrid"}, {"fp4": "nvfp4"}
+TORCH = FP8 | {"backend": "torch"}
 FC1 = [f"decoder.layers.{layer}.mlp.linear_fc1" for layer in range(4)]
 
 
@@ -32,6 +33,7 @@ FC1 = [f"decoder.layers.{layer}.mlp.linear_fc1" for layer in range(4)]
     [
         ({}, [None] * 4),
         (FP8, ["delayed"] * 4),
+        (TORCH, ["current"] * 4),
         (FP4 | {"fp4_layers": [1, 4]}, ["nvfp4", None, None, "nvfp4"]),
         (FP8 | FP4 | {"fp4_layers": [2], "fp8_recipe": "mx"}, ["mx", "nvfp4", "mx", "mx"]),
         (FP8 | FP4 | {"fp8_layers": [1]}, ["delayed", "nvfp4", "nvfp4", "nvfp4"]),
@@ -61,6 +63,11 @@ def test_layers_count_from_one_and_a_format_without_a_list_takes_the_rest(option
         (FP4 | {"quantized_params": True}, "is for fp8 without fp4"),
         (FP8 | {"quantized_params": True, "fp8_recipe": "mx"}, "gathers MX weights"),
         (FP8 | {"quantized_params": True, "backend": "emulated"}, "nothing to emulate"),
+        ({"backend": "torch"}, "backend: torch has no effect without fp8"),
+        (TORCH | {"fp8_recipe": "delayed"}, "fp8_recipe: backend: torch has only current scaling"),
+        (TORCH | {"fp8_margin": 1}, "fp8_margin: has no effect"),
+        (TORCH | FP4 | {"fp4_layers": [1]}, "fp4: backend: torch has only FP8"),
+        (TORCH | {"quantized_params": True}, "quantized_params: backend: torch keeps the weights"),
         (FP8, "needs a GPU, and device is cpu"),
         (FP4 | {"dtype": "fp16"}, "starts from bf16"),
         (

@@ -1,5 +1,8 @@
-"""FP8 and FP4 in the layers' linear products, by Transformer Engine or emulated."""
+"""FP8 and FP4 in the layers' linear products, by torch, by Transformer Engine or emulated."""
 
+from collections.abc import Container
+
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.low_precision.emulated import Emulated
 from megatron_bridge.engine.low_precision.quantization import Quantization
@@ -8,6 +11,7 @@ from megatron_bridge.engine.low_precision.settings import (
     optimizer_options,
     transformer_options,
 )
+from megatron_bridge.engine.low_precision.torch_backend import TorchBackend
 from megatron_bridge.engine.low_precision.transformer_engine import TransformerEngine
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.world import World
@@ -15,9 +19,16 @@ from megatron_bridge.engine.world import World
 __all__ = ["Quantization", "check", "optimizer_options", "quantize", "transformer_options"]
 
 
-def quantize(model: Model, precision: Precision, seed: int, world: World) -> Quantization:
-    """Put the layers that `precision` names into their formats. A collective."""
+def quantize(
+    model: Model, precision: Precision, recipe: Recipe, world: World, exposed: Container[str]
+) -> Quantization:
+    """Put the layers that `precision` names into their formats. A collective.
+
+    `exposed` names the parameters that hooks hold, and grows as they ask for more.
+    """
     if not precision.is_quantized:
-        return Quantization(model, precision, seed, world)
+        return Quantization(model, precision, recipe.seed, world)
+    if precision.backend == "torch":
+        return TorchBackend(model, precision, recipe, world, exposed)
     backend = TransformerEngine if precision.uses_transformer_engine else Emulated
-    return backend(model, precision, seed, world)
+    return backend(model, precision, recipe.seed, world)

@@ -5,20 +5,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.low_precision.formats import Format, spread
+from megatron_bridge.engine.low_precision.product import Product
 from megatron_bridge.engine.low_precision.quantization import OPERANDS, Linear, Quantization
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.world import World
 
 
-class RoundedProduct:
-    """Stands in for `_forward_impl`, the matrix product inside Megatron's linear layers."""
-
+class RoundedProduct(Product):
     def __init__(self, formats: dict[Operand, Format]) -> None:
         self.formats = formats
         self.generator: torch.Generator | None = None
@@ -27,25 +25,8 @@ class RoundedProduct:
         self.seen: Tensor | None = None
         """In delayed scaling and while training, where each operand's largest magnitude goes."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        *,
-        allreduce_dgrad: bool,
-        sequence_parallel: bool,
-        tp_group: Any,
-        **_: Any,
-    ) -> Tensor:
-        if sequence_parallel:
-            input = tensor_parallel.gather_from_sequence_parallel_region(input, group=tp_group)
-        elif allreduce_dgrad:
-            input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=tp_group)
-        # An expert may have no tokens. Its weight must still get a gradient, of zeros.
-        output = _multiply(input, weight, self) if input.numel() else input @ weight.T
-        return output if bias is None else output + bias
+    def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return _multiply(inputs, weight, self)
 
     def round(self, operand: Operand, matrix: Tensor) -> Tensor:
         place = OPERANDS.index(operand)
@@ -91,7 +72,7 @@ class Emulated(Quantization):
         super().__init__(model, precision, seed, world)
         self._products = {linear: RoundedProduct(linear.formats) for linear in self._linears}
         for linear, product in self._products.items():
-            linear.module._forward_impl = product
+            product.install(linear.module)
         self._histories: dict[Linear, Tensor] = {}
         self.load_scaling(lambda key: None, precision)
         delayed = sorted(name for name in self._writers if precision.scheme_of(name) == "delayed")

@@ -12,6 +12,7 @@ from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import LossScaling, Precision
 from megatron_bridge.core.precision_checks import precision_problems
+from megatron_bridge.engine.low_precision.scaled_mm import why_unavailable
 from megatron_bridge.engine.world import World
 
 _RECIPES = {"delayed": "delayed", "current": "tensorwise", "block": "blockwise", "mx": "mxfp8"}
@@ -56,6 +57,13 @@ def check(precision: Precision, recipe: Recipe, world: World) -> None:
     """Refuse, on all ranks, what the recipe or any rank's machine cannot do. A collective."""
     if problems := list(precision_problems(precision, recipe)):
         raise RecipeError(*problems)
+    if precision.backend == "torch":
+        for rank, reason in enumerate(world.gather_objects(why_unavailable(world.device))):
+            if reason:
+                raise RecipeError(
+                    f"FP8 by torch cannot run on rank {rank}: {reason}. To study fp8 there, set "
+                    "hooks.mixed_precision.backend=emulated."
+                )
     if not precision.uses_transformer_engine:
         return
     is_cuda = world.device.type == "cuda"
@@ -63,8 +71,9 @@ def check(precision: Precision, recipe: Recipe, world: World) -> None:
     mine = list(lacking(precision, capability)) or list(_objections_of_the_package(precision))
     if missing := dict.fromkeys(each for rank in world.gather_objects(mine) for each in rank):
         raise RecipeError(
-            f"Transformer Engine cannot run here: {'; '.join(missing)}. To study fp8 or fp4 "
-            "without it, set hooks.mixed_precision.backend=emulated."
+            f"Transformer Engine cannot run here: {'; '.join(missing)}. For fp8 without it, set "
+            "hooks.mixed_precision.backend=torch. To study any format, set "
+            "hooks.mixed_precision.backend=emulated."
         )
 
 
