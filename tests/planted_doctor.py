@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_bridge.cli import app
+from megatron_bridge.engine.kernels import eager
 from megatron_bridge.training.step import Step
 
 
@@ -27,6 +28,11 @@ def slow():
 def other_node():
     socket.gethostname = lambda: "odd-one"
     platform.python_version = lambda: "3.99.0"
+
+
+def wrong_kernel():
+    swiglu = eager.swiglu
+    eager.swiglu = lambda both: 1.01 * swiglu(both)
 
 
 def wrong_sums():
@@ -69,6 +75,7 @@ if __name__ == "__main__":
     rank, world_size, port, faults, *arguments = sys.argv[1:]
     os.environ.update(RANK=rank, WORLD_SIZE=world_size, LOCAL_WORLD_SIZE=world_size)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    os.environ["PATH"] = ""  # without a C++ compiler, no launch waits for the compiled kernels
     for fault in faults.split():
         globals()[fault]()
     app(["doctor", "--device=cpu", *arguments])

@@ -26,7 +26,7 @@ def doctor(
     ] = "auto",
     timeout: Annotated[
         int, typer.Option(min=1, help="Seconds to wait for a rank to arrive, or to finish a check.")
-    ] = 180,
+    ] = 300,
     nproc: Nproc = None,
 ) -> None:
     """Check a job's nodes, folder, kernels and speed, and try the three promises on its ranks.

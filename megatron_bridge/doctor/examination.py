@@ -14,9 +14,12 @@ from rich.filesize import decimal
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.doctor import folder, nodes, promises, speed
 from megatron_bridge.doctor.findings import Check, Findings
+from megatron_bridge.doctor.kernels import judge_kernels
 from megatron_bridge.doctor.limits import call_within
 from megatron_bridge.doctor.meeting import Meeting
 from megatron_bridge.engine.connection import connect
+from megatron_bridge.engine.devices import claim_device
+from megatron_bridge.engine.kernels.checks import check_kernels
 from megatron_bridge.testing import tiny_recipe
 
 T = TypeVar("T")
@@ -56,6 +59,7 @@ class Examination:
             ("folder", self._folder),
             ("matmul", self._matmul),
             ("all_reduce", self._all_reduce),
+            ("kernels", self._kernels),
             ("layouts", self._layouts),
             ("resume", self._resume),
             ("hooks", self._hooks),
@@ -64,12 +68,12 @@ class Examination:
             if name in ("layouts", "resume", "hooks") and "folder" in self.findings.failed:
                 obstacle = obstacle or "folder"
             try:
-                made = [_skipped(name, obstacle)] if obstacle else list(examine())
+                check = _skipped(name, obstacle) if obstacle else examine()
             except _Halt as halt:
                 check, halted_by = self.findings.verdict(name, halt.problems, ""), name
-                made = [replace(check, detail=halt.during + check.detail)]
-            self.findings.checks += made
-            yield from made
+                check = replace(check, detail=halt.during + check.detail)
+            self.findings.checks.append(check)
+            yield check
 
     def _on_each_rank(self, work: Callable[[], T], during: str = "") -> dict[int, T]:
         def on_the_device() -> T:
@@ -91,7 +95,7 @@ class Examination:
     def _on_rank_0(self, work: Callable[[], T]) -> T:
         return cast(T, self._on_each_rank(lambda: None if self._placement.rank else work())[0])
 
-    def _rendezvous(self) -> Iterator[Check]:
+    def _rendezvous(self) -> Check:
         count = self._placement.world_size
         missing = set(range(count)) - set(self._meeting.present)
         inventories = self._on_each_rank(lambda: nodes.take_inventory(self._settings["device"]))
@@ -102,28 +106,20 @@ class Examination:
                 "and whether its node can reach rank 0's."
             )
             raise _Halt(dict.fromkeys(missing, problem))
-        yield Check("rendezvous", "ok", f"{count} ranks met" if count > 1 else "one rank")
+        return Check("rendezvous", "ok", f"{count} ranks met" if count > 1 else "one rank")
 
-    def _nodes(self) -> Iterator[Check]:
-        yield nodes.compare_nodes(self.findings)
+    def _nodes(self) -> Check:
+        return nodes.compare_nodes(self.findings)
 
-    def _devices(self) -> Iterator[Check]:
-        devices = self._on_each_rank(self._choose_device)
-        self._device = devices[self._placement.rank]
-        on_cpus = [rank for rank, device in devices.items() if device.type == "cpu"]
-        if 0 < len(on_cpus) < len(devices):
-            problem = "torch finds no GPU, though other ranks have one. See nvidia-smi there."
-            raise _Halt(dict.fromkeys(on_cpus, problem))
-        kind = "the CPU, with Gloo" if on_cpus else "CUDA, with NCCL"
-        yield Check("device", "ok", f"training would use {kind}")
+    def _devices(self) -> Check:
+        claims = self._on_each_rank(lambda: claim_device(self._settings["device"], self._placement))
+        if problems := nodes.device_problems(claims):
+            raise _Halt(problems)
+        self._device = torch.device(claims[self._placement.rank].device)
+        kind = "CUDA, with NCCL" if self._device.type == "cuda" else "the CPU, with Gloo"
+        return Check("device", "ok", f"training would use {kind}")
 
-    def _choose_device(self) -> torch.device:
-        """As a run would, but alone, so that it does not depend on the network."""
-        alone = replace(self._placement, rank=0, world_size=1)
-        with connect(tiny_recipe(self._scratch, self._settings), alone) as world:
-            return world.device
-
-    def _folder(self) -> Iterator[Check]:
+    def _folder(self) -> Check:
         scratch, rank, count = self._scratch, self._placement.rank, self._placement.world_size
         problems = {0: self._on_rank_0(lambda: folder.make_scratch(scratch))}
         if not any(problems.values()):
@@ -135,9 +131,9 @@ class Examination:
             free = decimal(self._on_rank_0(lambda: shutil.disk_usage(scratch).free))
             state = "shared by all ranks" if count > 1 else "writable"
             detail = f"{scratch.parent.absolute()} is {state}, with {free} free"
-        yield self.findings.verdict("folder", problems, detail)
+        return self.findings.verdict("folder", problems, detail)
 
-    def _matmul(self) -> Iterator[Check]:
+    def _matmul(self) -> Check:
         device, rank = self._device, self._placement.rank
         rates = self._on_each_rank(lambda: speed.measure_matmul(device))
 
@@ -160,12 +156,11 @@ class Examination:
             slowest = min(rates, key=rates.__getitem__)
             who = self.findings.name_ranks([slowest])
             detail += f" at the median; the slowest is {who}, at {rates[slowest]:.3g}"
-        yield self.findings.verdict("matmul", problems, detail)
+        return self.findings.verdict("matmul", problems, detail)
 
-    def _all_reduce(self) -> Iterator[Check]:
+    def _all_reduce(self) -> Check:
         if self._placement.world_size == 1:
-            yield Check("all_reduce", "skipped", "it needs two ranks or more")
-            return
+            return Check("all_reduce", "skipped", "it needs two ranks or more")
 
         def measure() -> speed.AllReduce:
             with connect(tiny_recipe(self._scratch, self._settings), self._placement) as world:
@@ -176,9 +171,13 @@ class Examination:
         self.findings.all_reduce_gb_per_second = rate
         problems = {r: None if each.is_right else "a wrong sum" for r, each in results.items()}
         detail = f"{rate:.3g} GB/s of bus bandwidth, on {results[0].mebibytes} MiB"
-        yield self.findings.verdict("all_reduce", problems, detail)
+        return self.findings.verdict("all_reduce", problems, detail)
 
-    def _layouts(self) -> Iterator[Check]:
+    def _kernels(self) -> Check:
+        results = self._on_each_rank(lambda: check_kernels(self._device))
+        return judge_kernels(self.findings, results)
+
+    def _layouts(self) -> Check:
         count = self._placement.world_size
         problems = self._on_each_rank(self._trials.train_reference)
         if any(problems.values()):
@@ -194,13 +193,13 @@ class Examination:
             detail += ". One rank cannot show parallel layouts"
         elif promises.model_parallel_size(count) == 1:
             detail += f". {count} ranks cannot share a tiny model by tp or pp"
-        yield self.findings.verdict("layouts", problems, detail)
+        return self.findings.verdict("layouts", problems, detail)
 
-    def _resume(self) -> Iterator[Check]:
+    def _resume(self) -> Check:
         detail = f"stopped after step {promises.STOP} of {promises.STEPS}, and resumed bit for bit"
-        yield self.findings.verdict("resume", self._on_each_rank(self._trials.try_resume), detail)
+        return self.findings.verdict("resume", self._on_each_rank(self._trials.try_resume), detail)
 
-    def _hooks(self) -> Iterator[Check]:
+    def _hooks(self) -> Check:
         results = self._on_each_rank(self._trials.try_requests)
         usual = Counter(weights for _, weights in results.values()).most_common(1)[0][0]
         problems = {
@@ -211,7 +210,7 @@ class Examination:
         detail = f"rank {len(results) - 1} alone {asked}, and all ranks did"
         if len(results) == 1:
             detail = f"a hook {asked}, and the run did. One rank cannot show that ranks agree"
-        yield self.findings.verdict("hooks", problems, detail)
+        return self.findings.verdict("hooks", problems, detail)
 
 
 def _skipped(name: str, obstacle: str) -> Check:

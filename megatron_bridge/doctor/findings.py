@@ -9,7 +9,6 @@ from typing import Literal
 Status = Literal["ok", "failed", "skipped"]
 
 _MOST_SHOWN = 4
-_NAME_WIDTH = 24
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Check:
 
     def row(self) -> str:
         status = "FAILED" if self.status == "failed" else self.status
-        start = f"{self.name:{_NAME_WIDTH}}  {status:7}  "
+        start = f"{self.name:10}  {status:7}  "
         return start + self.detail.replace("\n", "\n" + " " * len(start))
 
 
@@ -57,7 +56,7 @@ class Findings:
         by_host: dict[str | None, list[int]] = {}
         for rank in sorted(ranks):
             by_host.setdefault(hosts.get(rank), []).append(rank)
-        if len(by_host) > 1 and sum(map(len, by_host.values())) == self.world_size:
+        if sum(map(len, by_host.values())) == self.world_size > 1:
             return "all ranks"
         names = []
         for host, own in by_host.items():

@@ -1,5 +1,6 @@
 """Time limits, for calls that may never return: a collective, a driver, a mount."""
 
+import contextvars
 import os
 import sys
 import threading
@@ -40,7 +41,8 @@ def call_within(seconds: float, work: Callable[[], T]) -> Attempt[T]:
             problem = f"{type(error).__name__}: {str(error).strip()[:_LONGEST_MESSAGE]}"
             attempts.append(Attempt(problem=problem, lost_a_peer=is_lost_connection(error)))
 
-    thread = threading.Thread(target=attempt, name=_THREAD, daemon=True)
+    context = contextvars.copy_context()  # torch keeps its compiler's settings there
+    thread = threading.Thread(target=context.run, args=(attempt,), name=_THREAD, daemon=True)
     usual = threading.stack_size(_STACK_BYTES)
     try:
         thread.start()

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from megatron_bridge import __version__
 from megatron_bridge.doctor.findings import Check, Findings, Node, as_ranges
+from megatron_bridge.engine.devices import DeviceClaim, device_problem
 
 
 class Inventory(NamedTuple):
@@ -29,8 +30,11 @@ class Inventory(NamedTuple):
 def take_inventory(device: str) -> Inventory:
     devices = {"cpu": _processor()}
     if device != "cpu" and torch.cuda.is_available():
-        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        devices = {str(gpu.uuid): gpu.name for gpu in gpus}
+        devices = {}
+        with suppress(RuntimeError):  # the check of the device says why
+            for index in range(torch.cuda.device_count()):
+                gpu = torch.cuda.get_device_properties(index)
+                devices[str(gpu.uuid)] = gpu.name
     has_nccl = torch.version.cuda is not None and dist.is_nccl_available()
     versions = {
         "python": platform.python_version(),
@@ -76,6 +80,19 @@ def compare_nodes(findings: Findings) -> Check:
     return findings.verdict("nodes", problems, alike if len(traits) > 1 else "one node")
 
 
+def device_problems(claims: Mapping[int, DeviceClaim]) -> dict[int, str | None]:
+    """What `train` would refuse, by the ranks that it is about."""
+    if failed := [rank for rank, claim in claims.items() if claim.problem]:
+        return {rank: claims[rank].problem for rank in failed}
+    problem = device_problem([claims[rank] for rank in sorted(claims)])
+    if problem is None:
+        return {}
+    holders = Counter(claim.gpu for claim in claims.values())
+    without = [rank for rank, claim in claims.items() if claim.gpu is None]
+    sharing = [rank for rank, claim in claims.items() if holders[claim.gpu] > 1]
+    return dict.fromkeys(without or sharing, problem)
+
+
 def describe_nodes(nodes: list[Node]) -> str:
     """Nodes that are alike share an entry."""
     alike: dict[tuple[tuple[str, str], ...], list[Node]] = {}
@@ -86,13 +103,13 @@ def describe_nodes(nodes: list[Node]) -> str:
         names = ", ".join(node.name for node in group)
         ranks = as_ranges(rank for node in group for rank in node.ranks)
         rows = [("node", names), ("ranks", ranks), *traits]
-        entries.append("".join(f"{key:24}  {value}\n" for key, value in rows))
+        entries.append("".join(f"{key:21}  {value}\n" for key, value in rows))
     return "\n".join(entries)
 
 
 def _traits(node: Node) -> dict[str, str]:
     devices = ", ".join(f"{count} x {name}" for name, count in Counter(node.devices).items())
-    return {"devices": devices} | {key: value or "none" for key, value in node.versions.items()}
+    return {key: value or "none" for key, value in {"devices": devices, **node.versions}.items()}
 
 
 def _processor() -> str:

@@ -45,8 +45,8 @@ def files_in(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.engine
-def test_two_ranks_pass_and_leave_a_run_as_it_was(workspace):
+def test_two_ranks_pass_and_leave_a_run_as_it_was(workspace, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # with a C++ compiler, each rank would compile for a minute
     run_dir = workspace.fit({"train.train_iters": 1})[0].result.directory
     before = files_in(workspace.folder)
     finished = command("doctor", run_dir, "--nproc=2", "--device=cpu", cwd=workspace.folder)
@@ -66,25 +66,28 @@ def test_two_ranks_pass_and_leave_a_run_as_it_was(workspace):
     assert {"cuda", "nccl", "driver", "megatron_core", "transformer_engine"} < {*node["versions"]}
     assert [rate > 0 for rate in findings["matmul_tflops"]] == [True, True]
     assert findings["all_reduce_gb_per_second"] > 0
-    for name in ("rendezvous", "nodes", "device", "folder", "matmul", "all_reduce", *PROMISES):
-        assert checks[name]["status"] == "ok"
+    names = "rendezvous nodes device folder matmul all_reduce kernels layouts resume hooks"
+    assert list(checks) == names.split()
+    assert {check["status"] for check in checks.values()} == {"ok"}
     for layout in ("tp=2", "pp=2 vpp=2", "shard=parameters"):
         assert layout in checks["layouts"]["detail"]
     for check in checks.values():
         assert finished.stdout.count(f"\n{check['name']} ") == 1
-        assert check["detail"] in finished.stdout
+        assert all(line in finished.stdout for line in check["detail"].splitlines())
 
 
 def test_it_passes_under_srun(slurm, tmp_path):  # noqa: F811
     srun = ["srun", "--ntasks=2", "--overcommit", "--time=5"]
-    finished = slurm(*srun, "megatron-hooks", "doctor", "--device=cpu", cwd=tmp_path)
+    finished = slurm(*srun, "megatron-hooks", "doctor", "--device=cpu", cwd=tmp_path, CXX="absent")
     assert finished.returncode == 0, finished.stdout + finished.stderr
     findings, checks = read_findings(tmp_path)
     assert (findings["passed"], findings["world_size"]) == (True, 2)
     assert [checks[name]["status"] for name in PROMISES] == ["ok"] * 3
+    assert "absent on all ranks: compiled" in checks["kernels"]["detail"]
     assert [path.name for path in tmp_path.iterdir()] == ["doctor.json"]
 
 
+@pytest.mark.engine
 def test_one_rank_says_what_it_cannot_show(tmp_path):
     (alone,) = launch([tmp_path], {})
     findings, checks = read_findings(tmp_path / "run")
@@ -98,15 +101,23 @@ def test_one_rank_says_what_it_cannot_show(tmp_path):
 def test_each_planted_fault_is_named_with_its_rank(tmp_path):
     shared, private = tmp_path / "shared", tmp_path / "private"
     (private / "run").mkdir(parents=True)
-    ranks = launch([shared, shared, private], {0: "wrong_sums", 1: "slow", 2: "other_node"})
+    faults = {0: "wrong_sums", 1: "slow", 2: "other_node wrong_kernel"}
+    ranks = launch([shared, shared, private], faults)
     assert [each.returncode for each in ranks] == [1, 1, 1]
     findings, checks = read_findings(shared / "run")
     assert not findings["passed"]
-    assert faults_in(checks) == {"nodes": [2], "folder": [2], "matmul": [1], "all_reduce": [0]}
+    assert faults_in(checks) == {
+        "nodes": [2],
+        "folder": [2],
+        "matmul": [1],
+        "all_reduce": [0],
+        "kernels": [2],
+    }
     table = ranks[0].stdout
     assert f"rank 1 on {socket.gethostname()}: slow" in table
     assert f"rank 2 on odd-one: {private / 'run'} is not the folder that rank 0 sees" in table
     assert f"rank 2 on odd-one: python is 3.99.0, not {platform.python_version()}" in table
+    assert "rank 2 on odd-one: eager swiglu: differs from its formula by 0.01" in table
     assert [checks[name]["status"] for name in PROMISES] == ["skipped"] * 3
     assert [each.stdout for each in ranks[1:]] == ["", ""]
     assert set(files_in(tmp_path)) == {

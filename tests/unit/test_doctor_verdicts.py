@@ -2,18 +2,19 @@
 
 import pytest
 
-from megatron_bridge.doctor import folder, promises, speed
+from megatron_bridge.doctor import folder, nodes, promises, speed
 from megatron_bridge.doctor.findings import Findings
 from megatron_bridge.doctor.nodes import Inventory, compare_nodes, describe_nodes, group_into_nodes
+from megatron_bridge.engine.devices import DeviceClaim
 
 VERSIONS = {"torch": "2.13.0", "driver": "580.65"}
 
 
-def cluster(*nodes):
+def cluster(*hosts):
     """Of (GPUs' names, versions), with a rank for each GPU that sees only that one."""
     ranks = [
         Inventory(f"gpu{number}", {f"uuid-{number}-{index}": name}, versions)
-        for number, (names, versions) in enumerate(nodes)
+        for number, (names, versions) in enumerate(hosts)
         for index, name in enumerate(names)
     ]
     return Findings(len(ranks), group_into_nodes(dict(enumerate(ranks))))
@@ -35,6 +36,15 @@ def test_the_odd_node_is_the_one_in_the_minority(odd, said):
     assert said in check.detail
     assert "gpu1, gpu2" in describe_nodes(findings.nodes)
     assert compare_nodes(cluster(usual, usual)).status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "at_fault"),
+    [("abc", []), ([None] * 3, []), (["a", None, "c"], [1]), ("aba", [0, 2])],
+)
+def test_ranks_without_a_gpu_of_their_own_are_at_fault(gpus, at_fault):
+    claims = [DeviceClaim("gpu0", "cuda:0" if gpu else "cpu", gpu) for gpu in gpus]
+    assert list(nodes.device_problems(dict(enumerate(claims)))) == at_fault
 
 
 def test_a_slow_gpu_stands_out_sooner_than_a_slow_cpu():
