@@ -55,6 +55,12 @@ class Repository:
             raise InputError(f"{path} has no weight_map. Fetch the model again.")
         return [self._shard(name) for name in sorted(set(map(str, places.values())))]
 
+    def model_folder(self) -> Path:
+        """With the weights and config.json of one commit, for transformers to load."""
+        folder = self.weight_files()[0].parent
+        Repository(self.name, None if self.is_folder else folder.name, self.may_download).config()
+        return folder
+
     def _shard(self, name: str) -> Path:
         if Path(name).name != name or (path := self._find(name)) is None:
             raise InputError(f"{self.name} lacks {name}, which its index names. Fetch it again.")

@@ -85,7 +85,8 @@ def _rate_lengths(
     decay = duration if stated_decay is None else max(stated_decay, 1)
     warmup = length("lr_warmup", decay) or 0
     wsd_decay = length("lr_wsd_decay", decay)
-    if stated_decay is not None and warmup >= decay:
+    # A share of the run shrinks with it, so a trial run is no mistake in the schedule.
+    if stated_decay is not None and scheduler.lr_decay_fraction is None and warmup >= decay:
         raise RecipeError(
             f"scheduler: the warm-up ends at {warmup} {unit}, but the decay at {decay}. Make "
             f"{scheduler.given_for('lr_decay')[0]} longer: it counts from the start of the run."

@@ -59,7 +59,7 @@ class Distillation(Term):
             if callable(self.teacher):
                 inspect.signature(self.teacher).bind()
             else:  # this downloads it now, when no watchdog runs and no rank waits
-                Repository(self.teacher, None).weight_files()
+                Repository(self.teacher).model_folder()
         except TypeError:
             yield "the teacher's function must take no arguments. Give them defaults."
         except InputError as error:
@@ -76,9 +76,10 @@ class Distillation(Term):
             return built.to(dtype)
         from transformers import AutoModelForCausalLM
 
+        folder = Repository(self.teacher).model_folder()  # by its name, each rank would ask the hub
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.teacher, dtype=dtype, trust_remote_code=False, output_loading_info=True
+                folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
             )
         except (OSError, ValueError) as error:
             raise InputError(

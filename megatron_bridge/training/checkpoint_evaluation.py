@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from megatron_bridge.checkpoint.folder import open_newest
+from megatron_bridge.config.cuda_connections import set_cuda_connections
 from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.loading import Overrides
 from megatron_bridge.config.placement import Placement
@@ -52,6 +53,7 @@ def evaluate_checkpoint(
     recipe = evaluation_recipe(
         manifest, overrides, datasets or {}, split, placement.world_size, trust_code
     )
+    set_cuda_connections(recipe.parallel, recipe.device, placement.rank == 0)
     plan = make_plan(
         recipe, hooks, placement.world_size, datasets=datasets, loss=loss, to_train=False
     )

@@ -2,6 +2,7 @@
 
 import logging
 
+from megatron_bridge.config.cuda_connections import set_cuda_connections
 from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
@@ -50,6 +51,7 @@ class Trainer:
         If the run's folder has a checkpoint, training resumes from there.
         """
         show_notices()
+        set_cuda_connections(self.recipe.parallel, self.recipe.device, self._placement.rank == 0)
         plan = make_plan(
             self.recipe,
             self._hooks,

@@ -18,9 +18,12 @@ TEMPLATE = "{{ messages[0].content }}"
 # A new interpreter, since the hub's library reads its variables when it is imported.
 JOB = """
 import json, multiprocessing, os, pathlib
-from transformers import AutoTokenizer
+import datasets, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3ForCausalLM
 from megatron_bridge.config.hub import Repository
 from megatron_bridge.data.tokenizers import load_tokenizer
+from megatron_bridge.data.formats.hugging_face import open_dataset
+from megatron_bridge.losses import Distillation
 
 def model():
     repository = Repository("lab/model")
@@ -29,6 +32,13 @@ def model():
 def tokenizer():
     loaded = load_tokenizer("lab/model")
     return loaded.fingerprint, loaded.chat_templates
+
+def teacher():
+    return Distillation(teacher="lab/teacher").load_teacher(torch.float32).config.model_type
+
+def dataset():
+    options = {"subset": None, "split": "train", "revision": "v1", "streaming": False}
+    return list(open_dataset("lab/texts", **options)["text"])
 
 def rank(start, number, load):
     os.environ["HF_TOKEN"] = f"{start}/{number}"
@@ -41,7 +51,7 @@ def start(name, load):
 
 context, results = multiprocessing.get_context("fork"), {}
 together = context.Barrier(3)
-for load in (model, tokenizer):
+for load in (model, tokenizer, teacher, dataset):
     start(f"cold {load.__name__}", load)
     start(f"warm {load.__name__}", load)
 next(pathlib.Path(os.environ["HF_HOME"]).rglob("snapshots/*/chat_template.jinja")).unlink()
@@ -53,6 +63,10 @@ print(json.dumps(results))
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
 
     def do_HEAD(self):
         asker, path = (
@@ -73,9 +87,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def _content(self, path):
         files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
+        if "/datasets/" in path:
+            files = {"train.jsonl": b'{"text": "To be"}\n'}
         if "/resolve/" in path:
             return files.get(path.rpartition("/")[2])
-        if "/tree/" in path:
+        if "/tree/" in path or "/paths-info/" in path:
             listing = [
                 {"type": "file", "path": name, "size": len(body), "oid": name}
                 for name, body in files.items()
@@ -103,6 +119,7 @@ def test_one_rank_fills_the_cache_and_then_nobody_asks(hub, tmp_path):
     variables = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     variables |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_DISABLE_XET": "1"}
+    variables["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # that request would go to another host
     job = subprocess.run(
         [sys.executable, "-c", JOB], env=variables, capture_output=True, text=True, timeout=200
     )
@@ -112,7 +129,10 @@ def test_one_rank_fills_the_cache_and_then_nobody_asks(hub, tmp_path):
     tokenizers = [each for name in results if "tokenizer" in name for each in results[name]]
     assert tokenizers == [[tokenizers[0][0], {"default": TEMPLATE}]] * 9
     starts = [asker.partition("/")[0] for asker in dict(hub.requests)]
-    assert set(starts) == {"cold model", "cold tokenizer", "damaged tokenizer"}
+    assert set(starts) == {name for name in results if not name.startswith("warm")}
+    assert results["cold teacher"] == results["warm teacher"] == ["qwen3"] * 3
+    assert results["cold dataset"] == results["warm dataset"] == [["To be"]] * 3
+    assert starts.count("cold dataset") == 1
     for file in ("config.json", "model.safetensors", "generation_config.json"):
         askers = {asker for asker, name in hub.requests if name == file and "model" in asker}
         assert len(askers) == 1, file

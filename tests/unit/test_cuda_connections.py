@@ -4,8 +4,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from megatron_bridge import Placement, Trainer
 from megatron_bridge.config.cuda_connections import VARIABLE, set_cuda_connections
 from megatron_bridge.config.parallel import ParallelConfig
+from megatron_bridge.training import trainer
 
 HOPPER, BLACKWELL, BROKEN = "echo 9.0; echo 9.0", "echo 10.0; echo 10.3", "echo Failed; exit 9"
 FSDP = {"shard": "parameters"}
@@ -46,3 +48,13 @@ def test_a_script_that_has_started_cuda_is_told_to_set_it(workspace, notices, mo
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     after(workspace, {"tp": 2})
     assert f"Set {VARIABLE}=1 in the job's environment" in notices.text
+
+
+def test_the_trainer_sets_it_before_its_plan_can_import_megatron(workspace, monkeypatch):
+    def stop_at_the_plan(*_, **__):
+        raise InterruptedError(os.environ.get(VARIABLE))
+
+    monkeypatch.setattr(trainer, "make_plan", stop_at_the_plan)
+    recipe = workspace.recipe({"device": "cuda", "parallel.tp": 2})
+    with patch.dict(os.environ, PATH="", clear=True), pytest.raises(InterruptedError, match=r"^1$"):
+        Trainer(recipe, placement=Placement(world_size=2)).fit()

@@ -87,6 +87,8 @@ def test_esm2_decays_to_a_tenth_of_its_peak_over_nine_tenths_of_the_run(name, pe
     assert timeline.rate_lengths(recipe.scheduler, timeline.end()[0]).decay == 450_000
     assert recipe.scheduler.lr_decay_style == "linear"
     assert (recipe.optimizer.lr, recipe.optimizer.min_lr) == pytest.approx((peak, peak / 10))
+    trial = timeline.rate_lengths(recipe.scheduler, last_step=100)
+    assert trial.warmup == recipe.scheduler.lr_warmup_iters  # it ends inside the warm-up
 
 
 def test_the_torch_of_an_ngc_image_meets_our_requirement():

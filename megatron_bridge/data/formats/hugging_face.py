@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 from megatron_bridge.config.errors import InputError
+from megatron_bridge.config.hub_cache import cache_first
 from megatron_bridge.data import records
 from megatron_bridge.data.formats.batches import BATCH_ROWS
 from megatron_bridge.data.formats.checks import import_optional, one_line, too_long, wanted_columns
@@ -20,11 +22,19 @@ def open_dataset(
         raise InputError(f"there is no folder {name}. Give a dataset's folder, or its hub id.")
     if any(os.path.isfile(f"{name}/{file}") for file in ("state.json", "dataset_dict.json")):
         raise InputError(f"save_to_disk wrote {name}. Give it as a folder of files.")
-    try:
-        with _without_progress_bars(datasets):
+
+    def load(offline: bool) -> Any:
+        with _without_progress_bars(datasets), _offline(datasets) if offline else nullcontext():
             return datasets.load_dataset(
                 name, subset, split=split, revision=revision, streaming=streaming
             )
+
+    try:
+        if streaming or os.path.isdir(name):
+            return load(offline=False)
+        # Offline, the library takes the newest revision that it has. The fingerprint tells which.
+        identity = ["dataset", name, subset, split, revision]
+        return cache_first(identity, load, lambda dataset: dataset._fingerprint)
     except Exception as error:  # the hub, the file system and each parser have their own
         # An unknown split's error lists the splits, and an unknown subset's the subsets.
         cause = f": {one_line(error.__cause__)}" if error.__cause__ else ""
@@ -92,6 +102,18 @@ def _length(value: Any) -> int:
     if isinstance(value, list) and value and type(value[0]) is not int:
         return sum(map(_length, value))
     return len(value) if isinstance(value, str | list) else 1
+
+
+@contextmanager
+def _offline(datasets: Any) -> Iterator[None]:
+    """Without its warning that the hub lacks the dataset."""
+    verbosity = datasets.logging.get_verbosity()
+    datasets.logging.set_verbosity_error()
+    try:
+        with patch.object(datasets.config, "HF_HUB_OFFLINE", True):
+            yield
+    finally:
+        datasets.logging.set_verbosity(verbosity)
 
 
 @contextmanager
