@@ -62,6 +62,11 @@ class OwnModelConfig(ModelConfig):
             yield f"model.options: {self.family} {error}. Give the keywords that it takes."
         if self.pretrained:
             yield "model.pretrained: it is for the built-in families. Remove it, or use init_from."
+        if set(self.recompute_modules or ()) - {"core_attn"}:
+            yield (
+                "model.recompute_modules: mlp and layernorm are for the built-in families. "
+                "Remove it, or set recompute_granularity=full."
+            )
         if parallel and parallel.tp * parallel.pp > 1 and not self.model_fields_set >= {*_SIZES}:
             yield (
                 "parallel: a plain module can only be data-parallel. Set tp and pp to 1 or, for "

@@ -1,24 +1,89 @@
 """`compile: true` changes the speed, and nothing that a hook or a checkpoint sees."""
 
-import shutil
-
 import pytest
 import torch
-from support import assert_same_metrics, read_tensors
+from compiler import QuickCompiles, needs_compiler, quick_compiles  # noqa: F401
+from support import DP2, Probe, assert_same_metrics, read_tensors
+
+from megatron_bridge import Hook
+
+pytestmark = [pytest.mark.engine, needs_compiler]
 
 CHANGES = {"model.num_layers": 2, "hooks.layer_statistics": {"every": 2}}
+COMPILE = {"compile": True}
+
+
+class CountsGraphs(Probe):
+    def on_setup(self, event):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+
+    def on_backward_end(self, event):
+        self._seen.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_layers_give_the_same_run(workspace, device, monkeypatch):
-    # Probing the processor's vector instructions would take longer than compiling the layers.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
-    (expected,) = workspace.fit(CHANGES)
-    torch.compiler.reset()
-    graphs = torch._dynamo.utils.counters["stats"]
-    graphs.clear()
-    (outcome,) = workspace.fit(CHANGES, {"compile": True, "device": device})
-    assert graphs["unique_graphs"] > 0
+def test_compiled_layers_give_the_same_run(workspace, device):
+    changes = CHANGES | {"model.moe": {"num_experts": 4, "layer_freq": 2}}
+    (expected,) = workspace.fit(changes)
+    (outcome,) = workspace.fit(changes, COMPILE, {"device": device}, hooks=[CountsGraphs()])
+    assert outcome.seen[-1] > 0
     assert_same_metrics(outcome, expected)
     assert read_tensors(outcome.checkpoint()).keys() == read_tensors(expected.checkpoint()).keys()
+
+
+def test_32_layers_share_one_compilation(workspace):
+    changes = {"model.num_layers": 32, "train.train_iters": 1}
+    (outcome,) = workspace.fit(changes, COMPILE, hooks=[CountsGraphs()])
+    assert outcome.seen == [1] * 4
+
+
+class Packs(Hook):
+    """The rows of each microbatch have another number of documents, from one to seven."""
+
+    def on_forward_start(self, event):
+        count = 1 + (4 * (event.step - 1) + event.microbatch) % 7
+        lengths = torch.tensor([[2] * (count - 1) + [18 - 2 * count]] * 2)
+        event.batch["document_lengths"] = lengths
+
+
+@pytest.mark.parametrize("how", [COMPILE, {"kernels": "compiled"}], ids=["layers", "kernels"])
+def test_neither_more_layers_nor_other_documents_compile_again(workspace, how):
+    one, many = (
+        workspace.fit(how, {"model.num_layers": n}, hooks=[Packs(), CountsGraphs()])[0]
+        for n in (1, 10)
+    )
+    assert set(many.seen) == set(one.seen) == {one.seen[0]}
+    assert_same_metrics(many, *workspace.fit({"model.num_layers": 10}, hooks=[Packs()]))
+
+
+class LooksDuringBackward(Probe):
+    """From the third step on, it also waits for one weight's gradient."""
+
+    _awaited: list = []  # noqa: RUF012
+
+    def on_train_start(self, event):
+        (replica,) = event.run.engine.optimizer.replicas
+        (norm,) = event.run.parameters("decoder.layers.0.input_layernorm.weight").values()
+        matrices = event.run.parameters("decoder.layers.[123].*.linear_*.weight").values()
+
+        def look(_):
+            is_reducing = any(group.grad_reduce_handle for group in replica.bucket_groups)
+            self._seen.append((is_reducing, sum(m.grad_added_to_main_grad for m in matrices)))
+
+        norm.register_hook(look)
+
+    def on_step_start(self, event):
+        if event.step == 3:
+            (weight,) = event.run.parameters("decoder.layers.2.mlp.linear_fc1.weight").values()
+            weight.register_hook(lambda gradient: self._awaited.append(bool(gradient.any())))
+
+
+def test_gradients_go_straight_into_the_buffers_and_travel_early(workspace):
+    (expected,) = workspace.fit()
+    for outcome in workspace.fit(
+        COMPILE, layout=DP2, hooks=[QuickCompiles(), LooksDuringBackward()]
+    ):
+        assert outcome.seen[2:] == [(False, 12), (True, 12), *[(False, 11), (True, 11)] * 2]
+        assert outcome.hooks[-1]._awaited == [True] * 4
+        assert_same_metrics(outcome, expected)

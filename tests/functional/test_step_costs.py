@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support import DP2, Probe
+from support import DP2, ONE_RANK, Probe
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_bridge import Hook
 
@@ -81,3 +82,46 @@ def test_onednn_gives_the_same_run(workspace, monkeypatch):
         (outcome,) = workspace.fit()
         losses.append(outcome.column("loss") + outcome.column("grad_norm"))
     torch.testing.assert_close(*losses, rtol=1e-5, atol=0)
+
+
+def test_experts_add_no_read_from_the_device(workspace):
+    experts = {"model.moe": {"num_experts": 4}}
+    split = 2, {"parallel.tp": 2, "parallel.sequence_parallel": True}
+    for layout in ONE_RANK, split:
+        dense, mixed = (
+            workspace.fit(each, layout=layout, hooks=[LogsTensors(name="m"), CountsReads()])[0]
+            for each in ({}, experts)
+        )
+        assert mixed.seen == dense.seen
+
+
+class Operators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
+
+
+class CountsOperators(Probe):
+    def on_forward_start(self, event):
+        self._operators = Operators().__enter__()
+
+    def on_backward_end(self, event):
+        self._operators.__exit__(None, None, None)
+        self._seen = self._operators.count
+        del self._operators
+
+
+@pytest.mark.parametrize("layout", [ONE_RANK, DP2], ids=["one rank", "dp2"])
+def test_64_experts_take_as_many_operators_as_4(workspace, layout):
+    # A hidden size at which DDP pads no bucket, as with any model of a real size.
+    changes = {"model.num_layers": 2, "model.hidden_size": 128, "train.train_iters": 2}
+    few, many = (
+        workspace.fit(
+            changes, {"model.moe.num_experts": n}, layout=layout, hooks=[CountsOperators()]
+        )
+        for n in (4, 64)
+    )
+    assert few[0].seen > 100
+    assert many[0].seen == pytest.approx(few[0].seen, rel=0.05)

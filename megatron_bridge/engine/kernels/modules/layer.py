@@ -1,6 +1,5 @@
 """Megatron's transformer layer, with a forward pass that all layers can share when compiled."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron_bridge.engine.kernels import recompute
 from megatron_bridge.engine.kernels.modules import norms
 
-Branch = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+Branch = Callable[[Tensor], Tensor]
 
 # What Megatron's layer hands on, and so what a module in the place of attention may expect.
 _FOR_ATTENTION = (
@@ -35,7 +34,10 @@ class Layer(TransformerLayer):  # type: ignore[misc]
 
     def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
         options = {name: given.get(name) for name in _FOR_ATTENTION}
-        attention = functools.partial(self.self_attention, **options)
+
+        def attention(normed: Tensor) -> Tensor:
+            return _with_bias(*self.self_attention(normed, **options))
+
         residual, attended = self._block(self.input_layernorm, attention, hidden_states, None)
         residual, mixed = self._block(self.pre_mlp_layernorm, self._mlp, residual, attended)
         return residual + mixed, None
@@ -48,18 +50,20 @@ class Layer(TransformerLayer):  # type: ignore[misc]
         fuses = self.config.kernels.norm == "compiled" and not is_traced and not recomputes
         if fuses and norms.can_fuse(norm):
             residual, normed = norms.add_and_norm(norm, residual, pending)
-            output, bias = branch(normed)
+            output = branch(normed)
         else:
             residual = residual if pending is None else residual + pending
             is_recomputed = recomputes and torch.is_grad_enabled()
-            output, bias = (
+            output = (
                 _recomputing(norm, branch, residual) if is_recomputed else branch(norm(residual))
             )
-        output = output if bias is None else output + bias
         return residual, F.dropout(output, self.hidden_dropout, self.training)
 
     def _mlp(self, normed: Tensor) -> Any:
-        mlp = functools.partial(self.mlp, padding_mask=None)
+        def mlp(normed: Tensor) -> Tensor:
+            # A checkpoint that returned the bias would become that parameter's history.
+            return _with_bias(*self.mlp(normed, padding_mask=None))
+
         if "mlp" not in self._recomputed or not self.training:
             return mlp(normed)
         if self.config.fp8 or self.config.fp4:  # which brings back the forward pass's scales
@@ -68,7 +72,11 @@ class Layer(TransformerLayer):  # type: ignore[misc]
         return tensor_parallel.checkpoint(mlp, False, normed)
 
 
-def _recomputing(norm: torch.nn.Module, branch: Branch, residual: Tensor) -> Any:
+def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
+    return output if bias is None else output + bias
+
+
+def _recomputing(norm: torch.nn.Module, branch: Branch, residual: Tensor) -> Tensor:
     """`branch(norm(residual))`, which does not keep the norm's output."""
     if torch.compiler.is_compiling():  # there a checkpoint covers its own output too
         return branch(checkpoint(norm, residual, use_reentrant=False))
