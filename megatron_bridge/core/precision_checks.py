@@ -35,6 +35,12 @@ def _transformer_engine_problems(precision: Precision, recipe: Recipe) -> Iterat
         yield (
             f"Transformer Engine's NVFP4 starts from bf16, not {precision.dtype}. Set dtype: bf16."
         )
+    is_delayed = precision.fp8 and precision.fp8_recipe == "delayed"
+    if is_delayed and "layernorm" in (recipe.model.recompute_modules or ()):
+        yield (
+            "Transformer Engine's delayed scaling cannot recompute the norms. Set fp8_recipe: "
+            "current, or take layernorm out of model.recompute_modules."
+        )
     if precision.quantized_params and recipe.parallel.shard != "optimizer":
         yield "quantized_params needs parallel.shard: optimizer. Change one of the two."
     if not isinstance(recipe.model, OwnModelConfig):

@@ -14,12 +14,11 @@ from rich.filesize import decimal
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.doctor import folder, nodes, promises, speed
 from megatron_bridge.doctor.findings import Check, Findings
-from megatron_bridge.doctor.kernels import judge_kernels
+from megatron_bridge.doctor.kernels import judge_kernels, try_kernels
 from megatron_bridge.doctor.limits import call_within
 from megatron_bridge.doctor.meeting import Meeting
 from megatron_bridge.engine.connection import connect
 from megatron_bridge.engine.devices import claim_device
-from megatron_bridge.engine.kernels.checks import check_kernels
 from megatron_bridge.testing import tiny_recipe
 
 T = TypeVar("T")
@@ -174,7 +173,7 @@ class Examination:
         return self.findings.verdict("all_reduce", problems, detail)
 
     def _kernels(self) -> Check:
-        results = self._on_each_rank(lambda: check_kernels(self._device))
+        results = self._on_each_rank(lambda: try_kernels(self._device))
         return judge_kernels(self.findings, results)
 
     def _layouts(self) -> Check:

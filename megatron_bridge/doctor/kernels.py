@@ -3,10 +3,28 @@
 import textwrap
 from collections.abc import Mapping
 
+import torch
+
 from megatron_bridge.doctor.findings import Check, Findings
-from megatron_bridge.engine.kernels.checks import KernelCheck
+from megatron_bridge.engine.kernels.checks import KernelCheck, check_kernels, failed
+from megatron_bridge.engine.low_precision import scaled_mm
 
 _WIDTH = 79
+
+
+def try_kernels(device: torch.device) -> list[KernelCheck]:
+    return [*check_kernels(device), _try_fp8(device)]
+
+
+def _try_fp8(device: torch.device) -> KernelCheck:
+    name = "fp8 products"
+    if reason := scaled_mm.why_unavailable(device):
+        return KernelCheck(name, "absent", reason)
+    try:
+        scaled_mm.check(device)
+    except Exception as error:  # whatever a compiler or a library raises
+        return failed(name, error)
+    return KernelCheck(name, "ok", "as the emulated ones")
 
 
 def judge_kernels(findings: Findings, results: Mapping[int, list[KernelCheck]]) -> Check:

@@ -61,19 +61,20 @@ class FusedAttention(torch.nn.Module):
                 kernel = self._kernels.attention
                 return _merge_heads(attend(query, key, value, self.causal, dropout, kernel))
             context: Tensor = self._by_documents(query, key, value, document_lengths, dropout)
-            return context.flatten(2)
+            return context
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _by_documents(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None, dropout: float
     ) -> Tensor:
-        """Not compiled, since every microbatch has other lengths."""
+        """Not compiled, since the lengths change. Its result's strides do not, for what follows."""
         length, rows = key.shape[:2]
         documents = [[length]] * rows
         if lengths is not None:
             documents = [row[row > 0].tolist() for row in lengths.numpy()]
         if self._context_group is None and all(len(row) == 1 for row in documents):
-            return attend(query, key, value, self.causal, dropout, self._kernels.attention)
+            whole = attend(query, key, value, self.causal, dropout, self._kernels.attention)
+            return whole.contiguous().flatten(2)
         queries, keys, values = (t.transpose(0, 1).flatten(0, 1) for t in (query, key, value))
         if self._context_group is None:
             query_counts = key_counts = [size for row in documents for size in row]
@@ -87,7 +88,7 @@ class FusedAttention(torch.nn.Module):
             keys, values = keys.index_select(0, places), values.index_select(0, places)
         counts, kernel = (query_counts, key_counts), self._kernels.packed_attention
         context = attend_packed((queries, keys, values), counts, self.causal, dropout, kernel)
-        return context.view(query.transpose(0, 1).shape).transpose(0, 1)
+        return context.view(rows, len(query), -1).transpose(0, 1).contiguous()
 
 
 def find_sights(

@@ -83,6 +83,7 @@ def test_it_passes_under_srun(slurm, tmp_path):  # noqa: F811
     findings, checks = read_findings(tmp_path)
     assert (findings["passed"], findings["world_size"]) == (True, 2)
     assert [checks[name]["status"] for name in PROMISES] == ["ok"] * 3
+    assert "fp8" in checks["kernels"]["detail"].partition("absent")[0]
     assert "absent on all ranks: compiled" in checks["kernels"]["detail"]
     assert [path.name for path in tmp_path.iterdir()] == ["doctor.json"]
 

@@ -106,6 +106,13 @@ def test_nothing_falls_back_to_emulation(workspace, options):
         workspace.fit({"device": "auto", "hooks.mixed_precision": options})
 
 
+def test_delayed_scaling_cannot_recompute_the_norms(workspace):
+    recompute = {"recompute_granularity": "selective", "recompute_modules": ["layernorm"]}
+    changes = {f"model.{key}": value for key, value in recompute.items()}
+    with pytest.raises(InputError, match="take layernorm out of"):
+        workspace.fit(changes, {"hooks.mixed_precision": FP8})
+
+
 def test_an_old_gpu_is_told_what_it_lacks():
     precision = Precision(**FP8, **FP4, fp4_layers=[1])
     found = [each for each in settings.lacking(precision, (9, 0)) if "package" not in each]

@@ -28,11 +28,15 @@ def check(name: str, case: Case, device: torch.device, dtype: torch.dtype) -> Ke
     try:
         error = relative_error(case, device, dtype)
     except Exception as failure:  # whatever a compiler or a library raises
-        reason = str(failure).strip().partition("\n")[0]
-        return KernelCheck(name, "failed", f"{type(failure).__name__}: {reason:.300}")
+        return failed(name, failure)
     if error <= _TOLERANCES[rounds_as]:
         return KernelCheck(name, "ok", f"within {error:.1e} of its formula")
     return KernelCheck(name, "failed", f"differs from its formula by {error:.2g}")
+
+
+def failed(name: str, error: Exception) -> KernelCheck:
+    reason = str(error).strip().partition("\n")[0]
+    return KernelCheck(name, "failed", f"{type(error).__name__}: {reason:.300}")
 
 
 @torch.enable_grad()
