@@ -26,20 +26,26 @@ def fit(recipe: Recipe, placement: Placement) -> None:
     Trainer(recipe, placement=placement).fit()
 
 
-def metrics(nproc: int, overrides: list[str]) -> list[dict[str, float]]:
+def metrics(name: str, nproc: int, overrides: list[str]) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
-        recipe = Recipe.load("tiny", [f"run_dir={folder}", *COMMON, *sys.argv[1:], *overrides])
+        recipe = Recipe.load(name, [f"run_dir={folder}", *COMMON, *sys.argv[1:], *overrides])
         run_local(functools.partial(fit, recipe), nproc)
         return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def largest_differences(
+    lines: list[dict[str, float]], reference: list[dict[str, float]]
+) -> list[float]:
+    pairs = list(zip(lines, reference, strict=True))
+    return [max(abs(a[key] / b[key] - 1) for a, b in pairs) for key in ("loss", "grad_norm")]
+
+
 def main() -> None:
-    reference = metrics(1, [])
+    reference = metrics("tiny", 1, [])
     print(f"{'largest relative difference':<30}{'loss':>10}{'grad_norm':>10}")
     for name, (nproc, overrides) in LAYOUTS.items():
-        pairs = list(zip(metrics(nproc, overrides), reference, strict=True))
-        worst = [max(abs(a[key] / b[key] - 1) for a, b in pairs) for key in ("loss", "grad_norm")]
-        print(f"{name:<30}{worst[0]:>10.1e}{worst[1]:>10.1e}")
+        loss, norm = largest_differences(metrics("tiny", nproc, overrides), reference)
+        print(f"{name:<30}{loss:>10.1e}{norm:>10.1e}")
 
 
 if __name__ == "__main__":

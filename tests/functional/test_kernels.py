@@ -68,8 +68,9 @@ def test_cuda_compiles_by_default_and_gives_the_cpus_run(workspace, eager_run, n
     [
         {"model.family": "gpt", "model.num_query_groups": None, "model.dropout": 0.1},
         {"model.qk_layernorm": True, "model.recompute_granularity": "full"},
+        {"model.recompute_granularity": "selective", "model.recompute_modules": ["layernorm"]},
     ],
-    ids=["gpt with dropout", "normed heads, recomputed"],
+    ids=["gpt with dropout", "normed heads, recomputed", "recomputed norms"],
 )
 def test_other_models_compile_too(workspace, changes):
     assert_same_metrics(*workspace.fit(changes, COMPILED), *workspace.fit(changes))

@@ -14,15 +14,6 @@ from megatron_bridge.engine.kernels.gradient_buffers import (
 )
 from megatron_bridge.engine.kernels.recompute import Recomputation, how_to_recompute
 
-__all__ = [
-    "add_weight_gradient",
-    "embedding",
-    "gradient_buffer",
-    "linear",
-    "product",
-    "weight_gradient",
-]
-
 # torch sends fp32 products to MKL, which on AMD's processors reaches half of oneDNN's rate.
 _IS_AMD = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.kernels.compiling import compiled, missing_compiler
-from megatron_bridge.engine.kernels.linear import gradient_buffer
+from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
 from megatron_bridge.engine.low_precision.emulated import RoundedProduct
 from megatron_bridge.engine.low_precision.formats import Format
 from megatron_bridge.engine.low_precision.product import Product
