@@ -87,6 +87,10 @@ class Hook(MadeInPython, metaclass=_HookType):
         """Why this hook cannot work with `recipe`. Reported before any rank starts."""
         return ()
 
+    def wants_output_of(self, name: str) -> bool:
+        """Narrows `modules` where a glob cannot. It is asked before the first step."""
+        return True
+
     def state_dict(self) -> dict[str, Any]:
         """What the hook must remember, as JSON values and tensors."""
         return {}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_bridge.engine.context_parallel import join_slices, stretches
 from megatron_bridge.engine.kernels.attention import attend, attend_packed, to_device
-from megatron_bridge.engine.kernels.choice import kernels_of
+from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.recompute import mark
 
 
@@ -34,11 +34,12 @@ class FusedAttention(torch.nn.Module):
         config: TransformerConfig,
         attn_mask_type: AttnMaskType,
         pg_collection: Any = None,
+        kernels: Kernels | None = None,
         **_: Any,
     ) -> None:
         super().__init__()
         self.dropout: float = config.attention_dropout
-        self._kernels = kernels_of(config)
+        self._kernels = kernels or Kernels()
         self.causal = attn_mask_type == AttnMaskType.causal
         self._context_group = pg_collection.cp if config.context_parallel_size > 1 else None
         # Tensor-parallel ranks hold different heads, which must not share one dropout mask.

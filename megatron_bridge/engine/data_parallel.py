@@ -13,6 +13,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.parallel import ParallelConfig
+from megatron_bridge.engine.bucket_order import InOrder
 from megatron_bridge.engine.kernels.gradient_buffers import accumulate_in_place
 from megatron_bridge.engine.kernels.modules.linear import weights_of
 from megatron_bridge.engine.kernels.modules.moe import experts_of, experts_reversed
@@ -141,12 +142,21 @@ class DataParallel:
             and model.kernels.weight_gradients == "in_place"
         ):
             self._gradient_nodes = accumulate_in_place(weights_of(model.chunks))
+        for experts in experts_of(model.chunks):
+            is_trained = any(each.requires_grad for each in experts.parameters())
+            if experts.are_grouped() and not (is_trained and self.shards_optimizer):
+                experts.stack_weights()  # DDP keeps only the weights that it has to gather
         with experts_reversed(model.chunks):
-            return [
+            wrapped = [
                 # A later chunk's reduction hides behind the backward passes of the earlier ones.
                 DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)
                 for index, chunk in enumerate(model.chunks)
             ]
+        if overlap:
+            for replica in wrapped:
+                InOrder(replica.bucket_groups)
+                InOrder(replica.expert_parallel_bucket_groups)
+        return wrapped
 
 
 class Replicated(DataParallel):
@@ -155,9 +165,6 @@ class Replicated(DataParallel):
     shards_optimizer = False
 
     def __init__(self, model: Model, parallel: ParallelConfig, world: World) -> None:
-        for experts in experts_of(model.chunks):
-            if experts.are_grouped():
-                experts.stack_weights()
         super().__init__(model, parallel, world)
         self._gradients: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 

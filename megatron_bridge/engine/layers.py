@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel import layers as stock
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_bridge.engine.attention import FusedAttention
+from megatron_bridge.engine.kernels.choice import ConfigWithKernels
 from megatron_bridge.engine.kernels.modules.layer import Layer
 from megatron_bridge.engine.kernels.modules.linear import ColumnParallelLinear, RowParallelLinear
 from megatron_bridge.engine.kernels.modules.mlp import GatedMLP, SharedExpert
@@ -26,7 +27,7 @@ _LINEARS = {
 
 
 def block_spec(
-    config: TransformerConfig, has_experts: Iterable[bool], is_causal: bool, *, is_own: bool = False
+    config: ConfigWithKernels, has_experts: Iterable[bool], is_causal: bool, *, is_own: bool = False
 ) -> TransformerBlockSubmodules:
     """The layers of one chunk of the model, of which `has_experts` tells one by one.
 
@@ -44,18 +45,20 @@ def block_spec(
     return block
 
 
-def _megatrons_layer(config: TransformerConfig, is_causal: bool) -> ModuleSpec:
+def _megatrons_layer(config: ConfigWithKernels, is_causal: bool) -> ModuleSpec:
     layer = get_gpt_layer_local_spec(normalization=config.normalization)
     attention = layer.submodules.self_attention
     attention.params["attn_mask_type"] = AttnMaskType.causal if is_causal else AttnMaskType.no_mask
-    attention.submodules.core_attention = FusedAttention
+    # In the spec, since a user's own model may build it with another config.
+    kernels = {"kernels": config.kernels}
+    attention.submodules.core_attention = ModuleSpec(FusedAttention, params=kernels)
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
     if config.qk_layernorm:
         attention.submodules.q_layernorm = attention.submodules.k_layernorm = Norm
     return layer
 
 
-def _use_kernels(layer: ModuleSpec, config: TransformerConfig, is_moe: bool) -> None:
+def _use_kernels(layer: ModuleSpec, config: ConfigWithKernels, is_moe: bool) -> None:
     layer.module = Layer
     layer.submodules.self_attention.module = RotarySelfAttention
     linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)

@@ -22,6 +22,9 @@ from megatron_bridge.engine.chunk import Chunk
 from megatron_bridge.engine.experts import Balancing
 from megatron_bridge.engine.hollow import HollowWeights
 from megatron_bridge.engine.kernels.choice import Kernels
+from megatron_bridge.engine.kernels.compiling import UNTUNED
+from megatron_bridge.engine.kernels.modules.hooks import wait_for_weights_ahead
+from megatron_bridge.engine.kernels.modules.moe import experts_reversed
 from megatron_bridge.engine.names import global_name, model_order
 from megatron_bridge.engine.shards import Shard, describe
 from megatron_bridge.engine.world import World
@@ -135,7 +138,9 @@ class Model:
         """In place, so that no name changes. Layers that are alike share one compilation."""
         for name, module in self.modules():
             if re.fullmatch(r"(?:\D+\.)?\d+", name):  # a member of an outermost list
-                module.compile()
+                with experts_reversed([module]):
+                    wait_for_weights_ahead(module)
+                module.compile(options=UNTUNED if self._world.ranks.tp_size > 1 else None)
 
     @property
     def trainable_names(self) -> list[str]:

@@ -16,6 +16,7 @@ from megatron_bridge.engine import optimizer_setup as setup
 from megatron_bridge.engine.data_parallel import DataParallel, Replicated, Slot
 from megatron_bridge.engine.fully_sharded import FullySharded
 from megatron_bridge.engine.gradient_scale import GradientScale
+from megatron_bridge.engine.kernels.gradient_buffers import mark_as_held
 from megatron_bridge.engine.model import Model
 from megatron_bridge.engine.world import World
 
@@ -51,6 +52,7 @@ class Optimizer:
         for part in self._parts:
             part.grad_scaler = None
         self.precision, self._recipe, self._world = precision, recipe, world
+        self._shards = model.shards
         self.updated_samples = 0
         self.late_starts: dict[str, int] = {}
         self._exposed: dict[str, Slot] = {}
@@ -136,6 +138,9 @@ class Optimizer:
     def expose(self, names: Container[str]) -> None:
         """A hook holds these parameters, and may edit them at any time."""
         self._exposed |= {s.shard.name: s for s in self._with_copies if s.shard.name in names}
+        for shard in self._shards:
+            if shard.name in names:
+                mark_as_held(shard.parameter)
         self.gradient_scale.show()  # it may be about to look at `main_grad`
 
     def adopt_edits(self, slots: Iterable[Slot] | None = None) -> None:

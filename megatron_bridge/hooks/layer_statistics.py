@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 from megatron_bridge.config.errors import RecipeError
+from megatron_bridge.config.experts import EXPERT
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
@@ -49,6 +50,13 @@ class LayerStatistics(Hook):
         if self.layers:
             return next((name for name in around if _matches(name, self.layers)), None)
         return next(filter(_LAYER.fullmatch, around), around[-1] if around else parameter)
+
+    def wants_output_of(self, name: str) -> bool:
+        """An expert's only if it counts as a layer, since watched experts cannot be grouped."""
+        handles_more = type(self).on_module_output is not LayerStatistics.on_module_output
+        if handles_more or not EXPERT.search(f"{name}."):
+            return True
+        return self.layer_of(f"{name}.weight") == name
 
     def counted(self, event: events.ModuleOutput) -> "Tensor":
         """Where activations count, `[samples, seq_length]`: at the tokens that the loss counts."""

@@ -23,6 +23,7 @@ def shrink(
     changes = {
         "run_dir": str(folder / "run"),
         "device": "cpu",
+        "kernels": "auto",
         "compile": False,
         "init_from": None,
         "train": {

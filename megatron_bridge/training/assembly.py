@@ -13,7 +13,7 @@ from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.seeds import derive_seed
 from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.data_parallel import Slot
-from megatron_bridge.engine.kernels.in_use import kernels_in_use
+from megatron_bridge.engine.kernels.in_use import agree_on_grouping, kernels_in_use
 from megatron_bridge.engine.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.engine.shards import Shard
@@ -22,6 +22,7 @@ from megatron_bridge.models.build import build_model
 from megatron_bridge.models.deferred_draw import DeferredDraw
 from megatron_bridge.models.initial_weights import initial_box, initialise, threads_for_drawing
 from megatron_bridge.training.hook_run import HookRun
+from megatron_bridge.training.module_outputs import watched_modules
 from megatron_bridge.training.pretrained import PretrainedSource
 from megatron_bridge.training.restoring import on_all_ranks
 from megatron_bridge.training.run import RunState
@@ -75,6 +76,7 @@ def assemble(
     if is_hollow:
         model.hollow.clear()
         engine.optimizer.publish_weights()
+    agree_on_grouping(model, watched_modules(run), world)
     engine.kernels = kernels_in_use(model, recipe, world)
     if recipe.compile:
         model.compile_layers()

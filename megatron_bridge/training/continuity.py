@@ -108,10 +108,11 @@ def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[s
 
 def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
     """Another kernel rounds differently, so the resumed run is then the same only that far."""
-    before = manifest.kernels or {part: "eager" for part in kernels if kernels[part] == "compiled"}
+    first_release = {"compiled": "eager", "grouped": "sequential"}
+    before = manifest.kernels or {p: first_release.get(name, name) for p, name in kernels.items()}
     return [
         f"{part} kernel: {_show(before.get(part))} -> {_show(kernels.get(part))}"
-        for part in ({**before, **kernels} if manifest.kernels else before)
+        for part in {**before, **kernels}
         if before.get(part) != kernels.get(part)
     ]
 

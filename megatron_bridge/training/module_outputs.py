@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -13,6 +14,17 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.patterns import matching
 from megatron_bridge.engine.context_parallel import whole_rows
 from megatron_bridge.training.run import RunState
+
+
+def watched_modules(run: RunState) -> set[str]:
+    """Those whose outputs this rank's hooks get in any step."""
+    return {
+        name
+        for hook in run.plan.hooks.values()
+        for pattern in hook.modules
+        for name in run.engine.model.module_names
+        if fnmatchcase(name, pattern) and hook.wants_output_of(name)
+    }
 
 
 class ModuleWatcher:
@@ -48,7 +60,7 @@ class ModuleWatcher:
                     names = matching(pattern, model.module_names, "module")
                 except InputError as error:
                     raise RecipeError(f"hooks.{hook}.modules: {error}") from None
-                for name in names:
+                for name in filter(self._run.plan.hooks[hook].wants_output_of, names):
                     watchers.setdefault(name, set()).add(hook)
         return [
             (module, functools.partial(self._report, name, watchers[name]))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from compiler import QuickCompiles, needs_compiler, quick_compiles  # noqa: F401
-from support import DP2, Probe, assert_same_metrics, read_tensors
+from support import DP2, ONE_RANK, Probe, assert_same_metrics, read_tensors
 
 from megatron_bridge import Hook
 
@@ -32,10 +32,33 @@ def test_compiled_layers_give_the_same_run(workspace, device):
     assert read_tensors(outcome.checkpoint()).keys() == read_tensors(expected.checkpoint()).keys()
 
 
-def test_32_layers_share_one_compilation(workspace):
-    changes = {"model.num_layers": 32, "train.train_iters": 1}
-    (outcome,) = workspace.fit(changes, COMPILE, hooks=[CountsGraphs()])
-    assert outcome.seen == [1] * 4
+@pytest.mark.parametrize(
+    "layout", [ONE_RANK, (2, {"parallel.overlap_param_gather": True})], ids=["alone", "gathering"]
+)
+def test_32_layers_share_one_compilation(workspace, layout):
+    changes = {"model.num_layers": 32, "train.train_iters": 3}
+    hooks = [QuickCompiles(), CountsGraphs()]
+    outcome, *_ = workspace.fit(changes, COMPILE, layout=layout, hooks=hooks)
+    assert set(outcome.seen) == {1}
+    assert_same_metrics(outcome, *workspace.fit(changes))
+
+
+class AsksAutograd(Probe):
+    def on_train_start(self, event):
+        self._weights = list(event.run.parameters("*.linear_*.weight").values())
+
+    def on_loss_computed(self, event):
+        gradients = torch.autograd.grad(event.token_losses.sum(), self._weights, retain_graph=True)
+        self._seen.append(float(torch.nn.utils.get_total_norm(gradients)))
+
+
+def test_a_hook_can_ask_autograd_for_the_weights_that_it_holds(workspace):
+    one_step = {"train.train_iters": 1}
+    outcome, expected = (
+        workspace.fit(one_step, c, hooks=[AsksAutograd()])[0] for c in (COMPILE, {})
+    )
+    assert outcome.seen == pytest.approx(expected.seen, rel=1e-4)
+    assert_same_metrics(outcome, expected)
 
 
 class Packs(Hook):
@@ -65,7 +88,8 @@ class LooksDuringBackward(Probe):
     def on_train_start(self, event):
         (replica,) = event.run.engine.optimizer.replicas
         (norm,) = event.run.parameters("decoder.layers.0.input_layernorm.weight").values()
-        matrices = event.run.parameters("decoder.layers.[123].*.linear_*.weight").values()
+        layers = event.run.engine.model.chunks[0].decoder.layers[1:]
+        matrices = [each for each in layers.parameters() if each.dim() == 2]
 
         def look(_):
             is_reducing = any(group.grad_reduce_handle for group in replica.bucket_groups)

@@ -88,6 +88,12 @@ class EditsAroundNorms(Hook):
 
         event.patch("decoder.layers.0.*_layernorm", hooked)
         event.patch("decoder.layers.1.*_layernorm", pre_hooked)
+
+        def backward_hooked(norm):
+            norm.register_full_backward_hook(lambda _, of_inputs, __: (2 * of_inputs[0],))
+            return norm
+
+        event.patch("decoder.layers.3.*_layernorm", backward_hooked)
         event.patch("decoder.layers.2.*_layernorm", lambda norm: torch.nn.LayerNorm(32))
 
 

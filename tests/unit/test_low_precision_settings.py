@@ -10,12 +10,12 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.enums import Fp4Recipe, Fp8Recipe
 from megatron.core.extensions.transformer_engine import TEQuantizationParams
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import TransformerConfig
 from support import command
 
 from megatron_bridge import Hook, InputError
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.attention import FusedAttention
+from megatron_bridge.engine.kernels.choice import ConfigWithKernels
 from megatron_bridge.engine.kernels.modules.norms import Norm
 from megatron_bridge.engine.layers import block_spec
 from megatron_bridge.engine.low_precision import settings, transformer_engine
@@ -179,7 +179,7 @@ def test_megatron_reads_the_overrides_of_a_mixed_plan(workspace):
 @pytest.mark.engine
 def test_every_linear_layer_and_norm_of_a_spec_can_be_replaced_and_attention_stays():
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
-    config = TransformerConfig(
+    config = ConfigWithKernels(
         **sizes, transformer_impl="local", num_moe_experts=2, qk_layernorm=True
     )
     spec = block_spec(config, [False, True], True)

@@ -153,9 +153,12 @@ def kernels_at_hand(query: Tensor, key: Tensor, causal: bool) -> tuple[list[str]
     cuda, generation = torch.backends.cuda, torch.cuda.get_device_capability(query.device)[0]
     call = cuda.SDPAParams(query, key, key, None, 0.0, causal, query.size(1) != key.size(1))
     # Before Hopper cuDNN is no faster. Its backward pass, and so TE's, does not repeat to the bit.
-    wants_cudnn = generation >= _HOPPER and not torch.are_deterministic_algorithms_enabled()
+    must_repeat = torch.are_deterministic_algorithms_enabled()
+    wants_cudnn = generation >= _HOPPER and not must_repeat
     has_flash = cuda.can_use_flash_attention(call)
     can_pack = has_flash and query.size(3) % _HEAD_MULTIPLE == 0
+    # From 2.14 on `varlen_attn` takes cuDNN for these, whatever `deterministic` says.
+    may_vary = torch.__version__ >= "2.14.0a0" and not causal and query.size(1) == key.size(1)
     whole = {
         "cudnn": wants_cudnn and cuda.can_use_cudnn_attention(call),
         "flash2": has_flash,
@@ -164,7 +167,7 @@ def kernels_at_hand(query: Tensor, key: Tensor, causal: bool) -> tuple[list[str]
     packed = {
         "flash3": can_pack and generation == _HOPPER and find_spec("flash_attn_interface"),
         "transformer_engine": can_pack and wants_cudnn and find_spec("transformer_engine"),
-        "varlen": can_pack,
+        "varlen": can_pack and not (must_repeat and may_vary and generation >= _HOPPER),
         "sdpa": True,
     }
     return [name for name in whole if whole[name]], [name for name in packed if packed[name]]

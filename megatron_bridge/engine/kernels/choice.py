@@ -34,8 +34,3 @@ class ConfigWithKernels(TransformerConfig):  # type: ignore[misc]
     """Megatron hands its config to every module that it builds, and so the choice goes there."""
 
     kernels: Kernels = field(default_factory=Kernels)
-
-
-def kernels_of(config: TransformerConfig) -> Kernels:
-    """A user's own model may bring a plain config."""
-    return config.kernels if isinstance(config, ConfigWithKernels) else Kernels()

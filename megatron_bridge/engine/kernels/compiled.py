@@ -159,8 +159,7 @@ def _standardized(values: Tensor, is_centered: bool, eps: float) -> tuple[Tensor
     return values * scales, scales
 
 
-@compiled
-def _norm_forward(
+def _summed_and_normed(
     residual: Tensor, branch: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor | None, Tensor]:
     total = residual if branch is None else residual + branch
@@ -169,8 +168,7 @@ def _norm_forward(
     return None if branch is None else total, normed.to(total.dtype)
 
 
-@compiled
-def _norm_backward(
+def _norm_gradients(
     total: Tensor, weight: Tensor, of_total: Tensor, of_normed: Tensor, has_bias: bool, eps: float
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     (standard, scales), upstream = _standardized(total, has_bias, eps), of_normed.float()
@@ -183,6 +181,10 @@ def _norm_backward(
         (upstream * standard).flatten(0, -2).sum(0).to(weight.dtype),
         upstream.flatten(0, -2).sum(0).to(weight.dtype) if has_bias else None,
     )
+
+
+_norm_forward = compiled(_summed_and_normed, same_on_all_ranks=True)
+_norm_backward = compiled(_norm_gradients, same_on_all_ranks=True)
 
 
 class _AddAndNorm(torch.autograd.Function):

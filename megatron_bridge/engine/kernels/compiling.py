@@ -12,18 +12,24 @@ T = TypeVar("T")
 
 # A formula is compiled for each shape and type that it meets, and torch would stop at eight.
 _MOST_VARIANTS = 256
+UNTUNED: dict[str, Any] = {"deterministic": True}
+"""For what tensor-parallel ranks each compute for themselves, and never compare."""
 
 
-def compiled(formula: Callable[P, T], *, any_rows: bool = False) -> Callable[P, T]:
+def compiled(
+    formula: Callable[P, T], *, any_rows: bool = False, same_on_all_ranks: bool = False
+) -> Callable[P, T]:
     """The kernel stands outside autograd, so that training and evaluation share it.
 
     Shapes are static. Otherwise the kernel, and the order of its sums, would depend on the shapes
     that came before, and a resumed run would differ. `any_rows` frees the first axis alone.
+
+    On a GPU each process tunes a sum's blocks by timing them, unless it is `same_on_all_ranks`.
     """
 
     @functools.cache
     def kernel() -> Callable[..., T]:  # not at import, since loading the compiler takes seconds
-        return torch.compile(formula, dynamic=False)
+        return torch.compile(formula, dynamic=False, options=UNTUNED if same_on_all_ranks else None)
 
     def prepared(argument: Any) -> Any:
         if not isinstance(argument, Tensor):

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-_HANDLE = "gradient_handle"
+_HANDLE, _HELD = "gradient_handle", "held_by_a_hook"
 _weights: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -47,7 +47,13 @@ def gradient_buffer(weight: Any) -> Tensor | None:
 def offer_handles(weights: Iterable[Tensor]) -> None:
     """Before compiled layers run. They cannot see a hook on a weight, but do notice its handle."""
     for weight in weights:
-        vars(weight)["offered_handle"] = None if _is_awaited(weight) else vars(weight).get(_HANDLE)
+        is_wanted = _is_awaited(weight) or _HELD in vars(weight)
+        vars(weight)["offered_handle"] = None if is_wanted else vars(weight).get(_HANDLE)
+
+
+def mark_as_held(weight: Tensor) -> None:
+    """A hook may ask `torch.autograd.grad` for its gradient, so compiled layers return that."""
+    vars(weight)[_HELD] = True
 
 
 def handle_of(weight: Tensor) -> Tensor | None:

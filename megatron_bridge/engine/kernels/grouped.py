@@ -46,12 +46,20 @@ def _stacked(weights: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(weights)) if view is None else view
 
 
+def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """Under expert parallelism a rank may get no row at all, and then launches no kernel."""
+    if left.numel():
+        return F.grouped_mm(left, right, offs=ends)
+    shape = len(left), right.size(-1)
+    return left.new_zeros(shape if right.dim() == 3 else (len(ends), *shape))
+
+
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
         ctx.weights = weights  # FSDP may move them before the backward pass
         ctx.save_for_backward(rows if any(ctx.needs_input_grad[2:]) else None, ends)
-        return F.grouped_mm(rows, _stacked(weights).mT, offs=ends)
+        return _product(rows, _stacked(weights).mT, ends)
 
     @staticmethod
     @once_differentiable
@@ -59,10 +67,10 @@ class _GroupedLinear(torch.autograd.Function):
         (rows, ends), weights, gradient = ctx.saved_tensors, ctx.weights, gradient.contiguous()
         of_rows, of_weights = None, [None] * len(weights)
         if ctx.needs_input_grad[0]:
-            of_rows = F.grouped_mm(gradient, _stacked(weights), offs=ends)
+            of_rows = _product(gradient, _stacked(weights), ends)
         if rows is None:
             return of_rows, None, *of_weights
-        stacked = F.grouped_mm(gradient.T, rows, offs=ends)
+        stacked = _product(gradient.T, rows, ends)
         buffers = [each for each in map(gradient_buffer, weights) if each is not None]
         if len(buffers) < len(weights):
             return of_rows, None, *stacked.unbind()

@@ -10,7 +10,6 @@ from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.engine.kernels.choice import kernels_of
 from megatron_bridge.engine.low_precision import scaled_mm
 from megatron_bridge.engine.low_precision.quantization import Linear, Quantization
 from megatron_bridge.engine.model import Model
@@ -33,7 +32,7 @@ class TorchBackend(Quantization):
         self._products = {
             linear: scaled_mm.ScaledProduct(
                 linear.formats,
-                is_compiled=kernels_of(model.config).is_compiled,
+                is_compiled=model.kernels.is_compiled,
                 rows_vary=_is_expert(linear),
             )
             for linear in self._linears

@@ -24,41 +24,46 @@ _LINEARS = {"linear_fc1": ColumnParallelLinear, "linear_fc2": RowParallelLinear}
 class Experts(SequentialMLP):  # type: ignore[misc]
     """Once one expert is patched, quantised or watched, they all run one after another."""
 
+    may_group = True
+    """False where some rank cannot, so that all ranks finish their gradients in one order."""
+
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`rows` are sorted by expert, and `weights` has the router's weight for each."""
-        if not len(rows) or not self.are_grouped():
+        self._wait_for_weights()
+        if not self.are_grouped():
             return super().forward(rows, counts, weights)[0], None
         ends = counts.cumsum(0, dtype=torch.int32)
         if ends.device != rows.device:  # Megatron's dispatcher has read them
             ends = to_device(ends, rows.device)
         kernels = compiled if self.config.kernels.swiglu == "compiled" else eager
-        both = grouped.grouped_linear(rows.contiguous(), ends, self._gathered("linear_fc1"))
+        both = grouped.grouped_linear(rows.contiguous(), ends, self._weights("linear_fc1"))
         gated = kernels.weighted_swiglu(both, weights)
-        return grouped.grouped_linear(gated, ends, self._gathered("linear_fc2")), None
+        return grouped.grouped_linear(gated, ends, self._weights("linear_fc2")), None
 
     def are_grouped(self) -> bool:
         return (
-            self.config.kernels.experts == "grouped"
+            self.may_group
+            and self.config.kernels.experts == "grouped"
             and all(map(_is_plain, self.local_experts))
-            and all(grouped.can_group(self._linears(name)[0].weight) for name in _LINEARS)
+            and all(grouped.can_group(self._weights(name)[0]) for name in _LINEARS)
         )
 
     def stack_weights(self) -> None:
         """Move each layer's weights next to each other, where DDP does not."""
         for name in _LINEARS:
-            weights = [linear.weight for linear in self._linears(name)]
+            weights = self._weights(name)
             stacked = torch.stack([each.detach() for each in weights])
             for weight, values in zip(weights, stacked, strict=True):
                 weight.data = values
 
-    def _linears(self, name: str) -> list[Any]:
-        return [expert._modules[name] for expert in self.local_experts]
+    def _weights(self, name: str) -> list[Tensor]:
+        return [expert._modules[name]._parameters["weight"] for expert in self.local_experts]
 
-    def _gathered(self, name: str) -> list[Tensor]:
-        linears = self._linears(name)
-        for linear in linears:
-            wait_for_weights(linear)
-        return [linear._parameters["weight"] for linear in linears]
+    def _wait_for_weights(self) -> None:
+        """A wait may start a gather, so both ways to run wait in one order: that of DDP's."""
+        for expert in reversed(self.local_experts):
+            for module in expert.children():
+                wait_for_weights(module)
 
 
 def _is_plain(expert: torch.nn.Module) -> bool:

@@ -7,7 +7,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megatron_bridge.engine.kernels import compiled, eager
-from megatron_bridge.engine.kernels.modules.hooks import has_users_pre_hooks, wait_for_weights
+from megatron_bridge.engine.kernels.modules.hooks import has_hooks_on_inputs, wait_for_weights
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -30,9 +30,9 @@ class Norm:
 
 
 def can_fuse(norm: torch.nn.Module) -> bool:
-    """Not if a patch has replaced it, or if a pre-hook may change what it gets."""
+    """Not if a patch has replaced it, or if a hook needs the result to come from its input."""
     is_ours = type(norm) in (RMSNorm, LayerNorm) and "forward" not in vars(norm)
-    return is_ours and not has_users_pre_hooks(norm)
+    return is_ours and not has_hooks_on_inputs(norm)
 
 
 def add_and_norm(norm: Any, residual: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
