@@ -4,6 +4,7 @@ import os
 import pytest
 import shared_gpus
 import torch
+import torch._inductor.config
 from forks import start_fork_server
 from hypothesis import settings
 
@@ -18,9 +19,13 @@ settings.load_profile("seeded")
 # Tiny models gain nothing from more threads, and crawl with them when the cores are busy.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# Vector instructions would take far longer to compile. A process cannot switch them part-way.
+torch._inductor.config.cpp.vec_isa_ok = False
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 # A worker takes a whole file, so a long one must not start last.
 LONGEST_FILES = ["clusters", "failures", "resume", "verify", "layouts", "sharding", "trackers"]
+LONGEST_FILES += ["kernels", "compile", "doctor", "benchmark"]
 MOST_WORKERS = 8
 
 

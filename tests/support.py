@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import shutil
 import string
 import subprocess
 import sys
@@ -48,6 +49,8 @@ PP2 = (2, {"parallel.pp": 2})
 PP2_VPP2 = (2, {"parallel.pp": 2, "parallel.vpp": 2})
 PP2_DP2 = (4, {"parallel.pp": 2})
 ONE_RANK = (1, {})
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 
 def prose(characters):

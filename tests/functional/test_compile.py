@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from compiler import QuickCompiles, needs_compiler, quick_compiles  # noqa: F401
-from support import DP2, ONE_RANK, Probe, assert_same_metrics, read_tensors
+from support import DP2, ONE_RANK, Probe, assert_same_metrics, needs_compiler, read_tensors
 
 from megatron_bridge import Hook
 
@@ -37,7 +36,7 @@ def test_compiled_layers_give_the_same_run(workspace, device):
 )
 def test_32_layers_share_one_compilation(workspace, layout):
     changes = {"model.num_layers": 32, "train.train_iters": 3}
-    hooks = [QuickCompiles(), CountsGraphs()]
+    hooks = [CountsGraphs()]
     outcome, *_ = workspace.fit(changes, COMPILE, layout=layout, hooks=hooks)
     assert set(outcome.seen) == {1}
     assert_same_metrics(outcome, *workspace.fit(changes))
@@ -105,9 +104,7 @@ class LooksDuringBackward(Probe):
 
 def test_gradients_go_straight_into_the_buffers_and_travel_early(workspace):
     (expected,) = workspace.fit()
-    for outcome in workspace.fit(
-        COMPILE, layout=DP2, hooks=[QuickCompiles(), LooksDuringBackward()]
-    ):
+    for outcome in workspace.fit(COMPILE, layout=DP2, hooks=[LooksDuringBackward()]):
         assert outcome.seen[2:] == [(False, 12), (True, 12), *[(False, 11), (True, 11)] * 2]
         assert outcome.hooks[-1]._awaited == [True] * 4
         assert_same_metrics(outcome, expected)

@@ -4,8 +4,15 @@ import json
 
 import pytest
 import torch
-from compiler import QuickCompiles, needs_compiler, quick_compiles  # noqa: F401
-from support import DP2, ONE_RANK, PP2_VPP2, Probe, assert_resumes_exactly, assert_same_metrics
+from support import (
+    DP2,
+    ONE_RANK,
+    PP2_VPP2,
+    Probe,
+    assert_resumes_exactly,
+    assert_same_metrics,
+    needs_compiler,
+)
 
 from megatron_bridge import Hook, InputError
 from megatron_bridge.engine.kernels import compiled, grouped, selection
@@ -47,9 +54,7 @@ def eager_run(shared_workspace):
     ids=["one rank", *LAYOUTS],
 )
 def test_compiled_kernels_give_the_eager_run(workspace, eager_run, layout):
-    outcome, *_ = workspace.fit(
-        MIXED, COMPILED, layout=layout, hooks=[QuickCompiles(), KeepsKernels()]
-    )
+    outcome, *_ = workspace.fit(MIXED, COMPILED, layout=layout, hooks=[KeepsKernels()])
     assert outcome.seen == dict.fromkeys(PARTS, "compiled") | ON_A_CPU | {"experts": "grouped"}
     assert_same_metrics(outcome, eager_run)
 
@@ -158,7 +163,7 @@ class KeepsWarnings(Probe):
 @needs_compiler
 def test_a_kernel_that_fails_on_one_rank_is_dropped_on_all_unless_it_was_asked_for(workspace):
     changes = MIXED | {"train.train_iters": 2}
-    hooks = [QuickCompiles(), AsOnAFaultyGpu(), KeepsKernels(), KeepsWarnings()]
+    hooks = [AsOnAFaultyGpu(), KeepsKernels(), KeepsWarnings()]
     outcomes = workspace.fit(changes, layout=DP2, hooks=hooks)
     ((warning,), others) = (outcome.seen for outcome in outcomes)
     assert others == []
@@ -166,7 +171,7 @@ def test_a_kernel_that_fails_on_one_rank_is_dropped_on_all_unless_it_was_asked_f
     assert "grouped experts on rank 1: ZeroDivisionError" in warning
     plain = {"swiglu": "eager", "experts": "sequential"}
     for outcome in outcomes:
-        assert outcome.hooks[2].seen == dict.fromkeys(PARTS, "compiled") | ON_A_CPU | plain
+        assert outcome.hooks[1].seen == dict.fromkeys(PARTS, "compiled") | ON_A_CPU | plain
     assert_same_metrics(outcomes[0], *workspace.fit(changes))
     with pytest.raises(InputError, match="kernels=compiled: compiled swiglu on rank 1: differs"):
         workspace.fit(changes, COMPILED, layout=DP2, hooks=hooks)

@@ -4,8 +4,7 @@ import gc
 
 import pytest
 import torch
-from compiler import needs_compiler, quick_compiles  # noqa: F401
-from support import ONE_RANK, Probe, assert_same_metrics
+from support import ONE_RANK, Probe, assert_same_metrics, needs_compiler
 
 from megatron_bridge import RecipeError
 from megatron_bridge.testing import Interrupt

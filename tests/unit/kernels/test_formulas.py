@@ -9,7 +9,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 import torch.nn.functional as F
-from compiler import needs_compiler, quick_compiles  # noqa: F401
+from support import needs_compiler
 
 from megatron_bridge.engine.kernels import attention, compiled, eager, formulas
 from megatron_bridge.engine.kernels.checks import attention_at_hand, check, relative_error
