@@ -1,6 +1,5 @@
 """The speed benchmark measures what it says, and its counts are within their targets."""
 
-import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -8,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from jobs import ROOT
+from support import needs_compiler
 
 ROWS, VOCABULARY = 112, 4288
 ON_A_CPU = SimpleNamespace(device="cpu", set=[])
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
 # The lines of Inductor's output that touch memory, for a loss and for its gradient.
 TRITON = """
