@@ -1,5 +1,6 @@
 """Real jobs in the background, for tests that signal or kill them."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -40,9 +41,16 @@ def environment(**variables):
     )
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+def reserved_port():
+    """A port for a server of ours, which refuses connections while that server is down.
+
+    It stays bound until the tests end. Once released, it could go to another test's ranks.
+    """
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):

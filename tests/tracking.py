@@ -3,12 +3,11 @@
 import json
 import os
 import signal
-import socket
 import struct
 import subprocess
 import sys
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from jobs import wait_until
 
@@ -18,15 +17,6 @@ PRIVATE = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }
-
-
-@contextmanager
-def reserved_port():
-    """It refuses connections while our server is down, and no other program is given it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 class MLflowServer:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 
 import pytest
-from jobs import ROOT, Job, environment, free_port, paced, state_of, steps_done, wait_until
+from jobs import ROOT, Job, environment, paced, reserved_port, state_of, steps_done, wait_until
 from support import DP2, read_metrics, saved_steps
 
 STEPS = 150
@@ -119,7 +119,7 @@ def test_two_torchrun_agents_are_signalled_and_then_carry_on_when_one_is_lost(wo
             [*arguments, "hooks.checkpoint={every: 4, keep: null}"], workspace.folder, **variables
         )
 
-    port = free_port()
+    port = reserved_port()
     with agent(port, "2", True) as host, agent(port, "2", False) as other:
         wait_until(lambda: steps_done(run_dir) >= 2)
         for each in (host, other):  # as SLURM does
@@ -127,7 +127,7 @@ def test_two_torchrun_agents_are_signalled_and_then_carry_on_when_one_is_lost(wo
         host.wait(), other.wait()
     assert state_of(run_dir) == "interrupted"
 
-    stopped_at, port = steps_done(run_dir), free_port()
+    stopped_at, port = steps_done(run_dir), reserved_port()
     with agent(port, "1:2", True) as host, agent(port, "1:2", False) as other:
         wait_until(lambda: steps_done(run_dir) >= stopped_at + 9)
         other.kill()

@@ -4,11 +4,11 @@ import contextlib
 import os
 import pty
 import re
-import socket
 import subprocess
 import sys
 
 import pytest
+from jobs import reserved_port
 from support import command, read_metrics, read_status
 
 from megatron_bridge import Recipe
@@ -138,13 +138,11 @@ def test_nproc_torchrun_and_the_saved_recipe_all_give_the_same_run(workspace, tm
 
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     saved = workspace.folder / "run/recipe.yaml"
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     torchrun = [
         "-m",
         "torch.distributed.run",
         "--master-addr=127.0.0.1",
-        f"--master-port={port}",
+        f"--master-port={reserved_port()}",
         "--nproc-per-node=2",
     ]
     inside_slurm = os.environ | {"SLURM_PROCID": "0", "SLURM_NTASKS": "1"}

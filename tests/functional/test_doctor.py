@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from forks import run_forked, start_fork_server
-from jobs import free_port
+from jobs import reserved_port
 from support import command
 from test_clusters import slurm  # noqa: F401
 
@@ -18,7 +18,7 @@ PROMISES = ["layouts", "resume", "hooks"]
 
 def launch(folders, faults, *arguments, world_size=None):
     """A rank in each working folder, with the faults that are given for it."""
-    port, count = free_port(), world_size or len(folders)
+    port, count = reserved_port(), world_size or len(folders)
 
     def run(rank):
         words = [rank, count, port, faults.get(rank, ""), "run", *arguments]
@@ -147,7 +147,9 @@ def test_a_missing_rank_is_named(tmp_path):
 
 
 def test_without_rank_0_a_rank_gives_up_by_itself(tmp_path):
-    alone = run_forked("planted_doctor", ["1", "2", str(free_port()), "", "--timeout=1"], tmp_path)
+    alone = run_forked(
+        "planted_doctor", ["1", "2", str(reserved_port()), "", "--timeout=1"], tmp_path
+    )
     assert alone.returncode == 1
     assert "error: rank 1 cannot reach the rendezvous within 1 s" in alone.stderr
 

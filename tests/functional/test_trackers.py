@@ -5,9 +5,9 @@ import socket
 import sys
 
 import pytest
-from jobs import TRAIN, Job, paced, steps_done, wait_until
+from jobs import TRAIN, Job, paced, reserved_port, steps_done, wait_until
 from support import PP2, TP2, Weights, read_metrics, weights_at
-from tracking import PRIVATE, MLflowServer, read_tensorboard, read_wandb, reserved_port
+from tracking import PRIVATE, MLflowServer, read_tensorboard, read_wandb
 
 from megatron_bridge import Hook
 from megatron_bridge.config.errors import RecipeError
@@ -34,13 +34,12 @@ def _private(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, _private):
-    with reserved_port() as port:
-        server = MLflowServer(tmp_path_factory.mktemp("mlflow"), port)
-        try:
-            server.start()
-            yield server
-        finally:
-            server.stop()
+    server = MLflowServer(tmp_path_factory.mktemp("mlflow"), reserved_port())
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
 
 
 class Awkward(Hook):
@@ -229,9 +228,8 @@ def test_what_an_outage_held_up_is_delivered_afterwards(workspace, server, notic
 
 
 def test_a_server_that_is_down_from_the_start(workspace, notices):
-    with reserved_port() as port:
-        options = {"tracking_uri": f"http://me:hunter2@127.0.0.1:{port}", "exit_wait": 1}
-        (outcome,) = workspace.fit({"hooks.mlflow": options})
+    options = {"tracking_uri": f"http://me:hunter2@127.0.0.1:{reserved_port()}", "exit_wait": 1}
+    (outcome,) = workspace.fit({"hooks.mlflow": options})
     assert outcome.result.state == "finished"
     outage, loss = warnings(notices)
     assert "mlflow takes no metrics" in outage
