@@ -178,7 +178,17 @@ class Probe(Hook):
 def assert_same_metrics(outcome, expected):
     """Every figure of every step, as closely as promised for another layout."""
     for line, wanted in zip(outcome.history, expected.history, strict=True):
-        assert line == pytest.approx(wanted, rel=1e-4)
+        assert line | {"num_zeros": 0} == pytest.approx(wanted | {"num_zeros": 0}, rel=1e-4)
+    assert_same_zeros(outcome, expected)
+
+
+def assert_same_zeros(outcome, expected):
+    """But for one element in the whole run, which may cancel to zero in only one order of sums.
+
+    A fault in the counting would show in every step.
+    """
+    counts = zip(outcome.column("num_zeros"), expected.column("num_zeros"), strict=True)
+    assert sum(abs(count - wanted) for count, wanted in counts) <= 1
 
 
 def assert_resumes_exactly(workspace, changes, layout):

@@ -17,6 +17,8 @@ _LOSS_TOLERANCE = 1e-4
 _TOLERANCE, _FLOOR = 1e-3, 1e-6
 _SHARE_OF_AN_UPDATE = 0.01
 _CLOCKS = ("tokens_per_second", "data_wait_seconds", "watchdog.*")
+# Terms that cancel to zero when summed in one order can leave a last bit in another.
+_LAYOUT_DEPENDENT = ("num_zeros",)
 _LOST = (
     "Return it from state_dict, the same on every rank, and take it back in load_state_dict. "
     "If it may start afresh, pass {!r} to --ignore."
@@ -109,7 +111,7 @@ class Comparer:
                 yield "weights" if hook is None else "state", hook, detail
         yield from self._state_differences(a.hooks[0].saved, b.hooks[0].saved, tolerance)
         for name, *values in _unequal(a.metrics, b.metrics, tolerance):
-            if self._counts(name):
+            if self._counts(name) and (exact or name not in _LAYOUT_DEPENDENT):
                 yield "metrics", None, _instead(name, *values)
 
     def _state_differences(

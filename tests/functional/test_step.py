@@ -14,6 +14,7 @@ from support import (
     TP2,
     Probe,
     Weights,
+    assert_same_zeros,
     same_weights,
     weights_at,
 )
@@ -112,7 +113,7 @@ def test_tied_embeddings_stay_equal_and_count_once_under_clipping(workspace):
         assert "embedding.word_embeddings.weight" in [block[0] for block in outcome.seen[4]]
     assert min(expected.column("grad_norm")) > 0.05
     assert outcomes[0].column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
-    assert outcomes[0].column("num_zeros") == expected.column("num_zeros")
+    assert_same_zeros(outcomes[0], expected)
     torch.testing.assert_close(
         weights_at(4, outcomes), weights_at(4, [expected]), rtol=0, atol=1e-4
     )
