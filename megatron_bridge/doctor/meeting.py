@@ -16,6 +16,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed import DistError
 from torch.distributed.rendezvous import rendezvous
 
+from megatron_bridge.config.errors import first_line
 from megatron_bridge.config.placement import Placement
 from megatron_bridge.doctor.limits import call_within, wait_until
 
@@ -65,7 +66,7 @@ class Meeting:
         try:
             return exchange()
         except DistError as error:
-            raise CutOff(f"lost the rendezvous ({str(error).splitlines()[0]})") from None
+            raise CutOff(f"lost the rendezvous ({first_line(error)})") from None
         finally:
             faulthandler.cancel_dump_traceback_later()
 

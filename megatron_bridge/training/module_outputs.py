@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from megatron_bridge.config.errors import InputError, RecipeError
+from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.patterns import matching
+from megatron_bridge.core.patterns import unmatched
 from megatron_bridge.engine.context_parallel import whole_rows
 from megatron_bridge.training.run import RunState
 
 
-def watched_modules(run: RunState) -> set[str]:
-    """Those whose outputs this rank's hooks get in any step."""
-    return {
-        name
-        for hook in run.plan.hooks.values()
-        for pattern in hook.modules
-        for name in run.engine.model.module_names
-        if fnmatchcase(name, pattern) and hook.wants_output_of(name)
-    }
+def watched_modules(run: RunState) -> dict[str, set[str]]:
+    """By module, this rank's hooks that get its output. Ask before step 1, while none rests."""
+    watchers: dict[str, set[str]] = {}
+    for key, _ in run.bus.subscribers(events.ModuleOutput):
+        hook = run.plan.hooks[key]
+        for name in run.engine.model.module_names:
+            if any(fnmatchcase(name, each) for each in hook.modules) and hook.wants_output_of(name):
+                watchers.setdefault(name, set()).add(key)
+    return watchers
 
 
 class ModuleWatcher:
@@ -53,15 +53,11 @@ class ModuleWatcher:
 
     def _find_watched_modules(self) -> list[tuple[torch.nn.Module, Callable[..., None]]]:
         model = self._run.engine.model
-        watchers: dict[str, set[str]] = {}
         for hook, _ in self._bus.subscribers(events.ModuleOutput):
-            for pattern in self._run.plan.hooks[hook].modules:
-                try:
-                    names = matching(pattern, model.module_names, "module")
-                except InputError as error:
-                    raise RecipeError(f"hooks.{hook}.modules: {error}") from None
-                for name in filter(self._run.plan.hooks[hook].wants_output_of, names):
-                    watchers.setdefault(name, set()).add(hook)
+            patterns = self._run.plan.hooks[hook].modules
+            for problem in unmatched(patterns, model.module_names, "module"):
+                raise RecipeError(f"hooks.{hook}.modules: {problem}")
+        watchers = watched_modules(self._run)
         return [
             (module, functools.partial(self._report, name, watchers[name]))
             for name, module in model.modules()

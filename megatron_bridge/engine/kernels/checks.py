@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from megatron_bridge.config.errors import first_line
 from megatron_bridge.engine.kernels import attention, formulas
 from megatron_bridge.engine.kernels.choice import Mode
 from megatron_bridge.engine.kernels.compiling import missing_compiler
@@ -35,8 +36,7 @@ def check(name: str, case: Case, device: torch.device, dtype: torch.dtype) -> Ke
 
 
 def failed(name: str, error: Exception) -> KernelCheck:
-    reason = str(error).strip().partition("\n")[0]
-    return KernelCheck(name, "failed", f"{type(error).__name__}: {reason:.300}")
+    return KernelCheck(name, "failed", f"{type(error).__name__}: {first_line(error):.300}")
 
 
 @torch.enable_grad()
