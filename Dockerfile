@@ -1,5 +1,5 @@
 # docker build -t megatron-hooks .
-# This image has not been built or run by the project. See docs/clusters.md.
+# This image has not been built or run by the project. See docs/guides/clusters.md.
 ARG BASE=nvcr.io/nvidia/pytorch:26.07-py3
 FROM ${BASE}
 

@@ -203,7 +203,7 @@ def assert_resumes_exactly(workspace, changes, layout):
 
 
 def read_tensors(checkpoint, prefix=""):
-    """A checkpoint's whole tensors, read as docs/checkpoint-format.md says to."""
+    """A checkpoint's whole tensors, read as docs/reference/checkpoint-format.md says to."""
     tensors = {}
     for key, stored in json.loads((checkpoint / "index.json").read_text()).items():
         if key.startswith(prefix):

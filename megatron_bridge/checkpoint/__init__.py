@@ -1,1 +1,1 @@
-"""The store on disk, which docs/checkpoint-format.md describes, and resharding. Internal."""
+"""The store on disk, which docs/reference/checkpoint-format.md describes, and resharding. Internal."""

@@ -28,7 +28,7 @@ from megatron_bridge.cli import app
 from megatron_bridge.training.plan import check_apart_from_data
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")])
 EXEMPT = {
     "model.pretrained=facebook/esm2": "loading this recipe downloads the model's weights",
     "hooks.goldfish.one_in": "it needs the research fork, which test_examples.py installs",
@@ -244,7 +244,8 @@ def test_links_and_paths_resolve(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert [p.name for p in ROOT.glob("docs/*.md") if f"](docs/{p.name}) |" not in readme] == []
+    pages = [page.relative_to(ROOT) for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"]({page}) |" not in readme] == []
 
 
 @pytest.fixture(scope="module")
@@ -253,12 +254,12 @@ def reference():
 
 
 def test_the_reference_tables_are_fresh(reference):
-    for page in ROOT.glob("docs/*.md"):
+    for page in ROOT.glob("docs/**/*.md"):
         assert page.read_text("utf-8") == reference["rewritten"](page), "run scripts/reference"
 
 
 def test_every_section_and_hook_has_one_table(reference):
-    text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
     regions = [(kind, subject) for _, kind, subject, _ in reference["REGION"].findall(text)]
     sections = dict(reference["sections"]())
     tabled = [sections[subject] for kind, subject in regions if kind == "keys"]
