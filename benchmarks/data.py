@@ -19,10 +19,10 @@ import transformers
 import zarr
 
 from megatron_bridge import Recipe, Trainer
-from megatron_bridge.data.corpus import open_corpus
-from megatron_bridge.data.feed import Feed, read_rows
+from megatron_bridge.data.loading.feed import Feed, read_rows
+from megatron_bridge.data.loading.stream_cursor import Peers
+from megatron_bridge.data.sources.corpus import open_corpus
 from megatron_bridge.data.stores.indexed import IndexedDatasetBuilder
-from megatron_bridge.data.stream_cursor import Peers
 
 REFERENCE_SHAPE = {
     "num_layers": 4,

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from transformers import EsmForMaskedLM
 
 from megatron_bridge import Recipe
-from megatron_bridge.data.corpus import Corpus, open_corpus
-from megatron_bridge.data.feed import read_rows
-from megatron_bridge.data.sampler import Draw
+from megatron_bridge.data.loading.feed import read_rows
+from megatron_bridge.data.sampling.sampler import Draw
+from megatron_bridge.data.sources.corpus import Corpus, open_corpus
 
 
 def masked(corpus: Corpus, split: str) -> list:

@@ -14,8 +14,8 @@ os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or glibc would keep what torch
 import torch
 
 from megatron_bridge import Recipe, Trainer
-from megatron_bridge.config.memory import MemoryEstimate
 from megatron_bridge.launch.local import run_local
+from megatron_bridge.planning.memory import MemoryEstimate
 
 MODEL = {"num_layers": 16, "hidden_size": 768, "ffn_hidden_size": 2048, "seq_length": 32}
 MIB = 2**20

@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from megatron_bridge import events
-    from megatron_bridge.checkpoint.export.exporting import export_checkpoint
-    from megatron_bridge.checkpoint.export.generation import generate_text
-    from megatron_bridge.config.errors import InputError, RecipeError
-    from megatron_bridge.config.placement import Placement
     from megatron_bridge.config.recipe import Recipe
-    from megatron_bridge.config.sections import Split
+    from megatron_bridge.config.sections.base import Split
     from megatron_bridge.config.specs import Code
     from megatron_bridge.config.units import Interval, Steps
+    from megatron_bridge.convert.export import export_checkpoint
+    from megatron_bridge.convert.generation import generate_text
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.bus import HookError
     from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
@@ -31,7 +29,9 @@ if TYPE_CHECKING:
     from megatron_bridge.core.run import Activity, ExportFormat, Ranks, Reduction, Run, State
     from megatron_bridge.core.sources import Source
     from megatron_bridge.core.split_linear import SplitLinear
-    from megatron_bridge.training.checkpoint_evaluation import evaluate_checkpoint
+    from megatron_bridge.errors import InputError, RecipeError
+    from megatron_bridge.placement import Placement
+    from megatron_bridge.training.evaluation.checkpoint import evaluate_checkpoint
     from megatron_bridge.training.result import Result
     from megatron_bridge.training.trainer import Trainer
 
@@ -45,16 +45,16 @@ _HOMES = {
     "ExportFormat": "core.run",
     "Hook": "core.hook",
     "HookError": "core.bus",
-    "InputError": "config.errors",
+    "InputError": "errors",
     "Interval": "config.units",
     "ModelContext": "core.model_context",
     "ParameterState": "core.parameter_state",
-    "Placement": "config.placement",
+    "Placement": "placement",
     "Precision": "core.precision",
     "Progress": "core.progress",
     "Ranks": "core.run",
     "Recipe": "config.recipe",
-    "RecipeError": "config.errors",
+    "RecipeError": "errors",
     "Reduction": "core.run",
     "Result": "training.result",
     "Rollback": "core.checkpoints",
@@ -62,14 +62,14 @@ _HOMES = {
     "SaveError": "core.failures",
     "SavedCheckpoint": "core.checkpoints",
     "Source": "core.sources",
-    "Split": "config.sections",
+    "Split": "config.sections.base",
     "SplitLinear": "core.split_linear",
     "State": "core.run",
     "Steps": "config.units",
     "Trainer": "training.trainer",
-    "evaluate_checkpoint": "training.checkpoint_evaluation",
-    "export_checkpoint": "checkpoint.export.exporting",
-    "generate_text": "checkpoint.export.generation",
+    "evaluate_checkpoint": "training.evaluation.checkpoint",
+    "export_checkpoint": "convert.export",
+    "generate_text": "convert.generation",
 }
 
 __all__ = [

@@ -15,10 +15,10 @@ import torch
 from forks import run_forked, start_fork_server
 
 from megatron_bridge import Hook, Recipe, testing
-from megatron_bridge.data.batches import Collator
-from megatron_bridge.data.corpus import open_corpus
-from megatron_bridge.data.feed import read_rows
-from megatron_bridge.data.sampler import Draw
+from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.feed import read_rows
+from megatron_bridge.data.sampling.sampler import Draw
+from megatron_bridge.data.sources.corpus import open_corpus
 from megatron_bridge.launch.local import run_local
 from megatron_bridge.testing import Interrupt
 

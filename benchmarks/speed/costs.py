@@ -13,8 +13,8 @@ from workloads import CLIP, WORKLOADS, Workload, llama
 
 from megatron_bridge import Batch, Hook, Trainer, events
 from megatron_bridge.core.bus import Bus
+from megatron_bridge.engine.model.predictions import predictions_of
 from megatron_bridge.engine.pipeline import Passes
-from megatron_bridge.engine.predictions import predictions_of
 
 WARM_UP = 10
 

@@ -16,8 +16,8 @@ import torch
 from workloads import WORKLOADS, Workload, llama
 
 from megatron_bridge import Hook, Trainer
-from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.config.shapes import parameter_shapes
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.launch.local import run_local
 
 LAYOUTS = {

@@ -22,7 +22,7 @@ from peers import masked_labels
 from workloads import BETAS, CLIP, LR, WEIGHT_DECAY
 
 from megatron_bridge import Placement
-from megatron_bridge.engine.connection import connect
+from megatron_bridge.engine.distributed.connection import connect
 
 # What Megatron-LM turns on for speed.
 FUSIONS = {

@@ -11,7 +11,7 @@ from peers import masked_labels
 from torch.nn.utils.parametrize import register_parametrization
 from workloads import BETAS, CLIP, LR, WEIGHT_DECAY
 
-from megatron_bridge.models.correspondence import Correspondence
+from megatron_bridge.models.weight_map import Correspondence
 
 
 def build(recipe, read_weights, experts="grouped_mm"):

@@ -1,1 +1,1 @@
-"""The store on disk, which docs/reference/checkpoint-format.md describes, and resharding. Internal."""
+"""Our own stored formats: checkpoints, their resharding, and the run folder. Internal."""

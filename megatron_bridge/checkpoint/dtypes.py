@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.errors import InputError
 
 
 def name_of(dtype: torch.dtype) -> str:

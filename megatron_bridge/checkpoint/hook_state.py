@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from megatron_bridge.checkpoint.dtypes import dtype_named, name_of
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.errors import InputError
 
 
 def encode(name: str, state: object, device: torch.device) -> tuple[Any, dict[str, torch.Tensor]]:

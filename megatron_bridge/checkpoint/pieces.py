@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron_bridge.engine.shards import Block, Shard
+from megatron_bridge.engine.distributed.shards import Block, Shard
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 """An offset and a shape."""

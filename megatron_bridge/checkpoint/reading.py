@@ -34,7 +34,7 @@ from megatron_bridge.checkpoint.manifest import (
     read_index,
 )
 from megatron_bridge.checkpoint.pieces import Piece, Span
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.errors import InputError
 
 
 class StoredTensors:

@@ -33,7 +33,6 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from megatron_bridge.checkpoint.dtypes import name_of
-from megatron_bridge.checkpoint.durable import sync_folder
 from megatron_bridge.checkpoint.folder import PARTIAL
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
@@ -44,6 +43,7 @@ from megatron_bridge.checkpoint.manifest import (
 )
 from megatron_bridge.checkpoint.pieces import Span, split_piece
 from megatron_bridge.core.failures import SaveError
+from megatron_bridge.storage.durable import sync_folder
 
 # A reader checks a whole chunk to use any of it, so this bounds its memory and its waste.
 _LARGEST_CHUNK = 32 << 20

@@ -6,9 +6,9 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.placement import Placement
+from megatron_bridge.errors import InputError
 from megatron_bridge.launch.local import run_local
+from megatron_bridge.placement import Placement
 
 T = TypeVar("T")
 

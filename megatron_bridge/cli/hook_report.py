@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from megatron_bridge.config.descriptions import Option, describe_options, summary
 from megatron_bridge.core.hook import Hook, events_of
-from megatron_bridge.training.hook_catalog import ON_BY_DEFAULT, HookCatalog
+from megatron_bridge.planning.hook_catalog import ON_BY_DEFAULT, HookCatalog
 
 _NARROWEST, _WIDEST = 40, 100
 

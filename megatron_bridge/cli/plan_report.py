@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from megatron_bridge.checkpoint import folder
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.memory import MemoryEstimate
-from megatron_bridge.config.own_model import OwnModelConfig
-from megatron_bridge.config.shapes import parameter_shapes
-from megatron_bridge.config.sources import source_names
+from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
+from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.core.precision import DType
+from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.core.sources import Source
-from megatron_bridge.data.blend import Blend
-from megatron_bridge.data.strategies import make_blend
+from megatron_bridge.data.sampling.blend import Blend
+from megatron_bridge.data.sampling.strategies import make_blend
+from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import EMA, MixedPrecision
-from megatron_bridge.training.continuity import applied_changes
+from megatron_bridge.planning.memory import MemoryEstimate
+from megatron_bridge.planning.preview import Preview
+from megatron_bridge.planning.resume_checks import applied_changes
 from megatron_bridge.training.finished import result_without_checkpoint
-from megatron_bridge.training.preview import Preview
-from megatron_bridge.training.run_folder import folder_problems, read_status
 
 _LABELS = {"masters": "master weights", "moments": "Adam's moments", "averages": "EMA"}
 _NEEDS_DATA = "unknown without the data"

@@ -8,8 +8,8 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.values import anchor
+from megatron_bridge.errors import InputError, suggest
 
 
 def absolute_reference(reference: str) -> str:

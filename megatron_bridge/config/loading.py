@@ -10,9 +10,9 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from megatron_bridge.config.errors import RecipeError, first_line, suggest
-from megatron_bridge.config.text import open_text
 from megatron_bridge.config.values import Located, Unresolved, anchor, locate
+from megatron_bridge.errors import RecipeError, first_line, suggest
+from megatron_bridge.storage.text import open_text
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the recipes inside the package; a checkout keeps them beside it.

@@ -13,8 +13,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from megatron_bridge.config.errors import RecipeError, closest, suggest
 from megatron_bridge.config.values import Unresolved, anchor
+from megatron_bridge.errors import RecipeError, closest, suggest
 
 
 class Options(BaseModel):

@@ -7,21 +7,21 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator
 
-from megatron_bridge.config.data import DataConfig
-from megatron_bridge.config.errors import RecipeError
-from megatron_bridge.config.init_from import InitFrom
 from megatron_bridge.config.loading import Overrides, read_values, to_json, to_yaml
-from megatron_bridge.config.loss import Entry, LossConfig, read_entry
-from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.config.numeric_checks import NumericChecksConfig
-from megatron_bridge.config.optimizer import OptimizerConfig
 from megatron_bridge.config.options import explain, unwritable_problems
-from megatron_bridge.config.own_model import read_model
-from megatron_bridge.config.parallel import ParallelConfig
-from megatron_bridge.config.scheduler import SchedulerConfig
-from megatron_bridge.config.sections import Section
-from megatron_bridge.config.train import TrainConfig
+from megatron_bridge.config.sections.base import Section
+from megatron_bridge.config.sections.custom_model import read_model
+from megatron_bridge.config.sections.data import DataConfig
+from megatron_bridge.config.sections.init_from import InitFrom
+from megatron_bridge.config.sections.loss import Entry, LossConfig, read_entry
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.numeric_checks import NumericChecksConfig
+from megatron_bridge.config.sections.optimizer import OptimizerConfig
+from megatron_bridge.config.sections.parallel import ParallelConfig
+from megatron_bridge.config.sections.scheduler import SchedulerConfig
+from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.config.units import Count
+from megatron_bridge.errors import RecipeError
 
 _SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, PlainSerializer, PlainValidator, ValidationError
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.imports import import_reference
+from megatron_bridge.errors import InputError
 
 
 def reference_of(code: object) -> str:

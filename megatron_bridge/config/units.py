@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import core_schema
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.errors import InputError
 
 Unit = Literal["steps", "samples", "tokens", "epochs", "seconds"]
 

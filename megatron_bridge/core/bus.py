@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from megatron_bridge.config.errors import InputError, RecipeError
 from megatron_bridge.core.events import Event, PhaseEnd, PhaseStart
 from megatron_bridge.core.hook import Hook, handlers
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import Activity, Run
+from megatron_bridge.errors import InputError, RecipeError
 
 T = TypeVar("T")
 _Subscribers = tuple[tuple[str, Callable[[Any], None]], ...]

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from megatron_bridge.config.errors import RecipeError, suggest
 from megatron_bridge.config.options import MadeInPython
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core import events
 from megatron_bridge.core.events import Event, ModuleOutput
 from megatron_bridge.core.events.base import EVENTS
+from megatron_bridge.errors import RecipeError, suggest
 
 if TYPE_CHECKING:
     from pydantic._internal._model_construction import ModelMetaclass

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Container
 
-from megatron_bridge.config.sections import Split
+from megatron_bridge.config.sections.base import Split
 from megatron_bridge.core.parameter_state import LIVE
 
 _PREFIXES = {"train": "train_eval/", "valid": "val/", "test": "test/"}

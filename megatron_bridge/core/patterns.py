@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 
-from megatron_bridge.config.errors import InputError, closest
+from megatron_bridge.errors import InputError, closest
 
 
 def matching(pattern: str, names: Collection[str], kind: str) -> list[str]:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, StrictInt, model_validator
 
 from megatron_bridge.config.options import Options
-from megatron_bridge.config.sections import Positive, refuse
+from megatron_bridge.config.sections.base import Positive
 from megatron_bridge.config.units import PositiveCount
+from megatron_bridge.errors import refuse
 
 if TYPE_CHECKING:
     pass

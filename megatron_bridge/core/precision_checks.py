@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.shapes import parameter_shapes
+from megatron_bridge.config.sections.custom_model import OwnModelConfig
 from megatron_bridge.core.precision import Precision
+from megatron_bridge.core.shapes import parameter_shapes
 
 
 def precision_problems(precision: Precision, recipe: Recipe) -> Iterator[str]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
 
     from megatron_bridge.config.recipe import Recipe
-    from megatron_bridge.config.sections import Split
+    from megatron_bridge.config.sections.base import Split
     from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
     from megatron_bridge.core.events import Event
     from megatron_bridge.core.hook import Hook

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.errors import InputError
 
 WHOLE_GRADIENT = "has_whole_gradient"
 """Marks an unsplit parameter inside a split layer whose maker sees to its gradient."""

@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.errors import InputError
 
 FORMAT = 1
 

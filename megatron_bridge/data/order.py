@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.seeds import derive_seed
 
 Ids = NDArray[np.int64]
 Skipped = Sequence[tuple[int, int]]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from megatron_bridge.config.errors import InputError, RecipeError, first_line
-from megatron_bridge.config.hub_cache import cache_first
+from megatron_bridge.errors import InputError, RecipeError, first_line
+from megatron_bridge.storage.hub_cache import cache_first
 
 _RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
 # As in transformers, a run of them is one <unk>.

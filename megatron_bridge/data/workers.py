@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any, Generic, TypeVar
 
-from megatron_bridge.core.garbage import collector_paused
+from megatron_bridge.garbage_collection import collector_paused
 
 T = TypeVar("T")
 R = TypeVar("R")

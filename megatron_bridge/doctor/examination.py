@@ -11,14 +11,14 @@ from typing import Any, TypeVar, cast
 import torch
 from rich.filesize import decimal
 
-from megatron_bridge.config.placement import Placement
 from megatron_bridge.doctor import folder, nodes, promises, speed
 from megatron_bridge.doctor.findings import Check, Findings
 from megatron_bridge.doctor.kernels import judge_kernels, try_kernels
 from megatron_bridge.doctor.limits import call_within
 from megatron_bridge.doctor.meeting import Meeting
-from megatron_bridge.engine.connection import connect
-from megatron_bridge.engine.devices import claim_device
+from megatron_bridge.engine.distributed.connection import connect
+from megatron_bridge.engine.distributed.devices import claim_device
+from megatron_bridge.placement import Placement
 from megatron_bridge.testing import tiny_recipe
 
 T = TypeVar("T")

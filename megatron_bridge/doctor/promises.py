@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_bridge.config.placement import Placement
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.placement import Placement
+from megatron_bridge.planning.hook_catalog import ON_BY_DEFAULT
 from megatron_bridge.testing import Interrupt, tiny_recipe
-from megatron_bridge.training.hook_catalog import ON_BY_DEFAULT
 from megatron_bridge.training.trainer import Trainer
 
 STEPS, STOP = 4, 2

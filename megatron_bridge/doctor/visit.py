@@ -6,13 +6,13 @@ import sys
 import time
 from pathlib import Path
 
-from megatron_bridge.config.placement import Placement
 from megatron_bridge.doctor.examination import Examination
 from megatron_bridge.doctor.findings import Findings
 from megatron_bridge.doctor.folder import remove_scratch, scratch_folder
 from megatron_bridge.doctor.limits import call_within
 from megatron_bridge.doctor.meeting import CutOff, Meeting
 from megatron_bridge.doctor.nodes import describe_nodes
+from megatron_bridge.placement import Placement
 
 JSON_FILE = "doctor.json"
 

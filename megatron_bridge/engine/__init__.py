@@ -1,7 +1,7 @@
 """Megatron-Core behind a few classes: ranks, model, pipeline and optimizer. Internal."""
 
-from megatron_bridge.core.garbage import importing
-from megatron_bridge.engine.quiet import import_megatron_quietly
+from megatron_bridge.engine.compat.quiet import import_megatron_quietly
+from megatron_bridge.garbage_collection import importing
 
 with importing():
     import_megatron_quietly()

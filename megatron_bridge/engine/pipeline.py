@@ -16,11 +16,11 @@ from megatron.core.utils import MakeViewlessTensor
 
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.run import PassContext, Ranks
-from megatron_bridge.engine import compat
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.optimizer import Optimizer
-from megatron_bridge.engine.own_chunk import OwnChunk
-from megatron_bridge.engine.world import World
+from megatron_bridge.engine.compat import versions
+from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.engine.model.custom_chunk import OwnChunk
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.engine.optim.optimizer import Optimizer
 
 Batches = Iterator[Batch] | list[Iterator[Batch]]
 
@@ -76,7 +76,7 @@ def transfer_options(device: torch.device, ranks: Ranks) -> dict[str, bool]:
     """On NCCL, as in Megatron-LM: sends overlap with the passes, and free what they have sent."""
     is_on_nccl = device.type == "cuda" and ranks.pp_size > 1
     overlaps = is_on_nccl and ranks.vpp_size > 1
-    frees = is_on_nccl and (compat.WAITS_BEFORE_FREEING_OUTPUTS or not overlaps)
+    frees = is_on_nccl and (versions.WAITS_BEFORE_FREEING_OUTPUTS or not overlaps)
     return {"overlap_p2p_comm": overlaps, "deallocate_pipeline_outputs": frees}
 
 

@@ -7,33 +7,33 @@ from collections.abc import Mapping
 
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.hooks.checkpoint import Checkpoint
-from megatron_bridge.hooks.console import Console
 from megatron_bridge.hooks.early_stopping import EarlyStopping
 from megatron_bridge.hooks.ema import EMA
 from megatron_bridge.hooks.evaluation import Evaluation
 from megatron_bridge.hooks.exit_conditions import ExitConditions
 from megatron_bridge.hooks.export import Export
-from megatron_bridge.hooks.fault_injection import FaultInjection
+from megatron_bridge.hooks.fault_tolerance.fault_injection import FaultInjection
+from megatron_bridge.hooks.fault_tolerance.preemption import Preemption
+from megatron_bridge.hooks.fault_tolerance.spike_guard import SpikeGuard
+from megatron_bridge.hooks.fault_tolerance.watchdog import Watchdog
 from megatron_bridge.hooks.finetune import FineTune, Patch
-from megatron_bridge.hooks.history import History
-from megatron_bridge.hooks.layer_statistics import LayerStatistics
 from megatron_bridge.hooks.lora import LoRA
-from megatron_bridge.hooks.metrics_file import MetricsFile
+from megatron_bridge.hooks.metrics.console import Console
+from megatron_bridge.hooks.metrics.history import History
+from megatron_bridge.hooks.metrics.layer_statistics import LayerStatistics
+from megatron_bridge.hooks.metrics.metrics_file import MetricsFile
+from megatron_bridge.hooks.metrics.quantization_statistics import QuantizationStatistics
+from megatron_bridge.hooks.metrics.source_metrics import SourceMetrics
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
-from megatron_bridge.hooks.pipeline_trace import PipelineTrace
-from megatron_bridge.hooks.preemption import Preemption
-from megatron_bridge.hooks.profiler import Profiler
-from megatron_bridge.hooks.quantization_statistics import QuantizationStatistics
-from megatron_bridge.hooks.source_metrics import SourceMetrics
-from megatron_bridge.hooks.spike_guard import SpikeGuard
-from megatron_bridge.hooks.stragglers import Stragglers
-from megatron_bridge.hooks.timing import Timing
+from megatron_bridge.hooks.profiling.pipeline_trace import PipelineTrace
+from megatron_bridge.hooks.profiling.profiler import Profiler
+from megatron_bridge.hooks.profiling.stragglers import Stragglers
+from megatron_bridge.hooks.profiling.timing import Timing
 from megatron_bridge.hooks.trackers.base import Tracker
 from megatron_bridge.hooks.trackers.mlflow import MLflow
 from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
 from megatron_bridge.hooks.trackers.tensorboard import TensorBoard
 from megatron_bridge.hooks.trackers.wandb import WandB
-from megatron_bridge.hooks.watchdog import Watchdog
 
 BUILT_IN: Mapping[str, type[Hook]] = {
     "console": Console,

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import NonNegative
+from megatron_bridge.config.sections.base import NonNegative
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.errors import InputError, suggest
 
 
 class EarlyStopping(Hook):

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from megatron_bridge.config.sections import Probability
+from megatron_bridge.config.sections.base import Probability
 from megatron_bridge.config.units import Count, Interval
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook

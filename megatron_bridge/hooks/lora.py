@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from megatron_bridge.config.errors import InputError, RecipeError
-from megatron_bridge.config.sections import Probability
+from megatron_bridge.config.sections.base import Probability
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
 from megatron_bridge.core.patterns import unmatched
 from megatron_bridge.core.run import Run
+from megatron_bridge.errors import InputError, RecipeError
 
 if TYPE_CHECKING:
     from torch import Tensor

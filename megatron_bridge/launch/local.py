@@ -18,10 +18,10 @@ from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from typing import Any, TypeVar
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.placement import Placement
 from megatron_bridge.core.failures import SaveError, is_lost_connection
+from megatron_bridge.errors import InputError
 from megatron_bridge.launch.signals import Relay
+from megatron_bridge.placement import Placement
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from megatron_bridge.config.sections import Fraction
+from megatron_bridge.config.sections.base import Fraction
 from megatron_bridge.losses.terms import Term
 
 if TYPE_CHECKING:

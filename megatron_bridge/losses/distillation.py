@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
-from megatron_bridge.config.errors import InputError, first_line
-from megatron_bridge.config.hub import Repository
 from megatron_bridge.config.imports import import_reference
-from megatron_bridge.config.sections import Positive
+from megatron_bridge.config.sections.base import Positive
 from megatron_bridge.config.specs import Code
 from megatron_bridge.config.values import hub_id_or_path
 from megatron_bridge.core.batch import Batch
+from megatron_bridge.errors import InputError, first_line
 from megatron_bridge.losses.terms import Term
+from megatron_bridge.storage.hub import Repository
 
 if TYPE_CHECKING:
     import torch

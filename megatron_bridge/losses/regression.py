@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from megatron_bridge.config.errors import InputError, suggest
-from megatron_bridge.config.loss import DTypePolicy
-from megatron_bridge.config.sections import Positive
+from megatron_bridge.config.sections.base import Positive
+from megatron_bridge.config.sections.loss import DTypePolicy
+from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.losses.terms import Term
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict, InstanceOf
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.loss import DTypePolicy, LossConfig
 from megatron_bridge.config.options import MadeInPython
+from megatron_bridge.config.sections.loss import DTypePolicy, LossConfig
 from megatron_bridge.core.names import snake_case
 from megatron_bridge.core.progress import Progress
+from megatron_bridge.errors import InputError
 from megatron_bridge.losses.weights import Schedule, Weight, product
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import WrapValidator, model_validator
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.options import MadeInPython
-from megatron_bridge.config.sections import Section, keys_given
+from megatron_bridge.config.sections.base import Section, keys_given
 from megatron_bridge.config.units import Count
 from megatron_bridge.core.progress import Progress
+from megatron_bridge.errors import InputError
 
 _SHAPES = ("linear", "cosine", "piecewise")
 

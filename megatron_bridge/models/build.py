@@ -7,24 +7,25 @@ from typing import Any
 
 import torch
 
-from megatron_bridge.config.experts import ExpertsConfig
-from megatron_bridge.config.own_model import OwnModelConfig
-from megatron_bridge.config.parallel import ParallelConfig
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.shapes import VOCABULARY_MULTIPLE
+from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.moe import ExpertsConfig
+from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.engine import compat, low_precision
-from megatron_bridge.engine.experts import Balancing
-from megatron_bridge.engine.hollow import built_hollow
+from megatron_bridge.core.shapes import VOCABULARY_MULTIPLE
+from megatron_bridge.engine import low_precision
+from megatron_bridge.engine.compat import versions
+from megatron_bridge.engine.distributed.shards import Shard
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.choice import ConfigWithKernels, Kernels
 from megatron_bridge.engine.kernels.selection import select_kernels
-from megatron_bridge.engine.layers import block_spec
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.shards import Shard
-from megatron_bridge.engine.world import World
+from megatron_bridge.engine.model.deferred_init import built_hollow
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.engine.model.moe_aux_loss import Balancing
+from megatron_bridge.models.custom import build_own_chunk
 from megatron_bridge.models.families import family_of
 from megatron_bridge.models.initial_weights import initialise
-from megatron_bridge.models.own import build_own_chunk
+from megatron_bridge.models.layer_spec import block_spec
 from megatron_bridge.models.rotary import scale_frequencies
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -167,5 +168,5 @@ def _transformer_config(
         recompute_granularity=settings.recompute_granularity,
         recompute_modules=list(settings.recompute_modules or ["core_attn"]),
         **(whole_layers if settings.recompute_granularity == "full" else {}),
-        **compat.pipeline_options(interleaved=parallel.vpp > 1),
+        **versions.pipeline_options(interleaved=parallel.vpp > 1),
     )

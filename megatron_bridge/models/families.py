@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.engine.chunk import Chunk
-from megatron_bridge.engine.encoder import EncoderChunk
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.engine.model.chunk import Chunk
+from megatron_bridge.engine.model.encoder import EncoderChunk
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.core.seeds import derive_seed
-from megatron_bridge.engine.shards import Shard
-from megatron_bridge.engine.world import World
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.engine.distributed.shards import Shard
+from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.seeds import derive_seed
 
 # Each tile of a matrix has its own random stream, so a rank draws little more than its slice.
 _TILE = 256

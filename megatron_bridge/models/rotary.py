@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from megatron_bridge.config.model import RopeScaling
+from megatron_bridge.config.sections.model import RopeScaling
 
 
 def scale_frequencies(frequencies: torch.Tensor, scaling: RopeScaling) -> torch.Tensor:

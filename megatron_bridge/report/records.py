@@ -16,8 +16,8 @@ from typing import Any
 
 import yaml
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.config.secrets import public_settings, without_secrets
+from megatron_bridge.errors import InputError
 
 Series = tuple["array[float]", "array[float]"]
 

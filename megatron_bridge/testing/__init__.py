@@ -4,7 +4,7 @@ from megatron_bridge.testing.ranks import Outcome, fit_on_ranks
 from megatron_bridge.testing.recorder import EventRecorder, Interrupt, RecordedEvent
 from megatron_bridge.testing.tiny import tiny_recipe
 from megatron_bridge.testing.verdict import Difference, Verdict
-from megatron_bridge.testing.verifying import assert_verified, verify
+from megatron_bridge.testing.verification.verifying import assert_verified, verify
 
 __all__ = [
     "Difference",

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.placement import Placement
+from megatron_bridge.checkpoint.run_folder import read_metrics
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.errors import InputError
 from megatron_bridge.launch.local import run_local
-from megatron_bridge.training.hook_setup import GivenHooks, collected
+from megatron_bridge.placement import Placement
+from megatron_bridge.planning.hook_setup import GivenHooks, collected
 from megatron_bridge.training.result import Result
-from megatron_bridge.training.run_folder import read_metrics
 from megatron_bridge.training.trainer import Trainer
 
 T = TypeVar("T")

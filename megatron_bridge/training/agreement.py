@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from megatron_bridge.checkpoint.export.exporting import Export
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.sections import Split
-from megatron_bridge.engine.world import World
+from megatron_bridge.config.sections.base import Split
+from megatron_bridge.convert.export import Export
+from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.errors import InputError
 from megatron_bridge.training.metrics import Key, Logbook, Tally
 
 

@@ -6,10 +6,10 @@ from types import MappingProxyType
 from megatron_bridge.core import events
 from megatron_bridge.core.run import State
 from megatron_bridge.training.agreement import Delete, RollBack, Stop
-from megatron_bridge.training.evaluation import evaluate_requested
-from megatron_bridge.training.rollback import roll_back
+from megatron_bridge.training.evaluation.evaluator import evaluate_requested
 from megatron_bridge.training.run import RunState
-from megatron_bridge.training.saving import Saver
+from megatron_bridge.training.state.rollback import roll_back
+from megatron_bridge.training.state.saving import Saver
 
 
 @dataclass(frozen=True)

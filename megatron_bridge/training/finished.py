@@ -4,12 +4,12 @@ import math
 from contextlib import suppress
 
 from megatron_bridge.checkpoint import folder
-from megatron_bridge.config.errors import InputError
+from megatron_bridge.checkpoint.run_folder import read_metrics, read_status
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.progress import Progress
-from megatron_bridge.training.plan import Plan
+from megatron_bridge.errors import InputError
+from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.result import Result, already_finished
-from megatron_bridge.training.run_folder import read_metrics, read_status
 
 
 def result_without_checkpoint(plan: Plan) -> Result | None:

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, get_args
 
 import torch
 
-from megatron_bridge.checkpoint.export.contents import Contents
-from megatron_bridge.checkpoint.export.exporting import Export
-from megatron_bridge.config.errors import InputError, suggest
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections import Split
+from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.units import parse_count
+from megatron_bridge.convert.contents import Contents
+from megatron_bridge.convert.export import Export
 from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.events import Event
 from megatron_bridge.core.hook import Hook
@@ -27,10 +26,11 @@ from megatron_bridge.core.precision import DType, Precision
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import Activity, ExportFormat, PassContext, Ranks, Reduction
 from megatron_bridge.core.sources import Source
-from megatron_bridge.engine.data_parallel import Share
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.parameter_state import ShardedState
-from megatron_bridge.engine.weight_squares import weight_squares
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.engine.optim.ddp import Share
+from megatron_bridge.engine.optim.parameter_state import ShardedState
+from megatron_bridge.engine.optim.weight_squares import weight_squares
+from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.training.agreement import Delete, Evaluate, RollBack, Save, Stop
 
 if TYPE_CHECKING:

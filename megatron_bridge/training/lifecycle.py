@@ -5,28 +5,28 @@ import traceback
 from contextlib import closing
 from dataclasses import replace
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.numeric_checks import NumericChecksConfig
-from megatron_bridge.config.placement import Placement
+from megatron_bridge.checkpoint.run_folder import RunFolder, read_status
+from megatron_bridge.config.sections.numeric_checks import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.failures import ending_by, mark_as_echo
-from megatron_bridge.core.garbage import collected_afterwards
-from megatron_bridge.core.seeds import derive_seed
-from megatron_bridge.engine.connection import connect
-from megatron_bridge.training.assembly import assemble
+from megatron_bridge.engine.distributed.connection import connect
+from megatron_bridge.errors import InputError
+from megatron_bridge.garbage_collection import collected_afterwards
+from megatron_bridge.placement import Placement
+from megatron_bridge.planning.plan import Plan
+from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.boundary import Boundary
-from megatron_bridge.training.final_export import export_requested
+from megatron_bridge.training.build import assemble
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.numeric_checks import NumericChecks
-from megatron_bridge.training.plan import Plan
-from megatron_bridge.training.pretrained import PretrainedSource
-from megatron_bridge.training.restoring import find_checkpoints, resume
 from megatron_bridge.training.result import Result, already_finished
-from megatron_bridge.training.rollback import recall_rollbacks
 from megatron_bridge.training.run import RunState
-from megatron_bridge.training.run_folder import RunFolder, read_status
-from megatron_bridge.training.saving import Saver
-from megatron_bridge.training.starting_weights import StartingWeights, open_source
+from megatron_bridge.training.state.final_export import export_requested
+from megatron_bridge.training.state.pretrained import PretrainedSource
+from megatron_bridge.training.state.restoring import find_checkpoints, resume
+from megatron_bridge.training.state.rollback import recall_rollbacks
+from megatron_bridge.training.state.saving import Saver
+from megatron_bridge.training.state.starting_weights import StartingWeights, open_source
 from megatron_bridge.training.step import Step
 
 _log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.run import Reduction
+from megatron_bridge.errors import InputError
 
 Number = float | torch.Tensor
 

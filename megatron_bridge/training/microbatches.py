@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import torch
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.engine.model.predictions import predictions_of
 from megatron_bridge.engine.pipeline import Passes, Place
-from megatron_bridge.engine.predictions import predictions_of
+from megatron_bridge.errors import InputError
+from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.module_outputs import ModuleWatcher
 from megatron_bridge.training.objective import MicrobatchLoss
 from megatron_bridge.training.run import RunState

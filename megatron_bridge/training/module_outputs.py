@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.patterns import unmatched
-from megatron_bridge.engine.context_parallel import whole_rows
+from megatron_bridge.engine.distributed.context_parallel import whole_rows
+from megatron_bridge.errors import RecipeError
 from megatron_bridge.training.run import RunState
 
 

@@ -6,10 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.predictions import Predictions
-from megatron_bridge.engine.cross_entropy import masked_sum
-from megatron_bridge.engine.predictions import HiddenStates
+from megatron_bridge.engine.model.cross_entropy import masked_sum
+from megatron_bridge.engine.model.predictions import HiddenStates
+from megatron_bridge.errors import InputError
 from megatron_bridge.losses import CrossEntropy, Loss
 from megatron_bridge.training.metrics import Logbook
 

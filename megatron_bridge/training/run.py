@@ -5,27 +5,27 @@ import secrets
 import time
 from dataclasses import replace
 
+from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.events import Failure, TrainEnd
 from megatron_bridge.core.failures import ending_by
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
-from megatron_bridge.data.batches import Collator
-from megatron_bridge.data.feed import Feed
+from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.feed import Feed
+from megatron_bridge.data.loading.stream_cursor import Peers
 from megatron_bridge.data.order import position_of
-from megatron_bridge.data.stream_cursor import Peers
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.low_precision import Quantization
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.optimizer import Optimizer
-from megatron_bridge.engine.parameter_state import ShardedState
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.engine.optim.optimizer import Optimizer
+from megatron_bridge.engine.optim.parameter_state import ShardedState
 from megatron_bridge.engine.pipeline import Pipeline
-from megatron_bridge.engine.world import World
+from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.metrics import Logbook
-from megatron_bridge.training.plan import Plan
-from megatron_bridge.training.run_folder import RunFolder
 
 _log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.seeds import derive_seed
-from megatron_bridge.data.loader import Loader
+from megatron_bridge.data.loading.loader import Loader
 from megatron_bridge.data.order import Ids
+from megatron_bridge.errors import InputError
 from megatron_bridge.losses.terms import weights_at
+from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.agreement import Skip
 from megatron_bridge.training.microbatches import TrainingPasses
 from megatron_bridge.training.run import RunState

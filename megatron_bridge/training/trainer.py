@@ -2,18 +2,18 @@
 
 import logging
 
-from megatron_bridge.config.cuda_connections import set_cuda_connections
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.placement import Placement
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.cuda_connections import set_cuda_connections
+from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import BUILT_IN
+from megatron_bridge.notices import show_notices
+from megatron_bridge.placement import Placement
+from megatron_bridge.planning.given_datasets import Datasets
+from megatron_bridge.planning.hook_catalog import HookCatalog
+from megatron_bridge.planning.hook_setup import GivenHooks, collected
+from megatron_bridge.planning.loss_setup import GivenLoss
+from megatron_bridge.planning.plan import make_plan
 from megatron_bridge.training.finished import result_without_checkpoint
-from megatron_bridge.training.given_datasets import Datasets
-from megatron_bridge.training.hook_catalog import HookCatalog
-from megatron_bridge.training.hook_setup import GivenHooks, collected
-from megatron_bridge.training.loss_setup import GivenLoss
-from megatron_bridge.training.notices import show_notices
-from megatron_bridge.training.plan import make_plan
 from megatron_bridge.training.result import ALREADY_FINISHED, Result
 
 _log = logging.getLogger(__name__)

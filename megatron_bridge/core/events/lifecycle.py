@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.options import explain
 from megatron_bridge.core.events.base import Event
 from megatron_bridge.core.precision import DType, Precision
+from megatron_bridge.errors import RecipeError
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from megatron_bridge.config.sections import Split
+    from megatron_bridge.config.sections.base import Split
     from megatron_bridge.core.editing import EditableModel
     from megatron_bridge.core.run import State
 

@@ -13,7 +13,7 @@ from megatron_bridge.core.precision import Operand
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megatron_bridge.config.sections import Split
+    from megatron_bridge.config.sections.base import Split
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.predictions import Predictions
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.data import records
+from megatron_bridge.data.formats import base
+from megatron_bridge.data.formats.base import Record
 from megatron_bridge.data.formats.checks import import_optional, one_line, too_long
-from megatron_bridge.data.records import Record
+from megatron_bridge.errors import InputError
 
 BATCH_ROWS = 256
 
@@ -20,7 +20,7 @@ def batch_records(path: Path, format_name: str, batches: Iterator[Any]) -> Itera
         for batch in batches:
             for start in range(0, batch.num_rows, BATCH_ROWS):
                 rows = batch.slice(start, BATCH_ROWS)
-                if rows.nbytes > records.MAX_RECORD_CHARACTERS:
+                if rows.nbytes > base.MAX_RECORD_CHARACTERS:
                     _refuse_long_rows(path, rows, number)
                 for fields in rows.to_pylist():
                     yield Record(fields, f"{path}, record {number}")
@@ -35,7 +35,7 @@ def batch_records(path: Path, format_name: str, batches: Iterator[Any]) -> Itera
 def _refuse_long_rows(path: Path, rows: Any, first_number: int) -> None:
     for row in range(rows.num_rows):
         length = sum(_length(column.slice(row, 1)) for column in rows.columns)
-        if length > records.MAX_RECORD_CHARACTERS:
+        if length > base.MAX_RECORD_CHARACTERS:
             raise too_long(f"{path}, record {first_number + row}")
 
 

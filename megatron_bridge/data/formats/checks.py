@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.extras import install_command
-from megatron_bridge.data import records
+from megatron_bridge.data.formats import base
+from megatron_bridge.errors import InputError
+from megatron_bridge.extras import install_command
 
 
 def too_long(where: str) -> InputError:
-    limit = records.MAX_RECORD_CHARACTERS
+    limit = base.MAX_RECORD_CHARACTERS
     return InputError(f"{where}: a record is limited to {limit:,} characters. Split it.")
 
 
 def numbered_lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
     """Lines without their ends. One that is too long is refused before it is read whole."""
-    limit = records.MAX_RECORD_CHARACTERS
+    limit = base.MAX_RECORD_CHARACTERS
     for number in itertools.count(1):
         if not (line := file.readline(limit + 1)):
             return

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.text import open_text
-from megatron_bridge.data import records
+from megatron_bridge.data.formats import base
+from megatron_bridge.data.formats.base import Record
 from megatron_bridge.data.formats.checks import no_wanted_column, numbered_lines, too_long
-from megatron_bridge.data.records import Record
+from megatron_bridge.errors import InputError
+from megatron_bridge.storage.text import open_text
 
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\n"  # as a delimiter, since no line holds it
@@ -127,7 +127,7 @@ def _split_quoted(
                 if (numbered := next(following, None)) is None:
                     break
                 line = numbered[1]
-                if (size := size + 1 + len(line)) > records.MAX_RECORD_CHARACTERS:
+                if (size := size + 1 + len(line)) > base.MAX_RECORD_CHARACTERS:
                     raise InputError(f"{too_long(where)} Or close its quote, if that is open.")
                 quoted = _QUOTED.match(line)
             if not quoted or not quoted[2]:

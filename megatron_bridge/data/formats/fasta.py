@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.text import open_text
-from megatron_bridge.data import records
+from megatron_bridge.data.formats import base
+from megatron_bridge.data.formats.base import Record
 from megatron_bridge.data.formats.checks import numbered_lines, too_long
-from megatron_bridge.data.records import Record
+from megatron_bridge.errors import InputError
+from megatron_bridge.storage.text import open_text
 
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.\-]")
 
@@ -33,7 +33,7 @@ def read_fasta(path: Path) -> Iterator[Record]:
                         "Leave only letters, *, - and ., and give each >header its own line."
                     )
                 sequence += residues.encode()
-                if len(sequence) > records.MAX_RECORD_CHARACTERS:
+                if len(sequence) > base.MAX_RECORD_CHARACTERS:
                     raise too_long(where)
     yield from _unless_empty(sequence, where)
 

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from megatron_bridge.config.compression import COMPRESSIONS
-from megatron_bridge.config.errors import InputError, closest
-from megatron_bridge.config.sources import Format
+from megatron_bridge.config.sections.sources import Format
 from megatron_bridge.data.formats.listing import is_glob, list_folder, list_glob
 from megatron_bridge.data.formats.names import TEXT_FORMATS, extension, format_of
+from megatron_bridge.errors import InputError, closest
+from megatron_bridge.storage.compression import COMPRESSIONS
 
 _METADATA = (".json", ".txt", ".md", ".yaml", ".yml")
 _FEW_SIDE_FILES = 8

@@ -6,12 +6,12 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.hub_cache import cache_first
-from megatron_bridge.data import records
+from megatron_bridge.data.formats import base
+from megatron_bridge.data.formats.base import Record
 from megatron_bridge.data.formats.batches import BATCH_ROWS
 from megatron_bridge.data.formats.checks import import_optional, one_line, too_long, wanted_columns
-from megatron_bridge.data.records import Record
+from megatron_bridge.errors import InputError
+from megatron_bridge.storage.hub_cache import cache_first
 
 
 def open_dataset(
@@ -63,7 +63,7 @@ def dataset_records(
             for values in zip(*batch.values(), strict=True):
                 where = f"{name}, record {number}"
                 fields = dict(zip(batch, map(_plain, values), strict=True))
-                if _length(fields) > records.MAX_RECORD_CHARACTERS:
+                if _length(fields) > base.MAX_RECORD_CHARACTERS:
                     raise too_long(where)
                 yield Record(fields, where)
                 number += 1

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.text import open_text
-from megatron_bridge.data import records
+from megatron_bridge.data.formats import base
+from megatron_bridge.data.formats.base import Record
 from megatron_bridge.data.formats.checks import numbered_lines, too_long
-from megatron_bridge.data.records import Record
+from megatron_bridge.errors import InputError
+from megatron_bridge.storage.text import open_text
 
 _BLOCK_CHARACTERS = 1 << 16
 _DECODER = json.JSONDecoder(strict=False)
@@ -73,7 +73,7 @@ class _Scanner:
             raise self._error("this is not an object", self._at)
         where = f"{self._path}, record {self._records_read + 1}"
         fields, end = self._decode(where)
-        if end - self._at > records.MAX_RECORD_CHARACTERS:
+        if end - self._at > base.MAX_RECORD_CHARACTERS:
             raise too_long(where)
         self._at, self._records_read = end, self._records_read + 1
         return Record(fields, where)
@@ -85,7 +85,7 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 # The decoder points at the start of the string, word or escape that ran out.
                 ran_out = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if ran_out and len(self._text) - self._at > records.MAX_RECORD_CHARACTERS:
+                if ran_out and len(self._text) - self._at > base.MAX_RECORD_CHARACTERS:
                     raise too_long(where) from None
                 if not (ran_out and self._read_more()):
                     raise self._error(f"broken JSON ({error.msg})", error.pos) from None
@@ -108,7 +108,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         # Doubling keeps the retries of a long record linear in its length.
         held = len(self._text) - self._at
-        size = min(held, records.MAX_RECORD_CHARACTERS + 1 - held)
+        size = min(held, base.MAX_RECORD_CHARACTERS + 1 - held)
         if block := self._file.read(max(size, _BLOCK_CHARACTERS)):
             self._first_line += self._text.count("\n", 0, self._at)
             self._text, self._at = self._text[self._at :] + block, 0

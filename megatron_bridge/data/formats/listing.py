@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.data.formats.names import is_clutter
+from megatron_bridge.errors import InputError
 
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _SAVED_SHARD = re.compile(r"data-\d+-of-(\d+)\.arrow|dataset\.arrow")

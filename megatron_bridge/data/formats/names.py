@@ -3,8 +3,8 @@
 import os
 import re
 
-from megatron_bridge.config.compression import COMPRESSIONS
-from megatron_bridge.config.sources import Format
+from megatron_bridge.config.sections.sources import Format
+from megatron_bridge.storage.compression import COMPRESSIONS
 
 TEXT_FORMATS = ("text", "jsonl", "csv", "fasta")
 

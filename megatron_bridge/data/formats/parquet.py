@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.text import open_bytes
+from megatron_bridge.data.formats.base import Record
 from megatron_bridge.data.formats.batches import BATCH_ROWS, batch_records
 from megatron_bridge.data.formats.checks import import_optional, wanted_columns
-from megatron_bridge.data.records import Record
+from megatron_bridge.storage.text import open_bytes
 
 
 def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_bridge.config.text import open_text
-from megatron_bridge.data.records import Record
+from megatron_bridge.data.formats.base import Record
+from megatron_bridge.storage.text import open_text
 
 _BLOCK_CHARACTERS = 1 << 20
 # Tokenizers keep a lone line break apart from its neighbours, so a cut there changes no token.

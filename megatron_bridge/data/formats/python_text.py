@@ -4,8 +4,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_bridge.config.sources import PYTHON_TEXT
-from megatron_bridge.data.records import Record
+from megatron_bridge.config.sections.sources import PYTHON_TEXT
+from megatron_bridge.data.formats.base import Record
 
 
 def read_python_text() -> Iterator[Record]:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.extras import install_command
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.stores.base import ForeignStore, Range, kept_open
+from megatron_bridge.errors import InputError
+from megatron_bridge.extras import install_command
 
 
 class _ArrayTokens(ForeignStore):

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.data.order import Ids
+from megatron_bridge.errors import InputError
 
 T = TypeVar("T")
 Range = tuple[int, int]

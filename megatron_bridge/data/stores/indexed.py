@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.stores.base import ForeignStore, Range, TokenStore, kept_open
+from megatron_bridge.errors import InputError
 
 importlib.import_module("megatron_bridge.engine")  # which imports Megatron without its warnings
 

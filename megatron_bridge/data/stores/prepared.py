@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_bridge.data.cache import Entry
-from megatron_bridge.data.encoding import Encoded
 from megatron_bridge.data.order import Ids
+from megatron_bridge.data.records.encoding import Encoded
 from megatron_bridge.data.stores.base import Range, Span, TokenStore, concatenate, kept_open
 
 _NUMBERED = re.compile(r"(.*, (?:line|record) )(\d+)", re.DOTALL)

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_bridge.config.errors import first_line
 from megatron_bridge.engine.kernels import attention, formulas
 from megatron_bridge.engine.kernels.choice import Mode
 from megatron_bridge.engine.kernels.compiling import missing_compiler
 from megatron_bridge.engine.kernels.formulas import Case, Heads
+from megatron_bridge.errors import first_line
 
 # Of the error's norm, relative to the formula's in fp64. A wrong kernel is off by about 1.
 _TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}

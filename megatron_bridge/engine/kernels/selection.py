@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_bridge.config.errors import InputError
-from megatron_bridge.config.own_model import OwnModelConfig
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels import formulas
 from megatron_bridge.engine.kernels.checks import attention_at_hand, check
 from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.compiling import missing_compiler
 from megatron_bridge.engine.kernels.formulas import Case, Heads
-from megatron_bridge.engine.world import World
+from megatron_bridge.errors import InputError
 
 _log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import Precision
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.low_precision.emulated import Emulated
 from megatron_bridge.engine.low_precision.quantization import Quantization
 from megatron_bridge.engine.low_precision.settings import (
@@ -13,8 +14,7 @@ from megatron_bridge.engine.low_precision.settings import (
 )
 from megatron_bridge.engine.low_precision.torch_backend import TorchBackend
 from megatron_bridge.engine.low_precision.transformer_engine import TransformerEngine
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.world import World
+from megatron_bridge.engine.model.model import Model
 
 __all__ = ["Quantization", "check", "optimizer_options", "quantize", "transformer_options"]
 

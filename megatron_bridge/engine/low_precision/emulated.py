@@ -9,11 +9,11 @@ from torch import Tensor
 
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.low_precision.formats import Format, spread
-from megatron_bridge.engine.low_precision.product import Product
+from megatron_bridge.engine.low_precision.linear import Product
 from megatron_bridge.engine.low_precision.quantization import OPERANDS, Linear, Quantization
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.world import World
+from megatron_bridge.engine.model.model import Model
 
 
 class RoundedProduct(Product):

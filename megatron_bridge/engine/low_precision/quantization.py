@@ -9,14 +9,14 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision, Scheme
-from megatron_bridge.core.seeds import derive_seed
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.low_precision.formats import Format, scale_for
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.world import World
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.errors import InputError
+from megatron_bridge.seeds import derive_seed
 
 OPERANDS: tuple[Operand, ...] = get_args(Operand)
 Read = Callable[[str], Tensor | None]

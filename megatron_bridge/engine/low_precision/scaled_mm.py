@@ -12,7 +12,7 @@ from megatron_bridge.engine.kernels.compiling import compiled, missing_compiler
 from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
 from megatron_bridge.engine.low_precision.emulated import RoundedProduct
 from megatron_bridge.engine.low_precision.formats import Format
-from megatron_bridge.engine.low_precision.product import Product
+from megatron_bridge.engine.low_precision.linear import Product
 from megatron_bridge.engine.low_precision.quantization import OPERANDS
 
 _LEAST_CAPABILITY = (8, 9)

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from megatron_bridge.config.errors import RecipeError
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Precision
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.low_precision import scaled_mm
 from megatron_bridge.engine.low_precision.quantization import Linear, Quantization
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.world import World
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.errors import RecipeError
 
 
 class TorchBackend(Quantization):

@@ -12,11 +12,11 @@ from megatron.core.quantization.quant_config import MatchContext, QuantizationCo
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
 
-from megatron_bridge.config.errors import InputError
 from megatron_bridge.core.precision import Operand, Precision
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.low_precision.quantization import OPERANDS, Linear, Quantization
-from megatron_bridge.engine.model import Model
-from megatron_bridge.engine.world import World
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.errors import InputError
 
 # Where a layer's `fp8_meta` and `quantizers` keep each operand.
 _PLACES = {

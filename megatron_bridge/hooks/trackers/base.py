@@ -13,16 +13,16 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, PrivateAttr
 
-from megatron_bridge.config.extras import install_command
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.secrets import public_settings, without_secrets
-from megatron_bridge.config.sections import Positive
+from megatron_bridge.config.sections.base import Positive
 from megatron_bridge.config.units import PositiveCount, Seconds
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run, State
-from megatron_bridge.hooks.pace import Pace
-from megatron_bridge.hooks.params_norm import log_params_norm
+from megatron_bridge.extras import install_command
+from megatron_bridge.hooks.metrics.eta import Pace
+from megatron_bridge.hooks.metrics.params_norm import log_params_norm
 from megatron_bridge.hooks.trackers.delivery import Delivery
 from megatron_bridge.hooks.trackers.flops import flops_per_token, known_peak_tflops
 from megatron_bridge.hooks.trackers.records import Axis, Point, Position, TrackedRun

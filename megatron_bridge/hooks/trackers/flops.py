@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
-from megatron_bridge.config.experts import EXPERT
-from megatron_bridge.config.model import ModelConfig
-from megatron_bridge.config.own_model import OwnModelConfig
-from megatron_bridge.config.shapes import EMBEDDING
+from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.moe import EXPERT
+from megatron_bridge.core.shapes import EMBEDDING
 
 # Dense 16-bit TFLOP/s, by the words in a device's name. The first match counts.
 _PEAKS = {

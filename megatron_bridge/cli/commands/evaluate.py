@@ -1,0 +1,40 @@
+"""megatron-hooks eval"""
+
+import functools
+import json
+import math
+from typing import Annotated, Any, Literal
+
+import typer
+
+from megatron_bridge.cli.arguments import Nproc, Overrides, RunOrCheckpoint, on_ranks, world_size
+from megatron_bridge.cli.output import reporting
+from megatron_bridge.placement import Placement
+
+
+def evaluate(
+    path: RunOrCheckpoint,
+    overrides: Overrides = None,
+    split: Annotated[Literal["train", "valid", "test"], typer.Option(help="Which data.")] = "valid",
+    samples: Annotated[int | None, typer.Option(min=1, help="How many. By default all.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(help="live, or a name such as ema. By default both.")
+    ] = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Import the code that the checkpoint names.")
+    ] = False,
+    nproc: Nproc = None,
+) -> None:
+    """Evaluate a checkpoint, or a run's newest, and print the metrics as JSON."""
+    with reporting():
+        world_size(nproc)
+        options = {"split": split, "samples": samples, "weights": weights, "trust_code": trust_code}
+        on_ranks(functools.partial(_evaluate, (path, overrides or ()), options), nproc)
+
+
+def _evaluate(arguments: tuple[Any, ...], options: dict[str, Any], placement: Placement) -> None:
+    from megatron_bridge.training.evaluation.checkpoint import evaluate_checkpoint
+
+    metrics = evaluate_checkpoint(*arguments, **options, placement=placement)
+    if placement.rank == 0:
+        print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))

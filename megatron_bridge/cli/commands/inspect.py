@@ -1,0 +1,81 @@
+"""megatron-hooks inspect"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_bridge.cli.arguments import RunOrCheckpoint
+from megatron_bridge.cli.output import reporting
+from megatron_bridge.cli.terminal import as_plain_text
+
+_COLUMNS = (
+    "checkpoint",
+    "samples",
+    "loss",
+    "val/loss",
+    "ranks",
+    "dtype",
+    "size",
+    "tags",
+    "integrity",
+)
+
+
+def inspect(
+    path: RunOrCheckpoint,
+    quick: Annotated[bool, typer.Option("--quick", help="Do not read the tensors.")] = False,
+) -> None:
+    """List checkpoints and check every byte of them. The exit status is 1 if one is damaged."""
+    from megatron_bridge.checkpoint import folder
+    from megatron_bridge.checkpoint.run_folder import read_status
+
+    with reporting():
+        checkpoints = folder.named_by(path)
+        if status := read_status(path):
+            reason = f" ({status['reason']})" if status.get("reason") else ""
+            when = "since" if status.get("state") == "running" else "at"
+            line = f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}"
+            print(as_plain_text(line))
+        rows = [_describe(checkpoint, quick) for checkpoint in checkpoints]
+    for suffix, meaning in (
+        (folder.PARTIAL, "not committed"),
+        (folder.DAMAGED, "set aside"),
+        (folder.ABANDONED, "left by a rollback"),
+    ):
+        rows += [
+            {"checkpoint": each.name, "integrity": meaning} for each in folder.marked(path, suffix)
+        ]
+    table = [_COLUMNS, *([row.get(column, "-") for column in _COLUMNS] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+    if any(row["integrity"].startswith("DAMAGED") for row in rows):
+        raise typer.Exit(1)
+
+
+def _describe(path: Path, quick: bool) -> dict[str, str]:
+    from rich.filesize import decimal
+
+    from megatron_bridge.checkpoint.manifest import Damaged, read_index, read_manifest, verify
+
+    row = {"checkpoint": path.absolute().name}
+    try:
+        manifest = read_manifest(path)
+        row |= {
+            name: f"{manifest.metrics[name]:.4f}"
+            for name in ("loss", "val/loss")
+            if name in manifest.metrics
+        }
+        row["samples"], row["ranks"] = f"{manifest.progress.samples:,}", str(manifest.world_size)
+        row["dtype"] = manifest.precision.dtype
+        row["tags"] = (
+            ", ".join(tag if tag.isprintable() else repr(tag) for tag in manifest.tags) or "-"
+        )
+        index = read_index(path, manifest)
+        row["size"] = decimal(sum(chunk.length for each in index.values() for chunk in each.chunks))
+        if not quick:
+            verify(path, index)
+    except Damaged as damage:
+        return row | {"integrity": f"DAMAGED: {damage}" if path.exists() else "pruned meanwhile"}
+    return row | {"integrity": "not checked" if quick else "ok"}

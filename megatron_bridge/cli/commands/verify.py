@@ -1,0 +1,56 @@
+"""megatron-hooks verify"""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from megatron_bridge.cli.arguments import Overrides, RecipeName, world_size
+from megatron_bridge.cli.output import reporting
+from megatron_bridge.errors import InputError
+
+
+def verify(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(help="How long each run is.")] = 10,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            help="Leave this unshrunk: model.hidden_size, data, hooks.NAME.every. Repeatable.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="GLOB", help="A metric, or a HOOK._attribute, that may differ. Repeatable."
+        ),
+    ] = None,
+) -> None:
+    """Try a recipe's hooks on a shrunken model, in several layouts and through a resume."""
+    from megatron_bridge import testing
+    from megatron_bridge.config.loading import read_values
+    from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.config.values import Unresolved
+
+    # Between two trials too, it must unwind, so that the temporary folder goes.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with reporting():
+        if world_size(None) > 1:
+            raise InputError("verify starts its own ranks. Run it without torchrun or srun.")
+        given = list(overrides or ())
+        data = read_values(recipe, given).get("data")
+        if isinstance(data, dict) and isinstance(data.get("train"), Unresolved):
+            print("data.train is not set, so builtin:python takes its place.")
+            given.append("data.train=builtin:python")
+        verdict = testing.verify(
+            Recipe.load(recipe, given),
+            steps=steps,
+            keep=keep or (),
+            ignore=ignore or (),
+            progress=lambda line: print(line, flush=True),
+        )
+    print(f"\n{verdict}")
+    raise typer.Exit(0 if verdict else 1)

@@ -1,0 +1,43 @@
+"""How a command reports: one message for bad input, one cause for a failure, an exit status."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import typer
+
+from megatron_bridge.core.failures import LOST_CONNECTION, SaveError, is_echo, is_lost_connection
+from megatron_bridge.errors import InputError
+from megatron_bridge.launch.local import RankError
+from megatron_bridge.notices import show_notices
+from megatron_bridge.placement import Placement
+
+# torchrun ends every rank as soon as one exits, so the others wait for the one that speaks.
+_CHECKING_SECONDS, _REPORTING_SECONDS = 10.0, 1.0
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    show_notices()
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+    except Exception as error:
+        status = 2 if isinstance(error, InputError) else 1
+        if is_echo(error):
+            time.sleep(_REPORTING_SECONDS)
+        elif isinstance(error, InputError):
+            is_from_a_hook = error.__cause__ is not None  # and so perhaps on this rank alone
+            with suppress(InputError):
+                if Placement.from_environment().local_rank and not is_from_a_hook:
+                    time.sleep(_CHECKING_SECONDS)
+            print(f"error: {error}", file=sys.stderr)
+        elif isinstance(error, RankError | SaveError):
+            print(f"error: {error}", file=sys.stderr)
+        elif is_lost_connection(error):
+            print(f"error: {LOST_CONNECTION}.", file=sys.stderr)
+        else:
+            raise
+        raise typer.Exit(status) from None

@@ -1,0 +1,1 @@
+"""The recipe's schema, a file for each section."""

@@ -1,0 +1,268 @@
+"""The recipe's `model` section."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from megatron_bridge.config.sections.base import Positive, Probability, Section
+from megatron_bridge.config.sections.moe import ExpertsConfig
+from megatron_bridge.config.units import Count, PositiveCount
+from megatron_bridge.config.values import hub_id_or_path
+from megatron_bridge.errors import refuse
+from megatron_bridge.families.hf_config import (
+    FREQUENCIES,
+    model_keys,
+    read_config,
+    with_frequencies,
+)
+
+# Many models take 128k tokens, which nobody wants to train on by accident.
+_LONGEST_DEFAULT_SEQUENCE = 2048
+# Its config.json says 1026, the length of a table that it does not use.
+_ESM2_SEQUENCE = 1024
+
+
+def _read_pretrained(written: object) -> str:
+    if not isinstance(written, str | Path) or written == "":
+        raise ValueError(f"expected a Hugging Face id or a folder, not {written!r}")
+    return hub_id_or_path(written)
+
+
+class RopeScaling(Section):
+    """Slows the rotations by `factor`: all of them, or as Llama 3 does only the slow ones."""
+
+    rope_type: Literal["llama3", "linear"] = "llama3"
+    """`linear` slows every rotation, and `llama3` only the slow ones."""
+    factor: Positive
+    """What the frequencies are divided by."""
+    low_freq_factor: Positive = 1.0
+    """For `llama3`: rotations with fewer turns than this in the original context are slowed in
+    full."""
+    high_freq_factor: Positive = 4.0
+    """For `llama3`: rotations with more turns than this are left alone. It must be above
+    `low_freq_factor`."""
+    original_max_position_embeddings: PositiveCount = 8192
+    """For `llama3`: the length of the original context, in tokens."""
+
+    @model_validator(mode="after")
+    def _has_a_ramp(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor. Change one of them.")
+        return self
+
+
+class ModelConfig(Section):
+    pretrained: Annotated[str, BeforeValidator(_read_pretrained)] | None = None
+    """A Hugging Face id or folder, which gives the family, the sizes, the weights and the
+    tokenizer. A key that contradicts it is an error."""
+    pretrained_revision: str | None = None
+    """A branch, tag or commit on the hub; unset, `main`. The run records the commit."""
+    load_weights: bool = True
+    """With false, `pretrained` gives the architecture alone, and any key may differ from it."""
+    family: Literal["gpt", "llama", "esm2"]
+    """`gpt` has GPT-2's LayerNorm, GELU, learned positions and biases, `llama` RMSNorm, SwiGLU and
+    rotary positions, and `esm2` is a protein encoder. `file.py:build` names a function or class
+    that builds your own."""
+    num_layers: PositiveCount
+    """The number of transformer layers."""
+    hidden_size: PositiveCount
+    """The width of the residual stream, a multiple of `num_attention_heads`."""
+    ffn_hidden_size: PositiveCount | None = None
+    """The width of the MLP. Unset, it is 4 times `hidden_size`, or for `llama` 8/3 times, rounded
+    up to a multiple of 32."""
+    num_attention_heads: PositiveCount
+    """The number of query heads."""
+    num_query_groups: PositiveCount | None = None
+    """The number of key and value heads, which must divide the query heads. Unset, there are as
+    many."""
+    kv_channels: PositiveCount | None = None
+    """The size of a head, which rotary positions need to be even. Unset, it is `hidden_size` over
+    the heads."""
+    seq_length: PositiveCount
+    """The tokens in a sample. With `pretrained` it defaults to what that model takes, up to 2048
+    (1024 for `esm2`)."""
+    max_position_embeddings: PositiveCount | None = None
+    """For `gpt`, the length of the learned table of positions; for the others it only goes into an
+    export. Unset, it is `seq_length`."""
+    sliding_window: PositiveCount | None = None
+    """The attention window in tokens, which only goes into an export. `seq_length` must fit inside
+    it."""
+    vocab_size: PositiveCount | None = None
+    """The number of token ids. Unset, it is the tokenizer's, and it may be larger than that."""
+    dropout: Probability = 0.0
+    """The rate on embeddings, attention and residual branches, below 1. A pretrained model's rates
+    are not taken."""
+    tie_embeddings: bool = True
+    """Use the embedding's matrix as the output layer too."""
+    add_qkv_bias: bool = False
+    """Biases on the query, key and value, as in Qwen2. `gpt` and `esm2` always have them."""
+    qk_layernorm: bool = False
+    """A norm on each head's query and key, as in Qwen3."""
+    rotary_base: Positive = 10000.0
+    """The base of the rotary frequencies, which transformers calls `rope_theta`."""
+    rope_scaling: RopeScaling | None = None
+    """Slows the rotary frequencies, for a longer context. `gpt` has none."""
+    token_dropout: bool = True
+    """For `esm2`: a mask's embedding is zero, and the protein's other embeddings are scaled by 0.88
+    over the share that is not masked."""
+    mask_token_id: Count | None = 32
+    """For `token_dropout`: the id of the tokenizer's mask token."""
+    norm_epsilon: Positive = 1e-5
+    """Added to the variance in every norm."""
+    init_method_std: Positive = 0.02
+    """The standard deviation of the initial matrices. For those that feed the residual stream it is
+    divided by the square root of twice the layers."""
+    moe: ExpertsConfig | None = None
+    """Mixtures of experts in place of the MLPs, for `llama`."""
+    recompute_granularity: Literal["selective", "full"] | None = None
+    """Recompute `full` layers in the backward pass, to save memory. `selective` recomputes only
+    `recompute_modules`."""
+    recompute_modules: tuple[Literal["core_attn", "mlp", "layernorm"], ...] | None = None
+    """What `selective` recomputes: the `mlp` or the experts, the `layernorm` outputs, or
+    `core_attn`. Unset, it is the last, which saves little, since attention is fused."""
+    pretrained_config: dict[str, Any] | None = None
+    """Not for you to set: what matters of the pretrained model's `config.json`, so that a stored
+    recipe needs neither the hub nor the folder."""
+
+    @property
+    def ffn_size(self) -> int:
+        """`ffn_hidden_size`, or the family's usual one."""
+        if self.ffn_hidden_size is not None:
+            return self.ffn_hidden_size
+        # A gated MLP has three matrices, so 8/3 costs what 4 does with two.
+        return 4 * self.hidden_size if self.is_like_gpt2 else math.ceil(self.hidden_size / 12) * 32
+
+    @property
+    def is_like_gpt2(self) -> bool:
+        """Whether its layers have biases, and an MLP without a gate."""
+        return self.family in ("gpt", "esm2")
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it sees a document both ways and predicts masked tokens, not the next one."""
+        return self.family == "esm2"
+
+    @property
+    def stored_frequencies(self) -> list[float] | None:
+        """The rotary frequencies that came with pretrained weights, in place of the formula's."""
+        return (self.pretrained_config or {}).get(FREQUENCIES) if self.load_weights else None
+
+    @property
+    def reads_tokens(self) -> bool:
+        return True
+
+    @property
+    def query_groups(self) -> int:
+        return self.num_query_groups or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def positions(self) -> int:
+        """The length of a learned table. Rotary positions have none, and only an export uses it."""
+        return max(self.max_position_embeddings or 0, self.seq_length)
+
+    def explicit(self) -> dict[str, Any]:
+        """Every key, with the sizes that follow from others filled in."""
+        return self.model_dump() | {
+            "ffn_hidden_size": self.ffn_size,
+            "num_query_groups": self.query_groups,
+            "kv_channels": self.head_size,
+        }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_from_pretrained(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        name, revision = written.get("pretrained"), written.get("pretrained_revision")
+        if name is None:
+            return written | {"pretrained_config": None}
+        if not isinstance(revision, str | None):
+            raise ValueError(f"pretrained_revision must be text. Put {revision!r} in quotes.")
+        name = _read_pretrained(name)
+        config, commit = read_config(name, revision, written.get("pretrained_config"))
+        if written.get("load_weights") is not False:
+            config = with_frequencies(config, name, commit)
+        theirs = model_keys(config)
+        # null hands a key back to the pretrained model. Without its weights it can switch one off.
+        switches = ("rope_scaling", "sliding_window") * (written.get("load_weights") is False)
+        values = theirs | {
+            key: value
+            for key, value in written.items()
+            if value is not None or key in switches or key not in theirs
+        }
+        if values.get("seq_length") is None:
+            limits = values["max_position_embeddings"], values["sliding_window"]
+            longest = _ESM2_SEQUENCE if theirs["family"] == "esm2" else _LONGEST_DEFAULT_SEQUENCE
+            values["seq_length"] = min([longest, *(n for n in limits if isinstance(n, int))])
+        return values | {"pretrained_revision": commit, "pretrained_config": config}
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        refuse(list(self._contradictions()))
+        refuse([*self._head_problems(), *self._position_problems(), *self._recompute_problems()])
+        return self
+
+    def _contradictions(self) -> Iterator[str]:
+        if self.pretrained_config is None or not self.load_weights:
+            return
+        if self.moe is not None:
+            yield (
+                f"{self.pretrained} has no weights for experts. "
+                "Remove moe, or set load_weights=false to train from scratch."
+            )
+        keys = model_keys(self.pretrained_config)
+        ours, theirs = self.explicit(), ModelConfig(**keys, seq_length=1).explicit()
+        for key, stated in keys.items():
+            follows_others = stated is None and getattr(self, key) is None
+            if ours[key] != theirs[key] and key != "init_method_std" and not follows_others:
+                yield (
+                    f"{key} is {ours[key]}, but {self.pretrained} has {theirs[key]}. "
+                    f"Remove {key}, or set load_weights=false to train from scratch."
+                )
+
+    def _recompute_problems(self) -> Iterator[str]:
+        if self.recompute_modules is not None and self.recompute_granularity != "selective":
+            yield "recompute_modules needs recompute_granularity=selective. Set that, or remove it."
+        elif self.recompute_modules == ():
+            yield "recompute_modules is empty. Name some, or remove recompute_granularity too."
+
+    def _head_problems(self) -> Iterator[str]:
+        heads = self.num_attention_heads
+        if self.hidden_size % heads:
+            yield (
+                f"hidden_size ({self.hidden_size}) must be a multiple of "
+                f"num_attention_heads ({heads}). Change one of them."
+            )
+        elif self.family in ("llama", "esm2") and self.head_size % 2:
+            source = "kv_channels" if self.kv_channels else "hidden_size / num_attention_heads"
+            yield (
+                f"rotary positions need an even head size, but {source} is {self.head_size}. "
+                f"Change {'it' if self.kv_channels else 'one of them'}."
+            )
+        if heads % self.query_groups:
+            yield (
+                f"num_attention_heads ({heads}) must be a multiple of "
+                f"num_query_groups ({self.query_groups}). Change one of them."
+            )
+
+    def _position_problems(self) -> Iterator[str]:
+        length, table = self.seq_length, self.max_position_embeddings
+        if self.family == "gpt" and table is not None and length > table:
+            yield (
+                f"seq_length ({length}) is more than the model has learned positions for "
+                f"(max_position_embeddings, {table}). Lower seq_length."
+            )
+        if self.family == "gpt" and self.rope_scaling is not None:
+            yield "the gpt family has no rotary positions. Remove rope_scaling."
+        if self.sliding_window is not None and length > self.sliding_window:
+            yield (
+                f"attention within a window is not implemented, so seq_length ({length}) must fit "
+                f"inside sliding_window ({self.sliding_window}). Lower seq_length."
+            )

@@ -1,0 +1,61 @@
+"""The recipe's `train` section."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import PlainSerializer, PlainValidator, model_validator
+
+from megatron_bridge.config.sections.base import Positive, Section, keys_given
+from megatron_bridge.config.units import PositiveCount, parse_count
+
+DURATIONS = ("train_iters", "train_samples", "train_tokens", "train_epochs")
+
+
+def _read_batch_size(written: Any) -> int | dict[int, int]:
+    pairs = written.items() if isinstance(written, dict) else [(0, written)]
+    sizes = dict(sorted((parse_count(start), parse_count(size)) for start, size in pairs))
+    if min(sizes, default=None) != 0:
+        raise ValueError("a schedule starts at 0 samples, as in {0: 8, 1024: 16}")
+    if min(sizes.values()) < 1:
+        raise ValueError("a batch holds at least one sample")
+    return sizes if isinstance(written, dict) else sizes[0]
+
+
+class TrainConfig(Section):
+    """Exactly one key gives the duration. A run ends with the first whole step that reaches it."""
+
+    train_iters: PositiveCount | None = None
+    """The duration in steps, including those whose update was skipped."""
+    train_samples: PositiveCount | None = None
+    """The duration in samples consumed."""
+    train_tokens: PositiveCount | None = None
+    """The duration in tokens consumed. Every sample counts `seq_length`, with any padding."""
+    train_epochs: Positive | None = None
+    """The duration in passes over the training data, whole or not. A stream has none."""
+    global_batch_size: Annotated[
+        int | dict[int, int],
+        PlainValidator(_read_batch_size, json_schema_input_type=int | dict[int, int]),
+        PlainSerializer(lambda sizes: sizes),
+    ]
+    """Samples in a step, or a schedule by samples consumed: `{0: 8, 1024: 16}`. Each size must be a
+    multiple of `micro_batch_size` times the data-parallel ranks."""
+    micro_batch_size: PositiveCount
+    """Samples in one forward pass. It changes speed and memory, not the result."""
+
+    @property
+    def batch_sizes(self) -> dict[int, int]:
+        """Each global batch size, under the count of samples from which it holds."""
+        sizes = self.global_batch_size
+        return sizes if isinstance(sizes, dict) else {0: sizes}
+
+    @model_validator(mode="after")
+    def _has_one_duration(self) -> Self:
+        given = keys_given(self, *DURATIONS)
+        if not given:
+            raise ValueError(f"give the duration by one of {', '.join(DURATIONS)}.")
+        if len(given) > 1:
+            removals = " or ".join(f"train.{key}=null" for key in given)
+            raise ValueError(
+                f"{' and '.join(given)} each give the duration. Keep one, "
+                f"and remove the rest (as an override: {removals})."
+            )
+        return self

@@ -1,0 +1,90 @@
+"""An export's folder appears whole or not at all, and takes the place of nobody's files."""
+
+import json
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from megatron_bridge.core.failures import SaveError
+from megatron_bridge.errors import InputError
+from megatron_bridge.storage.durable import sync_folder
+
+_RECEIPT = ".export.json"
+_BYTES_TO_CHECK = 1 << 20
+
+
+def check_destination(out: Path, run_dir: Path | None = None) -> None:
+    """It must be new or empty, or an untouched export that the run in `run_dir` made."""
+    out = out.resolve()
+    nearest = next(path for path in (out, *out.parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, not a folder. Export to another place.")
+    if nearest == out:
+        if any(out.iterdir()) and not (run_dir and _is_untouched(out, run_dir)):
+            whose = "that this run did not export, or that have changed" if run_dir else "already"
+            raise InputError(f"{out} holds files {whose}. Move them, or export to another place.")
+        if os.path.ismount(out) or out == Path.cwd():
+            raise InputError(f"{out} cannot be replaced. Export to a new folder inside it.")
+        nearest = out.parent
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"you may not write in {nearest}. Export to another place.")
+
+
+@contextmanager
+def new_folder(out: Path, run_dir: Path | None = None) -> Iterator[Path]:
+    """Gives a folder to fill, which then becomes `out`."""
+    out = out.resolve()
+    partial = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if run_dir is not None:
+            (partial / _RECEIPT).write_text(json.dumps(_receipt(partial, run_dir)))
+        _make_durable(partial)
+        check_destination(out, run_dir)  # again, since the writing may have taken long
+        _move_in(partial, out)
+    except OSError as error:
+        raise SaveError(f"could not write {out}: {error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_json(path: Path, values: object) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def _make_durable(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    sync_folder(folder)
+
+
+def _move_in(partial: Path, out: Path) -> None:
+    earlier = out.rename(partial.with_suffix(".replaced")) if (out / _RECEIPT).exists() else None
+    partial.rename(out)  # which the system refuses if a file has appeared there
+    sync_folder(out.parent)
+    if earlier is not None:
+        shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _is_untouched(out: Path, run_dir: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(json.loads((out / _RECEIPT).read_bytes()) == _receipt(out, run_dir))
+    return False
+
+
+def _receipt(folder: Path, run_dir: Path) -> dict[str, object]:
+    """The run is named from the folder, so that the two can move together."""
+    files = {}
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if path != folder / _RECEIPT:
+            with path.open("rb") as file:
+                checksum = zlib.crc32(file.read(_BYTES_TO_CHECK))
+            files[str(path.relative_to(folder))] = [path.stat().st_size, checksum]
+    return {"run": os.path.relpath(run_dir.resolve(), folder), "files": files}

@@ -1,0 +1,105 @@
+"""Exports a checkpoint. Bad input is answered before torch is imported."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from megatron_bridge.checkpoint.folder import open_newest
+from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.convert.destination import check_destination, new_folder
+from megatron_bridge.core.parameter_state import LIVE
+from megatron_bridge.core.precision import DType
+from megatron_bridge.core.run import ExportFormat
+from megatron_bridge.errors import InputError, suggest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """What to write, and where."""
+
+    out: Path
+    weights: str
+    format: ExportFormat
+    dtype: DType | None
+    ignore_patches: bool
+    tokenizer: str | Path | None = None
+    run_dir: Path | None = None
+    """For a run's own export, which may replace the one that it made before."""
+
+    def check(self, states: Collection[str]) -> None:
+        check_weights(self.weights, states)
+        _check_choice("format", self.format, get_args(ExportFormat))
+        if self.dtype is not None:
+            _check_choice("dtype", self.dtype, get_args(DType))
+        check_destination(self.out, self.run_dir)
+
+
+def export_checkpoint(
+    path: str | Path,
+    out: str | Path,
+    *,
+    weights: str = LIVE,
+    format: ExportFormat = "huggingface",
+    dtype: DType | None = None,
+    tokenizer: str | Path | None = None,
+    ignore_patches: bool = False,
+) -> Path:
+    """Write a checkpoint, or a run's newest, to the new folder `out`. Returns that folder.
+
+    `huggingface` is the whole model, with any LoRA merged in, and `peft` the adapter alone.
+    `megatron` is the whole model as a distributed checkpoint of Megatron's.
+    `weights` is `live` or a parameter state's name, such as `ema`. `dtype` is by default the
+    run's precision. `tokenizer` says where the run's tokenizer is, if it has moved.
+    `ignore_patches` vouches that patched modules compute what the plain ones do.
+    """
+    export = Export(
+        out=Path(out).expanduser().absolute(),
+        weights=weights,
+        format=format,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        ignore_patches=ignore_patches,
+    )
+    write_export(*open_newest(Path(path).expanduser().absolute()), export)
+    return export.out
+
+
+def write_export(
+    path: Path, manifest: Manifest, export: Export, on_progress: Callable[[], None] = lambda: None
+) -> None:
+    export.check(manifest.parameter_states)
+    from megatron_bridge.convert.huggingface.model import write_model
+    from megatron_bridge.convert.huggingface.peft import write_adapter
+    from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
+    from megatron_bridge.convert.megatron.writing import write_megatron_checkpoint
+    from megatron_bridge.convert.weights import StoredModel
+
+    dtype = export.dtype or manifest.precision.dtype
+    stored = StoredModel(path, manifest, export.weights, dtype, on_progress)
+    stored.contents.check(export)
+    if export.format == "megatron":
+        with new_folder(export.out, export.run_dir) as out:
+            write_megatron_checkpoint(stored.plain_weights(), stored.contents.model, out)
+        return
+    correspondence = stored.contents.correspondence(export.ignore_patches)
+    tokenizer = RunTokenizer(manifest, export.tokenizer)
+    with new_folder(export.out, export.run_dir) as out:
+        match export.format:
+            case "huggingface":
+                write_model(stored.plain_weights(), correspondence, tokenizer.token_ids(), out)
+            case "peft":
+                write_adapter(stored, correspondence, out)
+        tokenizer.write(out)
+        if not correspondence.model.is_encoder:
+            tokenizer.write_generation_config(out)
+
+
+def check_weights(weights: str, states: Collection[str]) -> None:
+    if weights not in (known := [LIVE, *states]):
+        raise InputError(f"the run has no weights called {weights!r}. {suggest(weights, known)}")
+
+
+def _check_choice(option: str, given: str, choices: Collection[str]) -> None:
+    if given not in choices:
+        raise InputError(f"there is no {option} {given!r}. {suggest(str(given), choices)}")

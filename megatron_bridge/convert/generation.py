@@ -1,0 +1,138 @@
+"""Samples text from a checkpoint, through the transformers model that an export would give."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_bridge.checkpoint.folder import open_newest
+from megatron_bridge.config.sections.custom_model import read_model
+from megatron_bridge.convert.export import check_weights
+from megatron_bridge.core.parameter_state import LIVE
+from megatron_bridge.errors import InputError
+
+if TYPE_CHECKING:
+    from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
+    from megatron_bridge.convert.weights import StoredModel
+    from megatron_bridge.models.weight_map import Correspondence
+
+
+def generate_text(
+    path: str | Path,
+    prompt: str,
+    *,
+    max_tokens: int = 128,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    weights: str = LIVE,
+    chat: bool = False,
+    tokenizer: str | Path | None = None,
+    ignore_patches: bool = False,
+) -> str:
+    """What a checkpoint, or a run's newest, writes after `prompt`; with `chat`, its answer to it.
+
+    At `temperature` 0 it takes the likeliest token. The other options are `export_checkpoint`'s.
+    """
+    if not (max_tokens >= 1 and 0 <= temperature < float("inf") and 0 < top_p <= 1):
+        raise InputError(
+            "max_tokens must be 1 or more, temperature 0 or more, and top_p above 0 and at most 1."
+        )
+    path, manifest = open_newest(Path(path).expanduser().absolute())
+    check_weights(weights, manifest.parameter_states)
+    if (settings := read_model(manifest.recipe["model"])).is_encoder:
+        raise InputError(
+            f"the family {settings.family} fills in masked tokens, and cannot continue a text. "
+            "Export it, and use transformers' fill-mask pipeline."
+        )
+    import torch  # bad input need not wait for these
+
+    from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
+    from megatron_bridge.convert.weights import StoredModel
+    from megatron_bridge.engine.distributed.world import fork_rng
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = manifest.precision.dtype if device.type == "cuda" else "fp32"
+    stored = StoredModel(path, manifest, weights, dtype)
+    correspondence = stored.contents.correspondence(ignore_patches)
+    text = RunTokenizer(manifest, tokenizer)
+    ids = _prompt_ids(prompt, text, chat)
+    ends = text.generation_config()["eos_token_id"]
+    ends = ends if isinstance(ends, list) else [ends] * (ends is not None)
+    end_of_turn = text.end_of_turn if chat else None
+
+    def has_answered(sequences: torch.Tensor, scores: object) -> torch.Tensor:
+        answer = text.ours.decode(sequences[0, len(ids) :].tolist()) if end_of_turn else ""
+        return sequences.new_tensor([bool(end_of_turn and end_of_turn in answer)], dtype=torch.bool)
+
+    sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
+    with fork_rng(device):
+        room = _room(len(ids), max_tokens, correspondence)
+        model = _in_transformers(stored, correspondence, text).to(device)
+        torch.manual_seed(seed)
+        inputs = torch.tensor([ids], device=device)
+        sequence = model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=room,
+            eos_token_id=ends or None,
+            pad_token_id=next(iter(ends), None),
+            suppress_tokens=list(range(text.ours.vocab_size, manifest.vocab_size)) or None,
+            stopping_criteria=[has_answered],
+            **(sampling if temperature else {"do_sample": False}),
+        )[0].tolist()
+    if sequence[-1] in ends:
+        sequence.pop()
+    # Decoded together, since a token that begins a text may lose its space.
+    written = text.ours.decode(sequence)[len(text.ours.decode(ids)) :]
+    return written.partition(end_of_turn)[0] if end_of_turn else written
+
+
+def _prompt_ids(prompt: str, text: "RunTokenizer", chat: bool) -> list[int]:
+    """As training would have seen it."""
+    import numpy as np
+
+    start = list(text.ours.document_start)
+    if chat:
+        if text.template is None:
+            raise InputError("the run has no chat template. Leave out --chat.")
+        start = []  # the template writes its own
+        prompt = text.template.render([{"role": "user", "content": prompt}], open_answer=True)
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise InputError("the prompt is not valid UTF-8. Convert it.") from None
+    ids = [*start, *np.asarray(text.ours.encode([prompt])[0]).tolist()]
+    if not (ids := ids or list(text.ours.document_end)):
+        raise InputError("this tokenizer has no token to begin a text with. Give a prompt.")
+    return ids
+
+
+def _room(prompt_length: int, max_tokens: int, correspondence: "Correspondence") -> int:
+    model = correspondence.model
+    if model.family != "gpt":
+        return max_tokens
+    if prompt_length > model.positions:
+        raise InputError(
+            f"the prompt has {prompt_length} tokens, and the model has learned only "
+            f"{model.positions} positions. Shorten it."
+        )
+    return min(max_tokens, model.positions + 1 - prompt_length)
+
+
+def _in_transformers(
+    stored: "StoredModel", correspondence: "Correspondence", text: "RunTokenizer"
+) -> Any:
+    import transformers
+    from transformers.utils import logging
+
+    from megatron_bridge.convert.huggingface.model import their_tensors
+
+    config = transformers.AutoConfig.for_model(**correspondence.config(), **text.token_ids())
+    tensors = dict(their_tensors(stored.plain_weights(), correspondence))
+    kind = getattr(transformers, correspondence.architecture.model_class)
+    had_bar = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        return kind.from_pretrained(None, config=config, state_dict=tensors, dtype=stored.dtype)
+    finally:
+        if had_bar:
+            logging.enable_progress_bar()

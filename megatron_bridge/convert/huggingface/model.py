@@ -1,0 +1,73 @@
+"""A whole model as transformers stores it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from megatron_bridge.checkpoint.dtypes import name_of
+from megatron_bridge.convert.destination import write_json
+from megatron_bridge.convert.huggingface.esm import other_tensors
+from megatron_bridge.models.weight_map import Correspondence
+from megatron_bridge.storage.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
+
+Weights = Mapping[str, Callable[[], torch.Tensor]]
+
+# A file is written from memory in one go, so this bounds what an export needs.
+_LARGEST_SHARD = 2 << 30
+
+
+def their_tensors(
+    weights: Weights, correspondence: Correspondence
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, parts in correspondence.parts.items():
+        ours = weights[name]()
+        for part in parts:
+            yield part.name, part.convert(ours)
+
+
+def write_model(
+    weights: Weights, correspondence: Correspondence, token_ids: Mapping[str, Any], out: Path
+) -> None:
+    shards: list[list[str]] = []
+    held = other_tensors(correspondence) if correspondence.model.family == "esm2" else {}
+    held_bytes = total_bytes = sum(tensor.nbytes for tensor in held.values())
+
+    def write_shard() -> None:
+        write_tensors(held, out / str(len(shards)))  # its name needs the count of all
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in their_tensors(weights, correspondence):
+        if held and held_bytes + tensor.nbytes > _LARGEST_SHARD:
+            write_shard()
+            held_bytes = 0
+        held[name], dtype = tensor, name_of(tensor.dtype)
+        held_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    write_shard()
+    _name_shards(shards, total_bytes, out)
+    dtypes = {"dtype": dtype, "torch_dtype": dtype}  # the second is transformers 4's name
+    write_json(out / CONFIG, {**correspondence.config(), **token_ids, **dtypes})
+
+
+def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # which is how it reports a full disk
+        raise OSError(str(error)) from error
+
+
+def _name_shards(shards: list[list[str]], total_bytes: int, out: Path) -> None:
+    if len(shards) == 1:
+        (out / "0").rename(out / WEIGHTS)
+        return
+    places: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        (out / str(number)).rename(out / file)
+        places |= dict.fromkeys(names, file)
+    write_json(out / WEIGHTS_INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": places})

@@ -1,0 +1,140 @@
+"""A run's tokenizer, chat template and stop tokens, as transformers has them."""
+
+import logging
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import EsmTokenizer, PreTrainedTokenizerFast
+
+from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.config.sections.data import BUILT_IN_TOKENIZERS, DataConfig
+from megatron_bridge.convert.destination import write_json
+from megatron_bridge.data.records.chat_template import load_chat_template
+from megatron_bridge.data.tokenizers import ProteinTokenizer, load_pretrained, load_tokenizer
+from megatron_bridge.errors import InputError
+from megatron_bridge.storage.hub import GENERATION_CONFIG, Repository
+
+_END_OF_DOCUMENT = "<eod>"
+_ANSWER = "ANSWER"
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+_PROBE = "It's 2024:  cafe\u0301, 日本.\n\n\tDone"
+
+_log = logging.getLogger(__name__)
+
+
+class RunTokenizer:
+    """`moved_to` is where the run's tokenizer is now, if not where the recipe says."""
+
+    def __init__(self, manifest: Manifest, moved_to: str | Path | None = None) -> None:
+        stored = manifest.recipe["data"]
+        written = {key: stored.get(key) for key in ("tokenizer_revision", "chat_template")}
+        written |= {"tokenizer": stored["tokenizer"], "train": "unused"}
+        if moved_to is not None:
+            written |= {"tokenizer": moved_to, "tokenizer_revision": None}
+        self._data = data = DataConfig.model_validate(written)
+        try:
+            self.ours = load_tokenizer(data.tokenizer, data.tokenizer_revision)
+        except InputError as error:
+            raise InputError(f"{error} If it has moved, name it with --tokenizer.") from None
+        if self.ours.fingerprint != manifest.tokenizer:
+            raise InputError(
+                f"{data.tokenizer} is not the tokenizer that the run was trained with. "
+                "Name that one with --tokenizer."
+            )
+        self._is_bytes = data.tokenizer == "bytes"
+        # Chats in bytes are trained on in ChatML, unless the recipe names another template.
+        is_chatml = self._is_bytes and data.chat_template in (None, "none")
+        self.template = load_chat_template("chatml" if is_chatml else data.chat_template, self.ours)
+        self.theirs = self._for_transformers()
+
+    @property
+    def end_of_turn(self) -> str | None:
+        """What the chat template writes after an answer."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
+        with suppress(InputError):
+            if self.template and _ANSWER in (text := self.template.render(chat)):
+                return next(iter(text.rpartition(_ANSWER)[2].split()), None)
+        return None
+
+    def token_ids(self) -> dict[str, Any]:
+        """For config.json, where a field that is absent would get another model's id."""
+        return {
+            "bos_token_id": self.theirs.bos_token_id,
+            "eos_token_id": next(iter(self.ours.document_end), None),
+            "pad_token_id": self.theirs.pad_token_id,
+        }
+
+    def generation_config(self) -> dict[str, Any]:
+        """The sampling settings that came with the tokenizer, and every token that ends a text."""
+        published = {}
+        if self._data.tokenizer not in BUILT_IN_TOKENIZERS:
+            with suppress(InputError):
+                source = Repository(self._data.tokenizer, self._data.tokenizer_revision)
+                published = source.generation_config()
+        ends = published.get("eos_token_id")
+        ends = [*self.ours.document_end, *(ends if isinstance(ends, list) else [ends])]
+        if self.end_of_turn in self.ours.added_tokens:
+            ends.append(self.theirs.convert_tokens_to_ids(self.end_of_turn))
+        ends = [each for each in dict.fromkeys(ends) if each is not None]
+        sampling = {key: published[key] for key in _SAMPLING if key in published}
+        return sampling | self.token_ids() | ({"eos_token_id": ends} if len(ends) > 1 else {})
+
+    def write(self, out: Path) -> None:
+        """After config.json: for some types of model AutoTokenizer insists on their own class."""
+        self.theirs.save_pretrained(out)
+        loaded = load_pretrained(str(out), None, "the exported tokenizer", "")
+        if loaded.encode(_PROBE) != self.theirs.encode(_PROBE):
+            _log.warning(
+                "For this type of model AutoTokenizer uses %s, which gives other ids than the run "
+                "had. Load the export's tokenizer with PreTrainedTokenizerFast.from_pretrained.",
+                type(loaded).__name__,
+            )
+
+    def write_generation_config(self, out: Path) -> None:
+        write_json(out / GENERATION_CONFIG, self.generation_config())
+
+    def _for_transformers(self) -> Any:
+        data, template = self._data, self.template
+        if self._is_bytes:
+            theirs = _byte_tokenizer()
+        elif data.tokenizer == "esm2":
+            theirs = _protein_tokenizer()
+        else:
+            theirs = load_pretrained(data.tokenizer, data.tokenizer_revision, "data.tokenizer", "")
+        if template is None:
+            theirs.chat_template = None
+        elif self._is_bytes or data.chat_template is not None:
+            # In training, bytes have no text for these tokens.
+            unnamed = "{% set bos_token, eos_token = '', '' %}" * self._is_bytes
+            theirs.chat_template = unnamed + template.source
+            if template.tool_source is not None:
+                tool_use = unnamed + template.tool_source
+                theirs.chat_template = {"default": theirs.chat_template, "tool_use": tool_use}
+        return theirs
+
+
+def _protein_tokenizer() -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        (vocabulary := Path(folder, "vocab.txt")).write_text("\n".join(ProteinTokenizer.tokens))
+        return EsmTokenizer(str(vocabulary))
+
+
+def _byte_tokenizer() -> Any:
+    """Byte-level BPE without merges. It spells a byte as itself, or by a letter from U+0100 on."""
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    vocabulary = {chr(n) if chr(n) in alphabet else next(stand_ins): n for n in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+        add_prefix_space=False, use_regex=False
+    )
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token=_END_OF_DOCUMENT,
+        pad_token=_END_OF_DOCUMENT,
+        split_special_tokens=True,  # text that spells the token is only its bytes
+    )

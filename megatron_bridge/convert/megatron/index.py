@@ -1,0 +1,165 @@
+"""Which weights a checkpoint of Megatron's holds, under our names, and where. Needs no torch."""
+
+import json
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_bridge.convert.megatron import names
+from megatron_bridge.core.shapes import EMBEDDING, OUTPUT
+from megatron_bridge.errors import InputError
+
+_NOT_WEIGHTS = ("optimizer.", "rng_state", "_extra_state")
+_MOST_PROBLEMS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Record:
+    """A box of a weight, as `torch.save` wrote it into one of the data files."""
+
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    file: str
+    start: int
+    length: int
+    layer: int | None = None
+    """For a record of stacked layers, the index of this one within it."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: tuple[int, ...]
+    records: list[Record]
+
+
+@dataclass(frozen=True)
+class MegatronIndex:
+    path: Path
+    weights: dict[str, Weight]
+
+    def without_padding(self, vocab_size: int) -> "MegatronIndex":
+        cut = {
+            name: replace(weight, shape=(min(vocab_size, weight.shape[0]), *weight.shape[1:]))
+            for name, weight in self.weights.items()
+            if name in (EMBEDDING, OUTPUT)
+        }
+        return replace(self, weights=self.weights | cut)
+
+    def check_holds(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Every parameter of a model must be there. Patches may yet want what else is."""
+        problems = [
+            f"{name} has the shape {self.weights[name].shape}, and this model's {shape}"
+            if name in self.weights
+            else f"{name} is missing" + " (set model.tie_embeddings=true)" * (name == OUTPUT)
+            for name, shape in shapes.items()
+            if name not in self.weights or self.weights[name].shape != shape
+        ]
+        if (more := len(problems) - _MOST_PROBLEMS_SHOWN) > 0:
+            problems[_MOST_PROBLEMS_SHOWN:] = [f"and {more} more"]
+        if problems:
+            raise InputError(
+                f"{self.path} holds another model:"
+                + "".join(f"\n  - {problem}" for problem in problems)
+                + "\nGive the family, the sizes and the tokenizer that it was trained with."
+            )
+
+
+def is_megatron_checkpoint(path: Path) -> bool:
+    return any((path / name).is_file() for name in (names.LATEST, names.METADATA))
+
+
+def read_megatron_index(path: Path) -> MegatronIndex:
+    try:
+        path = checkpoint_at(path)
+        _check_backend(path)
+        with (path / names.METADATA).open("rb") as file:
+            weights = dict(_weights(_InertUnpickler(file).load()))
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
+    except Exception as error:  # a broken pickle raises almost anything
+        raise InputError(
+            f"{path} is damaged: its metadata is not readable ({error!r:.80}). Copy it again."
+        ) from None
+    if not weights:
+        raise InputError(f"{path} holds no {EMBEDDING}. Give the checkpoint of a GPTModel.")
+    return MegatronIndex(path, weights)
+
+
+def checkpoint_at(path: Path) -> Path:
+    """`path` itself or, if Megatron-LM has noted its latest checkpoint there, that one."""
+    if not (path / names.LATEST).is_file():
+        return path
+    latest = (path / names.LATEST).read_text().strip()
+    if latest != "release" and not latest.isdecimal():
+        raise InputError(f"{path / names.LATEST} names no iteration. Give an iter_* folder.")
+    return path / (latest if latest == "release" else f"iter_{int(latest):07d}")
+
+
+def _check_backend(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a checkpoint that Megatron saved.")
+    if not (path / names.CONFIG).is_file():
+        raise InputError(
+            f"{path} has no {names.CONFIG}, so it is not a complete distributed checkpoint. "
+            f"Give one that Megatron saved with --ckpt-format {names.BACKEND}."
+        )
+    backend = json.loads((path / names.CONFIG).read_text())["sharded_backend"]
+    if backend != names.BACKEND:
+        raise InputError(
+            f"{path} has the format {backend}. Convert it with Megatron's "
+            f"--ckpt-convert-format {names.BACKEND}."
+        )
+
+
+class _Inert:
+    """Stands for any class or function that a pickle names, and only keeps its attributes."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+class _InertUnpickler(pickle.Unpickler):
+    """Imports nothing, and so runs nothing."""
+
+    def find_class(self, module: str, name: str) -> type:
+        plain = {("torch", "Size"): tuple, ("collections", "OrderedDict"): dict}
+        return plain.get((module, name)) or type(name, (_Inert,), {})
+
+
+def _weights(metadata: Any) -> Iterator[tuple[str, Weight]]:
+    tensors = {
+        key: stored
+        for key, stored in metadata.state_dict_metadata.items()
+        if hasattr(stored, "chunks") and not any(word in key for word in _NOT_WEIGHTS)
+    }
+    prefixes = [key.removesuffix(EMBEDDING) for key in tensors if key.endswith(EMBEDDING)]
+    prefix = min(prefixes, key=len, default=None)
+    places = {
+        (index.fqn, getattr(index, "offset", None)): (at.relative_path, at.offset, at.length)
+        for index, at in metadata.storage_data.items()
+    }
+    for key, stored in tensors.items():
+        if prefix is None or not key.startswith(prefix):
+            continue
+        name = names.with_separate_norms(key.removeprefix(prefix))
+        records = [Record(c.offsets, c.sizes, *places[key, c.offsets]) for c in stored.chunks]
+        if name.startswith(names.LAYERS) and names.split_layer(name)[0] is None:
+            for number in range(stored.size[0]):
+                layer = Weight(stored.size[1:], list(_of_layer(records, number)))
+                yield names.in_layer(number, name), layer
+        else:
+            yield name, Weight(stored.size, records)
+
+
+def _of_layer(stacked: list[Record], number: int) -> Iterator[Record]:
+    for record in stacked:
+        if 0 <= (layer := number - record.offset[0]) < record.shape[0]:
+            yield replace(record, offset=record.offset[1:], shape=record.shape[1:], layer=layer)

@@ -1,0 +1,76 @@
+"""A checkpoint's weights as whole tensors, read one at a time."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from megatron_bridge.checkpoint import folder, layout
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest
+from megatron_bridge.checkpoint.reading import StoredTensors
+from megatron_bridge.convert.contents import LORA, Contents
+from megatron_bridge.core.precision import DType
+from megatron_bridge.errors import InputError
+from megatron_bridge.models.build import DTYPES
+
+
+class StoredModel:
+    """`weights` is `live` or a parameter state's name. `on_read` is called for each tensor."""
+
+    def __init__(
+        self,
+        path: Path,
+        manifest: Manifest,
+        weights: str,
+        dtype: DType,
+        on_read: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.dtype = DTYPES[dtype]
+        self._path, self._state, self._on_read = path, weights, on_read
+        with self._reading():
+            self._stored = StoredTensors(path, manifest)
+        index = self._stored.index
+        names = sorted(layout.stored_weights(index))
+        self.contents = Contents(
+            recipe=manifest.recipe,
+            vocab_size=manifest.vocab_size,
+            shapes={name: index[layout.WEIGHTS + name].shape for name in names},
+            trained=sorted(layout.stored_moments(index)),
+            patches=manifest.patches,
+        )
+        self._adapted = {f"{module}.weight": module for module in self.contents.adapted}
+
+    def plain_weights(self) -> dict[str, Callable[[], torch.Tensor]]:
+        """A reader for each parameter of the unpatched model, with any LoRA merged in."""
+        names = [name for name in self.contents.shapes if name.rpartition(".")[2] not in LORA]
+        return {name: functools.partial(self._merged, name) for name in names}
+
+    def read(self, name: str) -> torch.Tensor:
+        """As it is stored. What was frozen is in no state, and so has its live value."""
+        key = layout.state_key(self._state, name)
+        with self._reading():
+            tensor = self._stored.whole(key if key in self._stored.index else layout.WEIGHTS + name)
+        self._on_read()
+        return tensor
+
+    def cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        cast = tensor.to(self.dtype)
+        if self.dtype == torch.float16 and cast.isinf().any():
+            raise InputError(f"{name} has values that are too large for fp16. Use bf16 or fp32.")
+        return cast
+
+    def _merged(self, name: str) -> torch.Tensor:
+        weight = self.read(name)
+        if module := self._adapted.get(name):
+            a, b, scale = (self.read(f"{module}.{key}").float() for key in LORA)
+            weight = weight.float().addmm_(b, a, alpha=float(scale))
+        return self.cast(name, weight)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as damage:
+            raise folder.unusable(self._path, damage) from None

@@ -1,0 +1,1 @@
+"""From the sample order to this rank's microbatches, with prefetching."""

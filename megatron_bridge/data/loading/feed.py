@@ -1,0 +1,83 @@
+"""The training samples in their order, and the little state that they have. Needs no torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from megatron_bridge.core.sources import Source
+from megatron_bridge.data.loading.background import Background
+from megatron_bridge.data.loading.stream_cursor import Peers, StreamCursor
+from megatron_bridge.data.order import PADDING, Skipped
+from megatron_bridge.data.sampling.sampler import Draw, Sampler
+from megatron_bridge.data.sampling.samples import Sample, Samples
+from megatron_bridge.data.sampling.streams import Stream
+from megatron_bridge.data.sources.corpus import Corpus
+from megatron_bridge.data.sources.dataset_builder import Part
+
+Rows = list[Sample | None]
+
+
+def read_rows(
+    parts: Sequence[Part], draw: Draw, only: Callable[[Samples], bool] = lambda samples: True
+) -> Rows:
+    """With one read a source. Padding, streams and what `only` leaves out stay None."""
+    rows: Rows = [None] * len(draw.sources)
+    for source in set(draw.sources.tolist()) - {PADDING}:
+        if isinstance(content := parts[source].content, Samples) and only(content):
+            places = np.flatnonzero(draw.sources == source)
+            samples = content.read(draw.indices[places], draw.turns[places])
+            for place, sample in zip(places.tolist(), samples, strict=True):
+                rows[place] = sample
+    return rows
+
+
+class Feed:
+    def __init__(self, corpus: Corpus, seed: int, peers: Peers) -> None:
+        self.parts, self._blend = corpus.splits["train"], corpus.blend
+        sizes = [part.size for part in self.parts]
+        self._sampler = Sampler(seed, sizes, corpus.blend, corpus.shuffle_window)
+        self._background = Background()
+        self._cursors = {
+            index: StreamCursor(part.name, part.content, seed, peers, self._background)
+            for index, (part, seed) in enumerate(zip(self.parts, self._sampler.seeds, strict=True))
+            if isinstance(part.content, Stream)
+        }
+        self._given = np.zeros(len(self.parts), np.int64)
+
+    def draw(self, samples: int, count: int, skipped: Skipped) -> Draw:
+        return self._sampler.draw(samples, count, skipped)
+
+    def consume(self, draw: Draw) -> Rows:
+        """Move past a global batch, and return its rows that come from streams. A collective."""
+        np.maximum.at(self._given, draw.sources, draw.turns + 1)
+        rows: Rows = [None] * len(draw.sources)
+        for source, cursor in self._cursors.items():
+            places = np.flatnonzero(draw.sources == source)
+            for place, sample in zip(places.tolist(), cursor.take(draw.turns[places]), strict=True):
+                rows[place] = sample
+        return rows
+
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(
+            Source(
+                name=part.name,
+                size=part.size,
+                samples=given,
+                epochs=given / part.size if part.size else float(self._cursors[index].epoch),
+            )
+            for index, (part, given) in enumerate(
+                zip(self.parts, self._given.tolist(), strict=True)
+            )
+        )
+
+    def stream_states(self) -> dict[int, Any]:
+        return {index: cursor.state() for index, cursor in self._cursors.items()}
+
+    def go_to(self, position: int, stream_states: Mapping[int, Any]) -> None:
+        self._given = np.array(self._blend.counts(position))
+        for index, cursor in self._cursors.items():
+            cursor.load_state(stream_states.get(index))
+
+    def close(self) -> None:
+        self._background.close()

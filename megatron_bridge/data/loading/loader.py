@@ -1,0 +1,129 @@
+"""This rank's microbatches for each step, read ahead on a thread and many steps at a time."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.run import Ranks
+from megatron_bridge.data.loading.background import Background
+from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.feed import Feed, Rows, read_rows
+from megatron_bridge.data.order import Skipped
+from megatron_bridge.data.sampling.sampler import Draw
+from megatron_bridge.data.sampling.samples import Samples
+
+# Two such reads are in memory at most, at 28 bytes a token.
+_TOKENS_PER_READ = 1 << 22
+
+
+@dataclass
+class _Step:
+    samples: int
+    """How many the run has taken before it."""
+    count: int
+    rows_a_rank: int
+    draw: Draw = field(init=False)
+    mine: Draw = field(init=False)
+    drawn: Future[None] = field(init=False)
+    read: Future[None] = field(init=False)
+    rows: Rows | None = None
+    batches: list[Batch] | None = None
+    """Ready only if no row has to be read on the main thread."""
+
+
+class Loader:
+    """Data-parallel ranks take consecutive slices of each global batch."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        collator: Collator,
+        ranks: Ranks,
+        *,
+        batch_size: Callable[[int], int],
+        fewest_microbatches: int,
+        prefetch: int,
+    ) -> None:
+        self._feed, self._collator, self._ranks = feed, collator, ranks
+        self._batch_size, self._fewest, self._prefetch = batch_size, fewest_microbatches, prefetch
+        self._background = Background()
+        self._ahead: deque[_Step] = deque()
+        self._skipped: Skipped = []
+        self._steps_per_read = 1
+
+    def draw(self, samples: int, total_samples: int, skipped: Skipped) -> Draw:
+        """Begin the step that follows `samples` samples."""
+        if not self._ahead or self._ahead[0].samples != samples or self._skipped != skipped:
+            for step in self._ahead:
+                step.read.cancel()
+            self._ahead.clear()
+            self._skipped, self._steps_per_read = list(skipped), 1
+            self._plan(samples, samples + 1)
+        if self._prefetch and len(self._ahead) <= self._steps_per_read:
+            last = self._ahead[-1]
+            # Reads start small, so that the first step need not wait for many.
+            room = _TOKENS_PER_READ // (last.rows_a_rank * self._collator.seq_length)
+            self._steps_per_read = max(1, min(2 * self._steps_per_read, self._prefetch, room))
+            self._plan(last.samples + last.count, total_samples)
+        self._ahead[0].drawn.result()
+        return self._ahead[0].draw
+
+    def load(self) -> list[Batch]:
+        """The microbatches of the step that was drawn. With a stream, a collective."""
+        step = self._ahead.popleft()
+        streamed = self._feed.consume(step.draw)[self._ranks.dp_rank * step.rows_a_rank :]
+        if self._prefetch:
+            step.read.result()
+        else:
+            self._read([step])
+        if step.batches is None:
+            late = read_rows(self._feed.parts, step.mine, lambda each: not _in_background(each))
+            choices = itertools.zip_longest(step.rows or (), late, streamed[: len(late)])
+            step.batches = self._collator.collate(step.mine, [a or b or c for a, b, c in choices])
+        return self._collator.to_device(step.batches)
+
+    def close(self) -> None:
+        self._background.close()
+
+    def _plan(self, samples: int, total_samples: int) -> None:
+        steps: list[_Step] = []
+        size, ranks = self._collator.micro_batch_size, self._ranks
+        while samples < total_samples and len(steps) < self._steps_per_read:
+            count = self._batch_size(samples)
+            # A run that came back on other ranks keeps its batch size; masked rows fill the rest.
+            rows = size * max(-(-count // (size * ranks.dp_size)), self._fewest)
+            steps.append(_Step(samples, count, rows))
+            samples += count
+        if steps:
+            drawn = self._background.submit(functools.partial(self._draw, steps, self._skipped))
+            read = (
+                self._background.submit(functools.partial(self._read, steps))
+                if self._prefetch
+                else drawn
+            )
+            for step in steps:
+                step.drawn, step.read = drawn, read
+        self._ahead += steps
+
+    def _draw(self, steps: list[_Step], skipped: Skipped) -> None:
+        for step in steps:
+            step.draw = self._feed.draw(step.samples, step.count, skipped)
+            step.mine = step.draw.rows(self._ranks.dp_rank * step.rows_a_rank, step.rows_a_rank)
+
+    def _read(self, steps: list[_Step]) -> None:
+        draw = Draw.join([step.mine for step in steps])
+        rows = iter(read_rows(self._feed.parts, draw, _in_background))
+        for step in steps:
+            mine = list(itertools.islice(rows, len(step.mine.sources)))
+            if sum(row is not None for row in mine) == (step.mine.sources >= 0).sum():
+                step.batches = self._collator.collate(step.mine, mine)
+            else:
+                step.rows = mine
+
+
+def _in_background(samples: Samples) -> bool:
+    return samples.reads_in_background

@@ -1,0 +1,118 @@
+"""A run's place in a stream. Each reader runs on one rank, which hands its samples to the others.
+
+The readers take turns, a sample each, and one that has finished its shards sits out until all have.
+So the order does not depend on the ranks, or on how many turns make a round.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from megatron_bridge.data.loading.background import Background
+from megatron_bridge.data.order import Ids
+from megatron_bridge.data.sampling.samples import Sample
+from megatron_bridge.data.sampling.streams import Place, Reader, Stream
+from megatron_bridge.errors import InputError
+
+_STEPS_PER_ROUND, _FEWEST_TURNS, _MOST_TOKENS = 8, 4, 1 << 22
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The ranks that share the reading. By default there are no others."""
+
+    rank: int = 0
+    world_size: int = 1
+    broadcast: Callable[[Any, int], Any] = lambda value, rank: value
+
+
+@dataclass(frozen=True)
+class _State:
+    """Where a round starts."""
+
+    given: int
+    epoch: int
+    readers: tuple[Place, ...]
+
+
+_Reading = dict[int, tuple[list[Sample], Place]] | InputError
+
+
+class StreamCursor:
+    def __init__(
+        self, name: str, stream: Stream, seed: int, peers: Peers, background: Background
+    ) -> None:
+        self._name, self._peers, self._background = name, peers, background
+        count, ranks = stream.readers, peers.world_size
+        self._owners = [(index * ranks // count + seed) % ranks for index in range(count)]
+        self._readers = {
+            index: Reader(stream, seed, index)
+            for index, owner in enumerate(self._owners)
+            if owner == peers.rank
+        }
+        self._most_samples = _MOST_TOKENS // stream.seq_length
+        self._beginning = _State(0, 0, (Place(),) * count)
+        self.load_state(None)
+
+    @property
+    def epoch(self) -> int:
+        return self._state.epoch
+
+    def state(self) -> Any:
+        return TypeAdapter(_State).dump_python(self._state, mode="json")
+
+    def load_state(self, state: Any) -> None:
+        """None is the beginning."""
+        self._state = TypeAdapter(_State).validate_python(state) if state else self._beginning
+        self._next, self._round = self._state, list[Sample]()
+        self._ahead: tuple[int, Future[_Reading]] | None = None
+
+    def take(self, turns: Ids) -> list[Sample]:
+        """The samples with these rising numbers. A collective, when a round is used up."""
+        wanted = max(len(turns), min(len(turns) * _STEPS_PER_ROUND, self._most_samples))
+        length = max(_FEWEST_TURNS, -(-wanted // len(self._owners)))
+        samples = []
+        for turn in turns.tolist():
+            if turn < self._state.given:
+                self.load_state(None)
+            while turn >= self._next.given:
+                self._next_round(length)
+            samples.append(self._round[turn - self._state.given])
+        return samples
+
+    def _next_round(self, next_length: int) -> None:
+        state = self._next
+        length, mine = self._ahead or self._begin_reading(state, next_length)
+        readings: dict[int, tuple[list[Sample], Place]] = {}
+        own = mine.result()
+        for owner in sorted(set(self._owners)):
+            reading = self._peers.broadcast(own if owner == self._peers.rank else None, owner)
+            if isinstance(reading, InputError):
+                raise reading
+            readings |= reading
+        lists, places = zip(*(readings[index] for index in sorted(readings)), strict=True)
+        samples = [each for turn in itertools.zip_longest(*lists) for each in turn if each]
+        if not samples and state.readers == self._beginning.readers:
+            raise InputError(f"the stream {self._name} holds no text. Give one with text in it.")
+        self._next = _State(state.given + len(samples), state.epoch, places)
+        if max(map(len, lists)) < length:
+            self._next = replace(self._next, epoch=state.epoch + 1, readers=self._beginning.readers)
+        self._state, self._round = state, samples
+        self._ahead = self._begin_reading(self._next, next_length)
+
+    def _begin_reading(self, state: _State, length: int) -> tuple[int, Future[_Reading]]:
+        return length, self._background.submit(functools.partial(self._read, state, length))
+
+    def _read(self, state: _State, length: int) -> _Reading:
+        try:
+            return {
+                index: reader.read(state.epoch, state.readers[index], length)
+                for index, reader in self._readers.items()
+            }
+        except InputError as error:
+            return InputError(str(error))  # for every rank to raise

@@ -1,0 +1,202 @@
+"""Telling what a record holds: text, a chat, a prompt with its completion, or token ids."""
+
+import itertools
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_bridge.data.records.messages import (
+    Message,
+    is_list,
+    mend_text,
+    read_list,
+    read_messages,
+    read_tools,
+)
+from megatron_bridge.errors import InputError
+
+_CHAT_FIELDS = ("messages", "conversations")
+_UNTRAINED_LABEL = -100
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    prompt_length: int = 0
+    """How many of the first messages are never trained, whoever speaks."""
+
+
+class Pair(NamedTuple):
+    prompt: str
+    completion: str
+    tools: list[dict[str, Any]] | None
+
+    def as_chat(self) -> Chat:
+        return Chat([_turn("user", self.prompt), _turn("assistant", self.completion)], self.tools)
+
+
+class TokenIds(NamedTuple):
+    ids: NDArray[np.uint32]
+    trained: NDArray[np.bool_] | None
+
+
+Shape = str | Chat | Pair | TokenIds
+"""A record that holds nothing is the empty string."""
+
+
+@dataclass(frozen=True)
+class ShapeReader:
+    text_field: str
+    prompt_field: str | None
+    completion_field: str | None
+    vocab_size: int
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        if self.prompt_field or self.completion_field:
+            names = [*self._pair_fields, "tools"]
+        else:
+            names = [self.text_field, *_CHAT_FIELDS, *self._pair_fields]
+            names += ["input_ids", "labels", "attention_mask", "tools"]
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def _pair_fields(self) -> tuple[str, str]:
+        return self.prompt_field or "prompt", self.completion_field or "completion"
+
+    def read(self, content: str | Mapping[str, Any]) -> Shape:
+        if isinstance(content, str):
+            return mend_text(content)
+        if not isinstance(content, Mapping):
+            raise InputError(f"this is {type(content).__name__}. Give text, or an object.")
+        if self.prompt_field or self.completion_field:
+            return self._read_pair(content)
+        if content.get("input_ids") is not None and is_list(content.get("labels")):
+            return self._read_ids(content, "input_ids")  # any text beside them lacks their mask
+        # Where a table mixes shapes, each row has the others' fields as nulls.
+        if content.get(self.text_field) is not None:
+            return self._read_text_field(content)
+        for field in _CHAT_FIELDS:
+            if content.get(field) is not None:
+                return _read_chat(content, field)
+        prompt, completion = self._pair_fields
+        if prompt in content and completion in content and (pair := self._read_pair(content)):
+            return pair
+        if content.get("input_ids") is not None:
+            return self._read_ids(content, "input_ids")
+        known = (self.text_field, *_CHAT_FIELDS, "input_ids")
+        if any(field in content for field in known) or {prompt, completion} <= content.keys():
+            return ""
+        raise _missing(content, self.text_field, "text_field")
+
+    def _read_text_field(self, row: Mapping[str, Any]) -> Shape:
+        field, value = self.text_field, row[self.text_field]
+        if isinstance(value, str):
+            if field in _CHAT_FIELDS or field == "input_ids":
+                with suppress(InputError):  # or else it is text under an unusual name
+                    value = read_list(value, field, "")
+            if isinstance(value, str):
+                return mend_text(value)
+        if not is_list(value):
+            raise InputError(
+                f"the field {field!r} holds {type(value).__name__}, not text. Set data.text_field."
+            )
+        if len(value) and isinstance(value[0], Mapping):
+            return _read_chat(row, field)
+        if len(value) and isinstance(value[0], str):
+            raise InputError(
+                f"the field {field!r} holds list, not text. Set data.text_field, or join its parts."
+            )
+        return self._read_ids(row, field)
+
+    def _read_pair(self, row: Mapping[str, Any]) -> Shape:
+        fields = self._pair_fields
+        for field, key in zip(fields, ("prompt_field", "completion_field"), strict=True):
+            if field not in row:
+                raise _missing(row, field, key)
+            if not (row[field] is None or isinstance(row[field], str) or is_list(row[field])):
+                raise InputError(
+                    f"the field {field!r} holds {type(row[field]).__name__}, "
+                    f"not text or messages. Set data.{key}."
+                )
+        prompt, completion = (row[field] for field in fields)
+        if _is_blank(prompt) and _is_blank(completion):
+            return ""
+        if completion is None:
+            raise InputError(
+                f"the field {fields[1]!r} is null. Give an answer, or drop the record."
+            )
+        prompt = "" if prompt is None else prompt
+        tools = read_tools(row.get("tools"))
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return Pair(mend_text(prompt), mend_text(completion), tools)
+        asked = _read_turns(prompt, fields[0], "user")
+        return Chat(asked + _read_turns(completion, fields[1], "assistant"), tools, len(asked))
+
+    def _read_ids(self, row: Mapping[str, Any], field: str) -> Shape:
+        ids = _read_integers(row[field], field)
+        if not len(ids):
+            return ""
+        if ids.min() < 0 or ids.max() >= self.vocab_size:
+            wrong = ids[(ids < 0) | (ids >= self.vocab_size)][0]
+            raise InputError(
+                f"the field {field!r} holds the id {wrong}, outside 0 to {self.vocab_size - 1}. "
+                "Set data.tokenizer to the one that made the ids."
+            )
+        real = np.ones(len(ids), bool)
+        if field == "input_ids" and row.get("attention_mask") is not None:
+            real = _read_integers(row["attention_mask"], "attention_mask") != 0
+            if len(real) != len(ids):
+                raise InputError("'attention_mask' is not as long as 'input_ids'. Make it so.")
+        if not real.any():
+            return ""
+        if field != "input_ids" or row.get("labels") is None:
+            return TokenIds(ids[real].astype(np.uint32), None)
+        labels = _read_integers(row["labels"], "labels")
+        trained = labels != _UNTRAINED_LABEL
+        if len(labels) != len(ids) or (labels != ids)[trained].any():
+            raise InputError(
+                "'labels' does not match 'input_ids'. "
+                "Give each token its own id, not shifted, or -100 to leave it untrained."
+            )
+        return TokenIds(ids[real].astype(np.uint32), trained[real])
+
+
+def _read_chat(row: Mapping[str, Any], field: str) -> Shape:
+    messages = read_messages(row[field], field)
+    return Chat(messages, read_tools(row.get("tools"))) if messages else ""
+
+
+def _read_turns(value: Any, field: str, role: str) -> list[Message]:
+    return (
+        [_turn(role, mend_text(value))] if isinstance(value, str) else read_messages(value, field)
+    )
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or not len(value.strip() if isinstance(value, str) else value)
+
+
+def _read_integers(value: Any, field: str) -> NDArray[np.integer[Any]]:
+    advice = "Give a flat list of token ids."
+    value = read_list(value, field, advice)
+    with suppress(ValueError):  # nested lists of unequal lengths
+        array = np.asarray(value)
+        # Among integers, NumPy would take true for 1.
+        has_bool = not isinstance(value, np.ndarray) and bool in set(map(type, value))
+        if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)) and not has_bool:
+            return array
+    raise InputError(f"the field {field!r} holds something other than 64-bit integers. {advice}")
+
+
+def _missing(row: Mapping[str, Any], field: str, key: str) -> InputError:
+    fields = ", ".join(map(repr, itertools.islice(row, 10))) or "no fields"
+    return InputError(f"there is no field {field!r}; the record has {fields}. Set data.{key}.")

@@ -1,0 +1,125 @@
+"""Arranges whole documents in samples. The result grows with the data, and not with the run."""
+
+import bisect
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megatron_bridge.config.sections.data import TooLong
+from megatron_bridge.data.cache import Cache, Job
+from megatron_bridge.data.order import Ids
+from megatron_bridge.data.sampling.samples import WholeDocuments
+from megatron_bridge.data.stores.base import Range, TokenStore, kept_open
+
+# Documents share a sample only within a stretch of this many samples, which bounds the memory.
+_SAMPLES_AT_ONCE = 4096
+_SECONDS_BETWEEN_LINES = 30.0
+_log = logging.getLogger(__name__)
+
+
+def keeps_documents_whole(store: TokenStore, setting: bool | None, packing: bool) -> bool:
+    """`data.whole_documents`, or what the packing and the source imply."""
+    return (packing or store.prefers_whole_documents) if setting is None else setting
+
+
+class Rules(NamedTuple):
+    seq_length: int
+    packing: bool
+    too_long: TooLong | None
+    shift: int = 1
+    """How far a label lies after its token: 0 for an encoder."""
+
+    def suited_to(self, store: TokenStore) -> "Rules":
+        """The rest of a chat would teach answers without their questions."""
+        return self._replace(too_long=self.too_long or ("truncate" if store.has_mask else "divide"))
+
+
+def arrange_in_memory(store: TokenStore, rules: Rules) -> WholeDocuments:
+    stretches = _arrange(store, (0, store.length), rules.suited_to(store))
+    rows = [row for rows, _ in stretches for row in rows]
+    pieces = np.array([piece for row in rows for piece in row], np.int64)
+    ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
+    return WholeDocuments(store, lambda: (pieces, ends), len(rows), rules.shift)
+
+
+def arrange_in_cache(
+    store: TokenStore, part: Range, rules: Rules, cache: Cache
+) -> tuple[WholeDocuments, int]:
+    """With the number of documents that are longer than a sample."""
+    rules = rules.suited_to(store)
+    fill = functools.partial(_write, store, part, rules)
+    (entry,) = cache.entries([Job(["rows", store.version, part, rules], fill)])
+
+    def open_files() -> tuple[Ids, Ids]:
+        return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")
+
+    samples = WholeDocuments(
+        store, lambda: kept_open(open_files), entry.facts["samples"], rules.shift
+    )
+    return samples, entry.facts["long_documents"]
+
+
+def _write(store: TokenStore, part: Range, rules: Rules, folder: Path) -> dict[str, Any]:
+    samples = count = long_documents = 0
+    last_line = time.monotonic()
+    with (folder / "pieces.bin").open("wb") as pieces, (folder / "ends.bin").open("wb") as ends:
+        for rows, long in _arrange(store, part, rules):
+            pieces.write(np.array([piece for row in rows for piece in row], "<i8").tobytes())
+            sizes = [len(row) for row in rows]
+            ends.write((count + np.cumsum(sizes)).astype("<i8").tobytes())
+            samples, count = samples + len(rows), count + sum(sizes)
+            long_documents += long
+            if rows and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line, done = time.monotonic(), (rows[0][0][0] - part[0]) / (part[1] - part[0])
+                _log.info("Arranging whole documents in samples: %.0f%%", 100 * done)
+    return {"samples": samples, "long_documents": long_documents}
+
+
+def _arrange(
+    store: TokenStore, part: Range, rules: Rules
+) -> Iterator[tuple[list[list[Range]], int]]:
+    (begun, stop), length = part, rules.seq_length
+    for first in range(begun, stop, _SAMPLES_AT_ONCE * length):
+        end, pieces, long = min(first + _SAMPLES_AT_ONCE * length, stop), [], 0
+        ends = store.document_starts(first, min(end + 1, stop)).tolist() + [stop] * (end == stop)
+        for ended in ends:
+            long += ended - begun - rules.shift > length
+            pieces += _pieces(begun, ended, rules)
+            begun = ended
+        rows = _best_fit(pieces, length, rules.shift) if rules.packing else [[p] for p in pieces]
+        yield rows, long
+
+
+def _pieces(begun: int, ended: int, rules: Rules) -> list[Range]:
+    """A document of n tokens fills n - shift places, so shifted pieces share a token."""
+    length, shift = rules.seq_length, rules.shift
+    starts = range(begun, ended - shift, length)
+    if len(starts) > 1 and rules.too_long != "divide":
+        starts = starts[: rules.too_long != "drop"]
+    elif len(starts) > 1 and not shift:  # even pieces, since a short rest would have no context
+        edges = [begun + (ended - begun) * n // len(starts) for n in range(len(starts) + 1)]
+        return list(itertools.pairwise(edges))
+    return [(start, min(start + length + shift, ended)) for start in starts]
+
+
+def _best_fit(pieces: list[Range], seq_length: int, shift: int) -> list[list[Range]]:
+    """Longest first, each into the fullest sample that still has room."""
+    rows: list[list[Range]] = []
+    rooms: list[tuple[int, int]] = []
+    for start, stop in sorted(pieces, key=lambda piece: piece[0] - piece[1]):
+        need = stop - start - shift
+        if (fitting := bisect.bisect_left(rooms, (need, 0))) < len(rooms):
+            room, row = rooms.pop(fitting)
+        else:
+            room, row = seq_length, len(rows)
+            rows.append([])
+        rows[row].append((start, stop))
+        if room > need:
+            bisect.insort(rooms, (room - need, row))
+    return rows

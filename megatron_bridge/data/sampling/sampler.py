@@ -1,0 +1,84 @@
+"""Which sample of which source stands at each position of a run, or of an evaluation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_bridge.data.order import PADDING, DataOrder, Ids, LocalOrder, Skipped, kept_ranges
+from megatron_bridge.data.sampling.blend import Blend
+from megatron_bridge.seeds import derive_seed
+
+# The blend's overhead is the same for a step's worth of positions as for this many.
+_BLOCK = 1024
+
+
+class Draw(NamedTuple):
+    """Some rows. Padding has -1 throughout."""
+
+    sources: Ids
+    turns: Ids
+    """How many samples the source has given before this one."""
+    indices: Ids
+    """Within the source. In a stream, the turn."""
+    sample_ids: Ids
+    """Within the split: the sources of known size in a row, and then the streams in turns."""
+
+    @classmethod
+    def join(cls, draws: Sequence["Draw"]) -> "Draw":
+        return cls(*map(np.concatenate, zip(*draws, strict=True)))
+
+    @classmethod
+    def of_ids(cls, sample_ids: Ids, sizes: Sequence[int]) -> "Draw":
+        offsets = np.cumsum([0, *sizes])
+        sources = offsets.searchsorted(sample_ids, "right") - 1
+        indices = np.where(sample_ids == PADDING, PADDING, sample_ids - offsets[sources])
+        return cls(sources, indices, indices, sample_ids)
+
+    def rows(self, start: int, count: int) -> "Draw":
+        """Padded, where there are too few."""
+        parts = (each[start : start + count] for each in self)
+        return Draw(*(np.append(part, np.full(count - len(part), PADDING)) for part in parts))
+
+
+class Sampler:
+    def __init__(
+        self, seed: int, sizes: Sequence[int | None], blend: Blend, window: int | None = None
+    ) -> None:
+        self._blend = blend
+        self.seeds = [derive_seed(seed, "source", i) if i else seed for i in range(len(sizes))]
+        self._orders = [
+            None if size is None else _order(seed, size, window)
+            for seed, size in zip(self.seeds, sizes, strict=True)
+        ]
+        is_stream = np.array([size is None for size in sizes])
+        offsets = np.cumsum([0, *(size or 0 for size in sizes)])
+        self._first_ids = np.where(is_stream, offsets[-1] + is_stream.cumsum() - 1, offsets[:-1])
+        self._id_strides = np.where(is_stream, is_stream.sum(), 1)
+        self._start, self._block = 0, Draw(*np.empty((4, 0), np.int64))
+
+    def draw(self, samples: int, count: int, skipped: Skipped) -> Draw:
+        """The `count` samples that a run takes after its first `samples`."""
+        return Draw.join([self._take(*each) for each in kept_ranges(samples, count, skipped)])
+
+    def _take(self, position: int, count: int) -> Draw:
+        if not self._start <= position <= self._start + len(self._block.sources) - count:
+            self._start, self._block = position, self._compute(position, max(count, _BLOCK))
+        return self._block.rows(position - self._start, count)
+
+    def _compute(self, position: int, count: int) -> Draw:
+        if len(self._orders) == 1:
+            sources, turns = np.zeros(count, np.int64), np.arange(position, position + count)
+        else:
+            sources, turns = self._blend.take(position, count)
+        indices = turns.copy()
+        for source in np.unique(sources).tolist():
+            if (order := self._orders[source]) is not None:
+                rows = np.flatnonzero(sources == source)
+                indices[rows] = order.take(int(turns[rows[0]]), len(rows))
+        sample_ids = self._first_ids[sources] + indices * self._id_strides[sources]
+        return Draw(sources, turns, indices, sample_ids)
+
+
+def _order(seed: int, size: int, window: int | None) -> DataOrder:
+    return LocalOrder(seed, size, window) if window else DataOrder(seed, size)

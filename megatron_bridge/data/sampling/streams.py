@@ -1,0 +1,120 @@
+"""A source of unknown length, and one logical reader's way through it.
+
+A reader takes its shards' records a block at a time, shuffles them, and cuts the block into
+samples. Its state is where the block starts and how many of those it has given: four numbers.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_bridge.config.sections.data import TooLong
+from megatron_bridge.data.formats.base import Record, Shard, rough_size
+from megatron_bridge.data.order import DataOrder, Ids
+from megatron_bridge.data.records.encoding import Encoded, Encoder
+from megatron_bridge.data.sampling.packing import Rules, arrange_in_memory, keeps_documents_whole
+from megatron_bridge.data.sampling.samples import Sample, Samples, Windows
+from megatron_bridge.data.stores.prepared import Block
+from megatron_bridge.seeds import derive_seed
+
+_LARGEST_BLOCK_CHARACTERS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Stream:
+    shards: Sequence[Shard]
+    encoder: Encoder
+    readers: int
+    shuffle_buffer: int
+    seq_length: int
+    packing: bool
+    whole_documents: bool | None
+    too_long: TooLong | None
+    shift: int = 1
+
+
+class Place(NamedTuple):
+    """Of a reader, within an epoch."""
+
+    shard: int = 0
+    record: int = 0
+    block: int = 0
+    given: int = 0
+
+
+class Reader:
+    """`read` is a pure function. It is quick when it goes on where the last call ended."""
+
+    def __init__(self, stream: Stream, seed: int, index: int) -> None:
+        self._stream, self._seed, self._index = stream, seed, index
+        self._ended_at: tuple[int, Place] | None = None
+        self._samples: Iterator[tuple[Sample, Place]] = iter(())
+
+    def read(self, epoch: int, place: Place, count: int) -> tuple[list[Sample], Place]:
+        """Fewer than `count` samples means that its part of the epoch is over."""
+        if self._ended_at != (epoch, place):
+            self._samples = self._from(epoch, place)
+        self._ended_at = None
+        found = list(itertools.islice(self._samples, count))
+        if len(found) < count:
+            place = Place(shard=len(self._stream.shards))
+        elif found:
+            place = found[-1][1]
+        self._ended_at = epoch, place
+        return [sample for sample, _ in found], place
+
+    def _from(self, epoch: int, place: Place) -> Iterator[tuple[Sample, Place]]:
+        records = self._records(epoch, place)
+        while block := self._next_block(records):
+            seed = derive_seed(self._seed, "stream", epoch, self._index, place.block)
+            samples = self._cut([each[0] for each in block], block[0][1], seed)
+            order = _shuffle(derive_seed(seed, "samples"), len(samples))
+            for given in range(place.given, len(samples)):
+                index = order[given : given + 1]
+                sample = samples.read(index, index)[0]._replace(origins=samples.origins(index[0]))
+                yield sample, place._replace(given=given + 1)
+            place = block[-1][2]._replace(block=place.block + 1)
+
+    def _records(self, epoch: int, start: Place) -> Iterator[tuple[Record, bool, Place]]:
+        """Each with whether it continues a document, and the place after it."""
+        shards, seed = self._stream.shards, derive_seed(self._seed, "shards", epoch)
+        mine = _shuffle(seed, len(shards))[self._index :: self._stream.readers]
+        for shard in range(start.shard, len(mine)):
+            continues = False
+            for number, record in enumerate(shards[mine[shard]].records(), 1):
+                if (shard, number) > (start.shard, start.record):
+                    yield record, continues, Place(shard, number)
+                continues = not record.ends_document
+
+    def _next_block(
+        self, records: Iterator[tuple[Record, bool, Place]]
+    ) -> list[tuple[Record, bool, Place]]:
+        block, size = [], 0
+        for each in itertools.islice(records, self._stream.shuffle_buffer):
+            block.append(each)
+            if (size := size + rough_size(each[0].content)) > _LARGEST_BLOCK_CHARACTERS:
+                break
+        return block
+
+    def _cut(self, records: list[Record], continues: bool, seed: int) -> Samples:
+        stream, documents = self._stream, list[list[Encoded]]()
+        for each in stream.encoder.encode(records, continues):
+            if not documents or documents[-1][-1].ends_document:
+                documents.append([])
+            documents[-1].append(each)
+        if documents:  # one that the block cuts off must not run into its new neighbour
+            documents[-1][-1] = documents[-1][-1]._replace(ends_document=True)
+        block = Block([each for i in _shuffle(seed, len(documents)) for each in documents[i]])
+        if keeps_documents_whole(block, stream.whole_documents, stream.packing):
+            return arrange_in_memory(
+                block, Rules(stream.seq_length, stream.packing, stream.too_long, stream.shift)
+            )
+        return Windows(block, (0, block.length), stream.seq_length, stream.packing, keep_rest=True)
+
+
+def _shuffle(seed: int, size: int) -> Ids:
+    """Ours, since NumPy does not promise the same permutations in every release."""
+    return DataOrder(seed, size).take(0, size) if size else np.empty(0, np.int64)

@@ -1,0 +1,1 @@
+"""Opens the sources that a recipe names, and divides them into splits."""

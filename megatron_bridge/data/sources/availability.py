@@ -1,0 +1,79 @@
+"""Whether a recipe's data can be opened at once: on this machine, and prepared or small."""
+
+import functools
+from contextlib import suppress
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.base import Split
+from megatron_bridge.config.sections.sources import SourceConfig
+from megatron_bridge.data import formats
+from megatron_bridge.data.cache import Cache, Entry, Job
+from megatron_bridge.data.sources.checks import FindFiles
+from megatron_bridge.data.sources.dataset_builder import Cutter
+from megatron_bridge.data.sources.source_loader import Opener
+from megatron_bridge.data.tokenizers import Tokenizer
+from megatron_bridge.errors import InputError
+
+SMALL_BYTES = 1 << 24
+
+_KINDS = {
+    "hub": "may have to be downloaded",
+    "given": "is given in Python",
+    "code": "is built by your code",
+}
+
+
+class _NotPrepared(Exception):
+    pass
+
+
+class _ReadOnlyCache(Cache):
+    def _make(self, job: Job, patience: float) -> Entry:
+        raise _NotPrepared
+
+
+def obstacles(recipe: Recipe, tokenizer: Tokenizer) -> list[str]:
+    """A sentence for each source that is not at hand. Tokenises nothing, and writes nothing."""
+    config, found = recipe.data, []
+    cache, find_files = _ReadOnlyCache(config.cache_dir), functools.cache(formats.find_files)
+    in_run_folder = cache.folder.is_relative_to(recipe.run_dir)
+    allowance = 0 if in_run_folder else SMALL_BYTES
+    for split, sources in config.sources.items():
+        for index, source in enumerate(sources):
+            key = config.key_of(split, index)
+            if source.kind in _KINDS:
+                found.append(f"{key}: {source.path} {_KINDS[source.kind]}.")
+                continue
+            try:
+                size = _bytes_of(source, find_files)
+            except InputError as error:
+                found.append(f"{key}: {error}")
+                continue
+            if size <= allowance:
+                allowance -= size
+                continue
+            opener = Opener(
+                recipe, tokenizer, cache=cache, find_files=find_files, datasets={}, workers=1
+            )
+            if not _is_prepared(opener, split, source):
+                found.append(f"{key}: {source.path} is not prepared (megatron-hooks prepare).")
+    return found
+
+
+def _bytes_of(source: SourceConfig, find_files: FindFiles) -> int:
+    if source.kind == "builtin":
+        return 1
+    format, files = find_files(source.path, source.format)
+    if format == "megatron":
+        raise InputError(f"{source.path} is read by Megatron, which takes a while to import.")
+    # An array of Zarr's is a folder, of any size.
+    return sum(SMALL_BYTES + 1 if file.is_dir() else file.stat().st_size for file in files)
+
+
+def _is_prepared(opener: Opener, split: Split, source: SourceConfig) -> bool:
+    try:
+        with suppress(InputError):  # opening the corpus reports it, under its key
+            list(Cutter(opener, split, source, name="").parts())
+    except _NotPrepared:
+        return False
+    return True

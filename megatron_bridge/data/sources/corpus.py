@@ -1,0 +1,116 @@
+"""A run's splits, each made of sources that are cut into samples."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.base import Split
+from megatron_bridge.config.sections.sources import source_names
+from megatron_bridge.core.sources import Source
+from megatron_bridge.data import formats
+from megatron_bridge.data.cache import Cache
+from megatron_bridge.data.sampling.blend import Blend
+from megatron_bridge.data.sampling.mlm_masking import Masking
+from megatron_bridge.data.sampling.samples import Sample, Samples
+from megatron_bridge.data.sampling.strategies import make_blend
+from megatron_bridge.data.sources.checks import source_problems
+from megatron_bridge.data.sources.dataset_builder import Cutter, Part
+from megatron_bridge.data.sources.source_loader import Opener
+from megatron_bridge.data.tokenizers import Tokenizer, load_tokenizer
+from megatron_bridge.data.workers import usable_cores
+from megatron_bridge.errors import InputError, RecipeError
+
+# Every rank of a node may be tokenising a part of its own.
+_MOST_WORKERS_UNASKED = 16
+
+
+@dataclass(frozen=True)
+class Corpus:
+    splits: dict[Split, tuple[Part, ...]]
+    blend: Blend
+    tokenizer: Tokenizer
+    vocab_size: int
+    """The model's."""
+    shuffle_window: int | None
+    notes: list[str]
+    """What its user should be told, once."""
+    masking: Masking | None = None
+    """For an encoder."""
+
+    def size(self, split: Split) -> int | None:
+        """In samples. With a stream it is unknown."""
+        sizes = [part.size for part in self.splits[split]]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    @property
+    def fingerprints(self) -> dict[Split, str]:
+        shuffled = f", shuffled by {self.shuffle_window}" if self.shuffle_window else ""
+        return {
+            split: "; ".join(part.fingerprint + shuffled * (split == "train") for part in parts)
+            for split, parts in self.splits.items()
+        }
+
+    def first_sample(self) -> Sample | None:
+        """Of a Python dataset, if there is one: it shows which fields a batch has."""
+        for part in itertools.chain(*self.splits.values()):
+            if isinstance(part.content, Samples) and part.store is None:
+                return part.content.read(*np.zeros((2, 1), np.int64))[0]
+        return None
+
+    @contextmanager
+    def read_by_workers(self, count: int) -> Iterator[None]:
+        """Enter this before there are threads or a CUDA context, which forks cannot inherit."""
+        with ExitStack() as stack:
+            for part in itertools.chain(*self.splits.values()) if count else ():
+                if isinstance(part.content, Samples):
+                    stack.enter_context(part.content.read_by_workers(count))
+            yield
+
+
+def open_corpus(
+    recipe: Recipe, datasets: Mapping[str, Any] | None = None, workers: int | None = None
+) -> Corpus:
+    """Tokenise what is not cached yet, and check that every source holds a sample."""
+    config, datasets = recipe.data, datasets or {}
+    # All are found before any is tokenised, and only once: a folder may hold a million files.
+    find_files = functools.cache(formats.find_files)
+    if problems := list(source_problems(config, datasets, find_files)):
+        raise RecipeError(*problems)
+    tokenizer = load_tokenizer(config.tokenizer, config.tokenizer_revision)
+    vocab_size = recipe.model.vocab_size or tokenizer.vocab_size
+    if vocab_size < tokenizer.vocab_size:
+        raise RecipeError(
+            f"model.vocab_size: {vocab_size} is less than the tokenizer's "
+            f"{tokenizer.vocab_size}. Raise it, or remove it."
+        )
+    masking = Masking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
+    opener = Opener(
+        recipe,
+        tokenizer,
+        cache=Cache(config.cache_dir),
+        find_files=find_files,
+        datasets=datasets,
+        workers=workers or min(usable_cores(), _MOST_WORKERS_UNASKED),
+    )
+    splits: dict[Split, tuple[Part, ...]] = {}
+    notes: list[str] = []
+    for named, sources in config.sources.items():
+        for index, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
+            cutter = Cutter(opener, named, source, name)
+            try:
+                for split, part in cutter.parts():
+                    splits[split] = (*splits.get(split, ()), part)
+            except InputError as error:
+                problems.append(f"{config.key_of(named, index)}: {error}")
+            notes += cutter.notes
+    if problems:
+        raise RecipeError(*problems)
+    sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
+    blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()), notes)
+    return Corpus(splits, blend, tokenizer, vocab_size, config.shuffle_window, notes, masking)

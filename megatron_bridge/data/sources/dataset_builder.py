@@ -1,0 +1,141 @@
+"""Divides one source among the splits, and into samples."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from megatron_bridge.config.sections.base import Split
+from megatron_bridge.config.sections.sources import SourceConfig
+from megatron_bridge.data.sampling.packing import Rules, arrange_in_cache, keeps_documents_whole
+from megatron_bridge.data.sampling.samples import Samples, Windows
+from megatron_bridge.data.sampling.streams import Stream
+from megatron_bridge.data.sources.source_loader import Items, Opener
+from megatron_bridge.data.stores.base import Range, TokenStore
+from megatron_bridge.errors import InputError
+from megatron_bridge.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one source gives to one split."""
+
+    name: str
+    content: Samples | Stream
+    fingerprint: str
+    """Of its samples, wherever its files now lie."""
+    store: TokenStore | None = None
+    """All the source's tokens, if it has them in a row."""
+
+    @property
+    def size(self) -> int | None:
+        return None if isinstance(self.content, Stream) else len(self.content)
+
+
+class Cutter:
+    """For a source that the recipe lists under `split`. `notes` collects warnings about it."""
+
+    def __init__(self, opener: Opener, split: Split, source: SourceConfig, name: str) -> None:
+        self._opener, self._recipe, self._source, self._name = opener, opener.recipe, source, name
+        self._is_for_training = split == "train"
+        self._shares = self._recipe.data.shares if self._is_for_training else {split: 1.0}
+        self._shift = 0 if self._recipe.model.is_encoder else 1
+        self.notes: list[str] = []
+
+    def parts(self) -> Iterator[tuple[Split, Part]]:
+        if not self._recipe.model.reads_tokens:
+            yield from self._items(self._opener.open_arrays(self._source).dataset)
+            return
+        opened = self._opener.open(self._source, may_stream=self._is_for_training)
+        if isinstance(opened, Stream):
+            if len(self._shares) > 1:
+                raise InputError(
+                    "data.split cannot divide a stream, whose length is unknown. Give data.valid."
+                )
+            yield "train", Part(self._name, opened, _describe(opened))
+        elif isinstance(opened, Items):
+            yield from self._items(opened.dataset)
+        else:
+            yield from self._tokens(opened)
+
+    def _items(self, dataset: Any) -> Iterator[tuple[Split, Part]]:
+        from megatron_bridge.data.sources.python_datasets import (  # and torch
+            ArraySamples,
+            DatasetSamples,
+        )
+
+        kind = DatasetSamples if self._recipe.model.reads_tokens else ArraySamples
+        size = min(len(dataset), self._source.max_records or len(dataset))
+        for split, (start, stop) in self._ranges(self._edges(size)):
+            if start == stop:
+                raise InputError(f"{self._share(split)} has no items. Give more of them.")
+            seed, length = derive_seed(self._recipe.seed, split), self._recipe.model.seq_length
+            items, vocab_size = range(start, stop), self._opener.vocab_size
+            samples = kind(dataset, self._source.path, items, length, vocab_size, seed, self._shift)
+            yield split, Part(self._name, samples, f"items {start} to {stop} of {size}")
+
+    def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, Part]]:
+        config, length = self._recipe.data, self._recipe.model.seq_length
+        whole = not self._shift or keeps_documents_whole(
+            store, config.whole_documents, config.packing
+        )
+        rules = Rules(length, config.packing, config.too_long, self._shift).suited_to(store)
+        edges = self._edges(store.length)
+        if whole:
+            edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
+        for split, (start, stop) in self._ranges(edges):
+            samples: Samples = Windows(store, (start, stop), length, config.packing)
+            long = 0
+            if whole:
+                samples, long = arrange_in_cache(store, (start, stop), rules, self._opener.cache)
+            if long and not samples:
+                raise InputError(
+                    f"every document of {self._share(split)} is too long. Raise model.seq_length."
+                )
+            if long and rules.too_long != "divide":
+                self.notes.append(
+                    f"{long:,} documents of {self._share(split)} are longer than model.seq_length, "
+                    f"and data.too_long is {rules.too_long}."
+                )
+            if not samples:
+                raise InputError(
+                    f"{self._share(split)} has {stop - start} tokens, but one sample takes "
+                    f"{2 if whole else length + 1}. Give more text, or lower model.seq_length."
+                )
+            described = f"tokens {start} to {stop} of {store.digest[:16]}"
+            described += ", packed" * config.packing + f", whole in {len(samples)} samples" * whole
+            described += f", {rules.too_long}" * (long > 0)
+            yield split, Part(self._name, samples, described, store)
+
+    def _edges(self, size: int) -> list[int]:
+        totals = list(itertools.accumulate(Fraction(str(each)) for each in self._shares.values()))
+        return [0, *(size * total // totals[-1] for total in totals)]
+
+    def _ranges(self, edges: list[int]) -> Iterator[tuple[Split, Range]]:
+        return zip(self._shares, itertools.pairwise(edges), strict=True)
+
+    def _share(self, split: Split) -> str:
+        return f"the {split} share (data.split) of " * (len(self._shares) > 1) + self._source.path
+
+
+def _document_start_near(store: TokenStore, offset: int, seq_length: int) -> int:
+    """Any document that fits in a sample then lies in one split."""
+    starts = store.document_starts(max(0, offset - seq_length - 1), offset + 1)
+    return int(starts[-1]) if len(starts) else offset
+
+
+def _describe(stream: Stream) -> str:
+    """A changed middle of a file shows by its size, if at all."""
+    first = stream.encoder.encode(list(itertools.islice(stream.shards[0].records(), 16)))
+    digest = hashlib.sha256(str([shard.size for shard in stream.shards]).encode())
+    for each in first:
+        digest.update(each.ids.astype("<u4").tobytes())
+        digest.update(b"" if each.trained is None else each.trained.tobytes())
+    whole = {None: "", True: ", whole", False: ", cut"}[stream.whole_documents]
+    whole += f", {stream.too_long}" if stream.too_long else ""
+    return (
+        f"a stream of {len(stream.shards)} shards of {digest.hexdigest()[:16]}, {stream.readers} "
+        f"readers, a buffer of {stream.shuffle_buffer}{', packed' * stream.packing}{whole}"
+    )

@@ -1,0 +1,153 @@
+"""A map-style PyTorch dataset whose items are samples."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from megatron_bridge.data.order import Ids
+from megatron_bridge.data.sampling.samples import Sample, Samples
+from megatron_bridge.data.workers import Workers
+from megatron_bridge.errors import InputError
+from megatron_bridge.generators import generators_restored, seed_generators
+from megatron_bridge.seeds import derive_seed
+
+_SHAPES = (
+    "Return token ids, or a dict with input_ids (and labels, as for transformers), or with tokens "
+    "and the labels to predict at each of them."
+)
+_OWN_FIELDS = ("position_ids", "sample_ids", "source_ids", "document_lengths")
+
+
+class DatasetSamples(Samples):
+    """Each item is read under its own random seed, so that augmentations repeat in any layout."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        name: str,
+        items: range,
+        seq_length: int,
+        vocab_size: int,
+        seed: int,
+        shift: int,
+    ) -> None:
+        self._shift = shift
+        self._dataset, self._name, self._items = dataset, name, items
+        self._seq_length, self._vocab_size, self._seed = seq_length, vocab_size, seed
+        self._workers: Workers[list[tuple[int, int]], list[Sample]] | None = None
+        # The random generators belong to the whole process, so a thread would disturb dropout.
+        self.reads_in_background = False
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def read(self, indices: Ids, turns: Ids) -> list[Sample]:
+        wanted = list(zip(indices.tolist(), turns.tolist(), strict=True))
+        if self._workers is None:
+            with generators_restored():
+                return self._read(wanted)
+        size = min(-(-len(wanted) // self._workers.count), 64)
+        parts = (wanted[start : start + size] for start in range(0, len(wanted), size))
+        return [sample for part in self._workers.map(parts) for sample in part]
+
+    def origins(self, index: int) -> list[str]:
+        return [f"{self._name}, item {self._items[index]}"]
+
+    @contextmanager
+    def read_by_workers(self, count: int) -> Iterator[None]:
+        self._workers, self.reads_in_background = Workers(self._read, count), True
+        try:
+            yield
+        finally:
+            self._workers.close()
+            self._workers, self.reads_in_background = None, False
+
+    def _read(self, wanted: list[tuple[int, int]]) -> list[Sample]:
+        samples = []
+        for index, turn in wanted:
+            seed_generators(derive_seed(self._seed, "item", turn))
+            item = self._dataset[self._items[index]]
+            try:
+                samples.append(self._sample(item))
+            except InputError as error:
+                raise InputError(f"{self.origins(index)[0]}: {error}") from None
+        return samples
+
+    def _sample(self, item: Any) -> Sample:
+        given = dict(item) if isinstance(item, Mapping) else {"input_ids": item}
+        if isinstance(item, tuple) and len(item) == 2 and np.ndim(item[0]):
+            given = {"tokens": item[0], "labels": item[1]}
+        is_shifted = "input_ids" not in given and "labels" in given
+        is_masked = not self._shift and "labels" in given
+        ids = given.pop("input_ids" if "input_ids" in given else "tokens", None)
+        tokens = _row(ids, "its tokens", None, "iu")
+        row = functools.partial(_row, length=len(tokens))
+        labels = row(given.pop("labels", tokens), "labels", kinds="iu")
+        mask = row(given.pop("loss_mask", labels >= 0), "loss_mask", kinds="biuf") * (labels >= 0)
+        if "attention_mask" in given:
+            real = row(given.pop("attention_mask"), "attention_mask", kinds="biuf") != 0
+            tokens, labels, mask = tokens[real], labels[real], mask[real]
+        if self._shift and not is_shifted:
+            tokens, labels, mask = tokens[:-1], labels[1:], mask[1:]
+        if len(tokens) > self._seq_length:
+            raise InputError(
+                f"it has {len(tokens)} tokens to predict, and model.seq_length is "
+                f"{self._seq_length}. Cut the items, or raise that."
+            )
+        highest = max(tokens.max(initial=0), labels.max(initial=0))
+        if highest >= self._vocab_size or tokens.min(initial=0) < 0:
+            raise InputError(
+                f"the id {highest if highest >= self._vocab_size else tokens.min()} is outside the "
+                f"vocabulary of {self._vocab_size}. Set data.tokenizer or model.vocab_size."
+            )
+        extras = {key: _array(value) for key, value in given.items() if key not in _OWN_FIELDS}
+        numbers = {key: value for key, value in extras.items() if value.dtype.kind in "biuf"}
+        return Sample(
+            tokens, labels.clip(0), mask, [len(tokens)], extras=numbers, is_masked=is_masked
+        )
+
+
+class ArraySamples(DatasetSamples):
+    """For a model that reads no tokens: an item's arrays become the batch's fields as they are."""
+
+    def _sample(self, item: Any) -> Sample:
+        if isinstance(item, tuple | list) and len(item) == 2:
+            item = {"inputs": item[0], "targets": item[1]}
+        given = item if isinstance(item, Mapping) else {"inputs": item}
+        arrays = {key: _array(value) for key, value in given.items() if key not in _OWN_FIELDS}
+        numbers = {key: value for key, value in arrays.items() if value.dtype.kind in "biufc"}
+        if not numbers:
+            raise InputError(
+                f"expected (inputs, targets) or a dict of arrays, not {item!r:.60}. "
+                "For a model that reads text, set model.seq_length."
+            )
+        label = numbers.get("labels")
+        if label is not None and label.ndim == 0 and label.dtype.kind == "i":
+            numbers["loss_mask"] = numbers.get("loss_mask", 1) * (label >= 0)  # as in transformers
+        if "loss_mask" in numbers:
+            numbers["loss_mask"] = np.atleast_1d(numbers["loss_mask"]).astype(np.float32)
+        one = np.zeros(1, np.int64)
+        return Sample(one, one, None, [1], extras=numbers)
+
+
+def _array(value: Any) -> NDArray[Any]:
+    """A copy, since a dataset may reuse its buffers. Ragged values come back as objects."""
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    try:
+        return np.array(value)
+    except ValueError:
+        return np.array(None)
+
+
+def _row(value: Any, name: str, length: int | None, kinds: str) -> NDArray[Any]:
+    array = _array(value)
+    if array.ndim != 1 or array.dtype.kind not in kinds or length not in (None, len(array)):
+        expected = f"a row of {length or 'whole'} numbers"
+        raise InputError(f"expected {expected} as {name}, not {value!r:.60}. {_SHAPES}")
+    return array

@@ -1,0 +1,176 @@
+"""From one source of a recipe to tokens, a stream or a Python dataset."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.base import keys_given
+from megatron_bridge.config.sections.sources import CHATS, GIVEN, HUB, Format, SourceConfig
+from megatron_bridge.data import formats
+from megatron_bridge.data.cache import Cache
+from megatron_bridge.data.formats import hugging_face
+from megatron_bridge.data.formats.base import Shard
+from megatron_bridge.data.records.chat_template import load_chat_template
+from megatron_bridge.data.records.encoding import Encoder
+from megatron_bridge.data.sampling.streams import Stream
+from megatron_bridge.data.sources.checks import FindFiles
+from megatron_bridge.data.sources.dataset_shards import (
+    dataset_shards,
+    holds_documents,
+    is_hugging_face,
+)
+from megatron_bridge.data.stores.arrays import NumpyTokens, ZarrTokens
+from megatron_bridge.data.stores.base import TokenStore, file_version, join
+from megatron_bridge.data.stores.prepare import Preparer
+from megatron_bridge.data.tokenizers import Tokenizer
+from megatron_bridge.errors import InputError
+
+_CHATS_FILE = Path(formats.__file__).with_name("chats.jsonl")
+_TOKEN_FORMATS = ("megatron", "numpy", "zarr")
+
+
+@dataclass(frozen=True)
+class Items:
+    """A map-style dataset whose items are samples already."""
+
+    dataset: Any
+
+
+class Opener:
+    def __init__(
+        self,
+        recipe: Recipe,
+        tokenizer: Tokenizer,
+        *,
+        cache: Cache,
+        find_files: FindFiles,
+        datasets: Mapping[str, Any],
+        workers: int,
+    ) -> None:
+        self.recipe, self.cache = recipe, cache
+        self.vocab_size = recipe.model.vocab_size or tokenizer.vocab_size
+        self._config, self._is_encoder = recipe.data, recipe.model.is_encoder
+        self._tokenizer, self._find_files = tokenizer, find_files
+        self._datasets, self._workers = datasets, workers
+        self._template = load_chat_template(recipe.data.chat_template, tokenizer)
+
+    def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Items:
+        """What may not stream is read once and kept, since an evaluation must repeat."""
+        encoder, is_stream, whole = self._encoder(source), source.streaming, False
+        if source.kind == "files":
+            format, files = self._find_files(source.path, source.format)
+            if format in _TOKEN_FORMATS:
+                return join([self._token_file(source, format, path) for path in files])
+            if format == "text" and self._is_encoder:
+                raise InputError(
+                    f"{source.path} is read as plain text, which does not say where a sequence "
+                    "ends. Give FASTA or a table, or name the file's format, as in format: fasta."
+                )
+            shards = [_file_shard(path, format, encoder) for path in files]
+            whole = format == "fasta"
+        elif source.path == CHATS:
+            shards = [_file_shard(_CHATS_FILE, "jsonl", encoder)]
+        elif source.kind == "builtin":
+            shards = [Shard(formats.read_python_text, [source.path, sys.version])]
+        else:
+            dataset = self._dataset(source)
+            is_stream = not hasattr(dataset, "__len__")
+            if not is_stream and not holds_documents(dataset):
+                return Items(dataset)
+            shards = dataset_shards(dataset, source, encoder, is_stream)
+        if is_stream and may_stream and source.max_records is None:
+            return self._stream(shards, encoder, whole or self._is_encoder)
+        preparer = Preparer(encoder, self.vocab_size, self.cache, self._workers)
+        store = preparer.tokens(source.path, shards, source.max_records)
+        if not store.length:
+            raise InputError(f"{source.path} holds no text. Give a file with text in it.")
+        store.prefers_whole_documents |= whole
+        return store
+
+    def open_arrays(self, source: SourceConfig) -> Items:
+        dataset = None if source.kind in ("files", "builtin") else self._dataset(source)
+        if not hasattr(dataset, "__len__"):
+            raise InputError(
+                "a model without model.seq_length reads no tokens. Set that, or give a Python "
+                "dataset with a length, as in file.py:build."
+            )
+        return Items(dataset)
+
+    def _encoder(self, source: SourceConfig) -> Encoder:
+        config = self._config
+        inherits = not keys_given(source, "text_field", "prompt_field", "completion_field")
+        return Encoder(
+            self._tokenizer,
+            self._template,
+            text_field=source.text_field or config.text_field,
+            prompt_field=config.prompt_field if inherits else source.prompt_field,
+            completion_field=config.completion_field if inherits else source.completion_field,
+            vocab_size=self.vocab_size,
+        )
+
+    def _token_file(self, source: SourceConfig, format: Format, path: Path) -> TokenStore:
+        if source.streaming or source.max_records:
+            raise InputError(
+                f"{source.path} holds tokens, which are read where they lie. "
+                "Remove streaming and max_records."
+            )
+        end = next(iter(self._tokenizer.document_end), None)
+        if format == "numpy":
+            return NumpyTokens(path, self.vocab_size, end)
+        if format == "zarr":
+            field = source.text_field or self._config.text_field
+            return ZarrTokens(path, self.vocab_size, end, field)
+        from megatron_bridge.data.stores.indexed import IndexedTokens  # Megatron takes seconds
+
+        return IndexedTokens(path, self.vocab_size)
+
+    def _dataset(self, source: SourceConfig) -> Any:
+        if source.kind == "hub":
+            return hugging_face.open_dataset(
+                source.path.removeprefix(HUB),
+                subset=source.subset,
+                split=source.split or "train",
+                revision=source.revision,
+                streaming=source.streaming,
+            )
+        if source.kind == "given":
+            dataset = self._datasets[source.path.removeprefix(GIVEN)]
+        elif callable(dataset := import_reference(source.path)):
+            from megatron_bridge.generators import generators_restored, seed_generators
+
+            with generators_restored():
+                seed_generators(0)  # every rank, and every resume, must build the same one
+                dataset = dataset()
+        is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, str | Mapping) or not (is_map or is_hugging_face(dataset)):
+            raise InputError(
+                f"{source.path} is a {type(dataset).__name__}. Give a dataset with __len__ and "
+                "__getitem__, or a Hugging Face IterableDataset (see its from_generator)."
+            )
+        if is_map and not len(dataset):
+            raise InputError(f"{source.path} is empty. Give a dataset with items in it.")
+        return dataset
+
+    def _stream(self, shards: list[Shard], encoder: Encoder, whole: bool) -> Stream:
+        config, setting = self._config, self._config.whole_documents
+        return Stream(
+            shards,
+            encoder,
+            readers=min(config.readers, len(shards)),
+            shuffle_buffer=config.shuffle_buffer,
+            seq_length=self.recipe.model.seq_length,
+            packing=config.packing,
+            too_long=config.too_long,
+            whole_documents=True if whole and setting is None else setting,
+            shift=0 if self._is_encoder else 1,
+        )
+
+
+def _file_shard(path: Path, format: Format, encoder: Encoder) -> Shard:
+    records = functools.partial(formats.read_records, path, format, encoder.wanted)
+    return Shard(records, [*file_version(path), format], path.stat().st_size, ascii(path.name))

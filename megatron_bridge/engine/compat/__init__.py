@@ -1,0 +1,1 @@
+"""Lets Megatron-Core run on a CPU, and under each supported version."""

@@ -1,0 +1,1 @@
+"""Devices, the rendezvous, process groups, and how tensors are sharded over ranks."""

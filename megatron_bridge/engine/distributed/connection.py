@@ -1,0 +1,182 @@
+"""Chooses this rank's device and joins the other ranks."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.run import Ranks
+from megatron_bridge.cuda_connections import set_cuda_connections
+from megatron_bridge.engine.compat.allocator import freed_memory_kept
+from megatron_bridge.engine.compat.cpu import megatron_on_cpu
+from megatron_bridge.engine.compat.quiet import quiet_megatron
+from megatron_bridge.engine.compat.scheduling import without_preemption_on_waking
+from megatron_bridge.engine.distributed.devices import claim_device
+from megatron_bridge.engine.distributed.network import choose_interface, gloo_on
+from megatron_bridge.engine.distributed.rendezvous import roll_call
+from megatron_bridge.engine.distributed.world import World, fork_rng
+from megatron_bridge.errors import InputError
+from megatron_bridge.placement import Placement
+
+
+@contextmanager
+def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
+    """Join the other ranks. Leaving undoes it all, so a process can hold one run after another."""
+    parallel = recipe.parallel
+    timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
+    set_cuda_connections(parallel, recipe.device, is_main=placement.rank == 0)
+    claim = claim_device(recipe.device, placement)
+    # A caller's script may have made the default group, and will then also end it.
+    store = None if dist.is_initialized() else _fresh_store(placement, timeout)
+    peer = roll_call(store, placement, claim)
+    device = torch.device(claim.device)
+    with ExitStack() as stack:
+        stack.enter_context(quiet_megatron())
+        stack.callback(RotaryEmbedding.forward.cache_clear)  # it would keep a process group
+        if device.type == "cpu":
+            stack.enter_context(megatron_on_cpu())
+            stack.enter_context(freed_memory_kept())
+            if placement.world_size > 1:
+                stack.enter_context(without_preemption_on_waking())
+        stack.enter_context(fork_rng(device))
+        if recipe.deterministic:
+            stack.enter_context(_deterministic_kernels())
+        with gloo_on(choose_interface(placement, peer)):
+            stack.enter_context(_default_group(store, device, placement, timeout))
+            parallel_state.initialize_model_parallel(
+                parallel.tp,
+                parallel.pp,
+                parallel.vpp if parallel.vpp > 1 else None,
+                context_parallel_size=parallel.cp,
+                expert_model_parallel_size=parallel.ep,
+                distributed_timeout_minutes=parallel.distributed_timeout_minutes,
+                create_gloo_process_groups=False,
+            )
+            own_group = dist.new_group(timeout=timeout) if placement.world_size > 1 else None
+            background_group = dist.new_group(timeout=timeout, backend="gloo")
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        ranks = Ranks(
+            rank=placement.rank,
+            world_size=placement.world_size,
+            local_rank=placement.local_rank,
+            dp_rank=groups.dp.rank(),
+            dp_size=groups.dp.size(),
+            tp_rank=groups.tp.rank(),
+            tp_size=parallel.tp,
+            pp_rank=groups.pp.rank(),
+            pp_size=parallel.pp,
+            vpp_size=parallel.vpp,
+            cp_rank=groups.cp.rank(),
+            cp_size=parallel.cp,
+            ep_rank=groups.ep.rank(),
+            ep_size=parallel.ep,
+        )
+        world = World(device, ranks, groups, own_group, background_group)
+        world.reseed(recipe.seed, tensor_parallel_stream=True)
+        yield world
+
+
+@contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    """cuBLAS and NCCL read their variables when first used, so these must come before that."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+@contextmanager
+def _default_group(
+    store: Store | None, device: torch.device, placement: Placement, timeout: timedelta
+) -> Iterator[None]:
+    if store is None:  # the caller has made it
+        if (dist.get_rank(), dist.get_world_size()) != (placement.rank, placement.world_size):
+            raise InputError(
+                f"torch.distributed has {dist.get_world_size()} ranks, but RANK and WORLD_SIZE "
+                "say otherwise. Set them, or give Trainer a `placement`."
+            )
+        try:
+            yield
+        except BaseException:
+            if device.type == "cpu":  # ending NCCL's groups could wait for ranks that are gone
+                parallel_state.destroy_model_parallel()
+            raise
+        parallel_state.destroy_model_parallel()
+        return
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        timeout=timeout,
+    )
+    try:
+        yield
+    except BaseException:
+        if device.type == "cuda":  # an orderly end would wait for ranks that may be gone
+            dist.distributed_c10d._abort_process_group()
+        raise
+    finally:
+        # Some versions end their groups here, and complain of those that are aborted already.
+        with nullcontext() if dist.is_initialized() else suppress(Exception):
+            parallel_state.destroy_model_parallel()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+_stores: dict[Placement, Store] = {}
+
+
+def _fresh_store(placement: Placement, timeout: timedelta) -> Store:
+    if placement.world_size == 1:
+        return HashStore()
+    shared = PrefixStore("megatron_bridge", _meet(placement, timeout))
+    return PrefixStore(_fresh_prefix(shared, placement, timeout), shared)
+
+
+def _meet(placement: Placement, timeout: timedelta) -> Store:
+    """Once a process: a store that closed between two runs could strand a slower rank."""
+    if placement not in _stores:
+        meeting = rendezvous(
+            placement.rendezvous, placement.rank, placement.world_size, timeout=timeout
+        )
+        _stores[placement] = next(meeting)[0]
+    return _stores[placement]
+
+
+def _fresh_prefix(store: Store, placement: Placement, timeout: timedelta) -> str:
+    """A name that all ranks know, though the store may hold the keys of earlier attempts.
+
+    torchrun keeps its store over restarts, and its count of them differs between nodes. So each
+    rank draws a ticket that no attempt has had, and the main rank answers that very ticket.
+    """
+    if placement.rank > 0:
+        ticket = store.add(f"ticket/{placement.rank}", 1)
+        prefix = store.get(f"answer/{placement.rank}/{ticket}").decode()
+        store.set(f"{prefix}/heard/{placement.rank}", "")
+        return prefix
+    prefix, waiting = uuid.uuid4().hex, list(range(1, placement.world_size))
+    deadline = time.monotonic() + timeout.total_seconds()
+    while waiting := [rank for rank in waiting if not store.check([f"{prefix}/heard/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"ranks {waiting} have not joined in {timeout}")
+        for rank in waiting:
+            store.set(f"answer/{rank}/{store.add(f'ticket/{rank}', 0)}", prefix)
+        time.sleep(0.01)
+    return prefix

@@ -1,0 +1,79 @@
+"""Which device a rank takes, and whether the ranks' choices fit together."""
+
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from megatron_bridge.errors import first_line
+from megatron_bridge.placement import Placement
+
+_MOST_NODES_NAMED = 8
+
+
+@dataclass(frozen=True)
+class DeviceClaim:
+    """What a rank tells the others before any process group exists."""
+
+    node: str
+    device: str = "cpu"
+    gpu: str | None = None
+    """The same for two ranks that NCCL would refuse as sharing a GPU."""
+    problem: str | None = None
+
+
+def claim_device(wanted: str, placement: Placement) -> DeviceClaim:
+    """Makes a GPU the current one. A fault is returned, so that every rank can hear of it."""
+    node = socket.gethostname()
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return DeviceClaim(node)
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "is a build without CUDA"
+        problem = f"device: cuda, but torch {torch.__version__} {cause} on {node}. Set device=cpu."
+        return DeviceClaim(node, problem=problem)
+    # A launcher may show a rank all of the node's GPUs, or only its own.
+    count = torch.cuda.device_count()
+    index = 0 if placement.sees_only_its_device else placement.local_rank % count
+    try:
+        torch.cuda.set_device(index)
+        uuid = torch.cuda.get_device_properties(index).uuid
+    except RuntimeError as error:
+        problem = (
+            f"device: GPU {index} of {node} does not start ({first_line(error)}). "
+            "Check its driver with nvidia-smi, or leave that node out."
+        )
+        return DeviceClaim(node, problem=problem)
+    # Ranks with NCCL_HOSTIDs of their own pass for separate nodes, and may share a GPU.
+    return DeviceClaim(node, f"cuda:{index}", f"{os.environ.get('NCCL_HOSTID', node)}/{uuid}")
+
+
+def device_problem(claims: Sequence[DeviceClaim]) -> str | None:
+    """Of all the ranks' claims, in the ranks' order."""
+    for claim in claims:
+        if claim.problem is not None:
+            return claim.problem
+    on_cpu = [claim.node for claim in claims if claim.gpu is None]
+    if 0 < len(on_cpu) < len(claims):
+        return (
+            f"device: torch finds no GPU on {_listed(on_cpu)}, though other ranks have one. "
+            "Check the driver there with nvidia-smi, or leave such nodes out."
+        )
+    holders: dict[str, int] = {}
+    for rank, claim in enumerate(claims):
+        if claim.gpu is not None and (first := holders.setdefault(claim.gpu, rank)) != rank:
+            return (
+                f"device: each rank needs a GPU of its own, and ranks {first} and {rank} have the "
+                f"same one on {claim.node}. Start fewer ranks there, show them more GPUs, or set "
+                "device=cpu."
+            )
+    return None
+
+
+def _listed(nodes: Iterable[str]) -> str:
+    names = list(dict.fromkeys(nodes))
+    listed = ", ".join(names[:_MOST_NODES_NAMED])
+    if len(names) > _MOST_NODES_NAMED:
+        return f"{listed} and {len(names) - _MOST_NODES_NAMED} more"
+    return listed

@@ -1,0 +1,64 @@
+"""Where each of a rank's parameters lies in the whole model, under a layout-free name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron_bridge.config.sections.moe import EXPERT
+from megatron_bridge.core.run import Ranks
+
+
+@dataclass(frozen=True)
+class Block:
+    """A box of a local tensor, and where that box starts in the whole tensor."""
+
+    local: tuple[slice, ...]
+    offset: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """This rank's slice of one parameter."""
+
+    name: str
+    parameter: torch.nn.Parameter
+    shape: tuple[int, ...]
+    """Of the whole parameter, without the vocabulary's padding."""
+    blocks: tuple[Block, ...]
+    """They cover the slice, apart from that padding."""
+    is_copy: bool
+    """Whether another rank of this model replica holds the same values, and counts them."""
+
+    def views(self, tensor: torch.Tensor) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
+        """The blocks of a tensor that is shaped like the parameter, each after its offset."""
+        return ((block.offset, tensor[block.local]) for block in self.blocks)
+
+
+def replica_group(name: str, groups: Any) -> Any:
+    """The ranks that hold the same slice of a tensor, and work on other tokens."""
+    return groups.expt_dp if EXPERT.search(name) else groups.dp_cp
+
+
+def describe(name: str, parameter: torch.nn.Parameter, ranks: Ranks, rows: int | None) -> Shard:
+    """Read Megatron's marks on a parameter. `rows` is its true length, if it is padded."""
+    is_split = getattr(parameter, "tensor_model_parallel", False)
+    is_copy = getattr(parameter, "shared", False) or (not is_split and ranks.tp_rank > 0)
+    shape = list(parameter.shape)
+    everything, origin = [slice(None)] * len(shape), [0] * len(shape)
+    if not is_split:
+        whole = Block(tuple(everything), tuple(origin))
+        return Shard(name, parameter, tuple(shape), (whole,), is_copy)
+    # A stride of 2 marks a gated MLP: a rank has a slice of the gate, then one of the values.
+    axis: int = getattr(parameter, "partition_dim")  # noqa: B009
+    stride: int = getattr(parameter, "partition_stride")  # noqa: B009
+    length = shape[axis] // stride
+    shape[axis] = rows or shape[axis] * ranks.tp_size
+    blocks = []
+    for part in range(stride):
+        origin[axis] = (part * ranks.tp_size + ranks.tp_rank) * length
+        if (real := min(length, shape[axis] - origin[axis])) > 0:
+            everything[axis] = slice(part * length, part * length + real)
+            blocks.append(Block(tuple(everything), tuple(origin)))
+    return Shard(name, parameter, tuple(shape), tuple(blocks), is_copy)

@@ -1,0 +1,100 @@
+"""A user's module as a chunk that Megatron's schedules can run, under its own parameter names."""
+
+import inspect
+from typing import Any, Self, cast
+
+import torch
+import torch.distributed as dist
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.engine.model.chunk import Ending, run_layers
+from megatron_bridge.errors import InputError
+
+_ALIASES = {"input_ids": "tokens"}
+_GIVEN_IF_TAKEN = ("input_ids", "tokens", "position_ids")
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class OwnChunk(torch.nn.Module):
+    """It shares the module's children in place of holding it, so that no name gains a prefix."""
+
+    def __init__(
+        self, module: torch.nn.Module, config: TransformerConfig, is_megatron: bool
+    ) -> None:
+        super().__init__()
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(module)[name] for name in shared}, _own=module)
+        layers = getattr(getattr(module, "decoder", None), "layers", None) if is_megatron else None
+        vars(self).update(
+            is_megatron=is_megatron,
+            _signature=inspect.signature(module.forward),
+            config=module.config if is_megatron else config,
+            first_layer=layers[0].layer_number - 1 if layers else 0,
+            ends_in_hidden_states=type(module).forward is GPTModel.forward,
+        )
+        defaults = {"model_type": ModelType.encoder_or_decoder, "pre_process": False}
+        defaults |= {"share_embeddings_and_output_weights": False}
+        for name, value in defaults.items():
+            vars(self)[name] = getattr(module, name, value) if is_megatron else value
+        if not is_megatron:
+            vars(self)["set_input_tensor"] = lambda tensor: None
+        elif hasattr(module, "output_layer"):  # a loss expects whole logits
+            module.output_layer.gather_output = True  # type: ignore[union-attr]
+
+    def __getattr__(self, name: str) -> Any:
+        if self.is_megatron:
+            return getattr(self._own, name)
+        raise AttributeError(name)  # Megatron would take a child called `decoder` for its own
+
+    def get_submodule(self, target: str) -> torch.nn.Module:
+        return cast(torch.nn.Module, self._own.get_submodule(target))
+
+    def set_submodule(self, target: str, module: torch.nn.Module, strict: bool = False) -> None:
+        self._own.set_submodule(target, module, strict)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = self._own.train(mode).training
+        return self
+
+    def forward(self, batch: Batch) -> Any:
+        if self.ends_in_hidden_states:
+            own = self._own
+            hidden = run_layers(own, batch.tokens, batch.position_ids, batch.document_lengths)
+            if not own.post_process:
+                return hidden
+            tied = own.share_embeddings_and_output_weights
+            weight = own.shared_embedding_or_output_weight() if tied else own.output_layer.weight
+            return Ending(hidden, weight, own.output_layer.bias)
+        positional, named = [], {}
+        for place, (name, parameter) in enumerate(self._signature.parameters.items()):
+            is_needed = parameter.default is parameter.empty and parameter.kind in _NAMED
+            if place == 0 and parameter.kind is not parameter.KEYWORD_ONLY:
+                positional.append(self._argument(name, batch, is_first=True))
+            elif is_needed or (name in _GIVEN_IF_TAKEN and _ALIASES.get(name, name) in batch):
+                named[name] = self._argument(name, batch, is_first=False)
+        return self._own(*positional, **named)
+
+    def _argument(self, name: str, batch: Batch, is_first: bool) -> Any:
+        """Floats come in the model's type. Targets stay as they are, for the loss."""
+        if name == "batch":
+            return Batch({key: self._cast(value) for key, value in batch.items()})
+        if name == "attention_mask" and self.is_megatron:
+            return batch.document_lengths
+        for field in (_ALIASES.get(name, name), *("inputs", "tokens") * is_first):
+            if field in batch:
+                return self._cast(batch[field])
+        raise InputError(
+            f"the model's forward takes {name!r}, and a batch has {', '.join(batch)}. Name the "
+            "argument after one of those, or `batch` for all of them."
+        )
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.config.params_dtype) if tensor.is_floating_point() else tensor
+
+    def share_buffers(self, group: Any) -> None:
+        """Running statistics are each rank's own, and a checkpoint keeps the first rank's."""
+        for buffer in self.buffers() if group.size() > 1 else ():
+            dist.broadcast(buffer, group=group, group_src=0)

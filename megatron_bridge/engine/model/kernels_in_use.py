@@ -1,0 +1,58 @@
+"""Names the kernels that a built model runs on, for the summary and for checkpoints."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.engine.model.chunk import Chunk
+from megatron_bridge.engine.model.layers.core_attention import FusedAttention
+from megatron_bridge.engine.model.layers.mlp import GatedMLP, SharedExpert
+from megatron_bridge.engine.model.layers.moe import Experts, MoE, experts_of
+from megatron_bridge.engine.model.layers.norms import LayerNorm, RMSNorm
+from megatron_bridge.engine.model.layers.self_attention import RotarySelfAttention
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.errors import RecipeError
+
+
+def agree_on_grouping(model: Model, watched: Iterable[str], world: World) -> None:
+    """A layer's experts are grouped on all ranks and in all steps, or never. A collective.
+
+    `watched` names the modules whose outputs this rank's hooks get, if only in some steps.
+    """
+    experts = {name: module for name, module in model.modules() if type(module) is Experts}
+    mine = {name for name, module in experts.items() if not module.are_grouped()}
+    mine |= {name.partition(".experts.")[0] + ".experts" for name in watched if ".experts." in name}
+    for name in experts.keys() & set().union(*world.gather_objects(mine)):
+        experts[name].may_group = False
+
+
+def kernels_in_use(model: Model, recipe: Recipe, world: World) -> dict[str, str]:
+    """By the part that each computes, once the hooks have patched the model. A collective."""
+    chunk = model.chunks[0]
+    is_built_in = isinstance(chunk, Chunk)
+    modules = [module for _, module in model.modules()]
+
+    def has(*kinds: type) -> bool:
+        return any(isinstance(module, kinds) for module in modules)
+
+    are_grouped = [experts.are_grouped() for experts in experts_of(model.chunks)]
+    mine = {
+        "loss": is_built_in or chunk.ends_in_hidden_states,
+        "norm": is_built_in and has(RMSNorm, LayerNorm),
+        "swiglu": has(GatedMLP, SharedExpert) or any(are_grouped),
+        "rotation": has(RotarySelfAttention) and chunk.position_embedding_type == "rope",
+        "attention": has(FusedAttention),
+        "packed_attention": has(FusedAttention),
+        "experts": has(MoE),
+        "weight_gradients": model.kernels.weight_gradients != "in_place",
+    }
+    parts, grouping = zip(*world.gather_objects((mine, all(are_grouped))), strict=True)
+    names = asdict(model.kernels) | ({} if all(grouping) else {"experts": "sequential"})
+    in_use = {part: names[part] for part in mine if any(each[part] for each in parts)}
+    if recipe.kernels == "compiled" and "compiled" not in in_use.values():
+        raise RecipeError(
+            "kernels: this model has none of the parts that can be compiled one by one. "
+            "Remove it. To compile a module of your own, set compile=true."
+        )
+    return in_use

@@ -1,0 +1,109 @@
+"""Core attention over whole rows or within each document of a row."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from megatron_bridge.engine.distributed.context_parallel import join_slices, stretches
+from megatron_bridge.engine.kernels.attention import attend, attend_packed, to_device
+from megatron_bridge.engine.kernels.choice import Kernels
+from megatron_bridge.engine.kernels.recompute import mark
+
+
+class Sight(NamedTuple):
+    """A run of queries, and the positions in their row that they may attend to."""
+
+    row: int
+    queries: int
+    keys: range
+
+
+class FusedAttention(torch.nn.Module):
+    """In place of Megatron's local core attention, which holds every score in memory."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        attn_mask_type: AttnMaskType,
+        pg_collection: Any = None,
+        kernels: Kernels | None = None,
+        **_: Any,
+    ) -> None:
+        super().__init__()
+        self.dropout: float = config.attention_dropout
+        self._kernels = kernels or Kernels()
+        self.causal = attn_mask_type == AttnMaskType.causal
+        self._context_group = pg_collection.cp if config.context_parallel_size > 1 else None
+        # Tensor-parallel ranks hold different heads, which must not share one dropout mask.
+        # Under sequence parallelism, all of a layer has a stream of its own already.
+        self._needs_own_stream = not config.sequence_parallel
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, document_lengths: Tensor | None, **_: Any
+    ) -> Tensor:
+        """From `[sequence, batch, heads, head size]` to `[sequence, batch, features]`.
+
+        `document_lengths` arrives as Megatron's `attention_mask`, which recomputation keeps.
+        """
+        if self._context_group is not None:
+            key, value = join_slices(torch.stack([key, value]), self._context_group, axis=1)
+        dropout = self.dropout if self.training else 0.0
+        forks = dropout and self._needs_own_stream
+        with tensor_parallel.get_cuda_rng_tracker().fork() if forks else nullcontext():
+            if document_lengths is None and self._context_group is None:
+                kernel = self._kernels.attention
+                return _merge_heads(attend(query, key, value, self.causal, dropout, kernel))
+            context: Tensor = self._by_documents(query, key, value, document_lengths, dropout)
+            return context
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _by_documents(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None, dropout: float
+    ) -> Tensor:
+        """Not compiled, since the lengths change. Its result's strides do not, for what follows."""
+        length, rows = key.shape[:2]
+        documents = [[length]] * rows
+        if lengths is not None:
+            documents = [row[row > 0].tolist() for row in lengths.numpy()]
+        if self._context_group is None and all(len(row) == 1 for row in documents):
+            whole = attend(query, key, value, self.causal, dropout, self._kernels.attention)
+            return whole.contiguous().flatten(2)
+        queries, keys, values = (t.transpose(0, 1).flatten(0, 1) for t in (query, key, value))
+        if self._context_group is None:
+            query_counts = key_counts = [size for row in documents for size in row]
+        else:
+            sights = list(
+                find_sights(documents, stretches(length, self._context_group), self.causal)
+            )
+            query_counts, key_counts = [s.queries for s in sights], [len(s.keys) for s in sights]
+            seen = [torch.arange(s.keys.start, s.keys.stop) + s.row * length for s in sights]
+            places = to_device(torch.cat(seen), key.device)
+            keys, values = keys.index_select(0, places), values.index_select(0, places)
+        counts, kernel = (query_counts, key_counts), self._kernels.packed_attention
+        context = attend_packed((queries, keys, values), counts, self.causal, dropout, kernel)
+        return context.view(rows, len(query), -1).transpose(0, 1).contiguous()
+
+
+def find_sights(
+    documents: Sequence[Sequence[int]], mine: Sequence[range], causal: bool
+) -> Iterator[Sight]:
+    """For the queries at the positions `mine` of each row, in order."""
+    for (row, lengths), stretch in itertools.product(enumerate(documents), mine):
+        for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
+            first, last = max(start, stretch.start), min(stop, stretch.stop)
+            if first < last:
+                yield Sight(row, last - first, range(start, last if causal else stop))
+
+
+def _merge_heads(context: Tensor) -> Tensor:
+    """A copy, of what attention keeps for its own backward pass."""
+    merge = functools.partial(torch.flatten, start_dim=2)
+    return merge(context) if torch.compiler.is_compiling() else mark(merge(context), merge, context)

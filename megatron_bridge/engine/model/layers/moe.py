@@ -1,0 +1,137 @@
+"""Megatron's MoE layer, with its experts in grouped products."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor
+
+from megatron_bridge.engine.kernels import compiled, eager, grouped
+from megatron_bridge.engine.kernels.attention import to_device
+from megatron_bridge.engine.model.layers.linear import ColumnParallelLinear, RowParallelLinear
+from megatron_bridge.engine.model.layers.module_hooks import is_customized, wait_for_weights
+
+_LINEARS = {"linear_fc1": ColumnParallelLinear, "linear_fc2": RowParallelLinear}
+
+
+class Experts(SequentialMLP):  # type: ignore[misc]
+    """Once one expert is patched, quantised or watched, they all run one after another."""
+
+    may_group = True
+    """False where some rank cannot, so that all ranks finish their gradients in one order."""
+
+    def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        """`rows` are sorted by expert, and `weights` has the router's weight for each."""
+        self._wait_for_weights()
+        if not self.are_grouped():
+            return super().forward(rows, counts, weights)[0], None
+        ends = counts.cumsum(0, dtype=torch.int32)
+        if ends.device != rows.device:  # Megatron's dispatcher has read them
+            ends = to_device(ends, rows.device)
+        kernels = compiled if self.config.kernels.swiglu == "compiled" else eager
+        both = grouped.grouped_linear(rows.contiguous(), ends, self._weights("linear_fc1"))
+        gated = kernels.weighted_swiglu(both, weights)
+        return grouped.grouped_linear(gated, ends, self._weights("linear_fc2")), None
+
+    def are_grouped(self) -> bool:
+        return (
+            self.may_group
+            and self.config.kernels.experts == "grouped"
+            and all(map(_is_plain, self.local_experts))
+            and all(grouped.can_group(self._weights(name)[0]) for name in _LINEARS)
+        )
+
+    def stack_weights(self) -> None:
+        """Move each layer's weights next to each other, where DDP does not."""
+        for name in _LINEARS:
+            weights = self._weights(name)
+            stacked = torch.stack([each.detach() for each in weights])
+            for weight, values in zip(weights, stacked, strict=True):
+                weight.data = values
+
+    def _weights(self, name: str) -> list[Tensor]:
+        return [expert._modules[name]._parameters["weight"] for expert in self.local_experts]
+
+    def _wait_for_weights(self) -> None:
+        """A wait may start a gather, so both ways to run wait in one order: that of DDP's."""
+        for expert in reversed(self.local_experts):
+            for module in expert.children():
+                wait_for_weights(module)
+
+
+def _is_plain(expert: torch.nn.Module) -> bool:
+    if type(expert) is not MLP or is_customized(expert):
+        return False
+    for name, kind in _LINEARS.items():
+        linear: Any = expert._modules[name]
+        if is_customized(linear) or type(linear) is not kind or linear.low_precision_product:
+            return False
+    return True
+
+
+class MoE(MoELayer):  # type: ignore[misc]
+    """Without expert parallelism no row counts are sent, and so none is read from the device."""
+
+    def __init__(self, config: TransformerConfig, submodules: MoESubmodules, **given: Any) -> None:
+        super().__init__(config, submodules, pg_collection=given.get("pg_collection"))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, hidden_states: Tensor, **options: Any) -> Any:
+        """Its kernels are compiled one by one, so the whole would gain little."""
+        is_patched = type(self.router) is not TopKRouter or type(self.experts) is not Experts
+        if self.ep_group.size() > 1 or is_patched:
+            return super().forward(hidden_states, **options)
+        shared = self.shared_experts_compute(hidden_states)
+        probabilities, is_chosen = self.route(hidden_states)
+        # By the choices, not their probabilities, of which one may have rounded to zero.
+        chosen = is_chosen.float().topk(self.config.moe_router_topk, sorted=False).indices
+        output = self._mix(hidden_states.flatten(0, 1), chosen, probabilities.gather(1, chosen))
+        output = output.view(hidden_states.shape)
+        return output if shared is None else output + shared, None
+
+    def _mix(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        group = self.experts.tp_group
+        if group.size() > 1:  # each rank has some of the tokens, and a slice of every expert
+            tokens, chosen, weights = (
+                tensor_parallel.gather_from_sequence_parallel_region(each, group=group)
+                for each in (tokens, chosen, weights)
+            )
+        routes = grouped.find_routes(chosen, self.config.num_moe_experts)
+        is_compiled = self.config.kernels.swiglu == "compiled"
+        rows, _ = self.experts(
+            grouped.permute(tokens, routes, is_compiled),
+            routes.counts,
+            weights.flatten().gather(0, routes.choices),
+        )
+        mixed = grouped.unpermute(rows, routes, is_compiled)
+        if group.size() > 1:
+            mixed = tensor_parallel.reduce_scatter_to_sequence_parallel_region(mixed, group=group)
+        return mixed
+
+
+def experts_of(chunks: Iterable[torch.nn.Module]) -> list[Experts]:
+    return [module for chunk in chunks for module in chunk.modules() if type(module) is Experts]
+
+
+@contextmanager
+def experts_reversed(chunks: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """DDP fills its buffers from the last parameter on, and a view cannot step backwards."""
+    lists = [experts.local_experts._modules for experts in experts_of(chunks)]
+
+    def reverse() -> None:
+        for members in lists:
+            for key in reversed(list(members)):
+                members[key] = members.pop(key)
+
+    reverse()
+    try:
+        yield
+    finally:
+        reverse()

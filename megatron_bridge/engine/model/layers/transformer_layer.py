@@ -1,0 +1,85 @@
+"""Megatron's transformer layer, with a forward pass that all layers can share when compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.extensions import transformer_engine
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from megatron_bridge.engine.kernels import recompute
+from megatron_bridge.engine.model.layers import norms
+
+Branch = Callable[[Tensor], Tensor]
+
+# What Megatron's layer hands on, and so what a module in the place of attention may expect.
+_FOR_ATTENTION = (
+    *("attention_mask", "inference_context", "attention_bias", "packed_seq_params"),
+    *("rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin", "rotary_pos_cos_sin"),
+    "sequence_len_offset",
+)
+
+
+class Layer(TransformerLayer):  # type: ignore[misc]
+    """Megatron's own forward pass reads the layer's number, and so compiles anew for each."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        is_selective = self.config.recompute_granularity == "selective"
+        self._recomputed = tuple(self.config.recompute_modules) if is_selective else ()
+
+    def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
+        options = {name: given.get(name) for name in _FOR_ATTENTION}
+
+        def attention(normed: Tensor) -> Tensor:
+            return _with_bias(*self.self_attention(normed, **options))
+
+        residual, attended = self._block(self.input_layernorm, attention, hidden_states, None)
+        residual, mixed = self._block(self.pre_mlp_layernorm, self._mlp, residual, attended)
+        return residual + mixed, None
+
+    def _block(
+        self, norm: torch.nn.Module, branch: Branch, residual: Tensor, pending: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the residual stream plus `pending`, and what the branch makes of that."""
+        is_traced, recomputes = torch.compiler.is_compiling(), "layernorm" in self._recomputed
+        fuses = self.config.kernels.norm == "compiled" and not is_traced and not recomputes
+        if fuses and norms.can_fuse(norm):
+            residual, normed = norms.add_and_norm(norm, residual, pending)
+            output = branch(normed)
+        else:
+            residual = residual if pending is None else residual + pending
+            is_recomputed = recomputes and torch.is_grad_enabled()
+            output = (
+                _recomputing(norm, branch, residual) if is_recomputed else branch(norm(residual))
+            )
+        return residual, F.dropout(output, self.hidden_dropout, self.training)
+
+    def _mlp(self, normed: Tensor) -> Any:
+        def mlp(normed: Tensor) -> Tensor:
+            # A checkpoint that returned the bias would become that parameter's history.
+            return _with_bias(*self.mlp(normed, padding_mask=None))
+
+        if "mlp" not in self._recomputed or not self.training:
+            return mlp(normed)
+        if self.config.fp8 or self.config.fp4:  # which brings back the forward pass's scales
+            tracker = tensor_parallel.get_cuda_rng_tracker
+            return transformer_engine.te_checkpoint(mlp, False, tracker, self.tp_group, normed)
+        return tensor_parallel.checkpoint(mlp, False, normed)
+
+
+def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
+    return output if bias is None else output + bias
+
+
+def _recomputing(norm: torch.nn.Module, branch: Branch, residual: Tensor) -> Tensor:
+    """`branch(norm(residual))`, which does not keep the norm's output."""
+    if torch.compiler.is_compiling():  # there a checkpoint covers its own output too
+        return branch(checkpoint(norm, residual, use_reentrant=False))
+    normed = norm(residual)
+    with recompute.not_kept(normed, norm, residual):
+        return branch(normed)

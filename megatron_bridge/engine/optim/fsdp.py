@@ -1,0 +1,97 @@
+"""Megatron-FSDP, for `shard: gradients` and `shard: parameters`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+from megatron.core.transformer.transformer_layer import TransformerLayer
+
+from megatron_bridge.engine.compat import versions
+from megatron_bridge.engine.distributed.shards import Shard
+from megatron_bridge.engine.optim.ddp import DataParallel, Share, Slot, flatten_parameters
+
+
+class _Root(torch.nn.Module):
+    """FSDP bypasses the hooks that it puts on its own module, and this way the chunk's run."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *arguments: Any) -> Any:
+        return self.module(*arguments)
+
+
+class FullySharded(DataParallel):
+    """Between passes, FSDP puts DTensors of this rank's shares in the parameters' place."""
+
+    def shard_of(self, parameter: Any) -> Shard:
+        return super().shard_of(parameter.orig_param)
+
+    def slots(self, part: Any) -> Iterator[Slot]:
+        # Plain tensors, since neither fused Adam nor the loss scaler takes uneven DTensors.
+        self._masters = flatten_parameters(part.optimizer, lambda each: each._local_tensor)
+        for parameter, master in self._masters:
+            share = self._share(self.shard_of(parameter))
+            yield Slot(**vars(share), master=master, adam_state=part.optimizer.state[master])
+
+    def frozen(self) -> Iterator[Share]:
+        return (share for share in map(self._share, self._frozen_shards()) if len(share.live))
+
+    def prepare_gradients(self, megatron: Any) -> None:
+        for parameter, master in self._masters:
+            master.grad = parameter.grad._local_tensor.view(-1)
+        megatron.prepare_grads()
+
+    def finish_gathering(self) -> None:
+        self._fsdp.synchronize_param_gather()
+
+    def publish(self) -> None:
+        if self._parallel.shard == "gradients":  # otherwise each layer gathers for itself
+            super().publish()
+
+    def close(self) -> None:
+        """Each parameter holds FSDP, through hooks that the collector cannot see."""
+        for handle in self._fsdp.grad_acc_hooks.values():
+            handle.remove()
+
+    def _wrap(self) -> list[Any]:
+        (chunk,), parallel = self._model.chunks, self._parallel
+        frees_layers = parallel.shard == "parameters"
+        in_layers = (name for name in self._model.shapes if name.startswith("decoder.layers."))
+        layer = self._size_on_a_rank(in_layers) // len(chunk.decoder.layers)
+        config = DistributedDataParallelConfig(
+            use_megatron_fsdp=True,
+            use_distributed_optimizer=True,
+            data_parallel_sharding_strategy="optim_grads_params" if frees_layers else "optim_grads",
+            overlap_grad_reduce=True,
+            overlap_param_gather=parallel.gathers_weights_late,
+            # FSDP's own sizes keep a billion elements in flight, which for most models is all.
+            bucket_size=layer,
+            suggested_communication_unit_size=2 * layer,
+            **versions.fsdp_gradient_options(parallel.grad_reduce_in_fp32),
+        )
+        for parameter in self._model.maybe_unused():
+            # FSDP then sums it at the end of the pass, in one order on all ranks.
+            vars(parameter)["_is_shared"] = True
+        with versions.frozen_parameters_ignore_hooks(chunk):
+            replica = FullyShardedDataParallel(
+                self._model.config,
+                config,
+                _Root(chunk),
+                fsdp_unit_modules=[TransformerLayer] if frees_layers else [],
+                device=self._world.device,
+            )
+        self._fsdp = replica.module
+        versions.mend_lone_gradient_buffers(self._fsdp)
+        return [replica]
+
+    def _share(self, shard: Shard) -> Share:
+        buffers = self._fsdp.param_and_grad_buffer
+        group = buffers.parameter_groups[buffers.param_to_param_group[shard.parameter]]
+        weights = group.model_weight_buffer
+        item = weights.param_idx[shard.parameter]
+        start, _ = weights._get_item_slice_in_shard(item)
+        return Share(shard, start, weights.get_item(item, only_shard=True), shard.is_copy)

@@ -1,0 +1,75 @@
+"""ESM-2."""
+
+from megatron_bridge.families.architecture import Architecture, Key
+
+ESM = Architecture(
+    model_type="esm",
+    model_class="EsmForMaskedLM",
+    family="esm2",
+    fields={
+        "num_hidden_layers": Key("num_layers", 12),
+        "hidden_size": Key("hidden_size", 768),
+        "intermediate_size": Key("ffn_hidden_size", 3072),
+        "num_attention_heads": Key("num_attention_heads", 12),
+        "max_position_embeddings": Key("max_position_embeddings", 1026),
+        "vocab_size": Key("vocab_size", None),
+        "tie_word_embeddings": Key("tie_embeddings", True),
+        "layer_norm_eps": Key("norm_epsilon", 1e-12),
+        "rope_theta": Key("rotary_base", 10000.0),
+        "token_dropout": Key("token_dropout", False),
+        "mask_token_id": Key("mask_token_id", None),
+        "initializer_range": Key("init_method_std", 0.02),
+    },
+    implied={
+        "num_query_groups": None,
+        "kv_channels": None,
+        "qk_layernorm": False,
+        "rope_scaling": None,
+        "sliding_window": None,
+    },
+    only={
+        "emb_layer_norm_before": (None, False),
+        "esmfold_config": (None,),
+        "hidden_act": ("gelu",),
+        "is_causal": (False,),
+        "is_decoder": (False, None),
+        "is_folding_model": (False, None),
+    },
+    required={"position_embedding_type": "rotary"},
+    irrelevant=("classifier_dropout", "vocab_list"),
+    dropouts=("attention_probs_dropout_prob", "hidden_dropout_prob"),
+    body="esm",
+    modules={
+        "embedding.word_embeddings": "embeddings.word_embeddings",
+        "decoder.final_layernorm": "encoder.emb_layer_norm_after",
+    },
+    head={
+        "lm_head.dense.weight": "lm_head.dense.weight",
+        "lm_head.dense.bias": "lm_head.dense.bias",
+        "lm_head.layer_norm.weight": "lm_head.layer_norm.weight",
+        "lm_head.layer_norm.bias": "lm_head.layer_norm.bias",
+        "output_layer.weight": "lm_head.decoder.weight",
+        "output_layer.bias": "lm_head.bias",
+    },
+    layers="encoder.layer",
+    layer_modules={
+        "input_layernorm": ("attention.LayerNorm",),
+        "self_attention.linear_qkv": (
+            "attention.self.query",
+            "attention.self.key",
+            "attention.self.value",
+        ),
+        "self_attention.linear_proj": ("attention.output.dense",),
+        "pre_mlp_layernorm": ("LayerNorm",),
+        "mlp.linear_fc1": ("intermediate.dense",),
+        "mlp.linear_fc2": ("output.dense",),
+    },
+    buffers=(
+        ".inv_freq",
+        ".position_ids",
+        ".position_embeddings.weight",
+        ".contact_head.regression.weight",
+        ".contact_head.regression.bias",
+    ),
+    frequencies="attention.self.rotary_embeddings.inv_freq",
+)

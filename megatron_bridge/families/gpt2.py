@@ -1,0 +1,60 @@
+"""GPT-2 and DistilGPT2."""
+
+from megatron_bridge.families.architecture import Architecture, Key
+
+GPT2 = Architecture(
+    model_type="gpt2",
+    model_class="GPT2LMHeadModel",
+    family="gpt",
+    fields={
+        "n_layer": Key("num_layers", 12),
+        "n_embd": Key("hidden_size", 768),
+        "n_inner": Key("ffn_hidden_size", None),
+        "n_head": Key("num_attention_heads", 12),
+        "n_positions": Key("max_position_embeddings", 1024),
+        "vocab_size": Key("vocab_size", 50257),
+        "tie_word_embeddings": Key("tie_embeddings", True),
+        "layer_norm_epsilon": Key("norm_epsilon", 1e-5),
+        "initializer_range": Key("init_method_std", 0.02),
+    },
+    implied={
+        "num_query_groups": None,
+        "kv_channels": None,
+        "qk_layernorm": False,
+        "sliding_window": None,
+    },
+    only={
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+    },
+    irrelevant=(
+        "n_ctx",
+        "n_special",
+        "predict_special_tokens",
+        "reorder_and_upcast_attn",
+        "summary_activation",
+        "summary_first_dropout",
+        "summary_proj_to_labels",
+        "summary_type",
+        "summary_use_proj",
+    ),
+    dropouts=("attn_pdrop", "embd_pdrop", "resid_pdrop"),
+    body="transformer",
+    modules={
+        "embedding.word_embeddings": "wte",
+        "embedding.position_embeddings": "wpe",
+        "decoder.final_layernorm": "ln_f",
+    },
+    layers="h",
+    layer_modules={
+        "input_layernorm": ("ln_1",),
+        "self_attention.linear_qkv": ("attn.c_attn",),
+        "self_attention.linear_proj": ("attn.c_proj",),
+        "pre_mlp_layernorm": ("ln_2",),
+        "mlp.linear_fc1": ("mlp.c_fc",),
+        "mlp.linear_fc2": ("mlp.c_proj",),
+    },
+    transposed=True,
+    buffers=(".attn.bias", ".attn.masked_bias"),
+)

@@ -1,0 +1,147 @@
+"""From a pretrained model's config.json to our `model` keys, without transformers or torch."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megatron_bridge.errors import InputError, refuse
+from megatron_bridge.families import ARCHITECTURES, Architecture
+from megatron_bridge.families.rotary_frequencies import read_frequencies
+from megatron_bridge.storage.hub import Repository
+
+WINDOW_LAYERS = ("use_sliding_window", "max_window_layers", "layer_types")
+FREQUENCIES = "_inv_freq"
+
+_ORIGIN = "_origin"
+_ROPE_FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "add_cross_attention": (False,),
+    "auto_map": (None, {}),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "pruned_heads": ({}, None),
+}
+# Bookkeeping, options of a call, and the defaults for generation that old versions stored here.
+_IRRELEVANT = """
+    architectures dtype torch_dtype transformers_version transformers.js_config unsloth_fixed
+    unsloth_version tokenizer_class bos_token_id eos_token_id pad_token_id sep_token_id
+    decoder_start_token_id id2label label2id num_labels problem_type finetuning_task prefix
+    task_specific_params use_cache output_attentions output_hidden_states output_past return_dict
+    torchscript use_bfloat16 tf_legacy_loss gradient_checkpointing chunk_size_feed_forward
+    attn_implementation is_decoder tie_encoder_decoder cross_attention_hidden_size max_length
+    min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature
+    top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size bad_words_ids
+    encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
+    forced_bos_token_id forced_eos_token_id remove_invalid_values suppress_tokens
+    begin_suppress_tokens exponential_decay_length_penalty
+"""
+
+
+def read_config(
+    name: str, revision: str | None, stored: object
+) -> tuple[dict[str, Any], str | None]:
+    """The fields of config.json that matter, and the hub's commit.
+
+    `stored` is what an earlier call returned. If that was for this model, nothing is read.
+    """
+    if isinstance(stored, dict) and stored.get(_ORIGIN) == _origin(name, revision):
+        return stored, revision
+    config, commit = Repository(name, revision).config()
+    architecture = architecture_of(config)
+    config = _with_plain_rope(config) if "rope_scaling" in architecture.fields else config
+    kept = ["model_type", *architecture.fields, *WINDOW_LAYERS * architecture.chooses_window_layers]
+    others = {field: value for field, value in config.items() if field not in kept}
+    problems = [*_field_problems(others, architecture), *_rope_problems(config.get("rope_scaling"))]
+    refuse([f"{name}: {problem}" for problem in problems])
+    relevant = {field: config[field] for field in kept if field in config}
+    return {_ORIGIN: _origin(name, commit), **relevant}, commit
+
+
+def with_frequencies(config: dict[str, Any], name: str, commit: str | None) -> dict[str, Any]:
+    """For a type whose rotary frequencies are stored with its weights, this fetches those."""
+    if architecture_of(config).frequencies is None or FREQUENCIES in config:
+        return config
+    return config | {FREQUENCIES: read_frequencies(Repository(name, commit).weight_files())}
+
+
+def architecture_of(config: Mapping[str, Any]) -> Architecture:
+    if (model_type := str(config.get("model_type"))) not in ARCHITECTURES:
+        raise InputError(
+            f"the pretrained model's model_type is {model_type}, which is not implemented. "
+            f"Choose a model of the type {', '.join(ARCHITECTURES)}."
+        )
+    return ARCHITECTURES[model_type]
+
+
+def model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a result of `read_config` says, in our terms."""
+    architecture = architecture_of(config)
+    keys = {"family": architecture.family, **architecture.implied}
+    keys |= {key.name: config.get(field, key.default) for field, key in architecture.fields.items()}
+    if architecture.chooses_window_layers and not config.get("use_sliding_window"):
+        keys["sliding_window"] = None
+    # Left unset, these follow a recipe that takes the architecture at another size.
+    heads, head_size = keys["num_attention_heads"], keys["kv_channels"]
+    if keys["num_query_groups"] == heads:
+        keys["num_query_groups"] = None
+    if isinstance(head_size, int) and head_size * (heads or 0) == keys["hidden_size"]:
+        keys["kv_channels"] = None
+    return keys
+
+
+def _origin(name: str, commit: str | None) -> str:
+    return name if commit is None else f"{name}@{commit}"
+
+
+def _with_plain_rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers has had several spellings. This makes them `rope_theta` and `rope_scaling`."""
+    config = dict(config)
+    newer = config.pop("rope_parameters", None)
+    written = config.pop("rope_scaling", None) or newer or {}
+    if not isinstance(written, dict):
+        raise InputError(f"config.json has {written!r} as RoPE's parameters. Correct it.")
+    rope = dict(written)
+    config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    if rope["rope_type"] == "llama3" and "max_position_embeddings" in config:
+        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    return config | {"rope_scaling": None if rope == {"rope_type": "default"} else rope}
+
+
+def _rope_problems(rope: Mapping[str, Any] | None) -> Iterator[str]:
+    if not isinstance(rope, dict):
+        return
+    if (kind := str(rope.get("rope_type"))) not in _ROPE_FIELDS:
+        yield f"its rope_type {kind} is not implemented, only {', '.join(_ROPE_FIELDS)}."
+    else:
+        for field in sorted(rope.keys() - {"rope_type", *_ROPE_FIELDS[kind]}):
+            yield f"its RoPE parameter {field} is not implemented. Choose another model."
+
+
+def _field_problems(fields: Mapping[str, Any], architecture: Architecture) -> Iterator[str]:
+    only = {**_ONLY, **architecture.only}
+    only |= {field: (value,) for field, value in architecture.required.items()}
+    fields = dict.fromkeys(architecture.required) | dict(fields)
+    irrelevant = {*_IRRELEVANT.split(), *architecture.irrelevant, *architecture.dropouts}
+    for field, value in fields.items():
+        if field == "quantization_config":
+            if value is not None:
+                yield (
+                    "it is quantised (quantization_config), and training needs floating-point "
+                    "weights. Use the model that it was made from."
+                )
+        elif field in only:
+            if value not in only[field]:
+                yield (
+                    f"config.json has {field}: {json.dumps(value)}, and only "
+                    f"{json.dumps(only[field][0])} is implemented. Choose another model."
+                )
+        elif field not in irrelevant and not field.startswith("_"):
+            yield (
+                f"config.json has the field {field}, which is not implemented. If it does not "
+                "change what the model computes, remove it in a local copy."
+            )

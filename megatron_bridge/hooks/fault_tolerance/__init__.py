@@ -1,0 +1,1 @@
+"""Hooks for preemption, hangs, loss spikes and silent numeric faults."""

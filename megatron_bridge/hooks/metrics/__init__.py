@@ -1,0 +1,1 @@
+"""Hooks that compute metrics, and show or store them."""

@@ -1,0 +1,172 @@
+"""What a run shows on the screen."""
+
+import math
+import sys
+import textwrap
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+import rich.console
+import rich.progress
+from pydantic import PrivateAttr
+
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.run import Run
+from megatron_bridge.hooks.metrics.eta import Pace
+
+_LINES_PER_RUN = 20
+_LONGEST_SILENCE_SECONDS = 30.0
+
+
+class Console(Hook):
+    """Print a summary at the start, then live progress on a terminal and plain lines elsewhere."""
+
+    live: bool | None = None
+    """Whether to draw a progress bar. By default, if the output is a terminal."""
+
+    _bar: rich.progress.Progress | None = None
+    _pace: Pace = PrivateAttr(default_factory=Pace)
+    _last_line: float = -math.inf
+
+    def summary(self, run: Run) -> list[str]:
+        """The lines to print at the start."""
+        model, ranks, progress = run.recipe.model, run.ranks, run.progress
+        parameters = sum(math.prod(shape) for shape in run.parameter_shapes.values())
+        trained = sum(math.prod(run.parameter_shapes[name]) for name in run.trained_names)
+        size = f"{_short(parameters)} parameters"
+        if trained < parameters:
+            size += f" ({_short(trained)} trained, {100 * trained / parameters:.3g}%)"
+        sizes = " -> ".join(map(str, run.recipe.train.batch_sizes.values()))
+        splits = ", ".join(f"{_count(size)} {split}" for split, size in run.split_sizes.items())
+        sources = [f"{source.name} ({_count(source.size)})" for source in run.sources()]
+        epochs = progress.total_samples / progress.epoch_size if progress.epoch_size else 0
+        if ":" not in model.family:  # a user's own may have neither
+            size += f", {model.num_layers} layers, hidden size {model.hidden_size}"
+        tokens = f", {_short(progress.total_samples * model.seq_length)} tokens"
+        rows = {
+            "run": str(run.directory),
+            "model": f"{model.pretrained or model.family}, {size}",
+            "data": f"{splits} samples" + f" of {model.seq_length} tokens" * model.reads_tokens,
+            **({"blend": textwrap.shorten(", ".join(sources), 300)} if len(sources) > 1 else {}),
+            "plan": f"{progress.total_steps:,} steps of {sizes} samples"
+            + tokens * model.reads_tokens
+            + (f", {epochs:.3g} epochs" if epochs else ""),
+            "ranks": f"{ranks.world_size} on {run.device.type} (dp {ranks.dp_size}, "
+            f"tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size}"
+            + f", cp {ranks.cp_size}" * (ranks.cp_size > 1)
+            + f", ep {ranks.ep_size}" * (ranks.ep_size > 1)
+            + ")",
+            **({"kernels": _by_kernel(run.kernels)} if run.kernels else {}),
+            "hooks": ", ".join(run.hooks),
+        }
+        return [f"{label:<7} {text}" for label, text in rows.items()]
+
+    def describe_step(self, run: Run, metrics: Mapping[str, float]) -> str:
+        """A training step's metrics, for one line."""
+        parts = [
+            f"loss {metrics['loss']:.4f}",
+            f"lr {metrics['lr']:.2e}",
+            f"{_short(metrics['tokens_per_second'])} tokens/s",
+            f"{timedelta(seconds=round(self.seconds_left(run, metrics)))} left",
+        ]
+        return "  ".join(parts)
+
+    def seconds_left(self, run: Run, metrics: Mapping[str, float]) -> float:
+        """An estimate of the time until the run is finished."""
+        return self._pace.seconds_left(run, metrics)
+
+    def write(self, run: Run, line: str) -> None:
+        """Print a line on the main rank, above any progress bar."""
+        if self._bar is not None:
+            self._bar.console.print(
+                line, markup=False, highlight=False, emoji=False, soft_wrap=True
+            )
+        elif run.ranks.is_main:
+            print(line, flush=True)
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        run = event.run
+        self._pace, self._last_line = Pace(), -math.inf
+        self.write(run, "\n".join(self.summary(run)))
+        if run.ranks.is_main and (sys.stdout.isatty() if self.live is None else self.live):
+            self._bar = rich.progress.Progress(
+                rich.progress.TextColumn("step"),
+                rich.progress.MofNCompleteColumn(),
+                rich.progress.BarColumn(bar_width=None),
+                rich.progress.TextColumn("{task.description}", markup=False),
+                console=rich.console.Console(force_terminal=True),
+                refresh_per_second=4,
+            )
+            self._bar.add_task("", total=run.progress.total_steps, completed=run.progress.step)
+            self._bar.start()
+            self._bar.console.show_cursor()  # a rank that is killed could not give it back
+
+    def on_update_skipped(self, event: events.UpdateSkipped) -> None:
+        self.write(event.run, f"{_step(event.run)}  update skipped: {event.reason}")
+
+    def on_metrics_ready(self, event: events.MetricsReady) -> None:
+        run, metrics = event.run, event.metrics
+        if not run.ranks.is_main:
+            return
+        results = {k: v for k, v in metrics.items() if k.startswith(("val/", "test/"))}
+        if "loss" in metrics:
+            if self._bar is not None:
+                description = self.describe_step(run, metrics)
+                self._bar.update(
+                    self._bar.task_ids[0], completed=event.step, description=description
+                )
+            if self._line_is_due(run):
+                self._last_line = time.monotonic()
+                self.write(run, f"{_step(run)}  {self.describe_step(run, metrics)}")
+        if results:
+            shown = "  ".join(f"{name} {value:.5g}" for name, value in results.items())
+            self.write(run, f"{_step(run)}  {shown}")
+
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        self._pace = Pace()
+
+    def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
+        self.write(event.run, f"saved {event.path.relative_to(event.run.directory)}")
+
+    def on_train_end(self, event: events.TrainEnd) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+        if event.state != "failed":  # the error speaks for itself
+            ending = f"{event.state.capitalize()} at step {event.run.progress.step}"
+            self.write(
+                event.run, ending if event.state == "finished" else f"{ending}: {event.reason}"
+            )
+
+    def _line_is_due(self, run: Run) -> bool:
+        step, total = run.progress.step, run.progress.total_steps
+        if self.every is not None or self._last_line == -math.inf or step == total:
+            return True
+        is_milestone = step % max(1, total // _LINES_PER_RUN) == 0
+        is_overdue = time.monotonic() - self._last_line > _LONGEST_SILENCE_SECONDS
+        return is_milestone or (is_overdue and self._bar is None)
+
+
+def _step(run: Run) -> str:
+    total = str(run.progress.total_steps)
+    return f"step {run.progress.step:>{len(total)}}/{total}"
+
+
+def _by_kernel(kernels: Mapping[str, str]) -> str:
+    parts: dict[str, list[str]] = {}
+    for part, kernel in kernels.items():
+        parts.setdefault(kernel, []).append(part.replace("_", " "))
+    return "; ".join(f"{kernel} {', '.join(names)}" for kernel, names in parts.items())
+
+
+def _count(samples: int | None) -> str:
+    return "streamed" if samples is None else f"{samples:,}"
+
+
+def _short(count: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if count >= size:
+            return f"{count / size:.1f}{suffix}"
+    return f"{count:.0f}"

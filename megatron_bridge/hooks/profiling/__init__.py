@@ -1,0 +1,1 @@
+"""Hooks that measure where a run's time goes."""

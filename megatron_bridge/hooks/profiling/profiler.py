@@ -1,0 +1,162 @@
+"""PyTorch's profiler, Nsight Systems and CUDA memory snapshots, for some steps on some ranks."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.units import Count, PositiveCount, Steps
+from megatron_bridge.core import events
+from megatron_bridge.core.hook import Hook, Names
+from megatron_bridge.core.run import Ranks, Run
+from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.hooks.profiling.recording import Recording
+
+_RankList = Annotated[
+    tuple[Count, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: (value,) if isinstance(value, int) else value),
+]
+_log = logging.getLogger(__name__)
+
+
+class Profiler(Hook):
+    """Record some steps with PyTorch's profiler or Nsight Systems, into `traces/`."""
+
+    needs_every_step = True
+
+    before: Names = ("history",)
+    """Names of hooks that must run after this one. `history` then does not count the writing of a
+    trace as training.
+    """
+    steps: Steps = Steps.parse("10-11")
+    """The windows to record, such as `10` or `"10-12, 500"`, with both ends included. One that the
+    run cannot reach gets a warning.
+    """
+    ranks: _RankList | Literal["all"] = (0,)
+    """The ranks that record. One that the job lacks is an error, and on a resume a warning."""
+    tool: Literal["torch", "nsys"] | None = "torch"
+    """`torch` is torch.profiler, and `nsys` marks the windows for a job that runs under Nsight
+    Systems. With null, snapshots only.
+    """
+    shapes: bool = False
+    """Record the shapes of each operator's inputs. With `nsys` this adds a range for each."""
+    stacks: bool = False
+    """Record Python's calls. With `torch` only."""
+    memory: bool = False
+    """Record each operator's allocations. With `torch` only."""
+    memory_snapshot: bool = False
+    """Also write the CUDA allocator's state and its history in the window, even after a failure,
+    for pytorch.org/memory_viz.
+    """
+    snapshot_entries: PositiveCount = 100_000
+    """How many of the latest allocations and frees a snapshot keeps."""
+
+    _step: int | None = None
+    """The latest step of the open window, also on ranks that do not record it."""
+    _recording: Recording | None = None
+
+    def records_on(self, ranks: Ranks) -> bool:
+        """Whether this rank records."""
+        return self.ranks == "all" or ranks.rank in self.ranks
+
+    def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
+        if self.tool is None and not self.memory_snapshot:
+            yield "there is nothing to record. Set tool or memory_snapshot."
+        for option in ("stacks", "memory"):
+            if getattr(self, option) and self.tool != "torch":
+                yield f"{option} is an option of PyTorch's profiler. Remove it, or set tool: torch."
+        if self.shapes and self.tool is None:
+            yield "shapes needs a tool. Remove it, or set tool: torch."
+        if recipe.device == "cpu":
+            yield from self._problems_on_a_cpu()
+
+    def on_setup(self, event: events.Setup) -> None:
+        if event.run.device.type != "cuda" and (problems := list(self._problems_on_a_cpu())):
+            raise RecipeError(*problems)
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        run, size = event.run, event.run.ranks.world_size
+        notes = list(self._missed_windows(run))
+        if self.ranks != "all" and max(self.ranks) >= size:
+            notes.append(f"there is no rank {max(self.ranks)} among {size}. Ranks count from 0.")
+            if not event.resumed:  # a run that is back on fewer ranks should go on
+                raise InputError(notes[-1])
+        for note in notes if run.ranks.is_main else ():
+            _log.warning("The profiler: %s", note)
+
+    def on_step_start(self, event: events.StepStart) -> None:
+        if self._step is not None and event.step != self._step + 1:  # a rollback
+            self._end_window(event.run)
+        if event.step not in self.steps:
+            return
+        if self._step is None and self.records_on(event.run.ranks):
+            self._recording = Recording(event.run)
+            self._start(self._recording)
+        self._step = event.step
+        if self._recording:
+            self._recording.enter_step(event.step)
+
+    def on_phase_start(self, event: events.PhaseStart) -> None:
+        if self._recording:
+            self._recording.enter(event.name)
+
+    def on_phase_end(self, event: events.PhaseEnd) -> None:
+        if self._recording:
+            self._recording.leave()
+
+    def on_step_end(self, event: events.StepEnd) -> None:
+        if self._step is None:
+            return
+        if self._recording:
+            self._recording.leave()
+        if not any(event.step in each[:-1] for each in self.steps.windows):
+            self._end_window(event.run)
+
+    def on_last_step(self, event: events.LastStep) -> None:
+        if self._step is not None:
+            self._end_window(event.run)
+
+    def on_failure(self, event: events.Event) -> None:
+        if recording := self._take_recording():
+            recording.finish()
+
+    on_train_end = on_failure  # Ctrl-C is no failure
+
+    def _start(self, recording: Recording) -> None:
+        if self.tool == "torch":
+            recording.start_torch(
+                record_shapes=self.shapes, with_stack=self.stacks, profile_memory=self.memory
+            )
+        elif self.tool == "nsys":
+            recording.start_nsys(self.shapes)
+        # Last, so that it is written first: a failing job may not live to write the trace too.
+        if self.memory_snapshot:
+            recording.start_memory_history(self.snapshot_entries)
+
+    def _end_window(self, run: Run) -> None:
+        """A collective: all ranks sit it out in a phase, since writing can take very long."""
+        run.emit(events.PhaseStart, name="trace")
+        if recording := self._take_recording():
+            recording.finish()
+        run.gather(None)
+        run.emit(events.PhaseEnd, name="trace")
+
+    def _take_recording(self) -> Recording | None:
+        recording, self._recording, self._step = self._recording, None, None
+        return recording
+
+    def _problems_on_a_cpu(self) -> Iterator[str]:
+        if self.tool == "nsys":
+            yield "tool: nsys needs CUDA. On a CPU, use tool: torch."
+        if self.memory_snapshot:
+            yield "memory_snapshot needs CUDA. On a CPU, use memory: true."
+
+    def _missed_windows(self, run: Run) -> Iterator[str]:
+        step, last = run.progress.step, run.progress.total_steps
+        if late := tuple(each for each in self.steps.windows if each[0] > last):
+            yield f"the run ends at step {last}, so it will not record steps {Steps(late)}."
+        if all(each[-1] <= step for each in self.steps.windows):
+            yield f"the run resumes after step {step}, so it will not record steps {self.steps}."

@@ -1,0 +1,55 @@
+"""A model that a user's function builds: Megatron's modules, or any plain one."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core.transformer.module import MegatronModule
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.core.model_context import ModelContext
+from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.engine.model.custom_chunk import OwnChunk
+from megatron_bridge.errors import InputError
+from megatron_bridge.generators import generators_restored, seed_generators
+from megatron_bridge.seeds import derive_seed
+
+
+def build_own_chunk(
+    recipe: Recipe, vocab_size: int, megatron: Mapping[str, Any], world: World
+) -> OwnChunk:
+    """Every rank builds under one seed, so that a plain module starts the same on all of them."""
+    settings, config = recipe.model, megatron["config"]
+    assert isinstance(settings, OwnModelConfig)
+    build, options = settings.builder(), dict(settings.options)
+    if "context" in inspect.signature(build).parameters:
+        options["context"] = ModelContext(recipe=recipe, vocab_size=vocab_size, megatron=megatron)
+    with generators_restored(), world.constructing():
+        seed_generators(seed := derive_seed(recipe.seed, "own model"))
+        world.reseed(seed)
+        module = build(**options)
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"{settings.family} must return a torch.nn.Module, not {module!r:.60}.")
+    is_megatron = isinstance(module, MegatronModule)
+    if not is_megatron and world.ranks.dp_size < world.ranks.world_size:
+        raise InputError(
+            f"{settings.family} returns a plain module, which can only be data-parallel. "
+            "Set parallel.tp and parallel.pp to 1, or build it from Megatron's modules."
+        )
+    # What a checkpoint leaves out, such as rotary frequencies, is a constant that 16 bits spoil.
+    constants = [
+        (each, name, buffer)
+        for each in module.modules()
+        for name, buffer in each.named_buffers(recurse=False)
+        if name in each._non_persistent_buffers_set
+    ]
+    module.to(world.device)._apply(
+        lambda tensor: tensor.to(config.params_dtype) if tensor.is_floating_point() else tensor
+    )
+    for each, name, buffer in constants:
+        setattr(each, name, buffer.to(world.device))
+    for parameter in module.parameters():
+        parameter.data = parameter.data.contiguous()
+    return OwnChunk(module.train(), config, is_megatron)

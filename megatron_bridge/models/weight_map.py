@@ -1,0 +1,130 @@
+"""Which of transformers' tensors hold which rows of ours, and the config.json to go with them."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.core.shapes import parameter_shapes
+from megatron_bridge.errors import InputError
+from megatron_bridge.families import ARCHITECTURES, Architecture
+from megatron_bridge.families.hf_config import WINDOW_LAYERS
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of their tensors."""
+
+    name: str
+    rows: tuple[range, ...]
+    """The rows of our tensor that it holds, in its order."""
+    columns: Shape
+    """Of our tensor: none for a vector."""
+    transposed: bool
+
+    @property
+    def shape(self) -> Shape:
+        shape = sum(map(len, self.rows)), *self.columns
+        return shape[::-1] if self.transposed else shape
+
+    def take_rows(self, ours: torch.Tensor) -> torch.Tensor:
+        return torch.cat([ours[rows.start : rows.stop] for rows in self.rows])
+
+    def convert(self, ours: torch.Tensor) -> torch.Tensor:
+        rows = self.take_rows(ours)
+        return rows.T.contiguous() if self.transposed else rows
+
+
+class Correspondence:
+    def __init__(self, model: ModelConfig, vocab_size: int) -> None:
+        self.model, self.vocab_size = model, vocab_size
+        self.architecture = architecture = _architecture_for(model)
+        self.parts: dict[str, list[Part]] = {}
+        """By the name of each parameter that the model has before any patch."""
+        self.shapes: dict[str, Shape] = parameter_shapes(model, vocab_size)
+        for name, shape in self.shapes.items():
+            module, _, kind = name.rpartition(".")
+            if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", module):
+                prefix = f"{architecture.body}.{architecture.layers}.{layer[1]}"
+                inside = architecture.layer_modules[layer[2]]
+                theirs = [f"{prefix}.{each}.{kind}" for each in inside]
+                self._add(name, shape, theirs, architecture.transposed)
+            elif name in architecture.head:
+                self._add(name, shape, [architecture.head[name]])
+            else:
+                self._add(
+                    name, shape, [f"{architecture.body}.{architecture.modules[module]}.{kind}"]
+                )
+
+    def config(self) -> dict[str, Any]:
+        """RoPE is in transformers 4's spelling, which version 5 and other programs read too."""
+        model, architecture = self.model, self.architecture
+        keys = model.explicit()
+        keys |= {"vocab_size": self.vocab_size, "max_position_embeddings": model.positions}
+        if model.rope_scaling is not None and model.rope_scaling.rope_type == "linear":
+            keys["rope_scaling"] = model.rope_scaling.model_dump(include={"rope_type", "factor"})
+        return {
+            "architectures": [architecture.model_class],
+            "model_type": architecture.model_type,
+            **{field: keys[key.name] for field, key in architecture.fields.items()},
+            **architecture.required,
+            **dict.fromkeys(architecture.dropouts, model.dropout),
+            **(_window_layers(model) if architecture.chooses_window_layers else {}),
+        }
+
+    def _add(self, name: str, shape: Shape, theirs: list[str], transposed: bool = False) -> None:
+        if ".linear_qkv." in name:
+            kinds = self._query_key_value_rows()
+            rows = kinds if len(theirs) > 1 else [tuple(itertools.chain(*kinds))]
+        else:
+            size = shape[0] // len(theirs)
+            rows = [(range(start, start + size),) for start in range(0, shape[0], size)]
+        self.parts[name] = [
+            Part(their_name, their_rows, shape[1:], transposed and len(shape) == 2)
+            for their_name, their_rows in zip(theirs, rows, strict=True)
+        ]
+
+    def _query_key_value_rows(self) -> list[tuple[range, ...]]:
+        """Megatron keeps each group's queries, key and value together."""
+        model, head = self.model, self.model.head_size
+        sharing = model.num_attention_heads // model.query_groups
+        # A type without grouped queries computes the same from a copy for each head.
+        copies = sharing if "num_query_groups" in self.architecture.implied else 1
+        queries, keys, values = [], [], []
+        for group in range(model.query_groups):
+            key = (group * (sharing + 2) + sharing) * head
+            queries.append(range(key - sharing * head, key))
+            keys += [range(key, key + head)] * copies
+            values += [range(key + head, key + 2 * head)] * copies
+        return [tuple(queries), tuple(keys), tuple(values)]
+
+
+def _architecture_for(model: ModelConfig) -> Architecture:
+    has_usual_heads = model.head_size * model.num_attention_heads == model.hidden_size
+    keys = model.model_dump() | {"num_query_groups": None}  # any type can copy keys and values
+    keys |= {"kv_channels": None} if has_usual_heads else {}
+    kin = [each for each in ARCHITECTURES.values() if each.family == model.family]
+    original = (model.pretrained_config or {}).get("model_type")
+    for each in sorted(kin, key=lambda each: each.model_type != original):
+        if all(keys[key] == value for key, value in each.implied.items()):
+            return each
+    odd = [key for key, value in kin[0].implied.items() if keys[key] != value] if kin else []
+    raise InputError(
+        f"transformers has no model of the family {model.family}"
+        + (f" with {' and '.join(odd)}" if odd else "")
+        + ". Use the checkpoint as it is, with `eval` or init_from."
+    )
+
+
+def _window_layers(model: ModelConfig) -> dict[str, Any]:
+    original = model.pretrained_config or {}
+    if model.sliding_window is None:
+        return {"use_sliding_window": False}
+    if original.get("use_sliding_window") and original.get("num_hidden_layers") == model.num_layers:
+        return {field: original[field] for field in WINDOW_LAYERS if field in original}
+    return {"use_sliding_window": True, "max_window_layers": 0}

@@ -1,0 +1,86 @@
+"""From the entries under a recipe's `hooks` or `loss.terms` to the objects that they describe."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.options import Options
+from megatron_bridge.errors import InputError, RecipeError, suggest
+
+T = TypeVar("T", bound=Options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntryReader(Generic[T]):
+    """An entry's class is its `type`, a name or `file.py:Name`, and without one its key."""
+
+    key: str
+    base: type[T]
+    by_name: Mapping[str, type[T]]
+    advice: str
+    """For a name that is unknown."""
+
+    def build(self, entries: Mapping[str, Any]) -> tuple[dict[str, T], list[str]]:
+        """What could be built, and what is wrong with the rest."""
+        entries = {name: entry for name, entry in entries.items() if entry is not False}
+        kinds, built, problems = {}, {}, []
+        for name, entry in entries.items():  # a later hook's file may define an earlier one's event
+            with suppress(InputError):
+                kinds[name] = self._class_of(name, entry)
+        for name, entry in entries.items():
+            try:
+                built[name] = _make(kinds.get(name) or self._class_of(name, entry), entry)
+            except RecipeError as error:
+                problems += [f"{self.key}.{name}.{problem}" for problem in error.problems]
+            except InputError as error:
+                problems.append(f"{self.key}.{name}: {error}")
+        return built, problems
+
+    def find(self, reference: str) -> type[T]:
+        """The class of a name, of `file.py:Name` or of `package.module:Name`."""
+        if ":" not in reference:
+            return self._named(reference)
+        kind, base = import_reference(reference), self.base.__name__
+        if not (isinstance(kind, type) and issubclass(kind, self.base)):
+            raise InputError(f"{reference} is not a {base.lower()}. Make it a subclass of {base}.")
+        return kind
+
+    def _class_of(self, name: str, entry: Mapping[Any, Any]) -> type[T]:
+        if (reference := entry.get("type")) is None:
+            return self._named(name)  # a key is never imported
+        if not isinstance(reference, str):
+            raise InputError(
+                f"`type` must be a name, file.py:Name or package.module:Name, not {reference!r}."
+            )
+        return self.find(reference)
+
+    def _named(self, name: str) -> type[T]:
+        if name not in self.by_name:
+            raise InputError(
+                f"no {self.base.__name__.lower()} is called {name}. "
+                f"{suggest(name, self.by_name)} {self.advice}"
+            )
+        return self.by_name[name]
+
+
+def check_initialised(made: Options) -> None:
+    if not hasattr(made, "model_fields_set"):
+        raise InputError(
+            f"{type(made).__name__}.__init__ must call super().__init__(**options). "
+            "Better, remove it and declare the options as typed fields."
+        )
+
+
+def _make(kind: type[T], entry: Mapping[Any, Any]) -> T:
+    try:
+        made = kind(**{str(key): value for key, value in entry.items() if key != "type"})
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot make a {kind.__name__}: {type(error).__name__}: {error}"
+        ) from None
+    check_initialised(made)
+    return made

@@ -1,0 +1,140 @@
+"""The hooks that a recipe may name without a `type`: ours, and those that packages add."""
+
+import importlib.metadata
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import EntryPoint
+
+from megatron_bridge.config.sections.data import DataConfig
+from megatron_bridge.config.specs import reference_of
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.errors import InputError
+from megatron_bridge.hooks import BUILT_IN
+
+GROUP = "megatron_bridge.hooks"
+
+ON_BY_DEFAULT: Mapping[str, str] = {
+    "watchdog": "",
+    "console": "",
+    "metrics_file": "",
+    "history": "",
+    "evaluation": "given validation or test data",
+    "source_metrics": "given several sources",
+    "checkpoint": "",
+    "preemption": "",
+    "exit_conditions": "",
+}
+"""In their order, each with its condition."""
+
+
+def default_hooks(data: DataConfig) -> list[str]:
+    is_met = {
+        "evaluation": data.has("valid") or data.has("test"),
+        "source_metrics": any(len(sources) > 1 for sources in data.sources.values()),
+    }
+    return [name for name in ON_BY_DEFAULT if is_met.get(name, True)]
+
+
+class HookCatalog(Mapping[str, type[Hook]]):
+    """Only looking a class up imports its package, and raises `InputError` if that is faulty."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in BUILT_IN or name in self._installed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*BUILT_IN, *sorted(self._installed)]))
+
+    def __len__(self) -> int:
+        return len({*BUILT_IN, *self._installed})
+
+    def __getitem__(self, name: str) -> type[Hook]:
+        if name in BUILT_IN:
+            return BUILT_IN[name]
+        first, *others = entries = self._installed[name]
+        if others:
+            raise InputError(
+                f"{' and '.join(map(_package, entries))} each add a hook called {name}. Choose "
+                f"one by its `type`: {' or '.join(each.value for each in entries)}."
+            )
+        return _load(first)
+
+    def origin(self, name: str) -> str:
+        return "built in" if name in BUILT_IN else f"from {_package(self._installed[name][0])}"
+
+    def reference(self, name: str) -> str:
+        """Its class, as `package.module:Class`."""
+        return reference_of(self[name]) if name in BUILT_IN else self._installed[name][0].value
+
+    def load_all(self) -> tuple[dict[str, type[Hook]], list[str]]:
+        """The classes that can be used, and what is wrong with the other entries."""
+        kinds, problems = {}, list(self.clashes(BUILT_IN))
+        for name in self:
+            try:
+                kinds[name] = self[name]
+            except InputError as error:
+                problems.append(str(error))
+        return kinds, problems
+
+    def name_of(self, kind: type[Hook]) -> str | None:
+        """Of the nearest class in its hierarchy that has one. Imports no other package."""
+        for base in kind.__mro__:
+            for name in self._candidates(base):
+                with suppress(InputError):
+                    if self[name] is base:
+                        return name
+        return None
+
+    def clashes(self, names: Iterable[str]) -> Iterator[str]:
+        """Where a package claims one of these names, which a built-in hook has and keeps."""
+        for name in filter(BUILT_IN.__contains__, names):
+            for entry in self._installed.get(name, ()):
+                yield (
+                    f"{_package(entry)} adds a hook called {name}, but that name stays the "
+                    f"built-in's. To use the package's, set hooks.{name}.type={entry.value}"
+                )
+
+    def _candidates(self, kind: type) -> Iterator[str]:
+        yield from (name for name, each in BUILT_IN.items() if each is kind)
+        package = kind.__module__.partition(".")[0]
+        pattern = rf"{re.escape(package)}(\.[\w.]+)?\s*:\s*{re.escape(kind.__qualname__)}"
+        for name, entries in self._installed.items():
+            if re.fullmatch(pattern, entries[0].value):
+                yield name
+
+    @cached_property
+    def _installed(self) -> dict[str, list[EntryPoint]]:
+        """Not by `entry_points()`, which any package's malformed metadata would stop."""
+        by_package: dict[str, Iterable[EntryPoint]] = {}
+        for package in importlib.metadata.distributions():
+            with suppress(OSError, TypeError, ValueError):
+                if entries := package.entry_points.select(group=GROUP):
+                    # Of two copies of a package, the first on the path is the one that is imported.
+                    by_package.setdefault(re.sub(r"[-_.]+", "-", package.name).lower(), entries)
+        found: dict[str, list[EntryPoint]] = {}
+        for _, own in sorted(by_package.items()):
+            for entry in own:
+                found.setdefault(entry.name, []).append(entry)
+        return found
+
+
+def _load(entry: EntryPoint) -> type[Hook]:
+    subject = f"{_package(entry)} adds {entry.name} as {entry.value}, which"
+    advice = "Mend or reinstall that package."
+    if not re.fullmatch(r"[\w.]+\s*:\s*[\w.]+", entry.value):
+        raise InputError(f"{subject} is not of the form package.module:Class. {advice}")
+    try:
+        kind = entry.load()
+        if isinstance(kind, type) and issubclass(kind, Hook):
+            kind.model_rebuild()  # an option's type may be undefined
+            return kind
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise InputError(f"{subject} cannot be imported ({cause}). {advice}") from None
+    raise InputError(f"{subject} is not a subclass of megatron_bridge.Hook. {advice}")
+
+
+def _package(entry: EntryPoint) -> str:
+    assert entry.dist is not None
+    return f"{entry.dist.name} {entry.dist.version}"

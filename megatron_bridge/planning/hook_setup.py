@@ -1,0 +1,124 @@
+"""From a recipe's `hooks` and the caller's own to one ordered set of named hooks."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_bridge.config.imports import absolute_reference
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.names import free_name, snake_case
+from megatron_bridge.errors import InputError, RecipeError, closest, suggest
+from megatron_bridge.planning.entries import EntryReader, check_initialised
+from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
+from megatron_bridge.planning.hook_order import in_running_order
+
+GivenHooks = Iterable[Hook] | Mapping[str, Hook]
+
+
+def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
+    """The defaults that the recipe leaves unmentioned, then its own hooks, then the caller's."""
+    catalog, defaults = HookCatalog(), default_hooks(recipe.data)
+    entries: dict[str, Any] = {name: {} for name in defaults if name not in recipe.hooks}
+    entries |= recipe.hooks
+    hooks, problems = hooks_from_entries(entries, catalog)
+    hooks |= _name_given(collected(given), hooks, catalog)
+    for name, hook in hooks.items():
+        problems += [f"hooks.{name}: {problem}" for problem in _objections(hook, recipe)]
+        problems += [
+            f"hooks.{name}: `after` or `before` names {other}, which is no hook of this run. "
+            + suggest(other, hooks)
+            for other in (*hook.after, *hook.before)
+            if not (other in hooks or other in entries or other in catalog)
+        ]
+    try:
+        hooks = in_running_order(hooks)
+    except RecipeError as error:
+        problems += error.problems
+    if problems:
+        raise RecipeError(*problems)
+    return hooks
+
+
+def hook_reader(catalog: HookCatalog) -> EntryReader[Hook]:
+    return EntryReader(
+        key="hooks",
+        base=Hook,
+        by_name=catalog,
+        advice='A hook of your own needs a `type`, such as "my_hooks.py:MyHook", '
+        "and one that a package adds needs that package installed.",
+    )
+
+
+def hooks_from_entries(
+    entries: Mapping[str, Any], catalog: HookCatalog
+) -> tuple[dict[str, Hook], list[str]]:
+    """The hooks that could be built, and what is wrong with the others."""
+    hooks, problems = hook_reader(catalog).build(entries)
+    return hooks, [*problems, *_misspelt_switches(entries, catalog)]
+
+
+def collected(given: GivenHooks) -> list[Hook] | dict[str, Hook]:
+    """The caller's hooks, checked, in a form that can be read twice."""
+    if isinstance(given, Hook) or not isinstance(given, Iterable):
+        raise InputError("give hooks in a list, as in hooks=[MyHook()], or by name in a dict.")
+    hooks = dict(given) if isinstance(given, Mapping) else list(given)
+    for hook in hooks.values() if isinstance(hooks, dict) else hooks:
+        if not isinstance(hook, Hook):
+            raise InputError(f"hooks must be instances of Hook, such as MyHook(), not {hook!r}.")
+        check_initialised(hook)
+    return hooks
+
+
+def self_contained(recipe: Recipe, hooks: Mapping[str, Hook]) -> Recipe:
+    """The recipe with its hooks' paths made absolute, so that it means the same in any folder."""
+    entries = dict(recipe.hooks)
+    for name, entry in recipe.hooks.items():
+        if entry:
+            entries[name] = {
+                key: absolute_reference(written)
+                if key == "type" and written is not None
+                else _with_paths(written, getattr(hooks.get(name), key, None))
+                for key, written in entry.items()
+            }
+    return recipe.model_copy(update={"hooks": entries})
+
+
+def _with_paths(written: Any, value: Any) -> Any:
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(written, str) and callable(value):
+        return absolute_reference(written)
+    if isinstance(written, list) and isinstance(value, list | tuple) and len(written) == len(value):
+        return list(map(_with_paths, written, value))
+    if isinstance(written, dict):
+        parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        return {key: _with_paths(item, parts.get(key)) for key, item in written.items()}
+    return written
+
+
+def _misspelt_switches(entries: Mapping[str, Any], catalog: HookCatalog) -> Iterator[str]:
+    """Any other name may be that of a hook in a base, or of one whose package is gone."""
+    for name, entry in entries.items():
+        if entry is False and name not in catalog and (meant := closest(name, catalog, cutoff=0.8)):
+            yield f"hooks.{name}: there is no such hook to switch off. Did you mean {meant}?"
+
+
+def _objections(hook: Hook, recipe: Recipe) -> list[str]:
+    found = hook.recipe_problems(recipe) or ()
+    return [found] if isinstance(found, str) else list(found)
+
+
+def _name_given(
+    given: list[Hook] | dict[str, Hook], taken: Mapping[str, Hook], catalog: HookCatalog
+) -> dict[str, Hook]:
+    """An instance of a hook that has a name takes its place. Others are named after their class."""
+    if isinstance(given, dict):
+        return given
+    named: dict[str, Hook] = {}
+    for hook in given:
+        name = catalog.name_of(type(hook))
+        if name is None or name in named:
+            name = free_name(snake_case(type(hook).__name__), {*named, *taken})
+        named[name] = hook
+    return named

@@ -1,0 +1,75 @@
+"""From a recipe's `loss`, or the caller's own, to the terms that a run computes."""
+
+from contextlib import suppress
+from typing import Any
+
+from megatron_bridge.config.imports import absolute_reference
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.loss import LossConfig
+from megatron_bridge.config.specs import options_of
+from megatron_bridge.errors import InputError, RecipeError, suggest
+from megatron_bridge.losses import BUILT_IN, Loss, RegressionTerm, Term
+from megatron_bridge.losses.terms import as_loss
+from megatron_bridge.planning.entries import EntryReader
+
+GivenLoss = Term | Loss | None
+GIVEN_LOSS = "given in Python"
+
+_TERMS = EntryReader(
+    key="loss.terms",
+    base=Term,
+    by_name=BUILT_IN,
+    advice='A term of your own needs a `type`, such as "my_losses.py:MyTerm".',
+)
+
+
+def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
+    """With the section that describes it from any folder, as far as one can."""
+    if given is None:
+        loss, section = _from_section(recipe)
+    else:
+        loss = as_loss(given)
+        section = LossConfig(terms={name: {"type": GIVEN_LOSS} for name in loss.terms})
+        with suppress(ValueError):  # a class from a notebook, say
+            section = LossConfig.model_validate(loss)
+    if not loss.terms:
+        raise RecipeError(f"loss.terms: there are none. {suggest('', BUILT_IN)}")
+    terms = {}
+    for name, term in loss.terms.items():
+        if type(term).per_token is Term.per_token:
+            raise RecipeError(f"loss.terms.{name}: {type(term).__name__} must define per_token.")
+        if problems := [f"loss.terms.{name}: {each}" for each in term.recipe_problems(recipe)]:
+            raise RecipeError(*problems)
+        inherits = isinstance(term, RegressionTerm) and term.dtype_policy is None
+        terms[name] = (
+            term.model_copy(update={"dtype_policy": loss.dtype_policy}) if inherits else term
+        )
+    return loss.model_copy(update={"terms": terms}), section
+
+
+def _from_section(recipe: Recipe) -> tuple[Loss, LossConfig]:
+    section = recipe.loss
+    for name, entry in section.terms.items():
+        if entry and entry.get("type") == GIVEN_LOSS:
+            raise RecipeError(
+                f"loss.terms.{name}: it was given in Python, and has no name to import. "
+                "Give it as `loss=`."
+            )
+    defaults: dict[str, Any] = {"cross_entropy": {}} if recipe.model.reads_tokens else {}
+    terms, problems = _TERMS.build(defaults | section.terms)
+    if problems:
+        raise RecipeError(*problems)
+    entries = {
+        name: entry and _from_any_folder(entry, terms[name])
+        for name, entry in section.terms.items()
+    }
+    loss = Loss.model_validate(vars(section) | {"terms": terms})
+    return loss, section.model_copy(update={"terms": entries})
+
+
+def _from_any_folder(entry: dict[Any, Any], term: Term) -> dict[Any, Any]:
+    if entry.get("type"):
+        entry = entry | {"type": absolute_reference(entry["type"])}
+    with suppress(InputError):
+        return entry | options_of(term)
+    return entry

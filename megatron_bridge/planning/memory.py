@@ -1,0 +1,216 @@
+"""An estimate of the tensors that one rank holds at the peak of a step."""
+
+import math
+import re
+from dataclasses import astuple, dataclass
+
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.moe import EXPERT
+from megatron_bridge.config.sections.parallel import ParallelConfig
+from megatron_bridge.core.shapes import (
+    EMBEDDING,
+    OUTPUT,
+    VOCABULARY_MULTIPLE,
+    parameter_shapes,
+    rows_per_chunk,
+)
+
+_FP32 = 4
+_SPLIT = re.compile(r"linear_(qkv|fc1)|(linear_proj|linear_fc2|word_embeddings|output_layer)\.w")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: int
+    gradients: int
+    masters: int
+    moments: int
+    averages: int
+    activations: int
+    workspace: int
+    """What exists for a moment: a chunk of logits, a recomputed layer, or fresh gradients."""
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Counts every parameter as trained. With `device: auto` it assumes CUDA."""
+
+    recipe: Recipe
+    vocab_size: int
+    dp: int
+    is_half: bool
+    averages: int
+    """How many EMAs are kept on the device."""
+
+    def fullest_stage(self) -> int:
+        return max(range(self.recipe.parallel.pp), key=lambda stage: self.of_stage(stage).total)
+
+    def of_stage(self, stage: int) -> Memory:
+        parallel, count = self.recipe.parallel, self.parameters(stage)
+        experts = sum(size for name, size in self._sizes(stage).items() if EXPERT.search(name))
+        share = math.ceil((count + experts * (parallel.ep - 1)) / (self.dp * parallel.cp))
+        sharded = _FP32 * (count if parallel.shard == "none" else share)
+        weights, gradients = count, share if parallel.uses_fsdp else count
+        if parallel.shard == "parameters":  # what lies outside the layers stays whole in a step
+            weights = share + count - self._in_layers(stage) + 2 * self._a_layer(stage)
+        return Memory(
+            weights=self._width * weights,
+            gradients=self._gradient_width * gradients,
+            masters=sharded * (self.is_half or parallel.uses_fsdp),
+            moments=2 * sharded,
+            averages=self.averages * sharded,
+            activations=self._activations(stage),
+            workspace=self._workspace(stage),
+        )
+
+    def parameters(self, stage: int) -> int:
+        """On one of its ranks, with the vocabulary's padding and a tied weight's second copy."""
+        return sum(self._sizes(stage).values())
+
+    def chunks_in_flight(self, stage: int) -> int:
+        """The most forward passes of a chunk that wait for their backward pass."""
+        train, pp, vpp = self.recipe.train, self.recipe.parallel.pp, self.recipe.parallel.vpp
+        microbatches = math.ceil(max(train.batch_sizes.values()) / train.micro_batch_size / self.dp)
+        later = pp - stage - 1
+        warmup = later if vpp == 1 else 2 * later + (vpp - 1) * pp
+        return min(warmup + 1, microbatches * vpp)
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.is_half else _FP32
+
+    @property
+    def _tokens(self) -> int:
+        recipe = self.recipe
+        return recipe.train.micro_batch_size * recipe.model.seq_length // recipe.parallel.cp
+
+    @property
+    def _between_layers(self) -> int:
+        """Values a token, on average, of a tensor that sequence parallelism splits."""
+        parallel = self.recipe.parallel
+        return self.recipe.model.hidden_size // (parallel.tp if parallel.sequence_parallel else 1)
+
+    @property
+    def _local_vocabulary(self) -> int:
+        multiples = math.ceil(self.vocab_size / VOCABULARY_MULTIPLE / self.recipe.parallel.tp)
+        return multiples * VOCABULARY_MULTIPLE
+
+    @property
+    def _chunks(self) -> list[range]:
+        return self.recipe.parallel.chunk_layers(self.recipe.model.num_layers)
+
+    @property
+    def _gradient_width(self) -> int:
+        return _FP32 if self.recipe.parallel.grad_reduce_in_fp32 else self._width
+
+    def _sizes(self, stage: int) -> dict[str, int]:
+        model, parallel = self.recipe.model, self.recipe.parallel
+        shapes = parameter_shapes(model, self._local_vocabulary * parallel.tp)
+        if parallel.pp > 1:
+            shapes[OUTPUT] = shapes[EMBEDDING]
+        return {
+            name: math.prod(shape)
+            // (parallel.tp if _SPLIT.search(name) else 1)
+            // (parallel.ep if EXPERT.search(name) else 1)
+            for name, shape in shapes.items()
+            if self._stage_of(name) == stage
+        }
+
+    def _in_layers(self, stage: int) -> int:
+        return sum(size for name, size in self._sizes(stage).items() if ".layers." in name)
+
+    def _a_layer(self, stage: int) -> int:
+        return self._in_layers(stage) * self.recipe.parallel.pp // self.recipe.model.num_layers
+
+    def _stage_of(self, name: str) -> int:
+        pp = self.recipe.parallel.pp
+        if layer := re.match(r"decoder\.layers\.(\d+)", name):
+            return next(i for i, chunk in enumerate(self._chunks) if int(layer[1]) in chunk) % pp
+        return 0 if name.startswith("embedding.") else pp - 1
+
+    @property
+    def _device(self) -> str:
+        return "cpu" if self.recipe.device == "cpu" else "cuda"
+
+    @property
+    def _kernels(self) -> str:
+        usual = "eager" if self._device == "cpu" else "compiled"
+        return usual if self.recipe.kernels == "auto" else self.recipe.kernels
+
+    @property
+    def _layer_bytes(self) -> int:
+        """Fused attention keeps no scores, so recomputing `core_attn` saves next to nothing."""
+        model, hidden = self.recipe.model, self._between_layers
+        recomputed = model.recompute_modules or ()
+        is_eager_rms = model.family == "llama" and (self._device, self._kernels) == ("cpu", "eager")
+        # Each norm's input and output. The eager RMSNorm's output is always recomputed.
+        drops_outputs = "layernorm" in recomputed or (is_eager_rms and not self.is_half)
+        size = self._width * ((2 if drops_outputs else 4) * hidden)
+        size += self._width * _kept_by_attention(model, self.recipe.parallel)
+        size += 2 * hidden * (model.dropout > 0)  # the masks
+        if is_eager_rms and self.is_half:
+            size += 2 * hidden * (2 * _FP32 - self._width)  # unfused, it keeps its steps in fp32
+        return self._tokens * size + (0 if "mlp" in recomputed else self._mlp_bytes)
+
+    @property
+    def _mlp_bytes(self) -> int:
+        values = _kept_by_the_mlp(self.recipe.model, self._kernels) // self.recipe.parallel.tp
+        return self._tokens * self._width * values
+
+    def _activations(self, stage: int) -> int:
+        model = self.recipe.model
+        hidden = self._tokens * self._width * self._between_layers
+        layer = hidden if model.recompute_granularity == "full" else self._layer_bytes
+        # Into and out of the final norm or the next stage, and the gradient that comes back.
+        depth = max(map(len, self._chunks[stage :: self.recipe.parallel.pp]))
+        return depth * self.chunks_in_flight(stage) * layer + 3 * hidden
+
+    def _workspace(self, stage: int) -> int:
+        """The most that a layer's backward pass, the embedding's or the loss needs."""
+        model, parallel, rows = self.recipe.model, self.recipe.parallel, self._local_vocabulary
+        table = self._width * rows * model.hidden_size
+        mlp = self._width * 2 * (self._tokens + model.hidden_size) * model.ffn_size // parallel.tp
+        recomputed = self._layer_bytes * (model.recompute_granularity == "full")
+        if "mlp" in (model.recompute_modules or ()):
+            recomputed = self._mlp_bytes
+        # On one stage, the output layer's gradient waits for that of the tied embedding.
+        waiting = table * (model.tie_embeddings and parallel.pp == 1)
+        needs = [waiting + mlp + recomputed, waiting + table * (stage == 0)]
+        if stage == parallel.pp - 1:
+            logits = rows * min(self._tokens, rows_per_chunk(rows, self._device, self._kernels))
+            # Both are formed in the model's type, and kept in fp32. Compiled, the logits are not,
+            # and have their gradient beside them.
+            in_both = _FP32 + 2 * self.is_half
+            per_logit = 2 * self._width if self._kernels == "compiled" else in_both
+            needs.append(per_logit * logits + in_both * rows * model.hidden_size)
+        if parallel.uses_fsdp:  # whole gradients, on their way to being summed
+            outside = self.parameters(stage) - self._in_layers(stage)
+            return max(needs) + self._gradient_width * max(outside, 3 * self._a_layer(stage))
+        return max(needs)
+
+
+def _kept_by_attention(model: ModelConfig, parallel: ParallelConfig) -> int:
+    """Values a token, for the backward pass."""
+    context = model.head_size * model.num_attention_heads
+    keys_and_values = 2 * model.head_size * model.query_groups
+    # The keys and values of whole rows: both slices' documents, which is up to twice that.
+    gathered = keys_and_values * 2 * parallel.cp * (parallel.cp > 1)
+    return (3 * context + keys_and_values + gathered) // parallel.tp
+
+
+def _kept_by_the_mlp(model: ModelConfig, kernels: str) -> int:
+    """Values a token: what goes into the activation, and what comes out."""
+    if model.is_like_gpt2:
+        return 2 * model.ffn_size
+    gated = 3 if kernels == "compiled" else 2  # the eager SwiGLU's output is recomputed
+    if (moe := model.moe) is None:
+        return gated * model.ffn_size
+    routed = moe.router_topk * (3 * (moe.ffn_hidden_size or model.ffn_size) + model.hidden_size)
+    return routed + gated * (moe.shared_expert_intermediate_size or 0)

@@ -1,0 +1,77 @@
+"""As much of a run's plan as can be known here and now, without ranks or torch."""
+
+from dataclasses import dataclass
+
+from megatron_bridge.checkpoint import folder
+from megatron_bridge.config.loading import Overrides, read_values
+from megatron_bridge.config.recipe import Recipe, sound_sections
+from megatron_bridge.config.sections.init_from import MegatronFolder
+from megatron_bridge.convert.megatron.index import read_megatron_index
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.shapes import parameter_shapes
+from megatron_bridge.core.timeline import Timeline
+from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.planning.plan import Plan, check_apart_from_data, make_plan
+
+
+@dataclass(frozen=True)
+class Preview:
+    recipe: Recipe
+    world_size: int
+    hooks: dict[str, Hook]
+    vocab_size: int | None
+    plan: Plan | None
+    """None if the data was left out."""
+    left_out: list[str]
+    """Why it was."""
+
+    @property
+    def dp(self) -> int:
+        return self.world_size // self.recipe.parallel.replica_size
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """None if the duration depends on data that was left out."""
+        if self.plan is not None:
+            return self.plan.timeline
+        train = self.recipe.train
+        return None if train.train_epochs else Timeline(train, self.recipe.model.seq_length, None)
+
+
+def fewest_ranks(source: str, overrides: Overrides) -> int:
+    parallel = sound_sections(read_values(source, overrides)).get("parallel")
+    return int(parallel.fewest_ranks) if parallel else 1
+
+
+def preview(recipe: Recipe, world_size: int, read_data: bool | None = None) -> Preview:
+    """By default the data is read if it is at hand. Writes nothing in the run's folder."""
+    if not read_data:
+        hooks = check_apart_from_data(recipe, world_size)
+        vocab_size, left_out = _look_around(recipe, wants_data=read_data is None)
+        if left_out:
+            return Preview(recipe, world_size, hooks, vocab_size, None, left_out)
+    plan = make_plan(recipe, (), world_size)
+    if isinstance(recipe.init_from, MegatronFolder) and not folder.committed(recipe.run_dir):
+        index = read_megatron_index(recipe.init_from.path).without_padding(plan.vocab_size)
+        try:
+            index.check_holds(parameter_shapes(recipe.model, plan.vocab_size))
+        except InputError as error:
+            raise RecipeError(f"init_from: {error}") from None
+    return Preview(plan.recipe, world_size, plan.hooks, plan.vocab_size, plan, [])
+
+
+def _look_around(recipe: Recipe, wants_data: bool) -> tuple[int | None, list[str]]:
+    """The size of the vocabulary, and the reasons to leave the data out."""
+    from megatron_bridge.data.sources.availability import (
+        obstacles,  # a bad recipe need not wait for NumPy
+    )
+    from megatron_bridge.data.tokenizers import load_tokenizer
+
+    stated, reasons = recipe.model.vocab_size, [] if wants_data else ["--no-data was given."]
+    if stated and not wants_data:
+        return stated, reasons
+    try:
+        tokenizer = load_tokenizer(recipe.data.tokenizer, recipe.data.tokenizer_revision)
+    except InputError as error:
+        return stated, [*reasons, str(error)]
+    return stated or tokenizer.vocab_size, reasons or obstacles(recipe, tokenizer)

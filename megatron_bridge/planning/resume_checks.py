@@ -1,0 +1,190 @@
+"""What a recipe may change about a run that exists, or about the weights that it starts from."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from megatron_bridge.checkpoint import folder
+from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.config.sections.base import Split
+from megatron_bridge.config.sections.custom_model import read_model
+from megatron_bridge.config.sections.data import DataConfig
+from megatron_bridge.config.sections.init_from import MegatronFolder
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.train import TrainConfig
+from megatron_bridge.convert.megatron.index import is_megatron_checkpoint, read_megatron_index
+from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.storage.hub import Repository
+
+if TYPE_CHECKING:
+    from megatron_bridge.planning.plan import Plan
+
+# These leave the meaning of a weight as it is.
+_FREE_IN_A_BRANCH = (
+    *("dropout", "rotary_base", "rope_scaling", "sliding_window", "norm_epsilon"),
+    *("init_method_std", "pretrained", "pretrained_revision", "load_weights"),
+)
+
+
+def check_continuity(plan: "Plan") -> None:
+    """Against the run's own newest checkpoint or, if it has none, against its first weights."""
+    recipe = plan.recipe
+    own = folder.committed(recipe.run_dir)
+    if manifest := next(folder.manifests_newest_first(recipe.run_dir), None):
+        if refused := list(_changes_refused_at_resume(plan, manifest)):
+            raise RecipeError(
+                f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
+                + "".join(f"\n  - {change}" for change in refused)
+                + "\nUndo that, or choose another run_dir. There, init_from can start a new run "
+                "from this one's weights."
+            )
+        return
+    if not own and (damaged := folder.marked(recipe.run_dir, folder.DAMAGED)):
+        raise RecipeError(
+            f"run_dir: all that is left of this run's checkpoints is {damaged[-1]}. "
+            "Restore one from a copy, or choose another run_dir to start again."
+        )
+    if not own and recipe.init_from is not None:
+        try:
+            _check_init_from(plan, recipe.init_from)
+        except InputError as error:
+            raise RecipeError(f"init_from: {error}") from None
+    elif not own and recipe.model.pretrained and recipe.model.load_weights:
+        try:  # this downloads them now, when no watchdog runs and no rank waits
+            Repository(recipe.model.pretrained, recipe.model.pretrained_revision).weight_files()
+        except InputError as error:
+            raise RecipeError(f"model.pretrained: {error}") from None
+
+
+def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
+    if isinstance(source, MegatronFolder):
+        read_megatron_index(source.path)  # its shapes are checked against the model once built
+    elif is_megatron_checkpoint(source):
+        raise InputError(
+            f"{source} is a checkpoint of Megatron's. Those hold pickles, which are read only if "
+            f"you ask. If you trust it, write init_from={MegatronFolder(source)}"
+        )
+    else:
+        check_weights_fit(plan, *folder.open_newest(source))
+
+
+def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:
+    model, stored = plan.recipe.model, read_model(manifest.recipe["model"])
+    free = [*_FREE_IN_A_BRANCH, "options"]  # of an own model, whose shapes then decide
+    if model.family in ("llama", "esm2") or model.positions == stored.positions:
+        free += ["seq_length", "max_position_embeddings"]
+    if refused := list(_model_changes(plan, manifest, free)):
+        raise InputError(
+            f"{path} holds another model ({'; '.join(refused)}). Use the checkpoint's values."
+        )
+
+
+def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[str]:
+    """What a resumed run does differently, to announce."""
+
+    def settings(recipe: dict[str, Any], ranks: int) -> dict[str, Any]:
+        return {"ranks": ranks} | _flatten(recipe | {"run_dir": None, "init_from": None})
+
+    before, now = (
+        settings(manifest.recipe, manifest.world_size),
+        settings(plan.recipe.to_dict(), world_size),
+    )
+    added = [name for name in plan.hooks if name not in manifest.hooks]
+    removed = [name for name in manifest.hooks if name not in plan.hooks]
+    # That hook only stands for the recipe's section, whose keys speak for themselves.
+    added, removed = ([n for n in names if n != "numeric_checks"] for names in (added, removed))
+    told = tuple(f"hooks.{name}." for name in added + removed)
+    # A key that the stored recipe lacks is new in this release, unless it is a hook's option.
+    keys = [key for key in before | now if key in before or key.startswith("hooks.")]
+    keys = [key for key in keys if not f"{key}.".startswith(told)]
+    return [
+        *_differences({key: before.get(key) for key in keys}, now),
+        *(f"hook {name}: added" for name in added),
+        *(f"hook {name}: removed" for name in removed),
+    ]
+
+
+def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
+    """Another kernel rounds differently, so the resumed run is then the same only that far."""
+    first_release = {"compiled": "eager", "grouped": "sequential"}
+    before = manifest.kernels or {p: first_release.get(name, name) for p, name in kernels.items()}
+    return [
+        f"{part} kernel: {_show(before.get(part))} -> {_show(kernels.get(part))}"
+        for part in {**before, **kernels}
+        if before.get(part) != kernels.get(part)
+    ]
+
+
+def _changes_refused_at_resume(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+    yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": plan.recipe.seed})
+    yield from _model_changes(plan, manifest, free=[])
+    if manifest.tokenizer == plan.corpus.tokenizer.fingerprint:  # or of course the tokens differ
+        yield from list(_data_changes(plan, manifest)) or _blend_changes(plan, manifest)
+
+
+def _data_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+    def described(config: DataConfig, split: Split, fingerprints: str) -> list[str]:
+        sources = config.sources.get(split, config.train)
+        return [f"{s.path} ({f})" for s, f in zip(sources, fingerprints.split("; "), strict=False)]
+
+    for split, fingerprints in plan.corpus.fingerprints.items():
+        if (stored := manifest.data.get(split, fingerprints)) != fingerprints:
+            was = described(DataConfig.model_validate(manifest.recipe["data"]), split, stored)
+            now = described(plan.recipe.data, split, fingerprints)
+            for before, after in itertools.zip_longest(was, now, fillvalue="no source"):
+                if before.rpartition(" (")[2] != after.rpartition(" (")[2]:
+                    yield f"data.{split}: {before} -> {after}"
+
+
+def _blend_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+    """Other weights are fine if they lead to the same place: no sample is repeated or lost."""
+    feed = manifest.feed
+    if feed and (now := plan.corpus.blend.counts(feed.position)) != list(feed.source_samples):
+        advice = f"To change weights from here on, use a schedule: {{0: OLD, {feed.position}: NEW}}"
+        if plan.recipe.data.fixed_shares is True:
+            sizes = TrainConfig.model_validate(manifest.recipe["train"]).batch_sizes.values()
+            advice += f". To change the batch size, set data.fixed_shares={math.gcd(*sizes)}"
+        yield (
+            f"data.train: its sources have given {list(feed.source_samples)} samples, and under "
+            f"this blend it would be {now}. {advice}."
+        )
+
+
+def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterator[str]:
+    def settings(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
+        values = model.explicit() | {"vocab_size": vocab_size}
+        if model.moe is not None:  # a loss's weight is no part of the model
+            values["moe"] = model.moe.model_dump(exclude={"aux_loss_coeff"})
+        return {f"model.{k}": v for k, v in values.items() if k not in ignored}
+
+    stored = read_model(manifest.recipe["model"])
+    ignored = [*free, "recompute_granularity", "recompute_modules", "pretrained_config"]
+    if stored.kv_channels is None and plan.recipe.model.kv_channels is None:
+        ignored.append("kv_channels")  # it only follows the other sizes
+    before = settings(stored, manifest.vocab_size)
+    yield from _differences(before, settings(plan.recipe.model, plan.vocab_size))
+    if manifest.tokenizer != plan.corpus.tokenizer.fingerprint:
+        was, now = manifest.recipe["data"]["tokenizer"], plan.recipe.data.tokenizer
+        yield f"data.tokenizer: {was} -> {now}" + ", whose files have changed" * (was == now)
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in before.items():
+        if now.get(key) != value:
+            yield f"{key}: {_show(value)} -> {_show(now.get(key))}"
+
+
+def _show(value: object) -> str:
+    return "unset" if value is None else str(value)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and not any(name[:1].isdigit() for name in value):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat

@@ -1,0 +1,94 @@
+"""A checkpoint's recipe, made fit for an evaluation. What it names is imported only if trusted."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.config.imports import absolute_reference
+from megatron_bridge.config.loading import Overrides, with_overrides
+from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.base import Split
+from megatron_bridge.config.sections.data import DataConfig
+from megatron_bridge.core.events import ModelBuilt
+from megatron_bridge.errors import InputError
+from megatron_bridge.planning.given_datasets import Datasets, with_datasets
+from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
+from megatron_bridge.planning.hook_setup import hooks_from_entries
+
+_OURS = re.compile(r"megatron_bridge\.losses:\w+")
+_log = logging.getLogger(__name__)
+
+
+def evaluation_recipe(
+    manifest: Manifest,
+    overrides: Overrides,
+    datasets: Datasets,
+    split: Split,
+    world_size: int,
+    trust_code: bool,
+) -> Recipe:
+    stored = DataConfig.model_validate(manifest.recipe["data"])
+    hooks: dict[str, Any] = dict.fromkeys(set(default_hooks(stored)) - {"source_metrics"}, False)
+    hooks |= {"evaluation": False, "mixed_precision": {"dtype": manifest.precision.dtype}}
+    hooks |= (_patching_hooks(manifest) if trust_code else {}) | _stored_lora(manifest)
+    unused: dict[str, Any] = dict.fromkeys(["parallel", "scheduler", "optimizer", "init_from"])
+    changes = {"device": "auto", "hooks": hooks, "data": _without_blend(stored)}
+    values = with_overrides(manifest.recipe | unused | changes, overrides)
+    data = with_datasets(Recipe.from_dict(values), datasets).data.model_dump(mode="json")
+    if data[split] is not None and split != "train":
+        # The training data is not needed then, and may be far away.
+        data |= dict.fromkeys(["valid", "test", "split"]) | {
+            "train": data[split],
+            split: data[split],
+        }
+    recipe = Recipe.from_dict(values := values | {"data": data})
+    if not recipe.data.has(split):
+        raise InputError(f"the run had no {split} data. Give some, as in data.{split}=FILE.")
+    if not trust_code:
+        _refuse_stored_code(recipe, overrides)
+    size = recipe.train.micro_batch_size
+    train = {"train_iters": 1, "micro_batch_size": size, "global_batch_size": size * world_size}
+    return Recipe.from_dict(values | {"train": train})
+
+
+def _stored_lora(manifest: Manifest) -> dict[str, Any]:
+    """From the hook's state, since one that was given in Python is not in the recipe."""
+    options = (manifest.hooks.get("lora") or {}).get("built_in_options")
+    return {"lora": {k: v for k, v in options.items() if k != "type"}} if options else {}
+
+
+def _patching_hooks(manifest: Manifest) -> dict[str, Any]:
+    entries = manifest.recipe["hooks"]
+    built, problems = hooks_from_entries(entries, HookCatalog())
+    for problem in problems:  # it may have patched the model, or may have been a mere logger
+        _log.warning("Left out of the evaluation: %s", problem)
+    return {name: entries[name] for name in built if hasattr(built[name], ModelBuilt.handler)}
+
+
+def _without_blend(data: DataConfig) -> dict[str, Any]:
+    train = tuple(source.model_copy(update={"weight": None}) for source in data.train)
+    changes = {"train": train, "blend": "even", "temperature": None, "fixed_shares": False}
+    return data.model_copy(update=changes).model_dump(mode="json")
+
+
+def _refuse_stored_code(recipe: Recipe, overrides: Overrides) -> None:
+    asked = {absolute_reference(text) for text in _texts(with_overrides({}, overrides))}
+    sources = (source for each in recipe.data.sources.values() for source in each)
+    named = [recipe.model.family, *_texts(recipe.loss.terms)]
+    named = [text for text in named if ":" in text and not _OURS.fullmatch(text)]
+    named += [source.path for source in sources if source.kind == "code"]
+    if code := [text for text in dict.fromkeys(named) if absolute_reference(text) not in asked]:
+        raise InputError(
+            f"this needs {' and '.join(code)}, and nothing that a checkpoint names is imported "
+            "unasked. If you trust it, add --trust-code (in Python, trust_code=True)."
+        )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(each)

@@ -1,0 +1,1 @@
+"""Files: text, compression, durable writes and the Hugging Face hub. Internal."""

@@ -1,0 +1,117 @@
+"""The files of a pretrained model, in a folder or on the Hugging Face hub."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_bridge.errors import InputError, first_line
+from megatron_bridge.storage.hub_cache import turn_on_this_node
+
+CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+
+_ADVICE = "Give a Hugging Face id, or a folder that `save_pretrained` wrote."
+
+
+@dataclass(frozen=True)
+class Repository:
+    """The hub is asked only for what its cache lacks, and only if `may_download`."""
+
+    name: str
+    """A hub id, or an absolute path."""
+    revision: str | None = None
+    may_download: bool = True
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def config(self) -> tuple[dict[str, Any], str | None]:
+        """config.json, and the commit that it is from."""
+        if self.is_folder and self.revision is not None:
+            raise InputError(f"{self.name} is a folder. Remove pretrained_revision.")
+        if self.is_folder and not Path(self.name).is_dir():
+            raise InputError(f"there is no folder {self.name}. {_ADVICE}")
+        if (path := self._find(CONFIG)) is None:
+            raise InputError(f"{self.name} has no {CONFIG}. {_ADVICE}")
+        return _read_json(path), None if self.is_folder else path.parent.name
+
+    def generation_config(self) -> dict[str, Any]:
+        return _read_json(path) if (path := self._find(GENERATION_CONFIG)) else {}
+
+    def weight_files(self) -> list[Path]:
+        if (path := self._find(WEIGHTS, WEIGHTS_INDEX)) is None:
+            raise InputError(
+                f"{self.name} has no {WEIGHTS}. Pickles such as pytorch_model.bin are not read, "
+                "because loading one can run code. Convert it with transformers' "
+                "`save_pretrained`, or set model.load_weights=false for the architecture alone."
+            )
+        if path.name == WEIGHTS:
+            return [path]
+        places = _read_json(path).get("weight_map")
+        if not (places and isinstance(places, dict)):
+            raise InputError(f"{path} has no weight_map. Fetch the model again.")
+        return [self._shard(name) for name in sorted(set(map(str, places.values())))]
+
+    def model_folder(self) -> Path:
+        """With the weights and config.json of one commit, for transformers to load."""
+        folder = self.weight_files()[0].parent
+        Repository(self.name, None if self.is_folder else folder.name, self.may_download).config()
+        return folder
+
+    def _shard(self, name: str) -> Path:
+        if Path(name).name != name or (path := self._find(name)) is None:
+            raise InputError(f"{self.name} lacks {name}, which its index names. Fetch it again.")
+        return path
+
+    def _find(self, *names: str) -> Path | None:
+        """The first of these files that exists."""
+        if self.is_folder:
+            return next((file for n in names if (file := Path(self.name, n)).is_file()), None)
+        path, unknown = self._look_in_cache(names)
+        if path is not None or not unknown or not self.may_download:
+            return path
+        with turn_on_this_node(self.name):
+            path, unknown = self._look_in_cache(names)  # another rank may have had its turn
+            return path or self._download(unknown)
+
+    def _look_in_cache(self, names: Sequence[str]) -> tuple[Path | None, list[str]]:
+        """The first that is cached, or else those that the hub is not known to lack."""
+        from huggingface_hub import try_to_load_from_cache
+
+        unknown = []
+        for name in names:
+            cached = try_to_load_from_cache(self.name, name, revision=self.revision)
+            if isinstance(cached, str):
+                return Path(cached), []
+            if cached is None:
+                unknown.append(name)
+        return None, unknown
+
+    def _download(self, names: Sequence[str]) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        for name in names:
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self.revision))
+            except errors.RemoteEntryNotFoundError:
+                continue
+            except Exception as error:  # the hub, its HTTP client and the disk have their own kinds
+                raise InputError(
+                    f"{self.name} is no folder here, and the hub did not give its {name} "
+                    f"({first_line(error)}). Check the name and the network; a gated model needs "
+                    "`hf auth login`."
+                ) from None
+        return None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} ({error}). Fetch the model again.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} holds no JSON object. Fetch the model again.")
+    return values

@@ -1,0 +1,62 @@
+"""Reads what a run that hung or raised has left in its folder."""
+
+import json
+import re
+from pathlib import Path
+
+from megatron_bridge.checkpoint.run_folder import read_status
+from megatron_bridge.testing.verdict import Difference
+from megatron_bridge.testing.verification.authorship import is_trainers_file, is_users_file
+
+_FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
+
+
+def explain_failure(error: Exception, run_dir: Path, nproc: int) -> Difference:
+    step = read_status(run_dir).get("step") or None
+    reports = {
+        int(path.stem.removeprefix("rank_")): path
+        for path in run_dir.glob("failures/*/rank_*.json")
+    }
+    for rank, path in sorted(reports.items()):
+        if (activity := json.loads(path.read_text()))["hook"]:
+            return _hang(rank, activity, path.with_suffix(".txt").read_text(), step, nproc)
+    if reports or isinstance(error, TimeoutError):
+        detail = "No rank is inside a hook's handler."
+        advice = "Look for a collective in a patch or a loss term that only some ranks make."
+        return Difference(place="hang", step=step, detail=detail, advice=advice)
+    text = str(error)
+    blamed = re.findall(r"^(?:[\w.]+: )?(hook '(.+?)'(?: failed|,) in .*)", text, re.M)
+    tracebacks = text.split("Traceback (most recent call last)")
+    summary = text.splitlines()[-1] if len(tracebacks) > 1 else text
+    detail, hook = blamed[-1] if blamed else (summary, None)
+    # Last first: an error that a library caught on the way has none of its caller's frames.
+    lines = (_users_line(_FRAME.findall(each)[::-1]) for each in reversed(tracebacks))
+    detail += next(filter(None, lines), "")
+    return Difference(place="error", step=step, hook=hook, detail=detail)
+
+
+def _hang(
+    rank: int, activity: dict[str, str], stacks: str, step: int | None, nproc: int
+) -> Difference:
+    frames = _FRAME.findall(stacks.rstrip().rpartition("\n\n")[2])  # the main thread comes last
+    calls = [name for file, _, name in frames if file.endswith("distributed_c10d.py")]
+    calls += ["run.gather" for *_, name in frames if name == "gather_for_hook"]
+    detail = f"Rank {rank} is stuck in {activity['event']}{_users_line(frames)}."
+    advice = ""
+    if calls:
+        detail += f" It waits in the collective {calls[-1]}, which not all {nproc} ranks make."
+        advice = (
+            "Make the call on every rank, not under `is_main` or in an event that only some ranks "
+            "get. Or use run.log and the requests, which never wait."
+        )
+    return Difference(place="hang", step=step, hook=activity["hook"], detail=detail, advice=advice)
+
+
+def _users_line(innermost_first: list[tuple[str, str, str]]) -> str:
+    """The last line of the user's own files, or else where the trainer entered a package's."""
+    foreign = [frame for frame in innermost_first if not is_trainers_file(frame[0])]
+    if not foreign:
+        return ""
+    file, line, function = next((each for each in foreign if is_users_file(each[0])), foreign[-1])
+    # A class that came to the rank by value has lost its file's name.
+    return f" ({function if file.startswith('<') else file}, line {line})"

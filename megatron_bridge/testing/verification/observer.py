@@ -1,0 +1,151 @@
+"""The hook that traces a trial. It makes no collective, so it cannot hide or cause a hang."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import PrivateAttr
+
+from megatron_bridge.checkpoint.layout import WEIGHTS, spans_to_write, state_key
+from megatron_bridge.checkpoint.pieces import Span
+from megatron_bridge.core import events
+from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.hook import Hook, handlers
+from megatron_bridge.core.names import snake_case
+from megatron_bridge.core.run import Run
+from megatron_bridge.testing.verification.authorship import is_built_in
+from megatron_bridge.testing.verification.leaves import saved_leaves, working_leaves
+from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
+
+_MOST_ELEMENTS = 1 << 16
+_TARGETS = ("labels", "loss_mask", "targets")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+
+
+class Observer(Hook):
+    """Put it first, so that it sees each step's end last."""
+
+    rewinds = False
+
+    save_at: int
+    """Every run saves here, so that a stop adds no checkpoint that hooks could tell it by."""
+    stops: bool
+    drops_out: bool
+
+    _trace: Trace = PrivateAttr(default_factory=Trace)
+
+    @property
+    def trace(self) -> Trace:
+        return self._trace
+
+    def on_setup(self, event: events.Setup) -> None:
+        run = event.run
+        users = {name: hook for name, hook in run.hooks.items() if not is_built_in(type(hook))}
+        self._trace.uncalled = {
+            (name, handler)
+            for name, hook in users.items()
+            for handler, method in handlers(hook).items()
+            if not getattr(method, "__module__", "").startswith("megatron_bridge.")
+        }
+
+        @contextmanager
+        def noted(name: str) -> Iterator[None]:
+            self._trace.uncalled.discard((name, f"on_{snake_case(run.activity.event or '')}"))
+            yield
+
+        run.around_hooks(noted)
+
+    def on_train_start(self, event: events.TrainStart) -> None:
+        precision = event.run.precision
+        self._trace.is_fp32 = precision.dtype == "fp32" and not (precision.fp8 or precision.fp4)
+        # The process is the trial's own, and modules, patches and adapters all come through here.
+        for name in () if self.drops_out else _DROPOUTS:
+            setattr(torch.nn.functional, name, lambda input, *_, **__: input)
+
+    def on_step_start(self, event: events.StepStart) -> None:
+        if not self._trace.steps:
+            self._trace.at_start = [_snapshot(event.run)]
+        self._trace.steps.append(StepTrace(event.step, event.sample_ids))
+
+    def on_forward_end(self, event: events.ForwardEnd) -> None:
+        if event.run.ranks.pp_rank == 0 and event.chunk == 0:
+            self._note_rows(event.run, event.batch, event.batch.keys() - _TARGETS)
+
+    def on_loss_ready(self, event: events.LossReady) -> None:
+        self._note_rows(event.run, event.batch, event.batch.keys() & _TARGETS)
+
+    def on_gradients_ready(self, event: events.GradientsReady) -> None:
+        self._trace.steps[-1].gradient_norms = event.norms()
+
+    def on_update_skipped(self, event: events.UpdateSkipped) -> None:
+        self._trace.steps[-1].skipped = event.reason
+
+    def on_step_end(self, event: events.StepEnd) -> None:
+        run, step = event.run, self._trace.steps[-1]
+        step.loss, step.tensors, step.hooks = event.loss, _tensors(run), [_snapshot(run)]
+        if event.step == self.save_at:
+            run.request_save(background=False)
+            if self.stops:
+                run.request_stop("to be resumed", requeue=True)
+
+    def on_phase_end(self, event: events.PhaseEnd) -> None:
+        if event.name == "evaluation" and self._trace.steps:
+            step = self._trace.steps[-1]
+            step.in_evaluation = step.in_evaluation or [_snapshot(event.run)]
+
+    def on_metrics_ready(self, event: events.MetricsReady) -> None:
+        if self._trace.steps:
+            self._trace.steps[-1].metrics = dict(event.metrics)
+
+    def on_loop_end(self, event: events.LoopEnd) -> None:
+        self._trace.at_end = [_snapshot(event.run)]
+
+    def _note_rows(self, run: Run, batch: Batch, names: Iterable[str]) -> None:
+        for name in names if run.ranks.tp_rank == run.ranks.cp_rank == 0 else ():
+            rows, ids = batch[name], batch.sample_ids.tolist()
+            if not isinstance(rows, torch.Tensor) or rows.shape[:1] != (len(ids),):
+                continue  # a hook's own note
+            for sample, row in zip(ids, rows.detach(), strict=True):
+                row = row[row > 0] if name == "document_lengths" else row
+                # Coarser than fp32, so that rounding inside a hook's arithmetic seldom shows.
+                values = row.bfloat16().float() if row.is_floating_point() else row
+                self._trace.steps[-1].rows[name].append(
+                    (sample, zlib.crc32(values.numpy().tobytes()))
+                )
+
+
+def _snapshot(run: Run) -> Snapshot:
+    snapshot = Snapshot()
+    for name, hook in run.hooks.items():
+        if not isinstance(hook, Observer):
+            snapshot.saved |= {(name, path): value for path, value in saved_leaves(hook)}
+        if not is_built_in(type(hook)):
+            snapshot.working |= {(name, path): value for path, value in working_leaves(hook)}
+    return snapshot
+
+
+def _tensors(run: Run) -> dict[tuple[str | None, str], NDArray[np.float32]]:
+    """As a checkpoint would have them: over all ranks, every value once."""
+    engine = run.engine
+    found: dict[tuple[str | None, str], NDArray[np.float32]] = {}
+    engine.optimizer.adopt_edits()
+    for span in spans_to_write(engine.model, engine.optimizer, engine.states):
+        if span.key.startswith(WEIGHTS):
+            found[None, span.key.removeprefix(WEIGHTS)] = _sample(span)
+        for name, state in engine.states.items():
+            if span.key.startswith(prefix := state_key(name, "")):
+                label = f"its parameter state {name!r} of {span.key.removeprefix(prefix)}"
+                found[state.owner or name, label] = _sample(span)
+    return found
+
+
+def _sample(span: Span) -> NDArray[np.float32]:
+    """Of a large tensor, such as the embedding, evenly spread elements."""
+    whole = torch.zeros(span.whole_shape)
+    for piece in span.pieces():
+        box = tuple(slice(at, at + n) for at, n in zip(piece.offset, piece.view.shape, strict=True))
+        whole[box] = piece.view
+    return whole.view(-1)[:: whole.numel() // _MOST_ELEMENTS | 1].numpy().copy()

@@ -1,0 +1,1 @@
+"""Evaluation, during a run or of a checkpoint."""

@@ -1,0 +1,27 @@
+"""Runs stored by earlier versions, and under each version of Megatron-Core, resume for ever."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import fit, saved_steps
+
+from megatron_bridge import Recipe
+
+FORMAT_1 = Path(__file__).parents[2] / "fixtures/format-1"
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("written_under", ["megatron-core-0.16.1", "megatron-core-0.21.0"])
+def test_format_1_resumes(tmp_path, written_under):
+    folder = shutil.copytree(FORMAT_1 / written_under, tmp_path / "run")
+    (outcome,) = fit(
+        Recipe.load(FORMAT_1 / "recipe.yaml", {"run_dir": folder, "hooks.checkpoint.keep": 1})
+    )
+    expected = [json.loads(line) for line in (FORMAT_1 / "expected.jsonl").read_text().splitlines()]
+    assert saved_steps(folder) == "3 6"
+    for line, expected_line in zip(outcome.metrics, expected, strict=True):
+        assert {name: line[name] for name in expected_line} == pytest.approx(
+            expected_line, rel=1e-4
+        )
