@@ -11,13 +11,13 @@ from peers import masked_labels
 from torch.nn.utils.parametrize import register_parametrization
 from workloads import BETAS, CLIP, LR, WEIGHT_DECAY
 
-from megatron_bridge.models.weight_map import Correspondence
+from megatron_bridge.models.weight_map import WeightMap
 
 
 def build(recipe, read_weights, experts="grouped_mm"):
     """With our initial weights. Our MoE is a Mixtral."""
     settings, moe = recipe.model, recipe.model.moe
-    dense = Correspondence(settings.model_copy(update={"moe": None}), settings.vocab_size)
+    dense = WeightMap(settings.model_copy(update={"moe": None}), settings.vocab_size)
     keys = dense.config() | {"use_cache": False, "architectures": None}
     if settings.is_encoder:
         keys["pad_token_id"] = 1

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from megatron_bridge.checkpoint.manifest import Index
-from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.engine.distributed.shards import replica_group
+from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim.optimizer import MOMENTS, Optimizer
 from megatron_bridge.engine.optim.parameter_state import ShardedState

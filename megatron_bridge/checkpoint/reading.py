@@ -33,7 +33,7 @@ from megatron_bridge.checkpoint.manifest import (
     read_chunk,
     read_index,
 )
-from megatron_bridge.checkpoint.pieces import Piece, Span
+from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
 
 

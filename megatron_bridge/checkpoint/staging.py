@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from megatron_bridge.checkpoint.pieces import Span
+from megatron_bridge.engine.distributed.spans import Span
 
 _ALIGNMENT = 64
 _ROOM_TO_GROW = 1 << 20  # for hooks' tensors

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from megatron_bridge.checkpoint import folder
 from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.shapes import parameter_shapes
@@ -130,7 +130,7 @@ class PlanReport:
 
     def _model(self) -> Iterator[str]:
         model, vocab_size = self._recipe.model, self._preview.vocab_size
-        if isinstance(model, OwnModelConfig):
+        if isinstance(model, CustomModelConfig):
             yield f"{model.family} in {self._dtype()}, whose size is known once it is built"
             return
         count = sum(map(math.prod, parameter_shapes(model, vocab_size or 0).values()))
@@ -140,7 +140,7 @@ class PlanReport:
 
     def _memory(self) -> Iterator[str]:
         preview, stages = self._preview, self._recipe.parallel.pp
-        if isinstance(self._recipe.model, OwnModelConfig):
+        if isinstance(self._recipe.model, CustomModelConfig):
             return
         if preview.vocab_size is None:
             yield "unknown without the tokenizer or model.vocab_size"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig, read_model
+from megatron_bridge.config.sections.custom_model import CustomModelConfig, read_model
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.convert.export import Export
+from megatron_bridge.convert.export import ExportRequest
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError, some_of
-from megatron_bridge.models.weight_map import Correspondence, Shape
+from megatron_bridge.models.weight_map import Shape, WeightMap
 
 LORA = "lora_a", "lora_b", "lora_scale"
 USE_HUGGINGFACE = "Use the format huggingface, which writes the whole model."
@@ -43,7 +43,7 @@ class Contents:
 
     @property
     def model(self) -> ModelConfig:
-        if isinstance(model := read_model(self.recipe["model"]), OwnModelConfig):
+        if isinstance(model := read_model(self.recipe["model"]), CustomModelConfig):
             raise InputError(
                 f"transformers and Megatron do not know the model that {model.family} builds. "
                 "Use the checkpoint in `eval` or with init_from, or read its tensors."
@@ -66,7 +66,7 @@ class Contents:
             and all(f"{module}.{key}" in self.shapes for key in ("weight", *LORA))
         ]
 
-    def check(self, export: Export) -> None:
+    def check(self, export: ExportRequest) -> None:
         if export.format == "megatron":
             if self.model.is_encoder:
                 raise InputError(
@@ -75,13 +75,13 @@ class Contents:
             plain = parameter_shapes(self.model, self.vocab_size)
             self._check_equals(plain, "Megatron's GPTModel", export.ignore_patches)
         else:
-            self.correspondence(export.ignore_patches)
+            self.weight_map(export.ignore_patches)
         if export.format == "peft":
             self._check_adapter()
 
-    def correspondence(self, ignore_patches: bool) -> Correspondence:
+    def weight_map(self, ignore_patches: bool) -> WeightMap:
         """Refuses a model that transformers' would not equal."""
-        found = Correspondence(self.model, self.vocab_size)
+        found = WeightMap(self.model, self.vocab_size)
         their_model = f"transformers' {found.architecture.model_class}"
         self._check_equals(found.shapes, their_model, ignore_patches)
         return found

@@ -15,7 +15,7 @@ from megatron_bridge.errors import InputError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export:
+class ExportRequest:
     """What to write, and where."""
 
     out: Path
@@ -53,7 +53,7 @@ def export_checkpoint(
     run's precision. `tokenizer` says where the run's tokenizer is, if it has moved.
     `ignore_patches` vouches that patched modules compute what the plain ones do.
     """
-    export = Export(
+    export = ExportRequest(
         out=Path(out).expanduser().absolute(),
         weights=weights,
         format=format,
@@ -66,7 +66,10 @@ def export_checkpoint(
 
 
 def write_export(
-    path: Path, manifest: Manifest, export: Export, on_progress: Callable[[], None] = lambda: None
+    path: Path,
+    manifest: Manifest,
+    export: ExportRequest,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> None:
     export.check(manifest.parameter_states)
     from megatron_bridge.convert.huggingface.model import write_model
@@ -82,16 +85,16 @@ def write_export(
         with new_folder(export.out, export.run_dir) as out:
             write_megatron_checkpoint(stored.plain_weights(), stored.contents.model, out)
         return
-    correspondence = stored.contents.correspondence(export.ignore_patches)
+    weight_map = stored.contents.weight_map(export.ignore_patches)
     tokenizer = RunTokenizer(manifest, export.tokenizer)
     with new_folder(export.out, export.run_dir) as out:
         match export.format:
             case "huggingface":
-                write_model(stored.plain_weights(), correspondence, tokenizer.token_ids(), out)
+                write_model(stored.plain_weights(), weight_map, tokenizer.token_ids(), out)
             case "peft":
-                write_adapter(stored, correspondence, out)
+                write_adapter(stored, weight_map, out)
         tokenizer.write(out)
-        if not correspondence.model.is_encoder:
+        if not weight_map.model.is_encoder:
             tokenizer.write_generation_config(out)
 
 

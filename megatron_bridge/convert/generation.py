@@ -12,7 +12,7 @@ from megatron_bridge.errors import InputError
 if TYPE_CHECKING:
     from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
     from megatron_bridge.convert.weights import StoredModel
-    from megatron_bridge.models.weight_map import Correspondence
+    from megatron_bridge.models.weight_map import WeightMap
 
 
 def generate_text(
@@ -52,7 +52,7 @@ def generate_text(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = manifest.precision.dtype if device.type == "cuda" else "fp32"
     stored = StoredModel(path, manifest, weights, dtype)
-    correspondence = stored.contents.correspondence(ignore_patches)
+    weight_map = stored.contents.weight_map(ignore_patches)
     text = RunTokenizer(manifest, tokenizer)
     ids = _prompt_ids(prompt, text, chat)
     ends = text.generation_config()["eos_token_id"]
@@ -65,8 +65,8 @@ def generate_text(
 
     sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
     with fork_rng(device):
-        room = _room(len(ids), max_tokens, correspondence)
-        model = _in_transformers(stored, correspondence, text).to(device)
+        room = _room(len(ids), max_tokens, weight_map)
+        model = _in_transformers(stored, weight_map, text).to(device)
         torch.manual_seed(seed)
         inputs = torch.tensor([ids], device=device)
         sequence = model.generate(
@@ -106,8 +106,8 @@ def _prompt_ids(prompt: str, text: "RunTokenizer", chat: bool) -> list[int]:
     return ids
 
 
-def _room(prompt_length: int, max_tokens: int, correspondence: "Correspondence") -> int:
-    model = correspondence.model
+def _room(prompt_length: int, max_tokens: int, weight_map: "WeightMap") -> int:
+    model = weight_map.model
     if model.family != "gpt":
         return max_tokens
     if prompt_length > model.positions:
@@ -118,17 +118,15 @@ def _room(prompt_length: int, max_tokens: int, correspondence: "Correspondence")
     return min(max_tokens, model.positions + 1 - prompt_length)
 
 
-def _in_transformers(
-    stored: "StoredModel", correspondence: "Correspondence", text: "RunTokenizer"
-) -> Any:
+def _in_transformers(stored: "StoredModel", weight_map: "WeightMap", text: "RunTokenizer") -> Any:
     import transformers
     from transformers.utils import logging
 
     from megatron_bridge.convert.huggingface.model import their_tensors
 
-    config = transformers.AutoConfig.for_model(**correspondence.config(), **text.token_ids())
-    tensors = dict(their_tensors(stored.plain_weights(), correspondence))
-    kind = getattr(transformers, correspondence.architecture.model_class)
+    config = transformers.AutoConfig.for_model(**weight_map.config(), **text.token_ids())
+    tensors = dict(their_tensors(stored.plain_weights(), weight_map))
+    kind = getattr(transformers, weight_map.architecture.model_class)
     had_bar = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.shapes import parameter_shapes
 
@@ -43,7 +43,7 @@ def _transformer_engine_problems(precision: Precision, recipe: Recipe) -> Iterat
         )
     if precision.quantized_params and recipe.parallel.shard != "optimizer":
         yield "quantized_params needs parallel.shard: optimizer. Change one of the two."
-    if not isinstance(recipe.model, OwnModelConfig):
+    if not isinstance(recipe.model, CustomModelConfig):
         yield from list(_odd_sizes(precision, recipe))[:1]
 
 

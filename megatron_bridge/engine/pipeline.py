@@ -18,7 +18,7 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.run import PassContext, Ranks
 from megatron_bridge.engine.compat import versions
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.model.custom_chunk import OwnChunk
+from megatron_bridge.engine.model.custom_chunk import CustomChunk
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim.optimizer import Optimizer
 
@@ -26,7 +26,7 @@ Batches = Iterator[Batch] | list[Iterator[Batch]]
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class PassInfo:
     """One microbatch on one of this rank's chunks."""
 
     microbatch: int
@@ -38,7 +38,7 @@ class Passes:
     """What to do at each place that the schedule visits."""
 
     def forward(
-        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
+        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: PassInfo
     ) -> torch.Tensor:
         """Return the hidden states or, at the model's end, the loss to differentiate."""
         raise NotImplementedError
@@ -130,7 +130,7 @@ class Pipeline:
     def evaluate(self, batches: Batches, microbatches: int, passes: Passes) -> None:
         for chunk in self._chunks:
             chunk.eval()
-            if isinstance(chunk, OwnChunk):
+            if isinstance(chunk, CustomChunk):
                 chunk.share_buffers(self._world.groups.dp)
         try:
             with torch.no_grad():
@@ -193,12 +193,12 @@ class _Tracker:
 
     def forward(self, batches: Iterator[Batch], replica: Any) -> tuple[torch.Tensor, Any]:
         chunk, last = self._replicas.index(replica), len(self._replicas) - 1
-        place = Place(self._forwarded[chunk], chunk, self._is_last_stage and chunk == last)
+        place = PassInfo(self._forwarded[chunk], chunk, self._is_last_stage and chunk == last)
         self._forwarded[chunk] += 1
         self._backwards.append((place.microbatch, last - chunk))
 
         def model(batch: Batch) -> Any:
-            if isinstance(replica.module, OwnChunk):
+            if isinstance(replica.module, CustomChunk):
                 return replica(batch)
             return replica(batch.tokens, batch.position_ids, batch.document_lengths)
 

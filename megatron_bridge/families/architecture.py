@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class Key(NamedTuple):
+class ConfigKey(NamedTuple):
     """One of our `model` keys, and its value where config.json leaves the field out."""
 
     name: str
@@ -20,7 +20,7 @@ class Architecture:
     model_class: str
     family: str
 
-    fields: Mapping[str, Key]
+    fields: Mapping[str, ConfigKey]
     """The fields of config.json that we implement."""
     implied: Mapping[str, Any]
     """Our keys for which the type has no field, since all its models have one value."""

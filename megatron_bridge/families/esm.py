@@ -1,24 +1,24 @@
 """ESM-2."""
 
-from megatron_bridge.families.architecture import Architecture, Key
+from megatron_bridge.families.architecture import Architecture, ConfigKey
 
 ESM = Architecture(
     model_type="esm",
     model_class="EsmForMaskedLM",
     family="esm2",
     fields={
-        "num_hidden_layers": Key("num_layers", 12),
-        "hidden_size": Key("hidden_size", 768),
-        "intermediate_size": Key("ffn_hidden_size", 3072),
-        "num_attention_heads": Key("num_attention_heads", 12),
-        "max_position_embeddings": Key("max_position_embeddings", 1026),
-        "vocab_size": Key("vocab_size", None),
-        "tie_word_embeddings": Key("tie_embeddings", True),
-        "layer_norm_eps": Key("norm_epsilon", 1e-12),
-        "rope_theta": Key("rotary_base", 10000.0),
-        "token_dropout": Key("token_dropout", False),
-        "mask_token_id": Key("mask_token_id", None),
-        "initializer_range": Key("init_method_std", 0.02),
+        "num_hidden_layers": ConfigKey("num_layers", 12),
+        "hidden_size": ConfigKey("hidden_size", 768),
+        "intermediate_size": ConfigKey("ffn_hidden_size", 3072),
+        "num_attention_heads": ConfigKey("num_attention_heads", 12),
+        "max_position_embeddings": ConfigKey("max_position_embeddings", 1026),
+        "vocab_size": ConfigKey("vocab_size", None),
+        "tie_word_embeddings": ConfigKey("tie_embeddings", True),
+        "layer_norm_eps": ConfigKey("norm_epsilon", 1e-12),
+        "rope_theta": ConfigKey("rotary_base", 10000.0),
+        "token_dropout": ConfigKey("token_dropout", False),
+        "mask_token_id": ConfigKey("mask_token_id", None),
+        "initializer_range": ConfigKey("init_method_std", 0.02),
     },
     implied={
         "num_query_groups": None,

@@ -1,21 +1,21 @@
 """GPT-2 and DistilGPT2."""
 
-from megatron_bridge.families.architecture import Architecture, Key
+from megatron_bridge.families.architecture import Architecture, ConfigKey
 
 GPT2 = Architecture(
     model_type="gpt2",
     model_class="GPT2LMHeadModel",
     family="gpt",
     fields={
-        "n_layer": Key("num_layers", 12),
-        "n_embd": Key("hidden_size", 768),
-        "n_inner": Key("ffn_hidden_size", None),
-        "n_head": Key("num_attention_heads", 12),
-        "n_positions": Key("max_position_embeddings", 1024),
-        "vocab_size": Key("vocab_size", 50257),
-        "tie_word_embeddings": Key("tie_embeddings", True),
-        "layer_norm_epsilon": Key("norm_epsilon", 1e-5),
-        "initializer_range": Key("init_method_std", 0.02),
+        "n_layer": ConfigKey("num_layers", 12),
+        "n_embd": ConfigKey("hidden_size", 768),
+        "n_inner": ConfigKey("ffn_hidden_size", None),
+        "n_head": ConfigKey("num_attention_heads", 12),
+        "n_positions": ConfigKey("max_position_embeddings", 1024),
+        "vocab_size": ConfigKey("vocab_size", 50257),
+        "tie_word_embeddings": ConfigKey("tie_embeddings", True),
+        "layer_norm_epsilon": ConfigKey("norm_epsilon", 1e-5),
+        "initializer_range": ConfigKey("init_method_std", 0.02),
     },
     implied={
         "num_query_groups": None,

@@ -1,25 +1,25 @@
 """Llama 2 and 3, and models of their type such as SmolLM2."""
 
-from megatron_bridge.families.architecture import Architecture, Key
+from megatron_bridge.families.architecture import Architecture, ConfigKey
 
 LLAMA = Architecture(
     model_type="llama",
     model_class="LlamaForCausalLM",
     family="llama",
     fields={
-        "num_hidden_layers": Key("num_layers", 32),
-        "hidden_size": Key("hidden_size", 4096),
-        "intermediate_size": Key("ffn_hidden_size", 11008),
-        "num_attention_heads": Key("num_attention_heads", 32),
-        "num_key_value_heads": Key("num_query_groups", None),
-        "head_dim": Key("kv_channels", None),
-        "max_position_embeddings": Key("max_position_embeddings", 2048),
-        "vocab_size": Key("vocab_size", 32000),
-        "tie_word_embeddings": Key("tie_embeddings", False),
-        "rms_norm_eps": Key("norm_epsilon", 1e-6),
-        "rope_theta": Key("rotary_base", 10000.0),
-        "rope_scaling": Key("rope_scaling", None),
-        "initializer_range": Key("init_method_std", 0.02),
+        "num_hidden_layers": ConfigKey("num_layers", 32),
+        "hidden_size": ConfigKey("hidden_size", 4096),
+        "intermediate_size": ConfigKey("ffn_hidden_size", 11008),
+        "num_attention_heads": ConfigKey("num_attention_heads", 32),
+        "num_key_value_heads": ConfigKey("num_query_groups", None),
+        "head_dim": ConfigKey("kv_channels", None),
+        "max_position_embeddings": ConfigKey("max_position_embeddings", 2048),
+        "vocab_size": ConfigKey("vocab_size", 32000),
+        "tie_word_embeddings": ConfigKey("tie_embeddings", False),
+        "rms_norm_eps": ConfigKey("norm_epsilon", 1e-6),
+        "rope_theta": ConfigKey("rotary_base", 10000.0),
+        "rope_scaling": ConfigKey("rope_scaling", None),
+        "initializer_range": ConfigKey("init_method_std", 0.02),
     },
     implied={"add_qkv_bias": False, "qk_layernorm": False, "sliding_window": None},
     only={

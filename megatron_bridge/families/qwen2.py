@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from megatron_bridge.families.architecture import Key
+from megatron_bridge.families.architecture import ConfigKey
 from megatron_bridge.families.llama import LLAMA
 
 QWEN2 = replace(
@@ -11,11 +11,11 @@ QWEN2 = replace(
     model_class="Qwen2ForCausalLM",
     fields={
         **LLAMA.fields,
-        "intermediate_size": Key("ffn_hidden_size", 22016),
-        "num_key_value_heads": Key("num_query_groups", 32),
-        "max_position_embeddings": Key("max_position_embeddings", 32768),
-        "vocab_size": Key("vocab_size", 151936),
-        "sliding_window": Key("sliding_window", 4096),
+        "intermediate_size": ConfigKey("ffn_hidden_size", 22016),
+        "num_key_value_heads": ConfigKey("num_query_groups", 32),
+        "max_position_embeddings": ConfigKey("max_position_embeddings", 32768),
+        "vocab_size": ConfigKey("vocab_size", 151936),
+        "sliding_window": ConfigKey("sliding_window", 4096),
     },
     implied={"add_qkv_bias": True, "qk_layernorm": False},
     only={**LLAMA.only, "use_mrope": (False,)},

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
-from megatron_bridge.config.sections.moe import ExpertsConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
+from megatron_bridge.config.sections.moe import MoEConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.shapes import VOCABULARY_MULTIPLE
@@ -19,9 +19,9 @@ from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.choice import ConfigWithKernels, Kernels
 from megatron_bridge.engine.kernels.selection import select_kernels
-from megatron_bridge.engine.model.deferred_init import built_hollow
+from megatron_bridge.engine.model.deferred_init import deferred_init
 from megatron_bridge.engine.model.model import Model
-from megatron_bridge.engine.model.moe_aux_loss import Balancing
+from megatron_bridge.engine.model.moe_aux_loss import MoEAuxLoss
 from megatron_bridge.models.custom import build_own_chunk
 from megatron_bridge.models.families import family_of
 from megatron_bridge.models.initial_weights import initialise
@@ -48,10 +48,10 @@ def build_model(
     settings, ranks, family = recipe.model, world.ranks, family_of(recipe.model)
     kernels = select_kernels(recipe, DTYPES[precision.dtype], world)
     config = _transformer_config(recipe, precision, kernels)
-    is_own = isinstance(settings, OwnModelConfig)
+    is_own = isinstance(settings, CustomModelConfig)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
-    is_hollow = recipe.parallel.shard == "parameters" and world.groups.dp_cp.size() > 1
+    is_deferred = recipe.parallel.shard == "parameters" and world.groups.dp_cp.size() > 1
     for index in range(ranks.vpp_size):
         stage = index * ranks.pp_size + ranks.pp_rank
         layers = recipe.parallel.chunk_layers(settings.num_layers)[stage]
@@ -71,11 +71,11 @@ def build_model(
             "pg_collection": world.groups,
             "vp_stage": index if ranks.vpp_size > 1 else None,
         }
-        if isinstance(settings, OwnModelConfig):
+        if isinstance(settings, CustomModelConfig):
             chunks.append(build_own_chunk(recipe, vocab_size, arguments, world))
         else:
             storage = (
-                built_hollow(config.params_dtype, world.device) if is_hollow else nullcontext()
+                deferred_init(config.params_dtype, world.device) if is_deferred else nullcontext()
             )
             with world.constructing(), storage:
                 chunk = family.chunk(**arguments, **family.options(settings))
@@ -88,10 +88,10 @@ def build_model(
     model = Model(chunks, vocab_size, kernels, world)
     model.uses_all_parameters = not is_own
     if settings.moe is not None:
-        model.balancing = Balancing(chunks, settings.moe, world.groups)
+        model.balancing = MoEAuxLoss(chunks, settings.moe, world.groups)
     for shard in model.shards:
-        if is_hollow:
-            model.hollow[id(shard.parameter)] = shard
+        if is_deferred:
+            model.deferred_parameters[id(shard.parameter)] = shard
         elif blank:
             shard.parameter.detach().zero_()  # nothing is loaded into the vocabulary's padding
         elif not is_own or (chunks[0].is_megatron and len(shard.shape) == 2):
@@ -110,7 +110,7 @@ def _uneven_layout(parallel: ParallelConfig) -> list[list[str]] | None:
     return [["embedding", *chunks[0]], *chunks[1:-1], [*chunks[-1], "loss"]]
 
 
-def _expert_settings(moe: ExpertsConfig, ffn_size: int) -> dict[str, Any]:
+def _expert_settings(moe: MoEConfig, ffn_size: int) -> dict[str, Any]:
     return {
         "num_moe_experts": moe.num_experts,
         "moe_router_topk": moe.router_topk,
@@ -121,7 +121,7 @@ def _expert_settings(moe: ExpertsConfig, ffn_size: int) -> dict[str, Any]:
         "moe_router_pre_softmax": moe.router_topk == 1,
         "moe_router_dtype": "fp32",
         "moe_token_dispatcher_type": "alltoall",
-        "moe_router_load_balancing_type": "none",  # `Balancing` does it
+        "moe_router_load_balancing_type": "none",  # `MoEAuxLoss` does it
     }
 
 

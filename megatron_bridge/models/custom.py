@@ -8,10 +8,10 @@ import torch
 from megatron.core.transformer.module import MegatronModule
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.core.model_context import ModelContext
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.model.custom_chunk import OwnChunk
+from megatron_bridge.engine.model.custom_chunk import CustomChunk
 from megatron_bridge.errors import InputError
 from megatron_bridge.generators import generators_restored, seed_generators
 from megatron_bridge.seeds import derive_seed
@@ -19,10 +19,10 @@ from megatron_bridge.seeds import derive_seed
 
 def build_own_chunk(
     recipe: Recipe, vocab_size: int, megatron: Mapping[str, Any], world: World
-) -> OwnChunk:
+) -> CustomChunk:
     """Every rank builds under one seed, so that a plain module starts the same on all of them."""
     settings, config = recipe.model, megatron["config"]
-    assert isinstance(settings, OwnModelConfig)
+    assert isinstance(settings, CustomModelConfig)
     build, options = settings.builder(), dict(settings.options)
     if "context" in inspect.signature(build).parameters:
         options["context"] = ModelContext(recipe=recipe, vocab_size=vocab_size, megatron=megatron)
@@ -52,4 +52,4 @@ def build_own_chunk(
         setattr(each, name, buffer.to(world.device))
     for parameter in module.parameters():
         parameter.data = parameter.data.contiguous()
-    return OwnChunk(module.train(), config, is_megatron)
+    return CustomChunk(module.train(), config, is_megatron)

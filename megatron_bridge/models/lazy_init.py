@@ -26,7 +26,7 @@ _READS_NO_VALUES = {
 }
 
 
-class DeferredDraw(TorchFunctionMode):
+class LazyInit(TorchFunctionMode):
     """Inside this context, the first use of a deferred weight draws it."""
 
     def __init__(self, draw: Callable[[Shard], None]) -> None:

@@ -40,7 +40,7 @@ class Part:
         return rows.T.contiguous() if self.transposed else rows
 
 
-class Correspondence:
+class WeightMap:
     def __init__(self, model: ModelConfig, vocab_size: int) -> None:
         self.model, self.vocab_size = model, vocab_size
         self.architecture = architecture = _architecture_for(model)

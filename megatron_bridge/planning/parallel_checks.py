@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from megatron_bridge.config.sections.base import keys_given
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.config.sections.train import TrainConfig
@@ -41,7 +41,7 @@ def model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str
 
 def feature_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
     """Of what only the built-in models, or only some of them, can do."""
-    if isinstance(model, OwnModelConfig):
+    if isinstance(model, CustomModelConfig):
         asked = {
             "parallel.cp": parallel.cp > 1,
             "parallel.layers_per_chunk": parallel.layers_per_chunk,

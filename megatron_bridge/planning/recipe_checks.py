@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_bridge.checkpoint.run_folder import read_status
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.core.timeline import Timeline, unit_problems
@@ -30,7 +30,7 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
             yield from error.problems
     if parallel:
         yield from parallel_checks.rank_problems(parallel, world_size)
-    own = list(model.problems(parallel)) if isinstance(model, OwnModelConfig) else []
+    own = list(model.problems(parallel)) if isinstance(model, CustomModelConfig) else []
     yield from own
     if parallel and model and not own:
         yield from parallel_checks.model_problems(model, parallel)

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from megatron_bridge.config.sections.base import Split
-from megatron_bridge.convert.export import Export
+from megatron_bridge.convert.export import ExportRequest
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
-from megatron_bridge.training.metrics import Key, Logbook, Tally
+from megatron_bridge.training.metrics import MetricBuffer, MetricKey, Tally
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Stop:
     requeue: bool
 
 
-Request = Skip | Evaluate | Save | Collect | Delete | Export | RollBack | Stop
+Request = Skip | Evaluate | Save | Collect | Delete | ExportRequest | RollBack | Stop
 R = TypeVar("R", bound=Request)
 
 _HAS_NEWS, _CLOCK, _FIRST_METRIC = range(3)
@@ -68,14 +68,14 @@ class Agreement:
     is up, for a request or a metric's first appearance, do the ranks send anything more.
     """
 
-    def __init__(self, world: World, logbook: Logbook) -> None:
+    def __init__(self, world: World, logbook: MetricBuffer) -> None:
         self.seconds = 0.0
         """The main rank's clock at the last exchange."""
         self._world, self._logbook = world, logbook
         self._epoch = time.monotonic()
         self._outbox: list[Request] = []
         self._agreed: list[Request] = []
-        self._keys: dict[str, Key] = {}
+        self._keys: dict[str, MetricKey] = {}
         self._tallies: dict[str, Tally] = {}
 
     def set_clock(self, seconds: float) -> None:
@@ -122,7 +122,7 @@ class Agreement:
         names = [name for name in self._tallies if name.startswith(prefix)]
         return {name: self._tallies.pop(name).value for name in names}
 
-    def _agree_alone(self, logged: dict[Key, Tally], new_keys: list[Key]) -> None:
+    def _agree_alone(self, logged: dict[MetricKey, Tally], new_keys: list[MetricKey]) -> None:
         self._agreed, self._outbox = self._agreed + self._outbox, []
         self._learn(new_keys)
         self.seconds = time.monotonic() - self._epoch
@@ -132,14 +132,14 @@ class Agreement:
                     tally.total, tally.weight
                 )
 
-    def _row(self, logged: dict[Key, Tally], has_news: bool) -> list[float]:
+    def _row(self, logged: dict[MetricKey, Tally], has_news: bool) -> list[float]:
         row = [float(has_news), time.monotonic() - self._epoch]
         for key in self._keys.values():
             tally = logged.get(key)
             row += (tally.total, tally.weight) if tally else (0.0, 0.0)
         return row
 
-    def _learn(self, keys: list[Key]) -> None:
+    def _learn(self, keys: list[MetricKey]) -> None:
         for key in keys:
             if (known := self._keys.setdefault(key.name, key)) != key:
                 raise InputError(

@@ -6,20 +6,20 @@ from contextlib import nullcontext
 
 import torch
 
-from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.core import events
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.distributed.shards import Shard
+from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.model.kernels_in_use import agree_on_grouping, kernels_in_use
-from megatron_bridge.engine.optim.ddp import Slot
+from megatron_bridge.engine.optim.ddp import OptimizerSlice
 from megatron_bridge.engine.optim.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.errors import InputError
 from megatron_bridge.losses.terms import Term
 from megatron_bridge.models.build import build_model
 from megatron_bridge.models.initial_weights import initial_box, initialise, threads_for_drawing
-from megatron_bridge.models.lazy_init import DeferredDraw
+from megatron_bridge.models.lazy_init import LazyInit
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.module_outputs import watched_modules
@@ -45,7 +45,7 @@ def assemble(
     draw = functools.partial(initialise, config=recipe.model, seed=recipe.seed, threads=threads)
     # A loss term's `setup` comes before the load, and may read the master weights.
     defers = resuming and all(type(t).setup is Term.setup for t in run.plan.loss.terms.values())
-    deferred = DeferredDraw(draw)
+    deferred = LazyInit(draw)
     model = build_model(
         recipe,
         run.plan.vocab_size,
@@ -54,8 +54,10 @@ def assemble(
         blank=blank,
         draw=deferred.defer if defers else draw,
     )
-    engine.model, is_hollow = model, bool(model.hollow)
-    model.hollow.fill = lambda shard: _fill_hollow(run, source, shard, shard.parameter, 0, threads)
+    engine.model, is_deferred = model, bool(model.deferred_parameters)
+    model.deferred_parameters.fill = lambda shard: _fill_deferred(
+        run, source, shard, shard.parameter, 0, threads
+    )
     engine.quantization = low_precision.quantize(model, precision, recipe, world, engine.exposed)
     if source is not None:
         source.load_new_weights()
@@ -69,12 +71,12 @@ def assemble(
     engine.quantization.finish_weights()
     engine.optimizer = Optimizer(model, recipe, precision, world)
     engine.optimizer.expose(engine.exposed)
-    if is_hollow and not defers:
+    if is_deferred and not defers:
         on_all_ranks(run, functools.partial(_fill_shares, run, source, threads))
     if source is not None:
         source.finish()
-    if is_hollow:
-        model.hollow.clear()
+    if is_deferred:
+        model.deferred_parameters.clear()
         engine.optimizer.publish_weights()
     agree_on_grouping(model, watched_modules(run), world)
     engine.kernels = kernels_in_use(model, recipe, world)
@@ -90,12 +92,12 @@ def _fill_shares(run: RunState, source: StartingWeights | None, threads: int) ->
     """Each rank makes or reads only the elements that it keeps."""
     optimizer = run.engine.optimizer
     for share in (*optimizer.slots, *optimizer.frozen):
-        if shard := run.engine.model.hollow.get(id(share.shard.parameter)):
-            values = share.master if isinstance(share, Slot) else share.live
-            _fill_hollow(run, source, shard, values, share.start, threads)
+        if shard := run.engine.model.deferred_parameters.get(id(share.shard.parameter)):
+            values = share.master if isinstance(share, OptimizerSlice) else share.live
+            _fill_deferred(run, source, shard, values, share.start, threads)
 
 
-def _fill_hollow(
+def _fill_deferred(
     run: RunState,
     source: StartingWeights | None,
     shard: Shard,

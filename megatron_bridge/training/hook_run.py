@@ -16,7 +16,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.units import parse_count
 from megatron_bridge.convert.contents import Contents
-from megatron_bridge.convert.export import Export
+from megatron_bridge.convert.export import ExportRequest
 from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.events import Event
 from megatron_bridge.core.hook import Hook
@@ -27,7 +27,7 @@ from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import Activity, ExportFormat, PassContext, Ranks, Reduction
 from megatron_bridge.core.sources import Source
 from megatron_bridge.engine.model.model import Model
-from megatron_bridge.engine.optim.ddp import Share
+from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState
 from megatron_bridge.engine.optim.weight_squares import weight_squares
 from megatron_bridge.errors import InputError, suggest
@@ -136,7 +136,7 @@ class HookRun:
                     "with parallel.shard=parameters there are no weights yet. "
                     "Use on_train_start or a later event."
                 )
-            shares = (Share.whole(shard, model.groups) for shard in model.shards)
+            shares = (ParamSlice.whole(shard, model.groups) for shard in model.shards)
             return weight_squares(names, shares, self.device)
         optimizer = self.engine.optimizer
         optimizer.adopt_edits()
@@ -230,7 +230,7 @@ class HookRun:
         dtype: DType | None = None,
         ignore_patches: bool = False,
     ) -> None:
-        export = Export(
+        export = ExportRequest(
             out=Path(path).absolute(),
             weights=weights,
             format=format,

@@ -20,7 +20,7 @@ _REDUCTIONS = get_args(Reduction)
 _EXTREMES: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
 
 
-class Key(NamedTuple):
+class MetricKey(NamedTuple):
     name: str
     reduce: Reduction
 
@@ -56,18 +56,18 @@ class Tally:
         self.weight += weight
 
 
-class Logbook:
+class MetricBuffer:
     """What this rank has logged since the ranks last exchanged."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Key, Number, Number]] = []
+        self._entries: list[tuple[MetricKey, Number, Number]] = []
         self._prefix = ""
 
     def add(self, name: str, value: Number, reduce: Reduction, weight: Number) -> None:
         if reduce not in _REDUCTIONS:
             raise InputError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduce!r}.")
         bare = name.removeprefix(self._prefix.partition("/")[0] + "/") if self._prefix else name
-        key = Key(self._prefix + bare, reduce)
+        key = MetricKey(self._prefix + bare, reduce)
         self._entries.append((key, _number(name, value), _number(name, weight)))
 
     @contextmanager
@@ -78,10 +78,10 @@ class Logbook:
         finally:
             self._prefix = ""
 
-    def drain(self) -> dict[Key, Tally]:
+    def drain(self) -> dict[MetricKey, Tally]:
         entries, self._entries = self._entries, []
         numbers = _read([number for entry in entries for number in entry[1:]])
-        tallies: dict[Key, Tally] = {}
+        tallies: dict[MetricKey, Tally] = {}
         for (key, _, _), value, weight in zip(entries, numbers[0::2], numbers[1::2], strict=True):
             if key not in tallies:
                 tallies[key] = Tally(key.reduce)

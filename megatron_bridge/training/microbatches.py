@@ -9,7 +9,7 @@ import torch
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.engine.model.predictions import predictions_of
-from megatron_bridge.engine.pipeline import Passes, Place
+from megatron_bridge.engine.pipeline import Passes, PassInfo
 from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.module_outputs import ModuleWatcher
@@ -41,7 +41,7 @@ class TrainingPasses(Passes):
         return torch.stack([loss, count, loss * (world.ranks.tp_size * world.ranks.cp_size - 1)])
 
     def forward(
-        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
+        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: PassInfo
     ) -> torch.Tensor:
         if not self._contexts:
             return self._forward(model, batch, place)
@@ -65,7 +65,7 @@ class TrainingPasses(Passes):
         return self._bus.phase("gradient_sync")
 
     def _forward(
-        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
+        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: PassInfo
     ) -> torch.Tensor:
         where = self._where(place.microbatch, place.chunk)
         if self._bus.subscribers(events.ForwardStart):
@@ -98,7 +98,7 @@ class TrainingPasses(Passes):
     def _where(self, microbatch: int, chunk: int) -> dict[str, int]:
         return {"step": self._run.progress.step, "microbatch": microbatch, "chunk": chunk}
 
-    def _offer(self, batch: Batch, place: Place, where: dict[str, int]) -> None:
+    def _offer(self, batch: Batch, place: PassInfo, where: dict[str, int]) -> None:
         """Let hooks edit the batch. Every chunk draws the same numbers, to make the same edit."""
         run = self._run
         rows = run.progress.step, run.world.ranks.dp_rank, place.microbatch
@@ -115,7 +115,7 @@ class TrainingPasses(Passes):
             in_range = (batch.labels < run.plan.vocab_size).all()
             torch._assert_async(in_range, "a hook set a label beyond the vocabulary")
 
-    def _reseed(self, place: Place, purpose: str, *more: int) -> None:
+    def _reseed(self, place: PassInfo, purpose: str, *more: int) -> None:
         """Dropout then depends on nothing that a hook, an evaluation or a resume did before."""
         run, ranks = self._run, self._run.world.ranks
         where = run.progress.step, ranks.dp_rank, ranks.pp_rank, place.microbatch, place.chunk

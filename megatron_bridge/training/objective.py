@@ -11,7 +11,7 @@ from megatron_bridge.engine.model.cross_entropy import masked_sum
 from megatron_bridge.engine.model.predictions import HiddenStates
 from megatron_bridge.errors import InputError
 from megatron_bridge.losses import CrossEntropy, Loss
-from megatron_bridge.training.metrics import Logbook
+from megatron_bridge.training.metrics import MetricBuffer
 
 
 class MicrobatchLoss:
@@ -37,7 +37,7 @@ class MicrobatchLoss:
             raise InputError(f"the weight of {name!r} is one number. Multiply per_token instead.")
         self._added[name], self._weights[name] = self._checked(name, per_token), weight
 
-    def finish(self, logbook: Logbook) -> tuple[Tensor, Tensor]:
+    def finish(self, logbook: MetricBuffer) -> tuple[Tensor, Tensor]:
         """The sum to differentiate, and `token_losses`, detached."""
         if not self._added and self._is_plain_cross_entropy():
             # Also after a hook has looked, which must not change a single bit of the run.

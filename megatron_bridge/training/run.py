@@ -25,7 +25,7 @@ from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.hook_run import HookRun
-from megatron_bridge.training.metrics import Logbook
+from megatron_bridge.training.metrics import MetricBuffer
 
 _log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class RunState:
         )
         self.checkpoints: list[SavedCheckpoint] = []
         self.expects_saves = self._has_ended = False
-        self.logbook = Logbook()
+        self.logbook = MetricBuffer()
         self.agreement = Agreement(world, self.logbook)
         self.bus = Bus(HookRun(self), plan.hooks)
 

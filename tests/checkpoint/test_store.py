@@ -17,9 +17,9 @@ from megatron_bridge.checkpoint.manifest import (
     verify,
     write_manifest,
 )
-from megatron_bridge.checkpoint.pieces import Span, boxes
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.engine.distributed.shards import describe
+from megatron_bridge.engine.distributed.spans import Span, boxes
 
 CPU = torch.device("cpu")
 

@@ -7,7 +7,7 @@ from pretrained_models import recipe_for, save_model
 
 from megatron_bridge import InputError
 from megatron_bridge.convert.contents import Contents
-from megatron_bridge.convert.export import Export
+from megatron_bridge.convert.export import ExportRequest
 from megatron_bridge.planning.plan import make_plan
 from megatron_bridge.planning.resume_checks import _changes_refused_at_resume, check_weights_fit
 
@@ -18,7 +18,7 @@ EXPERTS = {"model.moe": {"num_experts": 4}}
 def test_no_format_takes_experts(workspace, format):
     recipe = workspace.recipe(EXPERTS).to_dict()
     contents = Contents(recipe=recipe, vocab_size=257, shapes={}, trained=(), patches=())
-    export = Export(
+    export = ExportRequest(
         out=workspace.folder, weights="live", format=format, dtype=None, ignore_patches=False
     )
     with pytest.raises(InputError, match=r"a model with experts \(model.moe\)"):

@@ -17,7 +17,7 @@ from megatron_bridge.convert.export import export_checkpoint
 from megatron_bridge.convert.generation import generate_text
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.data.tokenizers import ProteinTokenizer
-from megatron_bridge.models.weight_map import Correspondence
+from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.testing import Interrupt
 
 PUBLISHED, PAD = "facebook/esm2_t6_8M_UR50D", 1
@@ -147,7 +147,7 @@ def test_loss_and_gradients_are_transformers(workspace, layout, fields, smoothin
     assert outcomes[0].column("loss") == pytest.approx([loss.item()], rel=1e-5)
     ours, compared = whole_weights([each.seen[-1] for each in outcomes]), set()
     assert {name: each.shape for name, each in ours.items()} == parameter_shapes(recipe.model, 33)
-    for name, parts in Correspondence(recipe.model, 33).parts.items():
+    for name, parts in WeightMap(recipe.model, 33).parts.items():
         for part in parts:
             theirs = model.get_parameter(part.name).grad
             torch.testing.assert_close(part.convert(ours[name]), theirs, rtol=1e-4, atol=1e-6)

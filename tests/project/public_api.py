@@ -16,7 +16,7 @@ import typer
 from megatron_bridge import Recipe, hooks, losses
 from megatron_bridge.cli import app
 from megatron_bridge.config.descriptions import describe_options
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.planning.hook_catalog import GROUP, ON_BY_DEFAULT
 
 MODULES = [f"megatron_bridge{part}" for part in ("", ".events", ".hooks", ".losses", ".testing")]
@@ -39,7 +39,7 @@ class Listing:
         self.internal_types = set()
         """Those of ours that appear in a public signature, and cannot be imported publicly."""
         self.lines = [line for pair in self.names.items() for line in self._describe(*pair)]
-        self.lines += dict.fromkeys([*_keys(Recipe, ""), *_keys(OwnModelConfig, "model.")])
+        self.lines += dict.fromkeys([*_keys(Recipe, ""), *_keys(CustomModelConfig, "model.")])
         for key, package in ("hooks", hooks), ("loss.terms", losses):
             self.lines += [
                 f"recipe key {key}.{n}: {k.__name__}" for n, k in package.BUILT_IN.items()

@@ -21,7 +21,7 @@ def _read_builder(written: Any) -> str:
     return absolute_reference(written) if isinstance(written, str) else reference_of(written)
 
 
-class OwnModelConfig(ModelConfig):
+class CustomModelConfig(ModelConfig):
     """The sizes are optional, since only Megatron's modules need them."""
 
     family: Annotated[str, BeforeValidator(_read_builder)]  # type: ignore[assignment]
@@ -81,4 +81,4 @@ class OwnModelConfig(ModelConfig):
 def read_model(written: Any) -> ModelConfig:
     family = written.get("family") if isinstance(written, dict) else None
     is_own = callable(family) or (isinstance(family, str) and ":" in family)
-    return (OwnModelConfig if is_own else ModelConfig).model_validate(written or {})
+    return (CustomModelConfig if is_own else ModelConfig).model_validate(written or {})

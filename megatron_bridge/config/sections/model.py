@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from megatron_bridge.config.sections.base import Positive, Probability, Section
-from megatron_bridge.config.sections.moe import ExpertsConfig
+from megatron_bridge.config.sections.moe import MoEConfig
 from megatron_bridge.config.units import Count, PositiveCount
 from megatron_bridge.config.values import hub_id_or_path
 from megatron_bridge.errors import refuse
@@ -115,7 +115,7 @@ class ModelConfig(Section):
     init_method_std: Positive = 0.02
     """The standard deviation of the initial matrices. For those that feed the residual stream it is
     divided by the square root of twice the layers."""
-    moe: ExpertsConfig | None = None
+    moe: MoEConfig | None = None
     """Mixtures of experts in place of the MLPs, for `llama`."""
     recompute_granularity: Literal["selective", "full"] | None = None
     """Recompute `full` layers in the backward pass, to save memory. `selective` recomputes only

@@ -12,7 +12,7 @@ EXPERT = re.compile(r"\.mlp\.experts\.\d+\.")
 """Found in the name of each of an expert's parameters."""
 
 
-class ExpertsConfig(Section):
+class MoEConfig(Section):
     """The keys are Megatron's, less their `moe_`."""
 
     num_experts: PositiveCount

@@ -6,7 +6,7 @@ import torch
 
 from megatron_bridge.convert.huggingface.pretrained_weights import PretrainedWeights
 from megatron_bridge.errors import InputError
-from megatron_bridge.models.weight_map import Correspondence
+from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.storage.hub import Repository
 
 _CONTACTS = "esm.contact_head.regression"
@@ -14,12 +14,12 @@ _CONTACTS = "esm.contact_head.regression"
 _log = logging.getLogger(__name__)
 
 
-def other_tensors(correspondence: Correspondence) -> dict[str, torch.Tensor]:
+def other_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:
     """The rotary frequencies, and the contact head, which masked pretraining does not train.
 
     That head and the unused position table are the pretrained model's, if there is one.
     """
-    model, architecture = correspondence.model, correspondence.architecture
+    model, architecture = weight_map.model, weight_map.architecture
     tensors = {
         f"{_CONTACTS}.weight": torch.zeros(1, model.num_layers * model.num_attention_heads),
         f"{_CONTACTS}.bias": torch.zeros(1),
@@ -27,7 +27,7 @@ def other_tensors(correspondence: Correspondence) -> dict[str, torch.Tensor]:
     if model.pretrained and model.load_weights:
         base = Repository(model.pretrained, model.pretrained_revision, may_download=False)
         try:
-            unused = PretrainedWeights(base.weight_files(), correspondence).unused_tensors()
+            unused = PretrainedWeights(base.weight_files(), weight_map).unused_tensors()
         except InputError:
             _log.warning("%s is not at hand, so the export's contact head is zero.", base.name)
         else:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from megatron_bridge.checkpoint.dtypes import name_of
 from megatron_bridge.convert.destination import write_json
 from megatron_bridge.convert.huggingface.esm import other_tensors
-from megatron_bridge.models.weight_map import Correspondence
+from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.storage.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX
 
 Weights = Mapping[str, Callable[[], torch.Tensor]]
@@ -20,20 +20,18 @@ Weights = Mapping[str, Callable[[], torch.Tensor]]
 _LARGEST_SHARD = 2 << 30
 
 
-def their_tensors(
-    weights: Weights, correspondence: Correspondence
-) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, parts in correspondence.parts.items():
+def their_tensors(weights: Weights, weight_map: WeightMap) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, parts in weight_map.parts.items():
         ours = weights[name]()
         for part in parts:
             yield part.name, part.convert(ours)
 
 
 def write_model(
-    weights: Weights, correspondence: Correspondence, token_ids: Mapping[str, Any], out: Path
+    weights: Weights, weight_map: WeightMap, token_ids: Mapping[str, Any], out: Path
 ) -> None:
     shards: list[list[str]] = []
-    held = other_tensors(correspondence) if correspondence.model.family == "esm2" else {}
+    held = other_tensors(weight_map) if weight_map.model.family == "esm2" else {}
     held_bytes = total_bytes = sum(tensor.nbytes for tensor in held.values())
 
     def write_shard() -> None:
@@ -41,7 +39,7 @@ def write_model(
         shards.append(list(held))
         held.clear()
 
-    for name, tensor in their_tensors(weights, correspondence):
+    for name, tensor in their_tensors(weights, weight_map):
         if held and held_bytes + tensor.nbytes > _LARGEST_SHARD:
             write_shard()
             held_bytes = 0
@@ -51,7 +49,7 @@ def write_model(
     write_shard()
     _name_shards(shards, total_bytes, out)
     dtypes = {"dtype": dtype, "torch_dtype": dtype}  # the second is transformers 4's name
-    write_json(out / CONFIG, {**correspondence.config(), **token_ids, **dtypes})
+    write_json(out / CONFIG, {**weight_map.config(), **token_ids, **dtypes})
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:

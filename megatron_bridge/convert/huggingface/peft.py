@@ -12,22 +12,22 @@ from megatron_bridge.convert.huggingface.model import write_tensors
 from megatron_bridge.convert.huggingface.pretrained_weights import PretrainedWeights
 from megatron_bridge.convert.weights import StoredModel
 from megatron_bridge.errors import InputError
-from megatron_bridge.models.weight_map import Correspondence
+from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.storage.hub import Repository
 
 _log = logging.getLogger(__name__)
 
 
-def write_adapter(stored: StoredModel, correspondence: Correspondence, out: Path) -> None:
+def write_adapter(stored: StoredModel, weight_map: WeightMap, out: Path) -> None:
     """Each part of a fused module gets its own rows of B, and a copy of A."""
-    _check_base_is_unchanged(stored, correspondence)
+    _check_base_is_unchanged(stored, weight_map)
     tensors: dict[str, torch.Tensor] = {}
     ranks: dict[str, int] = {}
     alphas: dict[str, float] = {}
     for module in stored.contents.adapted:
         a, b, scale = (stored.read(f"{module}.{key}") for key in LORA)
         alpha = float(scale) * len(a)
-        for part in correspondence.parts[f"{module}.weight"]:
+        for part in weight_map.parts[f"{module}.weight"]:
             target = part.name.removesuffix(".weight")
             prefix = f"base_model.model.{target}"
             tensors[f"{prefix}.lora_A.weight"] = stored.cast(module, a).clone()
@@ -37,9 +37,9 @@ def write_adapter(stored: StoredModel, correspondence: Correspondence, out: Path
     usual_rank, usual_alpha = mode(ranks.values()), mode(alphas.values())
     config = {
         "peft_type": "LORA",
-        "task_type": None if correspondence.model.is_encoder else "CAUSAL_LM",
-        "base_model_name_or_path": correspondence.model.pretrained,
-        "revision": correspondence.model.pretrained_revision,
+        "task_type": None if weight_map.model.is_encoder else "CAUSAL_LM",
+        "base_model_name_or_path": weight_map.model.pretrained,
+        "revision": weight_map.model.pretrained_revision,
         "target_modules": list(ranks),
         "r": usual_rank,
         "rank_pattern": {name: rank for name, rank in ranks.items() if rank != usual_rank},
@@ -47,23 +47,23 @@ def write_adapter(stored: StoredModel, correspondence: Correspondence, out: Path
         "alpha_pattern": {name: alpha for name, alpha in alphas.items() if alpha != usual_alpha},
         "lora_dropout": 0.0,
         "bias": "none",
-        "fan_in_fan_out": correspondence.architecture.transposed,
+        "fan_in_fan_out": weight_map.architecture.transposed,
         "inference_mode": True,
     }
     write_json(out / "adapter_config.json", config)
 
 
-def _check_base_is_unchanged(stored: StoredModel, correspondence: Correspondence) -> None:
+def _check_base_is_unchanged(stored: StoredModel, weight_map: WeightMap) -> None:
     """A checkpoint does not record a hook's edits, nor training before a weight was frozen."""
-    model = correspondence.model
+    model = weight_map.model
     base = Repository(str(model.pretrained), model.pretrained_revision, may_download=False)
     try:
         files = base.weight_files()
     except InputError:
         _log.warning("%s is not at hand, so the frozen weights are taken to be its.", base.name)
         return
-    pretrained = PretrainedWeights(files, correspondence)
-    for name in correspondence.parts:
+    pretrained = PretrainedWeights(files, weight_map)
+    for name in weight_map.parts:
         ours = stored.read(name)
         theirs = torch.empty_like(ours)
         pretrained.fill(name, (0,) * ours.ndim, theirs)

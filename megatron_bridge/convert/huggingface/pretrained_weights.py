@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT
 from megatron_bridge.errors import InputError, some_of
-from megatron_bridge.models.weight_map import Correspondence, Part
+from megatron_bridge.models.weight_map import Part, WeightMap
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_TO_COMPARE = 4096
@@ -27,19 +27,19 @@ class _Stored(NamedTuple):
 class PretrainedWeights:
     """Making one reads the files' headers, and checks them against the whole model."""
 
-    def __init__(self, files: Sequence[Path], correspondence: Correspondence) -> None:
-        self._correspondence = correspondence
-        architecture, found = correspondence.architecture, dict(self._read_headers(files))
+    def __init__(self, files: Sequence[Path], weight_map: WeightMap) -> None:
+        self._weight_map = weight_map
+        architecture, found = weight_map.architecture, dict(self._read_headers(files))
         self._unused = {k: v for k, v in found.items() if k.endswith(architecture.buffers)}
         self._stored = {k: v for k, v in found.items() if k not in self._unused}
         self._second_copy: _Stored | None = None
-        if correspondence.model.tie_embeddings and architecture.head[OUTPUT] in self._stored:
+        if weight_map.model.tie_embeddings and architecture.head[OUTPUT] in self._stored:
             # Writers keep either name of a tied weight, or both.
             self._second_copy = self._stored.pop(architecture.head[OUTPUT])
-            self._stored.setdefault(correspondence.parts[EMBEDDING][0].name, self._second_copy)
+            self._stored.setdefault(weight_map.parts[EMBEDDING][0].name, self._second_copy)
         if problems := list(self._problems()):
             raise InputError(
-                f"the weights of {correspondence.model.pretrained} do not fit its config.json: "
+                f"the weights of {weight_map.model.pretrained} do not fit its config.json: "
                 f"{'; '.join(problems)}. Use a whole {architecture.model_class}, saved by "
                 "transformers."
             )
@@ -47,7 +47,7 @@ class PretrainedWeights:
     def fill(self, name: str, offset: tuple[int, ...], box: torch.Tensor) -> None:
         """Set `box`, which starts at `offset` in our parameter `name`."""
         columns = [slice(at, at + n) for at, n in zip(offset[1:], box.shape[1:], strict=True)]
-        for part in self._correspondence.parts[name]:
+        for part in self._weight_map.parts[name]:
             stored = self._stored[part.name]
             # Opened for each tensor, so that the pages that were read do not add up.
             with _open(stored.file) as file:
@@ -66,7 +66,7 @@ class PretrainedWeights:
 
     def check_tie(self) -> None:
         """Where the files hold a tied weight twice, this reads both."""
-        first = self._stored[self._correspondence.parts[EMBEDDING][0].name]
+        first = self._stored[self._weight_map.parts[EMBEDDING][0].name]
         if (second := self._second_copy) is None or second == first:
             return
         with _open(first.file) as one, _open(second.file) as other:
@@ -80,7 +80,7 @@ class PretrainedWeights:
                 )
 
     def _read_headers(self, files: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
-        architecture = self._correspondence.architecture
+        architecture = self._weight_map.architecture
         head = architecture.head.values()
         for path in files:
             with _open(path) as file:
@@ -94,7 +94,7 @@ class PretrainedWeights:
                     yield name, stored
 
     def _problems(self) -> Iterator[str]:
-        wanted = {p.name: p.shape for parts in self._correspondence.parts.values() for p in parts}
+        wanted = {p.name: p.shape for parts in self._weight_map.parts.values() for p in parts}
         if missing := [name for name in wanted if name not in self._stored]:
             yield f"missing: {some_of(missing)}"
         if unexpected := [each.key for name, each in self._stored.items() if name not in wanted]:

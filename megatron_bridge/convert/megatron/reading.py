@@ -5,8 +5,8 @@ import io
 import torch
 
 from megatron_bridge.checkpoint.manifest import Damaged
-from megatron_bridge.checkpoint.pieces import Piece, Span
 from megatron_bridge.convert.megatron.index import MegatronIndex, Record
+from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
 
 

@@ -24,9 +24,9 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from megatron_bridge.checkpoint.pieces import Piece, split_piece
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.convert.megatron import names
+from megatron_bridge.engine.distributed.spans import Piece, split_piece
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
 

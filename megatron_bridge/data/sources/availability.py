@@ -9,8 +9,8 @@ from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache, Entry, Job
 from megatron_bridge.data.sources.checks import FindFiles
-from megatron_bridge.data.sources.dataset_builder import Cutter
-from megatron_bridge.data.sources.source_loader import Opener
+from megatron_bridge.data.sources.dataset_builder import DatasetBuilder
+from megatron_bridge.data.sources.source_loader import SourceLoader
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
 
@@ -52,7 +52,7 @@ def obstacles(recipe: Recipe, tokenizer: Tokenizer) -> list[str]:
             if size <= allowance:
                 allowance -= size
                 continue
-            opener = Opener(
+            opener = SourceLoader(
                 recipe, tokenizer, cache=cache, find_files=find_files, datasets={}, workers=1
             )
             if not _is_prepared(opener, split, source):
@@ -70,10 +70,10 @@ def _bytes_of(source: SourceConfig, find_files: FindFiles) -> int:
     return sum(SMALL_BYTES + 1 if file.is_dir() else file.stat().st_size for file in files)
 
 
-def _is_prepared(opener: Opener, split: Split, source: SourceConfig) -> bool:
+def _is_prepared(opener: SourceLoader, split: Split, source: SourceConfig) -> bool:
     try:
         with suppress(InputError):  # opening the corpus reports it, under its key
-            list(Cutter(opener, split, source, name="").parts())
+            list(DatasetBuilder(opener, split, source, name="").parts())
     except _NotPrepared:
         return False
     return True

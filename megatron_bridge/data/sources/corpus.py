@@ -20,8 +20,8 @@ from megatron_bridge.data.sampling.mlm_masking import Masking
 from megatron_bridge.data.sampling.samples import Sample, Samples
 from megatron_bridge.data.sampling.strategies import make_blend
 from megatron_bridge.data.sources.checks import source_problems
-from megatron_bridge.data.sources.dataset_builder import Cutter, Part
-from megatron_bridge.data.sources.source_loader import Opener
+from megatron_bridge.data.sources.dataset_builder import DatasetBuilder, Part
+from megatron_bridge.data.sources.source_loader import SourceLoader
 from megatron_bridge.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_bridge.data.workers import usable_cores
 from megatron_bridge.errors import InputError, RecipeError
@@ -90,7 +90,7 @@ def open_corpus(
             f"{tokenizer.vocab_size}. Raise it, or remove it."
         )
     masking = Masking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
-    opener = Opener(
+    opener = SourceLoader(
         recipe,
         tokenizer,
         cache=Cache(config.cache_dir),
@@ -102,7 +102,7 @@ def open_corpus(
     notes: list[str] = []
     for named, sources in config.sources.items():
         for index, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
-            cutter = Cutter(opener, named, source, name)
+            cutter = DatasetBuilder(opener, named, source, name)
             try:
                 for split, part in cutter.parts():
                     splits[split] = (*splits.get(split, ()), part)

@@ -12,7 +12,7 @@ from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.data.sampling.packing import Rules, arrange_in_cache, keeps_documents_whole
 from megatron_bridge.data.sampling.samples import Samples, Windows
 from megatron_bridge.data.sampling.streams import Stream
-from megatron_bridge.data.sources.source_loader import Items, Opener
+from megatron_bridge.data.sources.source_loader import Items, SourceLoader
 from megatron_bridge.data.stores.base import Range, TokenStore
 from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import derive_seed
@@ -34,10 +34,10 @@ class Part:
         return None if isinstance(self.content, Stream) else len(self.content)
 
 
-class Cutter:
+class DatasetBuilder:
     """For a source that the recipe lists under `split`. `notes` collects warnings about it."""
 
-    def __init__(self, opener: Opener, split: Split, source: SourceConfig, name: str) -> None:
+    def __init__(self, opener: SourceLoader, split: Split, source: SourceConfig, name: str) -> None:
         self._opener, self._recipe, self._source, self._name = opener, opener.recipe, source, name
         self._is_for_training = split == "train"
         self._shares = self._recipe.data.shares if self._is_for_training else {split: 1.0}

@@ -41,7 +41,7 @@ class Items:
     dataset: Any
 
 
-class Opener:
+class SourceLoader:
     def __init__(
         self,
         recipe: Recipe,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels import formulas
 from megatron_bridge.engine.kernels.checks import attention_at_hand, check
@@ -80,7 +80,7 @@ def _parts(
             packed, functools.partial(formulas.packed_attention_case, heads=heads)
         ),
     }
-    if isinstance(model, OwnModelConfig):
+    if isinstance(model, CustomModelConfig):
         return parts
     parts["norm"] = _Part(modes, functools.partial(formulas.norm_case, has_bias=model.is_like_gpt2))
     if model.family != "gpt":

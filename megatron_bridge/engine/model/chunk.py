@@ -15,7 +15,7 @@ from megatron_bridge.engine.kernels.gradient_buffers import offer_handles
 from megatron_bridge.engine.model.layers.linear import WholeEmbedding, weights_of
 
 
-class Ending(NamedTuple):
+class LMHeadInputs(NamedTuple):
     """What the logits are made of.
 
     Megatron gathers a module's weights when it is called, and learns of a backward pass from a
@@ -47,14 +47,14 @@ class Chunk(GPTModel):  # type: ignore[misc]
 
     def forward(
         self, tokens: Tensor, position_ids: Tensor, document_lengths: Tensor | None
-    ) -> Tensor | Ending:
+    ) -> Tensor | LMHeadInputs:
         scale = self.embedding_scale(tokens, document_lengths) if self.pre_process else None
         hidden = run_layers(self, tokens, position_ids, document_lengths, scale)
         if not self.post_process:
             return hidden
         tied = self.share_embeddings_and_output_weights
         weights = self.output_layer(self.shared_embedding_or_output_weight() if tied else None)
-        return Ending(self.head(hidden), *weights)
+        return LMHeadInputs(self.head(hidden), *weights)
 
     def _whole_embedding(self) -> WholeEmbedding:
         """No spec reaches the embedding. The weight stays the one that Megatron has tied."""

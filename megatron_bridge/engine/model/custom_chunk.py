@@ -10,7 +10,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.engine.model.chunk import Ending, run_layers
+from megatron_bridge.engine.model.chunk import LMHeadInputs, run_layers
 from megatron_bridge.errors import InputError
 
 _ALIASES = {"input_ids": "tokens"}
@@ -18,7 +18,7 @@ _GIVEN_IF_TAKEN = ("input_ids", "tokens", "position_ids")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-class OwnChunk(torch.nn.Module):
+class CustomChunk(torch.nn.Module):
     """It shares the module's children in place of holding it, so that no name gains a prefix."""
 
     def __init__(
@@ -67,7 +67,7 @@ class OwnChunk(torch.nn.Module):
                 return hidden
             tied = own.share_embeddings_and_output_weights
             weight = own.shared_embedding_or_output_weight() if tied else own.output_layer.weight
-            return Ending(hidden, weight, own.output_layer.bias)
+            return LMHeadInputs(hidden, weight, own.output_layer.bias)
         positional, named = [], {}
         for place, (name, parameter) in enumerate(self._signature.parameters.items()):
             is_needed = parameter.default is parameter.empty and parameter.kind in _NAMED

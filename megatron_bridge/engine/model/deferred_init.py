@@ -9,7 +9,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from megatron_bridge.engine.distributed.shards import Shard
 
 
-class HollowWeights(dict[int, Shard]):
+class DeferredParameters(dict[int, Shard]):
     """The parameters that have no storage yet, by their identity, under their first names."""
 
     fill: Callable[[Shard], None]
@@ -28,23 +28,23 @@ class HollowWeights(dict[int, Shard]):
         finally:
             for parameter, before in held:
                 if parameter.dtype == before.dtype and torch.equal(parameter, before):
-                    _hollow_out(parameter, before.dtype, before.device)
+                    _free_storage(parameter, before.dtype, before.device)
                 else:
                     del self[id(parameter)]
 
 
 @contextmanager
-def built_hollow(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+def deferred_init(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Each module gives up its weights' storage on joining its parent, so one exists at a time."""
 
     def on_joining(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
         for parameter in module.parameters(recurse=False) if module is not None else ():
-            _hollow_out(parameter, dtype, device)
+            _free_storage(parameter, dtype, device)
 
     with register_module_module_registration_hook(on_joining):
         yield
 
 
-def _hollow_out(parameter: torch.nn.Parameter, dtype: torch.dtype, device: torch.device) -> None:
+def _free_storage(parameter: torch.nn.Parameter, dtype: torch.dtype, device: torch.device) -> None:
     """One zero stands for all its values. Unlike a meta tensor, it can get storage in place."""
     parameter.data = torch.zeros((), dtype=dtype, device=device).expand(parameter.shape)

@@ -21,10 +21,10 @@ from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.compiling import UNTUNED
 from megatron_bridge.engine.model import patching
 from megatron_bridge.engine.model.chunk import Chunk
-from megatron_bridge.engine.model.deferred_init import HollowWeights
+from megatron_bridge.engine.model.deferred_init import DeferredParameters
 from megatron_bridge.engine.model.layers.module_hooks import wait_for_weights_ahead
 from megatron_bridge.engine.model.layers.moe import experts_reversed
-from megatron_bridge.engine.model.moe_aux_loss import Balancing
+from megatron_bridge.engine.model.moe_aux_loss import MoEAuxLoss
 from megatron_bridge.engine.model.names import global_name, model_order
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.seeds import derive_seed
@@ -53,8 +53,8 @@ class Model:
         """The names of the modules that hooks have replaced."""
         self.uses_all_parameters = True
         """Whether each is known to get a gradient from every microbatch."""
-        self.balancing: Balancing | None = None
-        self.hollow = HollowWeights()
+        self.balancing: MoEAuxLoss | None = None
+        self.deferred_parameters = DeferredParameters()
         self._survey()
         self._base = {id(shard.parameter): shard.parameter for shard in self.shards}
 
@@ -178,7 +178,7 @@ class Model:
                 # A second patch of one module must not draw the first one's numbers.
                 repeats = [each for each in self.patches if each == name]
                 try:
-                    with self._world.private_randomness(), self.hollow.holding(module):
+                    with self._world.private_randomness(), self.deferred_parameters.holding(module):
                         self._world.reseed(derive_seed(seed, "patch", name, *repeats))
                         replacement = self._checked(name, build(module), known)
                 except InputError as error:

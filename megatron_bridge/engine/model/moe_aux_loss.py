@@ -14,7 +14,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from megatron_bridge.config.sections.moe import ExpertsConfig
+from megatron_bridge.config.sections.moe import MoEConfig
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.engine.distributed.context_parallel import my_slices
 
@@ -26,10 +26,10 @@ class _Rows(NamedTuple):
     """How many of each row's tokens the language-model loss counts. It is the row's weight."""
 
 
-class Balancing:
+class MoEAuxLoss:
     """For each layer, `experts * sum(share of the choices * mean probability)`: 1 when even."""
 
-    def __init__(self, chunks: Iterable[torch.nn.Module], moe: ExpertsConfig, groups: Any) -> None:
+    def __init__(self, chunks: Iterable[torch.nn.Module], moe: MoEConfig, groups: Any) -> None:
         self._moe, self._groups = moe, groups
         self._in_flight: dict[tuple[int, int], _Rows] = {}
         self._rows: _Rows | None = None

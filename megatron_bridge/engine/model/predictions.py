@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.predictions import Predictions
 from megatron_bridge.engine.distributed.context_parallel import join_slices, my_slices
-from megatron_bridge.engine.model.chunk import Ending
+from megatron_bridge.engine.model.chunk import LMHeadInputs
 from megatron_bridge.engine.model.cross_entropy import OutputLayer, masked_sum
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError
@@ -19,7 +19,7 @@ from megatron_bridge.errors import InputError
 
 def predictions_of(model: Model, output: Any, batch: Batch) -> Predictions:
     """From what the model's last chunk returned."""
-    if isinstance(output, Ending):
+    if isinstance(output, LMHeadInputs):
         layer = OutputLayer(
             output.weight, model.vocab_size, model.groups.tp, output.bias, model.kernels
         )

@@ -23,7 +23,7 @@ from megatron_bridge.errors import RecipeError
 
 
 @dataclass(frozen=True, eq=False)
-class Share:
+class ParamSlice:
     """The run of a flattened shard that this rank loads."""
 
     shard: Shard
@@ -34,13 +34,13 @@ class Share:
     """Whether another rank has the same elements, and is the one to count and to save them."""
 
     @classmethod
-    def whole(cls, shard: Shard, groups: Any) -> "Share":
+    def whole(cls, shard: Shard, groups: Any) -> "ParamSlice":
         is_copy = shard.is_copy or replica_group(shard.name, groups).rank() > 0
         return cls(shard, 0, shard.parameter.detach().view(-1), is_copy)
 
 
 @dataclass(frozen=True, eq=False)
-class Slot(Share):
+class OptimizerSlice(ParamSlice):
     """A share that this rank updates."""
 
     master: torch.Tensor
@@ -63,7 +63,7 @@ class DataParallel:
         """Of a parameter as the optimizer finds it."""
         return self._shards[id(parameter)]
 
-    def slots(self, part: Any) -> Iterator[Slot]:
+    def slots(self, part: Any) -> Iterator[OptimizerSlice]:
         """Those of one of Megatron's optimizers."""
         if part.is_stub_optimizer:
             return
@@ -79,10 +79,12 @@ class DataParallel:
                 live = master.detach()  # a quantised weight has no flat view; `publish` sets it
                 if not is_float8tensor(parameter):
                     live = parameter.detach().view(-1)[start : start + len(master)]
-                yield Slot(shard, start, live, shard.is_copy, master, part.optimizer.state[master])
+                yield OptimizerSlice(
+                    shard, start, live, shard.is_copy, master, part.optimizer.state[master]
+                )
 
-    def frozen(self) -> Iterator[Share]:
-        return (Share.whole(shard, self._world.groups) for shard in self._frozen_shards())
+    def frozen(self) -> Iterator[ParamSlice]:
+        return (ParamSlice.whole(shard, self._world.groups) for shard in self._frozen_shards())
 
     def prepare_gradients(self, megatron: Any) -> None:
         megatron.prepare_grads()
@@ -168,7 +170,7 @@ class Replicated(DataParallel):
         super().__init__(model, parallel, world)
         self._gradients: list[tuple[torch.Tensor, Callable[[], torch.Tensor]]] = []
 
-    def slots(self, part: Any) -> Iterator[Slot]:
+    def slots(self, part: Any) -> Iterator[OptimizerSlice]:
         halves = zip(
             (each for group in getattr(part, "fp32_from_float16_groups", ()) for each in group),
             (each for group in getattr(part, "float16_groups", ()) for each in group),
@@ -179,8 +181,10 @@ class Replicated(DataParallel):
             parameter = parameters.get(id(whole), whole)
             source = "main_grad" if parameter is whole else "grad"
             self._gradients.append((master, functools.partial(getattr, whole, source)))
-            share = Share.whole(self.shard_of(parameter), self._world.groups)
-            yield Slot(**vars(share), master=master, adam_state=part.optimizer.state[master])
+            share = ParamSlice.whole(self.shard_of(parameter), self._world.groups)
+            yield OptimizerSlice(
+                **vars(share), master=master, adam_state=part.optimizer.state[master]
+            )
 
     def prepare_gradients(self, megatron: Any) -> None:
         megatron.prepare_grads()

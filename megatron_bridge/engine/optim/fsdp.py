@@ -10,7 +10,12 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from megatron_bridge.engine.compat import versions
 from megatron_bridge.engine.distributed.shards import Shard
-from megatron_bridge.engine.optim.ddp import DataParallel, Share, Slot, flatten_parameters
+from megatron_bridge.engine.optim.ddp import (
+    DataParallel,
+    OptimizerSlice,
+    ParamSlice,
+    flatten_parameters,
+)
 
 
 class _Root(torch.nn.Module):
@@ -30,14 +35,16 @@ class FullySharded(DataParallel):
     def shard_of(self, parameter: Any) -> Shard:
         return super().shard_of(parameter.orig_param)
 
-    def slots(self, part: Any) -> Iterator[Slot]:
+    def slots(self, part: Any) -> Iterator[OptimizerSlice]:
         # Plain tensors, since neither fused Adam nor the loss scaler takes uneven DTensors.
         self._masters = flatten_parameters(part.optimizer, lambda each: each._local_tensor)
         for parameter, master in self._masters:
             share = self._share(self.shard_of(parameter))
-            yield Slot(**vars(share), master=master, adam_state=part.optimizer.state[master])
+            yield OptimizerSlice(
+                **vars(share), master=master, adam_state=part.optimizer.state[master]
+            )
 
-    def frozen(self) -> Iterator[Share]:
+    def frozen(self) -> Iterator[ParamSlice]:
         return (share for share in map(self._share, self._frozen_shards()) if len(share.live))
 
     def prepare_gradients(self, megatron: Any) -> None:
@@ -88,10 +95,10 @@ class FullySharded(DataParallel):
         versions.mend_lone_gradient_buffers(self._fsdp)
         return [replica]
 
-    def _share(self, shard: Shard) -> Share:
+    def _share(self, shard: Shard) -> ParamSlice:
         buffers = self._fsdp.param_and_grad_buffer
         group = buffers.parameter_groups[buffers.param_to_param_group[shard.parameter]]
         weights = group.model_weight_buffer
         item = weights.param_idx[shard.parameter]
         start, _ = weights._get_item_slice_in_shard(item)
-        return Share(shard, start, weights.get_item(item, only_shard=True), shard.is_copy)
+        return ParamSlice(shard, start, weights.get_item(item, only_shard=True), shard.is_copy)

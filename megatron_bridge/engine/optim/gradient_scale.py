@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from megatron_bridge.engine.optim.ddp import Slot
+from megatron_bridge.engine.optim.ddp import OptimizerSlice
 
 
 class GradientScale:
     """The true gradients are those in the slots, times a factor that has not been applied yet."""
 
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, slots: Sequence[OptimizerSlice]) -> None:
         self._slots = slots
         self._factor = 1.0
         self._originals: list[torch.Tensor] = []

@@ -15,7 +15,7 @@ from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.gradient_buffers import mark_as_held
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim import setup
-from megatron_bridge.engine.optim.ddp import DataParallel, Replicated, Slot
+from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, Replicated
 from megatron_bridge.engine.optim.fsdp import FullySharded
 from megatron_bridge.engine.optim.gradient_scale import GradientScale
 from megatron_bridge.errors import InputError
@@ -55,7 +55,7 @@ class Optimizer:
         self._shards = model.shards
         self.updated_samples = 0
         self.late_starts: dict[str, int] = {}
-        self._exposed: dict[str, Slot] = {}
+        self._exposed: dict[str, OptimizerSlice] = {}
         self.slots = [slot for part in self._parts for slot in self._data_parallel.slots(part)]
         self.frozen = list(self._data_parallel.frozen())
         self.gradient_scale = GradientScale(self.slots)
@@ -143,7 +143,7 @@ class Optimizer:
                 mark_as_held(shard.parameter)
         self.gradient_scale.show()  # it may be about to look at `main_grad`
 
-    def adopt_edits(self, slots: Iterable[Slot] | None = None) -> None:
+    def adopt_edits(self, slots: Iterable[OptimizerSlice] | None = None) -> None:
         """Copy edited weights to their masters, or the next update would undo the edit."""
         for slot in self._exposed.values() if slots is None else slots:
             live, master = slot.live, slot.master.detach()

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from megatron_bridge.engine.distributed.shards import Shard
-from megatron_bridge.engine.optim.ddp import Share, Slot
+from megatron_bridge.engine.optim.ddp import OptimizerSlice, ParamSlice
 from megatron_bridge.engine.optim.optimizer import squared_norms
 
 
 def weight_squares(
-    names: Sequence[str], shares: Iterable[Share], device: torch.device
+    names: Sequence[str], shares: Iterable[ParamSlice], device: torch.device
 ) -> dict[str, torch.Tensor]:
     """This rank's share for each of `names`, in fp64: zero if it counts nothing of that one."""
     squares = dict.fromkeys(names, torch.zeros((), dtype=torch.float64, device=device))
@@ -25,8 +25,8 @@ def weight_squares(
     return dict(zip(squares, torch.stack(list(squares.values())), strict=True))
 
 
-def _values(share: Share) -> torch.Tensor:
-    return share.master.detach() if isinstance(share, Slot) else share.live
+def _values(share: ParamSlice) -> torch.Tensor:
+    return share.master.detach() if isinstance(share, OptimizerSlice) else share.live
 
 
 def _unpadded(shard: Shard) -> int:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.moe import EXPERT
 from megatron_bridge.core.shapes import EMBEDDING
@@ -41,7 +41,7 @@ def flops_per_token(
     model: ModelConfig, shapes: Mapping[str, tuple[int, ...]], trained: Collection[str]
 ) -> float | None:
     """Forward and backward, without recomputation. Unknown for a user's own model."""
-    if isinstance(model, OwnModelConfig):
+    if isinstance(model, CustomModelConfig):
         return None
     in_products = [
         name

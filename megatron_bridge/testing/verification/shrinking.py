@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.errors import InputError
 from megatron_bridge.testing.verification.stand_in import stand_in
 
@@ -73,7 +73,7 @@ def _reads_python(recipe: Recipe) -> bool:
 
 def _model_changes(recipe: Recipe, roomy: bool) -> dict[str, Any]:
     model = recipe.model
-    if isinstance(model, OwnModelConfig):
+    if isinstance(model, CustomModelConfig):
         return {}
     length = min(model.seq_length, _ROOMY_LENGTH if roomy else _LENGTH)
     changes: dict[str, Any] = {

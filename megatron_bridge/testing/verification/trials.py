@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.testing.verification.shrinking import MICRO_BATCH_SIZE, changed
 
 
@@ -72,7 +72,7 @@ def trials_of(recipe: Recipe, small: Recipe) -> Iterator[Trial]:
     yield Trial("stopped and resumed", ONE_RANK, ONE_RANK, advice=_RESUME)
     yield Trial("another micro-batch size", Layout(micro_batch_size=1), advice=_MICROBATCHES)
     yield Trial("2 data-parallel ranks", TWO_REPLICAS, advice=_RANKS.format("samples"))
-    is_plain_module = isinstance(small.model, OwnModelConfig) and small.model.hidden_size == 1
+    is_plain_module = isinstance(small.model, CustomModelConfig) and small.model.hidden_size == 1
     if not is_plain_module:
         for name, parallel, part in (
             ("2 tensor-parallel ranks", {"tp": 2}, "slices of the weights"),

@@ -15,7 +15,7 @@ from megatron_bridge.data.loading.feed import read_rows
 from megatron_bridge.data.order import spread_evenly
 from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.engine.model.predictions import predictions_of
-from megatron_bridge.engine.pipeline import Passes, Place
+from megatron_bridge.engine.pipeline import Passes, PassInfo
 from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.training.agreement import Evaluate
 from megatron_bridge.training.objective import MicrobatchLoss
@@ -87,7 +87,7 @@ class _EvaluationPasses(Passes):
         self._loss_weights = weights_at(run.plan.loss, run.progress)
 
     def forward(
-        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: Place
+        self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: PassInfo
     ) -> torch.Tensor:
         hidden = model(batch)
         self._run.bus.activity.ticks += 1

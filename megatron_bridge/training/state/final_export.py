@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from megatron_bridge.checkpoint.folder import PARTIAL, open_newest
-from megatron_bridge.convert.export import Export, write_export
+from megatron_bridge.convert.export import ExportRequest, write_export
 from megatron_bridge.core.failures import SaveError
 from megatron_bridge.errors import InputError
 from megatron_bridge.training.run import RunState
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 def export_requested(run: RunState, saver: Saver) -> None:
     """A collective, if any hook has asked for an export."""
-    if not (exports := dict.fromkeys(run.agreement.take(Export))):
+    if not (exports := dict.fromkeys(run.agreement.take(ExportRequest))):
         return
     is_main, scratch = run.world.ranks.is_main, run.recipe.run_dir / _SCRATCH
     is_saved = bool(run.checkpoints) and run.checkpoints[-1].step == run.progress.step

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from megatron_bridge.checkpoint.layout import WEIGHTS
-from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.convert.huggingface.pretrained_weights import PretrainedWeights
-from megatron_bridge.models.weight_map import Correspondence
+from megatron_bridge.engine.distributed.spans import Span
+from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.storage.hub import Repository
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.state.starting_weights import StartingWeights
@@ -18,10 +18,10 @@ class PretrainedSource(StartingWeights):
 
     def _open(self, name: str) -> None:
         model = self._run.recipe.model
-        correspondence = Correspondence(model, self._run.plan.vocab_size)
+        weight_map = WeightMap(model, self._run.plan.vocab_size)
         files = Repository(name, model.pretrained_revision).weight_files()
-        self._weights = PretrainedWeights(files, correspondence)
-        self._shapes = dict(correspondence.shapes)
+        self._weights = PretrainedWeights(files, weight_map)
+        self._shapes = dict(weight_map.shapes)
         if self._run.world.ranks.is_main:
             self._weights.check_tie()
 

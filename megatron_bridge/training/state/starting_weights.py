@@ -10,13 +10,13 @@ import torch
 
 from megatron_bridge.checkpoint import folder, hook_state, layout
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
-from megatron_bridge.checkpoint.pieces import Span
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.sections.init_from import MegatronFolder
 from megatron_bridge.convert.megatron.index import checkpoint_at, read_megatron_index
 from megatron_bridge.convert.megatron.reading import fill_from_megatron
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, Shapes
 from megatron_bridge.engine.distributed.shards import Shard
+from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.errors import InputError
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.state.restoring import (
@@ -58,7 +58,7 @@ class StartingWeights(ABC):
         spans = [s for s in layout.buffer_spans(model) if is_new(_name(s), s.whole_shape)]
         self._origins |= {id(shard.parameter): shard for shard in shards}
         self._loaded.update(map(_name, spans), (shard.name for shard in shards))
-        solid = [shard for shard in shards if id(shard.parameter) not in model.hollow]
+        solid = [shard for shard in shards if id(shard.parameter) not in model.deferred_parameters]
         spans += [_span(shard, shard.parameter, 0) for shard in solid]
         self._together(lambda: self._fill(spans))
 
@@ -96,7 +96,9 @@ class StartingWeights(ABC):
             )
         optimizer = self._run.engine.optimizer
         if optimizer.precision.dtype != "fp32":  # the masters were made from rounded weights
-            solid = [s for s in optimizer.slots if id(s.shard.parameter) not in model.hollow]
+            solid = [
+                s for s in optimizer.slots if id(s.shard.parameter) not in model.deferred_parameters
+            ]
             self._together(lambda: [self.fill(s.shard, s.master, s.start) for s in solid])
             optimizer.adopt_edits(solid)
         self._origins = {}  # a replaced module's weights may go now

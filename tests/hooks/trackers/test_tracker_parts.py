@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from jobs import wait_until
 
-from megatron_bridge.config.sections.custom_model import OwnModelConfig
+from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.hooks.metrics import eta
@@ -25,7 +25,7 @@ def test_flops_count_products_and_attention(family, mlp_matrices, tied):
 
 
 def test_flops_of_an_own_model_are_unknown():
-    model = OwnModelConfig(family="torch.nn:Linear")
+    model = CustomModelConfig(family="torch.nn:Linear")
     assert flops_per_token(model, {"weight": (4, 4)}, ["weight"]) is None
 
 

@@ -18,7 +18,7 @@ from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.recompute import mark
 
 
-class Sight(NamedTuple):
+class AttentionSegment(NamedTuple):
     """A run of queries, and the positions in their row that they may attend to."""
 
     row: int
@@ -94,13 +94,13 @@ class FusedAttention(torch.nn.Module):
 
 def find_sights(
     documents: Sequence[Sequence[int]], mine: Sequence[range], causal: bool
-) -> Iterator[Sight]:
+) -> Iterator[AttentionSegment]:
     """For the queries at the positions `mine` of each row, in order."""
     for (row, lengths), stretch in itertools.product(enumerate(documents), mine):
         for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
             first, last = max(start, stretch.start), min(stop, stretch.stop)
             if first < last:
-                yield Sight(row, last - first, range(start, last if causal else stop))
+                yield AttentionSegment(row, last - first, range(start, last if causal else stop))
 
 
 def _merge_heads(context: Tensor) -> Tensor:
