@@ -1,4 +1,4 @@
-# ESM-2 with 15B parameters, for 64 GPUs: esm2-15b.sbatch.
+# ESM-2 with 15B parameters, on 64 GPUs with ZeRO-3. Submit it with esm2-15b.sbatch.
 base: esm2-650m
 run_dir: runs/esm2-15b
 model: {num_layers: 48, hidden_size: 5120, num_attention_heads: 40}

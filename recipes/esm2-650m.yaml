@@ -1,4 +1,5 @@
-# ESM-2 with 650M parameters, for 8 GPUs: esm2-650m.sbatch. A step takes 2M tokens.
+# ESM-2 with 650M parameters, on 8 GPUs. Submit it with esm2-650m.sbatch.
+# The global batch is 2M tokens.
 base: esm2-8m
 run_dir: runs/esm2-650m
 device: cuda

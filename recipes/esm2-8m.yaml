@@ -1,4 +1,5 @@
-# ESM-2 with 8M parameters, on a CPU too. For your own proteins, and a run that ends soon:
+# MLM pretraining of ESM-2 with 8M parameters. It also runs on a CPU.
+# For a short run on your own proteins:
 #   megatron-hooks train esm2-8m data.train=proteins.fasta train.train_iters=3000
 run_dir: runs/esm2-8m
 model:
@@ -14,8 +15,8 @@ data:
   mlm_probability: 0.15
   packing: true
   shuffle_buffer: 10000
-  readers: 8                    # of a stream, spread over the ranks
-  workers: 1                    # of a Python dataset, on each rank
+  readers: 8                    # for a streaming source: readers in all, spread over the ranks
+  workers: 1                    # for a Python dataset: worker processes per rank
 train: {train_iters: 500000, global_batch_size: 4, micro_batch_size: 1}
 optimizer: {lr: 4e-4, min_lr: 4e-5, betas: [0.9, 0.98], eps: 1e-8, weight_decay: 0.01}
 scheduler: {lr_decay_style: linear, lr_warmup_iters: 2000, lr_decay_fraction: 0.9}

@@ -1,4 +1,4 @@
-# nanoGPT's small character-level setting. Give it the text:
+# A GPT in nanoGPT's small character-level configuration. Pass it the Tiny Shakespeare text:
 #   megatron-hooks train shakespeare-gpt data.train=tinyshakespeare.txt
 run_dir: runs/shakespeare-${model.family}
 model:

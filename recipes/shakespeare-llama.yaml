@@ -1,4 +1,4 @@
-# The setting of shakespeare-gpt, with a Llama of the same size. Give it the text:
+# Like shakespeare-gpt, but with a Llama of the same size. Pass it the Tiny Shakespeare text:
 #   megatron-hooks train shakespeare-llama data.train=tinyshakespeare.txt
 base: shakespeare-gpt.yaml
 model:

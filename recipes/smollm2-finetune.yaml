@@ -1,4 +1,4 @@
-# Teaches SmolLM2-135M to chat in one style, in a few minutes on two cores.
+# Supervised fine-tuning (SFT) of SmolLM2-135M on built-in chats. It takes a few minutes on two cores.
 # For your own chats, add data.train=chats.jsonl and a longer model.seq_length.
 run_dir: runs/smollm2-finetune
 model:

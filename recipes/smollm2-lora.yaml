@@ -1,4 +1,4 @@
-# The same fine-tuning with LoRA. The export is an adapter that peft loads.
+# Like smollm2-finetune, but with LoRA. The run exports an adapter that the peft library loads.
 base: smollm2-finetune
 run_dir: runs/smollm2-lora
 optimizer: {lr: 2e-3}

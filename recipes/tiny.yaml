@@ -1,5 +1,5 @@
-# A small Llama on text that every machine has: Python's own documentation and library source.
-# About a minute on two cores.
+# Pretrains a small Llama on Python's own documentation and standard library, so it needs no download.
+# It takes about a minute on two cores.
 run_dir: runs/tiny
 model:
   family: llama
