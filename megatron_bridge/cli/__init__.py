@@ -6,17 +6,14 @@ Commands import what they need late, so that help is instant.
 import typer
 
 from megatron_bridge.cli.commands.check import check
-from megatron_bridge.cli.commands.data import data
+from megatron_bridge.cli.commands.data import data, prepare
 from megatron_bridge.cli.commands.doctor import doctor
 from megatron_bridge.cli.commands.evaluate import evaluate
-from megatron_bridge.cli.commands.export import export
-from megatron_bridge.cli.commands.generate import generate
-from megatron_bridge.cli.commands.hooks import hooks
+from megatron_bridge.cli.commands.export import export, generate
+from megatron_bridge.cli.commands.hooks import hooks, schema
 from megatron_bridge.cli.commands.init import InitCommand, init
 from megatron_bridge.cli.commands.inspect import inspect
-from megatron_bridge.cli.commands.prepare import prepare
 from megatron_bridge.cli.commands.report import report
-from megatron_bridge.cli.commands.schema import schema
 from megatron_bridge.cli.commands.train import train
 from megatron_bridge.cli.commands.verify import verify
 

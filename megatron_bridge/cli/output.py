@@ -1,5 +1,6 @@
 """How a command reports: one message for bad input, one cause for a failure, an exit status."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -41,3 +42,11 @@ def reporting() -> Iterator[None]:
         else:
             raise
         raise typer.Exit(status) from None
+
+
+# Scraped text may hold escape sequences, which a terminal would obey.
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def as_plain_text(text: str) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_bridge import __version__
-from megatron_bridge.doctor.findings import Check, Findings, Node, as_ranges
+from megatron_bridge.doctor.results import Check, Findings, Node, as_ranges
 from megatron_bridge.engine.distributed.devices import DeviceClaim, device_problem
 
 

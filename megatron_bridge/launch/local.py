@@ -9,19 +9,60 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import get_temp_dir
 from pathlib import Path
+from types import FrameType
 from typing import Any, TypeVar
 
 from megatron_bridge.core.failures import SaveError, is_lost_connection
 from megatron_bridge.errors import InputError
-from megatron_bridge.launch.signals import Relay
 from megatron_bridge.placement import Placement
+
+
+class Relay:
+    """Each rank leads a process group, so a signal reaches it once, and through here."""
+
+    def __init__(self) -> None:
+        self.ranks: list[int] = []
+        self.received: list[int] = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGTSTP):
+                    undo.callback(signal.signal, number, signal.signal(number, self._pass_on))
+            yield
+
+    def send(self, number: int) -> None:
+        for pid in self.ranks:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def kill_all(self) -> None:
+        """The ranks, and whatever they have started."""
+        self.send(signal.SIGKILL)
+        while self.ranks:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.ranks.pop(), signal.SIGKILL)
+
+    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTSTP:  # Ctrl-Z
+            self.send(signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            self.send(signal.SIGCONT)
+            return
+        is_repeated = number in self.received
+        self.received.append(number)
+        self.send(number)
+        if number == signal.SIGINT and is_repeated:
+            raise KeyboardInterrupt
+
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from megatron_bridge.report import accounts, charts
+from megatron_bridge.report import charts, records
 from megatron_bridge.report.records import RunRecords, is_evaluation, read_run
 
 _HEADLINES = ("loss", "val/loss", "grad_norm", "lr", "tokens_per_second", "data_wait_seconds")
@@ -19,7 +19,7 @@ _MOST_CHARTS, _MOST_ROWS, _MOST_RANKS = 200, 200, 16
 
 def render(folders: Sequence[Path], x_axis: str) -> str:
     runs = [read_run(folder, x_axis) for folder in folders]
-    times = [accounts.wall_time(run.history) for run in runs]
+    times = [records.wall_time(run.history) for run in runs]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -28,7 +28,7 @@ def render(folders: Sequence[Path], x_axis: str) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"short": charts.short, "duration": charts.duration, "date": _date}
-    uses = list(dict.fromkeys([accounts.USEFUL, *(use for each in times for use in each)]))
+    uses = list(dict.fromkeys([records.USEFUL, *(use for each in times for use in each)]))
     return environment.get_template("page.html").render(
         runs=[_describe(*each, uses) for each in zip(_names(folders), runs, times, strict=True)],
         uses=uses,
@@ -49,8 +49,8 @@ def _names(folders: Sequence[Path]) -> list[str]:
 def _describe(
     name: str, run: RunRecords, time: dict[str, float], uses: list[str]
 ) -> dict[str, Any]:
-    running = sum(time.values()) - time.get(accounts.NOT_RUNNING, 0)
-    happenings, useful = accounts.happenings(run.history), time.get(accounts.USEFUL, 0)
+    running = sum(time.values()) - time.get(records.NOT_RUNNING, 0)
+    happenings, useful = records.happenings(run.history), time.get(records.USEFUL, 0)
     columns = [key for key in run.last if is_evaluation(key) and "loss_weight/" not in key]
     return {
         "name": name,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from megatron_bridge.doctor import folder, nodes, promises, speed
-from megatron_bridge.doctor.findings import Findings
+from megatron_bridge.doctor import nodes, shared_folder, speed, training_checks
 from megatron_bridge.doctor.nodes import Inventory, compare_nodes, describe_nodes, group_into_nodes
+from megatron_bridge.doctor.results import Findings
 from megatron_bridge.engine.distributed.devices import DeviceClaim
 
 VERSIONS = {"torch": "2.13.0", "driver": "580.65"}
@@ -55,12 +55,14 @@ def test_a_slow_gpu_stands_out_sooner_than_a_slow_cpu():
 
 
 def test_a_rank_whose_writes_stay_on_its_own_node_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "_PATIENCE_SECONDS", 0)
-    lower, overlay = (folder.scratch_folder(tmp_path / name, "job") for name in ("lower", "upper"))
+    monkeypatch.setattr(shared_folder, "_PATIENCE_SECONDS", 0)
+    lower, overlay = (
+        shared_folder.scratch_folder(tmp_path / name, "job") for name in ("lower", "upper")
+    )
     for rank, view in enumerate([lower, overlay]):
-        assert folder.make_scratch(view) is None
-        assert folder.leave_mark(view, rank) is None
-    assert list(folder.find_marks(lower, 2)) == [1]
+        assert shared_folder.make_scratch(view) is None
+        assert shared_folder.leave_mark(view, rank) is None
+    assert list(shared_folder.find_marks(lower, 2)) == [1]
 
 
 @pytest.mark.parametrize(
@@ -68,4 +70,4 @@ def test_a_rank_whose_writes_stay_on_its_own_node_is_found(tmp_path, monkeypatch
     [(9, ["tp=3", "pp=3 vpp=2"]), (11, []), (1024, ["tp=2", "pp=2 vpp=2"])],
 )
 def test_the_layouts_fit_the_world_size(world_size, layouts):
-    assert list(promises.other_layouts(world_size))[1:] == [*layouts, "shard=parameters"]
+    assert list(training_checks.other_layouts(world_size))[1:] == [*layouts, "shard=parameters"]

@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 from megatron_bridge import Hook, HookError, InputError, Steps
 from megatron_bridge.cli import app
 from megatron_bridge.hooks.profiling import timing
-from megatron_bridge.report import accounts
-from megatron_bridge.report.records import read_run
+from megatron_bridge.report.records import happenings, read_run, wall_time
 
 HOSTILE = '=1+1,"<script>alert(1)</script>'
 
@@ -164,14 +163,12 @@ def test_the_report_tells_a_runs_story_and_its_text_stays_text(workspace, traced
         file.write('{"time": 17')
     workspace.fit(settings, hooks=[Eventful()])
     history = read_run(folder, "step").history
-    assert [each[1:3] for each in accounts.happenings(history)] == [
+    assert [each[1:3] for each in happenings(history)] == [
         *[(0, "start"), (2, "skip"), (4, "save"), (4, "rollback"), (7, "failed")],
         *[(4, "restart"), (8, "save"), (9, "save"), (9, "finished")],
     ]
     began = history[0]["time"] - sum(history[0]["seconds"].values())
-    assert sum(accounts.wall_time(history).values()) == pytest.approx(
-        history[-1]["time"] - began, abs=0.1
-    )
+    assert sum(wall_time(history).values()) == pytest.approx(history[-1]["time"] - began, abs=0.1)
 
     with (folder / "recipe.yaml").open("a") as file:
         file.write("extra: {api_key: hunter2, uri: 'https://me:hunter2@example.com'}\n")
@@ -208,8 +205,8 @@ def test_only_steps_that_were_kept_count_as_useful():
         line(110, "end", 30, training=10),
     ]
     expected = {"useful training": 30, "steps done again": 11, "not running": 60, "other": 6}
-    assert accounts.wall_time(history) == expected | {"saving": 2, "loading": 1}
-    assert (36, 25, "lost") in [each[:3] for each in accounts.happenings(history)]
+    assert wall_time(history) == expected | {"saving": 2, "loading": 1}
+    assert (36, 25, "lost") in [each[:3] for each in happenings(history)]
 
 
 def test_a_report_needs_only_metrics_however_long_or_odd(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from megatron_bridge import Hook
 from megatron_bridge.testing.verification.comparing import Comparer
-from megatron_bridge.testing.verification.leaves import working_leaves
+from megatron_bridge.testing.verification.hook_state import working_leaves
 from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 
 

@@ -10,7 +10,7 @@ import torch
 from megatron_bridge import InputError, events
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.testing import EventRecorder, fit_on_ranks, tiny_recipe, verify
-from megatron_bridge.testing.verification.failures import explain_failure
+from megatron_bridge.testing.verification.attribution import explain_failure
 
 
 def test_the_recorder_keeps_paths_and_nones_and_any_field_may_be_called_batch():

@@ -8,8 +8,7 @@ from megatron_bridge.config.loading import bundled_recipes
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.planning.plan import check_apart_from_data
 from megatron_bridge.testing.verification.comparing import Comparer
-from megatron_bridge.testing.verification.fitting_hooks import fit_to_trial, left_out
-from megatron_bridge.testing.verification.shrinking import shrink
+from megatron_bridge.testing.verification.shrinking import fit_to_trial, left_out, shrink
 from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 from megatron_bridge.testing.verification.trials import trials_of
 

@@ -2,17 +2,76 @@
 
 import dataclasses
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import Overrides
-from megatron_bridge.cli.output import reporting
-from megatron_bridge.cli.terminal import as_plain_text
+from megatron_bridge.cli.arguments import Overrides, RecipeName
+from megatron_bridge.cli.output import as_plain_text, reporting
+from megatron_bridge.errors import InputError
 
 if TYPE_CHECKING:
+    from megatron_bridge.data.sources.corpus import Corpus
+    from megatron_bridge.data.stores.base import TokenStore
     from megatron_bridge.planning.replay import SeenSample
+
+
+def prepare(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Processes that tokenise. By default, one a core.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Also read every id of .bin, NumPy and Zarr sources.")
+    ] = False,
+    megatron: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also write each source as Megatron's .bin and .idx."),
+    ] = None,
+) -> None:
+    """Tokenise a recipe's data ahead of training, and say how much there is."""
+    from megatron_bridge.data.workers import usable_cores
+    from megatron_bridge.planning.plan import open_data
+
+    with reporting():
+        checked, corpus = open_data(recipe, overrides or (), workers or usable_cores())
+        for split, parts in corpus.splits.items():
+            for part in parts:
+                size = "streamed" if part.size is None else f"{part.size:,} samples"
+                print(f"{split:<5}  {part.name}: {size}")
+        for note in corpus.notes:
+            print(f"warning: {note}", file=sys.stderr)
+        stores = {
+            f"{split}_{part.name}": part.store
+            for split in checked.data.sources
+            for part in corpus.splits[split]
+        }
+        for store in stores.values() if check else ():
+            for _ in store.scan() if store else ():
+                pass
+        if megatron is not None:
+            _write_indexed(stores, corpus, megatron)
+
+
+def _write_indexed(stores: "dict[str, TokenStore | None]", corpus: "Corpus", folder: Path) -> None:
+    for name, store in stores.items():
+        if store is None:
+            raise InputError(f"{name} is a stream or a dataset of samples. Leave it out to write.")
+        if taken := [p for p in (folder / f"{name}.bin", folder / f"{name}.idx") if p.exists()]:
+            raise InputError(f"{taken[0]} exists. Remove it, or give --megatron another folder.")
+    from megatron_bridge.data.stores.indexed import write_indexed
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, store in stores.items():
+            assert store is not None
+            write_indexed(store, folder / name, corpus.vocab_size)
+            print(f"wrote {folder / name}.bin and .idx: {store.length:,} tokens")
+    except OSError as error:
+        raise InputError(f"cannot write in {folder} ({error}). Choose another folder.") from None
 
 
 def data(

@@ -33,8 +33,8 @@ def doctor(
 
     The exit status is 1 on a fault.
     """
-    from megatron_bridge.doctor.folder import remove_scratch
-    from megatron_bridge.doctor.limits import exit_if_stuck
+    from megatron_bridge.doctor.shared_folder import remove_scratch
+    from megatron_bridge.doctor.timeouts import exit_if_stuck
 
     name, status = uuid.uuid4().hex, 1
     try:
@@ -53,6 +53,6 @@ def doctor(
 
 
 def _visit(run_dir: Path, device: str, timeout: int, name: str, placement: Placement) -> bool:
-    from megatron_bridge.doctor.visit import visit
+    from megatron_bridge.doctor.main import visit
 
     return visit(run_dir, device, timeout, name, placement)

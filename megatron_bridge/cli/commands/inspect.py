@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from megatron_bridge.cli.arguments import RunOrCheckpoint
-from megatron_bridge.cli.output import reporting
-from megatron_bridge.cli.terminal import as_plain_text
+from megatron_bridge.cli.output import as_plain_text, reporting
 
 _COLUMNS = (
     "checkpoint",

@@ -20,8 +20,8 @@ from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.testing.ranks import in_new_processes
 from megatron_bridge.testing.verdict import Difference
-from megatron_bridge.testing.verification.failures import explain_failure
-from megatron_bridge.testing.verification.fitting_hooks import fit_to_trial, left_out
+from megatron_bridge.testing.verification.attribution import explain_failure
+from megatron_bridge.testing.verification.shrinking import fit_to_trial, left_out
 from megatron_bridge.testing.verification.trace import Trace, merge
 from megatron_bridge.training.trainer import Trainer
 

@@ -16,8 +16,8 @@ from megatron_bridge.core.hook import Hook, handlers
 from megatron_bridge.core.names import snake_case
 from megatron_bridge.core.run import Run
 from megatron_bridge.engine.distributed.spans import Span
-from megatron_bridge.testing.verification.authorship import is_built_in
-from megatron_bridge.testing.verification.leaves import saved_leaves, working_leaves
+from megatron_bridge.testing.verification.attribution import is_built_in
+from megatron_bridge.testing.verification.hook_state import saved_leaves, working_leaves
 from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 
 _MOST_ELEMENTS = 1 << 16

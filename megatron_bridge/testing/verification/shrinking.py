@@ -1,13 +1,20 @@
 """From a user's recipe to a like one that takes a second on a CPU."""
 
+import json
+import random
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
+from megatron_bridge import hooks as built_in
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
+from megatron_bridge.config.sections.sources import source_names
+from megatron_bridge.config.units import Interval
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.precision import LowPrecision
 from megatron_bridge.errors import InputError
-from megatron_bridge.testing.verification.stand_in import stand_in
 
 BATCH_SIZE, MICRO_BATCH_SIZE, LEARNING_RATE = 4, 2, 1e-3
 _LAYERS, _LENGTH, _ROOMY_LENGTH = 4, 64, 512
@@ -130,3 +137,97 @@ def _with_data_at_hand(
             why = str(error)
     note = f"Generated data stands in for the recipe's. {why}"
     return changed(recipe, {"data": stand_in(recipe, folder), **changes}), [note]
+
+
+_DOCUMENTS = 400
+_RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
+_KEPT = ("split", "packing", "mlm_probability", "blend", "temperature", "fixed_shares")
+
+
+def stand_in(recipe: Recipe, folder: Path) -> dict[str, Any]:
+    """A `data` section with the same sources, by name and weight, whose files are in `folder`."""
+    data = recipe.to_dict()["data"]
+    section = {key: data[key] for key in (*_KEPT, "tokenizer", "tokenizer_revision", "cache_dir")}
+    section["text_field"] = "text"
+    if data["split"]:  # a thousandth of so little would hold no sample
+        section["split"] = [9 * (place == 0) or int(n > 0) for place, n in enumerate(data["split"])]
+    for split, sources in recipe.data.sources.items():
+        section[split] = []
+        for source, name in zip(sources, source_names(sources), strict=True):
+            path = folder / f"{split}-{name}.jsonl"
+            texts = _documents(path.name, proteins=recipe.model.is_encoder)
+            path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+            section[split].append({"path": str(path), "name": name, "weight": source.weight})
+    return section
+
+
+def _documents(seed: str, proteins: bool) -> list[str]:
+    draw, prose = random.Random(seed), " ".join(" ".join(topics.values()).split())
+    texts = []
+    for _ in range(_DOCUMENTS):
+        length = draw.randint(10, 60) if proteins else draw.randint(20, 300)
+        start = draw.randrange(len(prose) - length)
+        residues = "".join(draw.choices(_RESIDUES, k=length))
+        texts.append(residues if proteins else prose[start : start + length])
+    return texts
+
+
+_INTERVAL = Interval(3)
+_EVALUATION_SAMPLES = 6  # no multiple of the batch, so that hooks meet the rows that pad one
+
+# These act on clocks, signals and the screen, or write beyond the run's folder.
+_OUTWARD = (
+    built_in.Console,
+    built_in.ExitConditions,
+    built_in.Export,
+    built_in.FaultInjection,
+    built_in.History,
+    built_in.PipelineTrace,
+    built_in.Preemption,
+    built_in.Profiler,
+    built_in.Stragglers,
+    built_in.Timing,
+)
+
+
+def left_out(hooks: Mapping[str, Hook], keep: Collection[str], in_fp32: bool = False) -> list[str]:
+    """A subclass is the user's code and stays, unless it would report to a server."""
+    return [
+        name
+        for name, hook in hooks.items()
+        if isinstance(hook, built_in.Watchdog)  # a trial has its own
+        or (in_fp32 and isinstance(hook, built_in.QuantizationStatistics))
+        or (
+            (type(hook) in _OUTWARD or isinstance(hook, built_in.Tracker))
+            and not is_kept(f"hooks.{name}", keep)
+        )
+    ]
+
+
+def fit_to_trial(name: str, hook: Hook, keep: Collection[str], in_fp32: bool) -> None:
+    changes: dict[str, object] = {
+        key: _INTERVAL
+        for key in type(hook).model_fields
+        if isinstance(value := getattr(hook, key), Interval) and not _is_short(value)
+    }
+    if isinstance(hook, built_in.Evaluation):
+        changes["samples"] = _EVALUATION_SAMPLES
+    changes = {k: v for k, v in changes.items() if not is_kept(f"hooks.{name}.{k}", keep)}
+    if isinstance(hook, built_in.Checkpoint):
+        changes["background"] = False  # or the clock decides when CheckpointSaved comes
+    if isinstance(hook, built_in.Export):
+        changes["path"] = None  # the user's is for the real model
+    if isinstance(hook, built_in.MixedPrecision):
+        changes |= _precision(hook, in_fp32)
+    for key, value in changes.items():
+        setattr(hook, key, value)
+
+
+def _is_short(interval: Interval) -> bool:
+    return interval.unit == "steps" and interval.amount <= _INTERVAL.amount
+
+
+def _precision(hook: built_in.MixedPrecision, in_fp32: bool) -> dict[str, object]:
+    if in_fp32:
+        return {"dtype": "fp32", **dict(LowPrecision())}
+    return {"backend": "emulated" if hook.fp8 or hook.fp4 else None, "quantized_params": False}

@@ -1,12 +1,17 @@
 """The ways in which a recipe is run again, each of which should change nothing."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
+from megatron_bridge.testing.verdict import Difference
+from megatron_bridge.testing.verification.comparing import Comparer
+from megatron_bridge.testing.verification.jobs import Job, JobFailed, Subject, run_job
 from megatron_bridge.testing.verification.shrinking import MICRO_BATCH_SIZE, changed
+from megatron_bridge.testing.verification.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -100,3 +105,142 @@ def _own_layout(recipe: Recipe) -> tuple[Layout, str]:
     settings = ", ".join(f"{key}={str(value).lower()}" for key, value in stated.items())
     layout = Layout(nproc, stated, micro_batch_size=1)
     return layout, f"{nproc} ranks with {settings}"
+
+
+_FIRST_PATIENCE, _LEAST_PATIENCE = 120.0, 10.0
+_UNREPEATABLE = (
+    "The run does not repeat itself, even before the stop. Take random numbers from torch's "
+    "default generator, which the run seeds, and decide nothing by the clock."
+)
+_NO_HOOK = "It stays when the hooks are left out. Look at the model, the loss and the data."
+
+
+class Bench:
+    def __init__(self, subject: Subject, small: Recipe, ignore: Collection[str]) -> None:
+        self.comparer = Comparer(ignore)
+        self._subject, self._small = subject, small
+        # Near the middle. Intervals of 2 and of 3 steps are then part-way, and due at the next.
+        self.stop = ((small.train.train_iters or 0) // 2 + 4) // 6 * 6 - 1
+        self._uncalled: list[set[tuple[str, str]]] = []
+        self._numbers = itertools.count()
+        self._references: dict[str, Trace] = {}
+        self._seconds: float | None = None
+
+    def reference(
+        self,
+        layout: Layout = ONE_RANK,
+        is_plain: bool = True,
+        without: frozenset[str] = frozenset(),
+    ) -> Trace:
+        if (key := repr((layout, is_plain, sorted(without)))) not in self._references:
+            trace = self._run(layout, is_plain, without, self._new_folder())
+            self._references[key], self._seconds = trace, self._seconds or trace.seconds
+        return self._references[key]
+
+    @property
+    def uncalled(self) -> set[tuple[str, str]]:
+        """The hooks' handlers that no run has called."""
+        return set.intersection(*self._uncalled)
+
+    def attempt(self, trial: Trial, suspects: list[str]) -> Difference | None:
+        """The first difference, with the first of `suspects` in whose absence it is gone."""
+        difference, lost = self._compare(trial, frozenset())
+        if difference is None and not lost:
+            return None
+        hook = difference.hook if difference else next(iter(lost))
+        if difference and hook is None:
+            hook = self._blame(
+                trial, difference, sorted(suspects, key=lambda name: name not in lost)
+            )
+        if hook in lost:
+            effect = f" {difference.detail}" if difference else ""
+            detail = lost[hook].detail + effect
+            return replace(lost[hook], hook=hook, detail=detail)
+        assert difference is not None
+        advice = difference.advice or (trial.advice if hook else _NO_HOOK)
+        return replace(difference, hook=hook, advice=advice)
+
+    def first_to_hang(self, trial: Trial, hang: Difference, suspects: list[str]) -> Difference:
+        """A stray collective can pair off with a later hook's, which is then the one that waits."""
+        without: frozenset[str] = frozenset()
+        while hang.hook in suspects and len(without := without | {hang.hook}) < len(suspects):
+            try:
+                self._compare(trial, without)
+                break
+            except JobFailed as failure:
+                if failure.difference.place != "hang" or not failure.difference.hook:
+                    break
+                hang = failure.difference
+        return hang
+
+    def _blame(self, trial: Trial, difference: Difference, suspects: list[str]) -> str | None:
+        """Leaves out one more each time, since two hooks may have the same fault."""
+        without: frozenset[str] = frozenset()
+        for name in suspects:
+            try:
+                found, _ = self._compare(trial, without | {name})
+            except JobFailed:
+                continue  # another hook needs it
+            if found is None or _subject_of(found) != _subject_of(difference):
+                return name
+            without |= {name}
+        return None
+
+    def _compare(
+        self, trial: Trial, without: frozenset[str]
+    ) -> tuple[Difference | None, dict[str, Difference]]:
+        """The first difference, and the state that a resume lost."""
+        comparer, folder = self.comparer, self._new_folder()
+        expected = self.reference(trial.reference, trial.is_plain, without)
+        stops = trial.resumes_in is not None
+        first = self._run(trial.layout, trial.is_plain, without, folder, stops)
+        if trial.is_exact:
+            comparer.learn_unsteady(expected, first)
+        if difference := comparer.first(expected, first, trial.is_exact):
+            return replace(difference, advice=_UNREPEATABLE * trial.is_exact), {}
+        if trial.resumes_in is None:
+            return None, {}
+        second = self._run(trial.resumes_in, trial.is_plain, without, folder)
+        difference = comparer.first(expected, second, trial.is_exact, start=len(first.steps))
+        if not trial.is_exact:
+            return difference, {}
+        if difference and difference.place in ("state", "metrics") and not without:
+            # It may be a time that is first taken after the stop.
+            again = self._run(trial.layout, trial.is_plain, without, self._new_folder())
+            comparer.learn_unsteady(expected, again)
+            difference = comparer.first(expected, second, exact=True, start=len(first.steps))
+        return difference, comparer.lost_state(expected, first, second)
+
+    def _run(
+        self,
+        layout: Layout,
+        is_plain: bool,
+        without: frozenset[str],
+        folder: str,
+        stops: bool = False,
+    ) -> Trace:
+        recipe = layout.applied_to(self._small, is_plain)
+        recipe = recipe.model_copy(update={"run_dir": recipe.run_dir.with_name(folder)})
+        # By a whole run on one rank, so that a slow or busy machine is given longer.
+        patience = self._seconds and _LEAST_PATIENCE + layout.nproc * self._seconds
+        job = Job(
+            recipe=recipe,
+            nproc=layout.nproc,
+            is_plain=is_plain,
+            save_at=self.stop,
+            stops=stops,
+            patience=patience or _FIRST_PATIENCE,
+            without=without,
+        )
+        trace = run_job(self._subject, job)
+        self._uncalled.append(trace.uncalled)
+        return trace
+
+    def _new_folder(self) -> str:
+        return f"run-{next(self._numbers)}"
+
+
+def _subject_of(difference: Difference) -> tuple[object, ...]:
+    """What stays of a difference while other hooks come and go, and change its values."""
+    is_named = difference.place == "metrics"
+    return difference.place, difference.step, is_named and difference.detail.split(" is ")[0]

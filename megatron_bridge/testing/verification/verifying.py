@@ -14,12 +14,10 @@ from megatron_bridge.planning.hook_catalog import default_hooks
 from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks, collected
 from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.testing.verdict import Verdict
-from megatron_bridge.testing.verification.authorship import is_built_in
-from megatron_bridge.testing.verification.bench import Bench
-from megatron_bridge.testing.verification.fitting_hooks import left_out
+from megatron_bridge.testing.verification.attribution import is_built_in
 from megatron_bridge.testing.verification.jobs import JobFailed, Subject
-from megatron_bridge.testing.verification.shrinking import shrink
-from megatron_bridge.testing.verification.trials import trials_of
+from megatron_bridge.testing.verification.shrinking import left_out, shrink
+from megatron_bridge.testing.verification.trials import Bench, trials_of
 
 FEWEST_STEPS = 6
 _REFERENCE = "one rank"

@@ -6,12 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-from megatron_bridge.doctor.examination import Examination
-from megatron_bridge.doctor.findings import Findings
-from megatron_bridge.doctor.folder import remove_scratch, scratch_folder
-from megatron_bridge.doctor.limits import call_within
-from megatron_bridge.doctor.meeting import CutOff, Meeting
+from megatron_bridge.doctor.checks import Examination
 from megatron_bridge.doctor.nodes import describe_nodes
+from megatron_bridge.doctor.rendezvous import CutOff, Meeting
+from megatron_bridge.doctor.results import Findings
+from megatron_bridge.doctor.shared_folder import remove_scratch, scratch_folder
+from megatron_bridge.doctor.timeouts import call_within
 from megatron_bridge.placement import Placement
 
 JSON_FILE = "doctor.json"

@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed import DistError
 from torch.distributed.rendezvous import rendezvous
 
-from megatron_bridge.doctor.limits import call_within, wait_until
+from megatron_bridge.doctor.timeouts import call_within, wait_until
 from megatron_bridge.errors import first_line
 from megatron_bridge.placement import Placement
 

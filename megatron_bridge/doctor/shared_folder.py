@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from megatron_bridge.doctor.limits import call_within, wait_until
+from megatron_bridge.doctor.timeouts import call_within, wait_until
 
 # A network file system may take a moment to show what another node has written.
 _PATIENCE_SECONDS = 3.0

@@ -2,8 +2,9 @@
 
 import functools
 import shutil
+import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -11,13 +12,14 @@ from typing import Any, TypeVar, cast
 import torch
 from rich.filesize import decimal
 
-from megatron_bridge.doctor import folder, nodes, promises, speed
-from megatron_bridge.doctor.findings import Check, Findings
-from megatron_bridge.doctor.kernels import judge_kernels, try_kernels
-from megatron_bridge.doctor.limits import call_within
-from megatron_bridge.doctor.meeting import Meeting
+from megatron_bridge.doctor import nodes, shared_folder, speed, training_checks
+from megatron_bridge.doctor.rendezvous import Meeting
+from megatron_bridge.doctor.results import Check, Findings
+from megatron_bridge.doctor.timeouts import call_within
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.devices import claim_device
+from megatron_bridge.engine.kernels.checks import KernelCheck, check_kernels, failed
+from megatron_bridge.engine.low_precision import scaled_mm
 from megatron_bridge.placement import Placement
 from megatron_bridge.testing import tiny_recipe
 
@@ -46,7 +48,7 @@ class Examination:
             "parallel.distributed_timeout_minutes": 5 + 2 * timeout / 60,
         }
         self._device = torch.device("cpu")
-        self._trials = promises.Trials(placement, scratch, self._settings)
+        self._trials = training_checks.Trials(placement, scratch, self._settings)
 
     def checks(self) -> Iterator[Check]:
         """Each as soon as it is made. It is in `findings` by then."""
@@ -120,11 +122,11 @@ class Examination:
 
     def _folder(self) -> Check:
         scratch, rank, count = self._scratch, self._placement.rank, self._placement.world_size
-        problems = {0: self._on_rank_0(lambda: folder.make_scratch(scratch))}
+        problems = {0: self._on_rank_0(lambda: shared_folder.make_scratch(scratch))}
         if not any(problems.values()):
-            problems = self._on_each_rank(lambda: folder.leave_mark(scratch, rank))
+            problems = self._on_each_rank(lambda: shared_folder.leave_mark(scratch, rank))
         if not any(problems.values()):
-            problems = self._on_rank_0(lambda: folder.find_marks(scratch, count))
+            problems = self._on_rank_0(lambda: shared_folder.find_marks(scratch, count))
         detail = ""
         if not any(problems.values()):
             free = decimal(self._on_rank_0(lambda: shutil.disk_usage(scratch).free))
@@ -181,7 +183,7 @@ class Examination:
         problems = self._on_each_rank(self._trials.train_reference)
         if any(problems.values()):
             raise _Halt(problems)
-        layouts = promises.other_layouts(count)
+        layouts = training_checks.other_layouts(count)
         for name in layouts:
             trial = functools.partial(self._trials.try_layout, name)
             problems = self._on_each_rank(trial, during=f"with {name}, ")
@@ -190,12 +192,13 @@ class Examination:
         detail = f"the same run with {', '.join(layouts)}"
         if count == 1:
             detail += ". One rank cannot show parallel layouts"
-        elif promises.model_parallel_size(count) == 1:
+        elif training_checks.model_parallel_size(count) == 1:
             detail += f". {count} ranks cannot share a tiny model by tp or pp"
         return self.findings.verdict("layouts", problems, detail)
 
     def _resume(self) -> Check:
-        detail = f"stopped after step {promises.STOP} of {promises.STEPS}, and resumed bit for bit"
+        stop, steps = training_checks.STOP, training_checks.STEPS
+        detail = f"stopped after step {stop} of {steps}, and resumed bit for bit"
         return self.findings.verdict("resume", self._on_each_rank(self._trials.try_resume), detail)
 
     def _hooks(self) -> Check:
@@ -214,3 +217,41 @@ class Examination:
 
 def _skipped(name: str, obstacle: str) -> Check:
     return Check(name, "skipped", f"since {obstacle} failed")
+
+
+_WIDTH = 79
+
+
+def try_kernels(device: torch.device) -> list[KernelCheck]:
+    return [*check_kernels(device), _try_fp8(device)]
+
+
+def _try_fp8(device: torch.device) -> KernelCheck:
+    name = "fp8 products"
+    if reason := scaled_mm.why_unavailable(device):
+        return KernelCheck(name, "absent", reason)
+    try:
+        scaled_mm.check(device)
+    except Exception as error:  # whatever a compiler or a library raises
+        return failed(name, error)
+    return KernelCheck(name, "ok", "as the emulated ones")
+
+
+def judge_kernels(findings: Findings, results: Mapping[int, list[KernelCheck]]) -> Check:
+    """A kernel that is absent is no fault, but the row names it."""
+    problems: dict[int, str | None] = {}
+    right: dict[str, None] = {}
+    absences: dict[str, list[int]] = {}
+    for rank, checks in results.items():
+        wrong = [f"{each.name}: {each.detail}" for each in checks if each.status == "failed"]
+        problems[rank] = "\n".join(wrong) or None
+        right |= {each.name: None for each in checks if each.status == "ok"}
+        absent: dict[str, list[str]] = {}
+        for each in checks:
+            if each.status == "absent":
+                absent.setdefault(each.detail, []).append(each.name)
+        for reason, names in absent.items():
+            absences.setdefault(f"{', '.join(names)} ({reason})", []).append(rank)
+    lines = textwrap.wrap(f"{len(right)} match their formulas: {', '.join(right)}", _WIDTH)
+    lines += [f"absent on {findings.name_ranks(ranks)}: {what}" for what, ranks in absences.items()]
+    return findings.verdict("kernels", problems, "\n".join(lines))

@@ -13,7 +13,7 @@ import torch
 
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.parameter_state import ParameterState
-from megatron_bridge.testing.verification.authorship import is_built_in, is_users_file
+from megatron_bridge.testing.verification.attribution import is_built_in, is_users_file
 
 _DEEPEST = 6
 
