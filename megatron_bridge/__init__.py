@@ -12,24 +12,21 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from megatron_bridge import events
     from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.config.references import Code
     from megatron_bridge.config.sections.base import Split
-    from megatron_bridge.config.specs import Code
     from megatron_bridge.config.units import Interval, Steps
     from megatron_bridge.convert.export import export_checkpoint
     from megatron_bridge.convert.generation import generate_text
     from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.bus import HookError
-    from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
-    from megatron_bridge.core.failures import SaveError
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.model_context import ModelContext
     from megatron_bridge.core.parameter_state import ParameterState
     from megatron_bridge.core.precision import DType, Precision
-    from megatron_bridge.core.progress import Progress
+    from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint, Source
     from megatron_bridge.core.run import Activity, ExportFormat, Ranks, Reduction, Run, State
-    from megatron_bridge.core.sources import Source
     from megatron_bridge.core.split_linear import SplitLinear
-    from megatron_bridge.errors import InputError, RecipeError
+    from megatron_bridge.errors import InputError, RecipeError, SaveError
     from megatron_bridge.placement import Placement
     from megatron_bridge.training.evaluation.checkpoint import evaluate_checkpoint
     from megatron_bridge.training.result import Result
@@ -40,7 +37,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Activity": "core.run",
     "Batch": "core.batch",
-    "Code": "config.specs",
+    "Code": "config.references",
     "DType": "core.precision",
     "ExportFormat": "core.run",
     "Hook": "core.hook",
@@ -57,11 +54,11 @@ _HOMES = {
     "RecipeError": "errors",
     "Reduction": "core.run",
     "Result": "training.result",
-    "Rollback": "core.checkpoints",
+    "Rollback": "core.progress",
     "Run": "core.run",
-    "SaveError": "core.failures",
-    "SavedCheckpoint": "core.checkpoints",
-    "Source": "core.sources",
+    "SaveError": "errors",
+    "SavedCheckpoint": "core.progress",
+    "Source": "core.progress",
     "Split": "config.sections.base",
     "SplitLinear": "core.split_linear",
     "State": "core.run",

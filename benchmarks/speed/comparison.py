@@ -16,7 +16,7 @@ from peers import PEERS
 from processes import CHECKOUT, ContenderFailed
 from protocol import Job
 
-from megatron_bridge.hooks.trackers.flops import known_peak_tflops
+from megatron_bridge.hooks.metrics.throughput import known_peak_tflops
 
 LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-3}
 NORM_TOLERANCE = 2e-2  # on a CPU, torch's norm of a large tensor is itself off by a percent

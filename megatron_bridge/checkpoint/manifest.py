@@ -11,10 +11,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_serializer
 
 from megatron_bridge.config.sections.base import Split
-from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.precision import LowPrecision, Precision
-from megatron_bridge.core.progress import Progress
+from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
 

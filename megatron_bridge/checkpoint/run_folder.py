@@ -13,10 +13,9 @@ from typing import Any, TextIO
 
 from pydantic import TypeAdapter
 
-from megatron_bridge.core.checkpoints import Rollback
-from megatron_bridge.core.failures import LOST_CONNECTION
+from megatron_bridge.core.progress import Rollback
 from megatron_bridge.core.run import State
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import LOST_CONNECTION, InputError
 
 ROLLBACKS = "rollbacks.json"
 

@@ -41,8 +41,8 @@ from megatron_bridge.checkpoint.manifest import (
     write_index,
     write_manifest,
 )
-from megatron_bridge.core.failures import SaveError
 from megatron_bridge.engine.distributed.spans import Span, split_piece
+from megatron_bridge.errors import SaveError
 from megatron_bridge.storage.durable import sync_folder
 
 # A reader checks a whole chunk to use any of it, so this bounds its memory and its waste.

@@ -8,8 +8,13 @@ from contextlib import contextmanager, suppress
 
 import typer
 
-from megatron_bridge.core.failures import LOST_CONNECTION, SaveError, is_echo, is_lost_connection
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import (
+    LOST_CONNECTION,
+    InputError,
+    SaveError,
+    is_echo,
+    is_lost_connection,
+)
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.notices import show_notices
 from megatron_bridge.placement import Placement

@@ -9,8 +9,8 @@ from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.core.precision import DType
+from megatron_bridge.core.progress import Source
 from megatron_bridge.core.shapes import parameter_shapes
-from megatron_bridge.core.sources import Source
 from megatron_bridge.data.sampling.blend import Blend
 from megatron_bridge.data.sampling.strategies import make_blend
 from megatron_bridge.errors import InputError

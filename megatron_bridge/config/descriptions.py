@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from megatron_bridge.config.sections.init_from import MEGATRON, MegatronFolder
+from megatron_bridge.config.recipe import MEGATRON, MegatronFolder
 from megatron_bridge.config.units import Interval, Steps, parse_seconds
 
 _WORDS: dict[object, str] = {

@@ -14,7 +14,7 @@ from pydantic_core import core_schema
 
 from megatron_bridge.config.descriptions import attribute_docstrings
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.scheduler import STYLE_SPELLINGS, read_style
+from megatron_bridge.config.sections.optimizer_and_lr_schedule import STYLE_SPELLINGS, read_style
 from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.config.units import NUMBER
 

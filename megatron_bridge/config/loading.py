@@ -10,7 +10,7 @@ import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from megatron_bridge.config.values import Located, Unresolved, anchor, locate
+from megatron_bridge.config.options import Located, Unresolved, anchor, locate
 from megatron_bridge.errors import RecipeError, first_line, suggest
 from megatron_bridge.storage.text import open_text
 

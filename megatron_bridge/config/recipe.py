@@ -2,26 +2,61 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializeAsAny,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from megatron_bridge.config.loading import Overrides, read_values, to_json, to_yaml
-from megatron_bridge.config.options import explain, unwritable_problems
+from megatron_bridge.config.options import anchor, explain, unwritable_problems
 from megatron_bridge.config.sections.base import Section
 from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
-from megatron_bridge.config.sections.init_from import InitFrom
 from megatron_bridge.config.sections.loss import Entry, LossConfig, read_entry
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.config.sections.numeric_checks import NumericChecksConfig
-from megatron_bridge.config.sections.optimizer import OptimizerConfig
+from megatron_bridge.config.sections.optimizer_and_lr_schedule import (
+    OptimizerConfig,
+    SchedulerConfig,
+)
 from megatron_bridge.config.sections.parallel import ParallelConfig
-from megatron_bridge.config.sections.scheduler import SchedulerConfig
-from megatron_bridge.config.sections.train import TrainConfig
+from megatron_bridge.config.sections.train import NumericChecksConfig, TrainConfig
 from megatron_bridge.config.units import Count
 from megatron_bridge.errors import RecipeError
+
+MEGATRON = "megatron:"
+
+
+@dataclass(frozen=True)
+class MegatronFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        return f"{MEGATRON}{self.path}"
+
+
+def _read(written: object) -> Path | MegatronFolder:
+    if isinstance(written, Path | MegatronFolder):
+        return written
+    if not isinstance(written, str) or written in ("", MEGATRON):
+        raise ValueError(f"expected a path or {MEGATRON}PATH, not {written!r}")
+    if written.startswith(MEGATRON):
+        return MegatronFolder(anchor(written.removeprefix(MEGATRON), written))
+    return Path(written)
+
+
+InitFrom = Annotated[
+    Path | MegatronFolder, PlainValidator(_read, json_schema_input_type=str), PlainSerializer(str)
+]
+
 
 _SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from megatron_bridge.core.failures import SaveError
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.storage.durable import sync_folder
 
 _RECEIPT = ".export.json"

@@ -1,7 +1,9 @@
 """How far a run has come."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 
 from megatron_bridge.config.units import Interval
 
@@ -49,3 +51,50 @@ class Progress:
             return self.samples // (Fraction(str(interval.amount)) * size) if size else 0
         passed = self.step if interval.unit == "steps" else getattr(self, interval.unit)
         return int(passed // interval.amount)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedCheckpoint:
+    """One of a run's committed checkpoints."""
+
+    path: Path
+    """Its folder."""
+    progress: Progress
+    """How far the run had come."""
+    tags: tuple[str, ...]
+    """What was given to `request_save`."""
+    metrics: Mapping[str, float]
+    """The finite metrics of its step."""
+
+    @property
+    def step(self) -> int:
+        """The step that it holds."""
+        return self.progress.step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollback:
+    """A return of the run to an earlier checkpoint."""
+
+    from_step: int
+    """The step at whose end it was made."""
+    to_step: int
+    """The checkpoint's step."""
+    reason: str
+    """What was given to `request_rollback`."""
+    skipped: tuple[int, int]
+    """The range of positions in the data order that the run leaves out since then."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """One source of a split's samples."""
+
+    name: str
+    """As in the metrics."""
+    size: int | None
+    """In samples. A stream's is None."""
+    samples: int = 0
+    """How many it has given to training, with those that rollbacks skipped."""
+    epochs: float = 0.0
+    """How often training has been through it. For a stream, only whole passes count."""

@@ -13,13 +13,11 @@ if TYPE_CHECKING:
 
     from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.config.sections.base import Split
-    from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
     from megatron_bridge.core.events import Event
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.parameter_state import Initial, ParameterState
     from megatron_bridge.core.precision import DType, Precision
-    from megatron_bridge.core.progress import Progress
-    from megatron_bridge.core.sources import Source
+    from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint, Source
 
 T = TypeVar("T")
 Reduction = Literal["mean", "sum", "max", "min", "rms", "norm"]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from megatron_bridge.core.failures import is_lost_connection
+from megatron_bridge.errors import is_lost_connection
 
 T = TypeVar("T")
 

@@ -7,10 +7,8 @@ from collections.abc import Mapping
 
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.hooks.checkpoint import Checkpoint
-from megatron_bridge.hooks.early_stopping import EarlyStopping
 from megatron_bridge.hooks.ema import EMA
 from megatron_bridge.hooks.evaluation import Evaluation
-from megatron_bridge.hooks.exit_conditions import ExitConditions
 from megatron_bridge.hooks.export import Export
 from megatron_bridge.hooks.fault_tolerance.fault_injection import FaultInjection
 from megatron_bridge.hooks.fault_tolerance.preemption import Preemption
@@ -29,6 +27,7 @@ from megatron_bridge.hooks.profiling.pipeline_trace import PipelineTrace
 from megatron_bridge.hooks.profiling.profiler import Profiler
 from megatron_bridge.hooks.profiling.stragglers import Stragglers
 from megatron_bridge.hooks.profiling.timing import Timing
+from megatron_bridge.hooks.stopping import EarlyStopping, ExitConditions
 from megatron_bridge.hooks.trackers.base import Tracker
 from megatron_bridge.hooks.trackers.mlflow import MLflow
 from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun

@@ -9,9 +9,8 @@ from typing import Literal
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.units import Interval, PositiveCount
 from megatron_bridge.core import events
-from megatron_bridge.core.checkpoints import SavedCheckpoint
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.progress import Progress
+from megatron_bridge.core.progress import Progress, SavedCheckpoint
 from megatron_bridge.errors import suggest
 
 _log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from megatron_bridge.config.references import Code
 from megatron_bridge.config.sections.base import Section, keys_given
-from megatron_bridge.config.specs import Code
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
-from megatron_bridge.core.patterns import unmatched
+from megatron_bridge.core.names import unmatched
 from megatron_bridge.errors import InputError, RecipeError
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from megatron_bridge.config.sections.base import Probability
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
-from megatron_bridge.core.patterns import unmatched
+from megatron_bridge.core.names import unmatched
 from megatron_bridge.core.run import Run
 from megatron_bridge.errors import InputError, RecipeError
 

@@ -6,8 +6,13 @@ from typing import Any
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.precision import DType, LossScaling, LowPrecision, Precision
-from megatron_bridge.core.precision_checks import precision_problems
+from megatron_bridge.core.precision import (
+    DType,
+    LossScaling,
+    LowPrecision,
+    Precision,
+    precision_problems,
+)
 
 
 class MixedPrecision(Hook, LossScaling, LowPrecision):

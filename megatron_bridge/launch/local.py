@@ -19,8 +19,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from megatron_bridge.core.failures import SaveError, is_lost_connection
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, SaveError, is_lost_connection
 from megatron_bridge.placement import Placement
 
 

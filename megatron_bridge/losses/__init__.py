@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-from megatron_bridge.core.predictions import Predictions
+from megatron_bridge.core.batch import Predictions
 from megatron_bridge.losses.classification import CrossEntropy, ZLoss
 from megatron_bridge.losses.distillation import Distillation
 from megatron_bridge.losses.regression import L1, Huber, MeanSquaredError, RegressionTerm
-from megatron_bridge.losses.terms import Loss, Term
-from megatron_bridge.losses.weights import Schedule
+from megatron_bridge.losses.terms import Loss, Schedule, Term
 
 BUILT_IN: Mapping[str, type[Term]] = {
     "cross_entropy": CrossEntropy,

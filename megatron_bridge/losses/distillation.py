@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator
 
-from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.options import hub_id_or_path
+from megatron_bridge.config.references import Code, import_reference
 from megatron_bridge.config.sections.base import Positive
-from megatron_bridge.config.specs import Code
-from megatron_bridge.config.values import hub_id_or_path
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.errors import InputError, first_line
 from megatron_bridge.losses.terms import Term
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from megatron_bridge.config.recipe import Recipe
-    from megatron_bridge.core.predictions import Predictions
+    from megatron_bridge.core.batch import Predictions
     from megatron_bridge.core.run import Run
 
 

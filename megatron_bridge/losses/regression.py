@@ -13,7 +13,7 @@ from megatron_bridge.losses.terms import Term
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megatron_bridge.core.predictions import Predictions
+    from megatron_bridge.core.batch import Predictions
 
 
 class RegressionTerm(Term):

@@ -13,8 +13,7 @@ from megatron_bridge.core.model_context import ModelContext
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.model.custom_chunk import CustomChunk
 from megatron_bridge.errors import InputError
-from megatron_bridge.generators import generators_restored, seed_generators
-from megatron_bridge.seeds import derive_seed
+from megatron_bridge.seeds import derive_seed, generators_restored, seed_generators
 
 
 def build_own_chunk(

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from megatron_bridge.config.imports import import_reference
 from megatron_bridge.config.options import Options
+from megatron_bridge.config.references import import_reference
 from megatron_bridge.errors import InputError, RecipeError, suggest
 
 T = TypeVar("T", bound=Options)

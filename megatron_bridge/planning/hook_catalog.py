@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import EntryPoint
 
+from megatron_bridge.config.references import reference_of
 from megatron_bridge.config.sections.data import DataConfig
-from megatron_bridge.config.specs import reference_of
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import BUILT_IN

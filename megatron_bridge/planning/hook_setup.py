@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.imports import absolute_reference
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.names import free_name, snake_case
 from megatron_bridge.errors import InputError, RecipeError, closest, suggest

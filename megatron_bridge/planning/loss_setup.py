@@ -3,10 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
-from megatron_bridge.config.imports import absolute_reference
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.references import absolute_reference, options_of
 from megatron_bridge.config.sections.loss import LossConfig
-from megatron_bridge.config.specs import options_of
 from megatron_bridge.errors import InputError, RecipeError, suggest
 from megatron_bridge.losses import BUILT_IN, Loss, RegressionTerm, Term
 from megatron_bridge.losses.terms import as_loss

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from megatron_bridge.checkpoint import folder
 from megatron_bridge.config.loading import Overrides, read_values
-from megatron_bridge.config.recipe import Recipe, sound_sections
-from megatron_bridge.config.sections.init_from import MegatronFolder
+from megatron_bridge.config.recipe import MegatronFolder, Recipe, sound_sections
 from megatron_bridge.convert.megatron.index import read_megatron_index
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.shapes import parameter_shapes

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint import folder
 from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.config.recipe import MegatronFolder
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
-from megatron_bridge.config.sections.init_from import MegatronFolder
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.convert.megatron.index import is_megatron_checkpoint, read_megatron_index

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.config.imports import absolute_reference
 from megatron_bridge.config.loading import Overrides, with_overrides
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.core.events import ModelBuilt

@@ -17,15 +17,13 @@ from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.units import parse_count
 from megatron_bridge.convert.contents import Contents
 from megatron_bridge.convert.export import ExportRequest
-from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.events import Event
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.names import matching
 from megatron_bridge.core.parameter_state import LIVE, Initial
-from megatron_bridge.core.patterns import matching
 from megatron_bridge.core.precision import DType, Precision
-from megatron_bridge.core.progress import Progress
+from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint, Source
 from megatron_bridge.core.run import Activity, ExportFormat, PassContext, Ranks, Reduction
-from megatron_bridge.core.sources import Source
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState

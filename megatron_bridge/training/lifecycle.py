@@ -6,11 +6,10 @@ from contextlib import closing
 from dataclasses import replace
 
 from megatron_bridge.checkpoint.run_folder import RunFolder, read_status
-from megatron_bridge.config.sections.numeric_checks import NumericChecksConfig
+from megatron_bridge.config.sections.train import NumericChecksConfig
 from megatron_bridge.core import events
-from megatron_bridge.core.failures import ending_by, mark_as_echo
 from megatron_bridge.engine.distributed.connection import connect
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, ending_by, mark_as_echo
 from megatron_bridge.garbage_collection import collected_afterwards
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.plan import Plan

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.patterns import unmatched
+from megatron_bridge.core.names import unmatched
 from megatron_bridge.engine.distributed.context_parallel import whole_rows
 from megatron_bridge.errors import RecipeError
 from megatron_bridge.training.run import RunState

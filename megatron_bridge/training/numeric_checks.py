@@ -4,7 +4,7 @@ import zlib
 
 import torch
 
-from megatron_bridge.config.sections.numeric_checks import NumericChecksConfig
+from megatron_bridge.config.sections.train import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.hooks.metrics.params_norm import log_params_norm

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from megatron_bridge.core.predictions import Predictions
+from megatron_bridge.core.batch import Predictions
 from megatron_bridge.engine.model.cross_entropy import masked_sum
 from megatron_bridge.engine.model.predictions import HiddenStates
 from megatron_bridge.errors import InputError

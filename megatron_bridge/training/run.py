@@ -7,10 +7,8 @@ from dataclasses import replace
 
 from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.core.bus import Bus
-from megatron_bridge.core.checkpoints import Rollback, SavedCheckpoint
 from megatron_bridge.core.events import Failure, TrainEnd
-from megatron_bridge.core.failures import ending_by
-from megatron_bridge.core.progress import Progress
+from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint
 from megatron_bridge.core.run import State
 from megatron_bridge.data.loading.batches import Collator
 from megatron_bridge.data.loading.feed import Feed
@@ -22,6 +20,7 @@ from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim.optimizer import Optimizer
 from megatron_bridge.engine.optim.parameter_state import ShardedState
 from megatron_bridge.engine.pipeline import Pipeline
+from megatron_bridge.errors import ending_by
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.hook_run import HookRun

@@ -76,7 +76,7 @@ def test_what_cannot_be_written_is_refused_with_the_reason(workspace, entry, mes
 
 
 def test_a_script_is_named_by_its_file_only_if_importing_it_is_safe(workspace):
-    head = "from megatron_bridge.config.specs import reference_of\ndef build(): ...\n"
+    head = "from megatron_bridge.config.references import reference_of\ndef build(): ...\n"
     guarded = workspace.write(
         "a.py", head + "if __name__ == '__main__': print(reference_of(build))"
     )

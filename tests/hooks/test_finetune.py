@@ -18,7 +18,7 @@ from support import (
 )
 
 from megatron_bridge import Hook, InputError, Recipe, evaluate_checkpoint
-from megatron_bridge.config.specs import options_of
+from megatron_bridge.config.references import options_of
 from megatron_bridge.hooks import FineTune, LoRA
 from megatron_bridge.testing import Interrupt
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_bridge.extras import install_command
+from megatron_bridge.errors import install_command
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 

@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from megatron_bridge.cli.output import reporting
-from megatron_bridge.config.values import hub_id_or_path
+from megatron_bridge.config.options import hub_id_or_path
 from megatron_bridge.errors import InputError
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -32,8 +32,8 @@ def verify(
     """Try a recipe's hooks on a shrunken model, in several layouts and through a resume."""
     from megatron_bridge import testing
     from megatron_bridge.config.loading import read_values
+    from megatron_bridge.config.options import Unresolved
     from megatron_bridge.config.recipe import Recipe
-    from megatron_bridge.config.values import Unresolved
 
     # Between two trials too, it must unwind, so that the temporary folder goes.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -7,10 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
-from megatron_bridge.config.imports import absolute_reference, import_reference
+from megatron_bridge.config.references import absolute_reference, import_reference, reference_of
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
-from megatron_bridge.config.specs import reference_of
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.errors import InputError
 

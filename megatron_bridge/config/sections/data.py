@@ -15,11 +15,11 @@ from pydantic import (
     model_validator,
 )
 
-from megatron_bridge.config.imports import absolute_reference
+from megatron_bridge.config.options import anchor, hub_id_or_path
+from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.config.sections.base import NonNegative, Positive, Section, Split
 from megatron_bridge.config.sections.sources import HUB, SourceConfig, Sources, read_path
 from megatron_bridge.config.units import Count, PositiveCount, parse_count
-from megatron_bridge.config.values import anchor, hub_id_or_path
 from megatron_bridge.errors import refuse, suggest
 
 BUILT_IN_TOKENIZERS = ("bytes", "esm2")

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from megatron_bridge.config.options import Options
+from megatron_bridge.config.references import options_of, reference_of
 from megatron_bridge.config.sections.base import Section
-from megatron_bridge.config.specs import options_of, reference_of
 
 DTypePolicy = Literal["strict", "prediction_to_target", "target_to_prediction"]
 

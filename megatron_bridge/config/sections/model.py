@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from megatron_bridge.config.options import hub_id_or_path
 from megatron_bridge.config.sections.base import Positive, Probability, Section
 from megatron_bridge.config.sections.moe import MoEConfig
 from megatron_bridge.config.units import Count, PositiveCount
-from megatron_bridge.config.values import hub_id_or_path
 from megatron_bridge.errors import refuse
 from megatron_bridge.families.hf_config import (
     FREQUENCIES,

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
-from megatron_bridge.config.imports import absolute_reference
+from megatron_bridge.config.options import anchor, hub_id_or_path, locate
+from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.config.sections.base import Section, keys_given
 from megatron_bridge.config.units import PositiveCount, parse_count
-from megatron_bridge.config.values import anchor, hub_id_or_path, locate
 from megatron_bridge.errors import refuse
 
 PYTHON_TEXT, CHATS = _BUILT_IN = "builtin:python", "builtin:chats"

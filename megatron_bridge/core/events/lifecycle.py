@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic import ValidationError
 
@@ -19,8 +19,25 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
     from megatron_bridge.config.sections.base import Split
-    from megatron_bridge.core.editing import EditableModel
     from megatron_bridge.core.run import State
+
+
+class EditableModel(Protocol):
+    def freeze(self, pattern: str) -> None: ...
+
+    def freeze_base(self) -> None: ...
+
+    def train(self, pattern: str) -> None: ...
+
+    def patch(
+        self,
+        patterns: tuple[str, ...],
+        build: Callable[[Module], Module],
+        seed: int,
+        uses_all_parameters: bool,
+    ) -> None: ...
+
+    def all_or_nothing(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from megatron_bridge.config.sections.base import Split
-    from megatron_bridge.core.batch import Batch
-    from megatron_bridge.core.predictions import Predictions
+    from megatron_bridge.core.batch import Batch, Predictions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from megatron_bridge.core.events.base import Event
-from megatron_bridge.core.patterns import matching
+from megatron_bridge.core.names import matching
 
 
 @dataclass(frozen=True, kw_only=True)

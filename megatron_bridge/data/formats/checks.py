@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.errors import InputError
-from megatron_bridge.extras import install_command
+from megatron_bridge.errors import InputError, install_command
 
 
 def too_long(where: str) -> InputError:

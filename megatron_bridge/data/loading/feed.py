@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from megatron_bridge.core.sources import Source
+from megatron_bridge.core.progress import Source
 from megatron_bridge.data.loading.background import Background
 from megatron_bridge.data.loading.stream_cursor import Peers, StreamCursor
 from megatron_bridge.data.order import PADDING, Skipped

@@ -7,10 +7,10 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any
 
-from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.references import import_reference
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.sources import Weight, read_weight
-from megatron_bridge.core.sources import Source
+from megatron_bridge.core.progress import Source
 from megatron_bridge.data.sampling.blend import Blend, Shares, apportion
 from megatron_bridge.errors import InputError, RecipeError
 

@@ -12,7 +12,7 @@ import numpy as np
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.sources import source_names
-from megatron_bridge.core.sources import Source
+from megatron_bridge.core.progress import Source
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
 from megatron_bridge.data.sampling.blend import Blend

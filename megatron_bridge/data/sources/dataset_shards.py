@@ -57,7 +57,7 @@ def dataset_shards(
 
 def _item_records(dataset: Any, name: str) -> Iterator[Record]:
     """Seeded, so that random items are the same for every rank and every resume."""
-    from megatron_bridge.generators import generators_restored, seed_generators
+    from megatron_bridge.seeds import generators_restored, seed_generators
 
     for first in range(0, len(dataset), _ITEMS_PER_SEED):
         with generators_restored():

@@ -13,8 +13,7 @@ from megatron_bridge.data.order import Ids
 from megatron_bridge.data.sampling.samples import Sample, Samples
 from megatron_bridge.data.workers import Workers
 from megatron_bridge.errors import InputError
-from megatron_bridge.generators import generators_restored, seed_generators
-from megatron_bridge.seeds import derive_seed
+from megatron_bridge.seeds import derive_seed, generators_restored, seed_generators
 
 _SHAPES = (
     "Return token ids, or a dict with input_ids (and labels, as for transformers), or with tokens "

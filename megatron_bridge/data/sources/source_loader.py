@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.config.imports import import_reference
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.references import import_reference
 from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.sources import CHATS, GIVEN, HUB, Format, SourceConfig
 from megatron_bridge.data import formats
@@ -141,7 +141,7 @@ class SourceLoader:
         if source.kind == "given":
             dataset = self._datasets[source.path.removeprefix(GIVEN)]
         elif callable(dataset := import_reference(source.path)):
-            from megatron_bridge.generators import generators_restored, seed_generators
+            from megatron_bridge.seeds import generators_restored, seed_generators
 
             with generators_restored():
                 seed_generators(0)  # every rank, and every resume, must build the same one

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.stores.base import ForeignStore, Range, kept_open
-from megatron_bridge.errors import InputError
-from megatron_bridge.extras import install_command
+from megatron_bridge.errors import InputError, install_command
 
 
 class _ArrayTokens(ForeignStore):

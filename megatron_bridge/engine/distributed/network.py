@@ -12,8 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from unittest.mock import patch
 from urllib.parse import urlparse
 
-from megatron_bridge.core.failures import is_lost_connection
-from megatron_bridge.errors import first_line
+from megatron_bridge.errors import first_line, is_lost_connection
 from megatron_bridge.placement import Placement
 
 VARIABLE = "GLOO_SOCKET_IFNAME"

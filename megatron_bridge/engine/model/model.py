@@ -13,7 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
 from megatron_bridge.config.sections.moe import EXPERT
-from megatron_bridge.core.patterns import matching, unmatched
+from megatron_bridge.core.names import matching, unmatched
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, OUTPUT_BIAS
 from megatron_bridge.engine.distributed.shards import Shard, describe
 from megatron_bridge.engine.distributed.world import World

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_bridge.core.batch import Batch
-from megatron_bridge.core.predictions import Predictions
+from megatron_bridge.core.batch import Batch, Predictions
 from megatron_bridge.engine.distributed.context_parallel import join_slices, my_slices
 from megatron_bridge.engine.model.chunk import LMHeadInputs
 from megatron_bridge.engine.model.cross_entropy import OutputLayer, masked_sum

@@ -9,8 +9,8 @@ from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.optimizer import ParameterGroup
-from megatron_bridge.core.patterns import matching
+from megatron_bridge.config.sections.optimizer_and_lr_schedule import ParameterGroup
+from megatron_bridge.core.names import matching
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.timeline import RateLengths
 from megatron_bridge.engine import low_precision

@@ -14,7 +14,7 @@ from pydantic import PrivateAttr
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
-from megatron_bridge.hooks.metrics.eta import Pace
+from megatron_bridge.hooks.metrics.throughput import Pace
 
 _LINES_PER_RUN = 20
 _LONGEST_SILENCE_SECONDS = 30.0

@@ -13,7 +13,7 @@ from megatron_bridge.config.sections.moe import EXPERT
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
-from megatron_bridge.core.patterns import unmatched
+from megatron_bridge.core.names import unmatched
 from megatron_bridge.errors import RecipeError
 
 if TYPE_CHECKING:

@@ -20,11 +20,10 @@ from megatron_bridge.config.units import PositiveCount, Seconds
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run, State
-from megatron_bridge.extras import install_command
-from megatron_bridge.hooks.metrics.eta import Pace
+from megatron_bridge.errors import install_command
 from megatron_bridge.hooks.metrics.params_norm import log_params_norm
+from megatron_bridge.hooks.metrics.throughput import Pace, flops_per_token, known_peak_tflops
 from megatron_bridge.hooks.trackers.delivery import Delivery
-from megatron_bridge.hooks.trackers.flops import flops_per_token, known_peak_tflops
 from megatron_bridge.hooks.trackers.records import Axis, Point, Position, TrackedRun
 
 Axes = Annotated[

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from megatron_bridge.checkpoint.folder import PARTIAL, open_newest
 from megatron_bridge.convert.export import ExportRequest, write_export
-from megatron_bridge.core.failures import SaveError
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.state.saving import Saver
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.run_folder import ROLLBACKS, format_rollbacks, parse_rollbacks
 from megatron_bridge.core import events
-from megatron_bridge.core.checkpoints import Rollback
+from megatron_bridge.core.progress import Rollback
 from megatron_bridge.data.order import position_of
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably

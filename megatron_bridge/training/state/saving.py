@@ -22,9 +22,9 @@ from megatron_bridge.checkpoint.manifest import (
 from megatron_bridge.checkpoint.staging import Staging
 from megatron_bridge.checkpoint.writing import write_checkpoint
 from megatron_bridge.core import events
-from megatron_bridge.core.checkpoints import SavedCheckpoint
-from megatron_bridge.core.failures import SaveError
+from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.spans import Span
+from megatron_bridge.errors import SaveError
 from megatron_bridge.training.agreement import Collect, Delete, Save
 from megatron_bridge.training.run import RunState
 

@@ -11,7 +11,7 @@ import torch
 from megatron_bridge.checkpoint import folder, hook_state, layout
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
-from megatron_bridge.config.sections.init_from import MegatronFolder
+from megatron_bridge.config.recipe import MegatronFolder
 from megatron_bridge.convert.megatron.index import checkpoint_at, read_megatron_index
 from megatron_bridge.convert.megatron.reading import fill_from_megatron
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, Shapes

@@ -7,9 +7,9 @@ from jobs import wait_until
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.core.shapes import parameter_shapes
-from megatron_bridge.hooks.metrics import eta
+from megatron_bridge.hooks.metrics import throughput
+from megatron_bridge.hooks.metrics.throughput import flops_per_token, known_peak_tflops
 from megatron_bridge.hooks.trackers import delivery
-from megatron_bridge.hooks.trackers.flops import flops_per_token, known_peak_tflops
 from megatron_bridge.hooks.trackers.records import Point
 
 
@@ -44,10 +44,10 @@ def test_peaks_go_by_whole_words(name, peak):
 
 
 def test_time_left_starts_from_the_step_itself_and_follows_the_batch_size(monkeypatch):
-    estimate = eta.Pace()
+    estimate = throughput.Pace()
 
     def left(now, samples, batch_size, samples_a_second):
-        monkeypatch.setattr(eta, "time", SimpleNamespace(monotonic=lambda: now))
+        monkeypatch.setattr(throughput, "time", SimpleNamespace(monotonic=lambda: now))
         run = SimpleNamespace(
             progress=SimpleNamespace(samples=samples, total_samples=1000),
             recipe=SimpleNamespace(model=SimpleNamespace(seq_length=16)),
