@@ -77,7 +77,7 @@ class TakeTurns(Hook):
 
 
 def contend(job, turns):
-    from megatron_bridge.engine.compat.allocator import freed_memory_kept
+    from megatron_bridge.engine.compat.cpu_tuning import freed_memory_kept
 
     torch.backends.mkldnn.enabled = job.onednn
     recipe = job.workload.recipe(job.folder, job.device, job.overrides)

@@ -19,7 +19,7 @@ from megatron_bridge.doctor.timeouts import call_within
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.devices import claim_device
 from megatron_bridge.engine.kernels.checks import KernelCheck, check_kernels, failed
-from megatron_bridge.engine.low_precision import scaled_mm
+from megatron_bridge.engine.low_precision import torch_backend
 from megatron_bridge.placement import Placement
 from megatron_bridge.testing import tiny_recipe
 
@@ -228,10 +228,10 @@ def try_kernels(device: torch.device) -> list[KernelCheck]:
 
 def _try_fp8(device: torch.device) -> KernelCheck:
     name = "fp8 products"
-    if reason := scaled_mm.why_unavailable(device):
+    if reason := torch_backend.why_unavailable(device):
         return KernelCheck(name, "absent", reason)
     try:
-        scaled_mm.check(device)
+        torch_backend.check(device)
     except Exception as error:  # whatever a compiler or a library raises
         return failed(name, error)
     return KernelCheck(name, "ok", "as the emulated ones")

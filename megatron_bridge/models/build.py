@@ -1,6 +1,7 @@
 """Builds this rank's chunks of the model that a recipe describes."""
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
+from megatron_bridge.config.sections.model import RopeScaling
 from megatron_bridge.config.sections.moe import MoEConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.precision import Precision
@@ -23,10 +25,9 @@ from megatron_bridge.engine.model.deferred_init import deferred_init
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.model.moe_aux_loss import MoEAuxLoss
 from megatron_bridge.models.custom import build_own_chunk
-from megatron_bridge.models.families import family_of
+from megatron_bridge.models.family_traits import family_of
 from megatron_bridge.models.initial_weights import initialise
 from megatron_bridge.models.layer_spec import block_spec
-from megatron_bridge.models.rotary import scale_frequencies
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -170,3 +171,12 @@ def _transformer_config(
         **(whole_layers if settings.recompute_granularity == "full" else {}),
         **versions.pipeline_options(interleaved=parallel.vpp > 1),
     )
+
+
+def scale_frequencies(frequencies: torch.Tensor, scaling: RopeScaling) -> torch.Tensor:
+    slowed = frequencies / scaling.factor
+    if scaling.rope_type == "linear":
+        return slowed
+    turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+    low, high = scaling.low_freq_factor, scaling.high_freq_factor
+    return slowed.lerp(frequencies, ((turns - low) / (high - low)).clamp(0, 1))

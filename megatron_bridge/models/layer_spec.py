@@ -12,12 +12,11 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from megatron_bridge.engine.kernels.choice import ConfigWithKernels
 from megatron_bridge.engine.low_precision import transformer_engine
-from megatron_bridge.engine.model.layers.core_attention import FusedAttention
+from megatron_bridge.engine.model.layers.attention import FusedAttention, RotarySelfAttention
 from megatron_bridge.engine.model.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megatron_bridge.engine.model.layers.mlp import GatedMLP, SharedExpert
 from megatron_bridge.engine.model.layers.moe import Experts, MoE
 from megatron_bridge.engine.model.layers.norms import Norm
-from megatron_bridge.engine.model.layers.self_attention import RotarySelfAttention
 from megatron_bridge.engine.model.layers.transformer_layer import Layer
 
 _LINEARS = {

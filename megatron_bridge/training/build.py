@@ -18,8 +18,12 @@ from megatron_bridge.engine.pipeline import Pipeline
 from megatron_bridge.errors import InputError
 from megatron_bridge.losses.terms import Term
 from megatron_bridge.models.build import build_model
-from megatron_bridge.models.initial_weights import initial_box, initialise, threads_for_drawing
-from megatron_bridge.models.lazy_init import LazyInit
+from megatron_bridge.models.initial_weights import (
+    LazyInit,
+    initial_box,
+    initialise,
+    threads_for_drawing,
+)
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.module_outputs import watched_modules

@@ -24,7 +24,7 @@ from megatron_bridge.core.shapes import EMBEDDING, parameter_shapes
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.shards import describe
 from megatron_bridge.errors import InputError
-from megatron_bridge.models.families import FAMILIES
+from megatron_bridge.models.family_traits import FAMILIES
 from megatron_bridge.placement import Placement
 
 pytestmark = pytest.mark.engine

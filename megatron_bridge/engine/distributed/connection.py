@@ -1,10 +1,12 @@
 """Chooses this rank's device and joins the other ranks."""
 
+import json
 import os
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, replace
 from datetime import timedelta
 
 import torch
@@ -18,15 +20,18 @@ from torch.distributed.rendezvous import rendezvous
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.run import Ranks
 from megatron_bridge.cuda_connections import set_cuda_connections
-from megatron_bridge.engine.compat.allocator import freed_memory_kept
 from megatron_bridge.engine.compat.cpu import megatron_on_cpu
+from megatron_bridge.engine.compat.cpu_tuning import freed_memory_kept, without_preemption_on_waking
 from megatron_bridge.engine.compat.quiet import quiet_megatron
-from megatron_bridge.engine.compat.scheduling import without_preemption_on_waking
-from megatron_bridge.engine.distributed.devices import claim_device
-from megatron_bridge.engine.distributed.network import choose_interface, gloo_on
-from megatron_bridge.engine.distributed.rendezvous import roll_call
+from megatron_bridge.engine.distributed.devices import DeviceClaim, claim_device, device_problem
+from megatron_bridge.engine.distributed.network import (
+    choose_interface,
+    gloo_on,
+    interface_problem,
+    outward_address,
+)
 from megatron_bridge.engine.distributed.world import World, fork_rng
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.placement import Placement
 
 
@@ -180,3 +185,35 @@ def _fresh_prefix(store: Store, placement: Placement, timeout: timedelta) -> str
             store.set(f"answer/{rank}/{store.add(f'ticket/{rank}', 0)}", prefix)
         time.sleep(0.01)
     return prefix
+
+
+def roll_call(store: Store | None, placement: Placement, claim: DeviceClaim) -> str | None:
+    """Every rank raises any rank's problem. Returns the first outward address that a rank has.
+
+    Without a store, a rank speaks only for itself.
+    """
+    claim = replace(claim, problem=claim.problem or interface_problem())
+    problem, peer = claim.problem, None
+    if store is not None and placement.world_size > 1:
+        problem, peer = _exchange(store, placement, claim)
+    if problem is not None:
+        raise RecipeError(problem)
+    return peer
+
+
+def _exchange(
+    store: Store, placement: Placement, claim: DeviceClaim
+) -> tuple[str | None, str | None]:
+    ranks = range(placement.world_size)
+    store.set(f"claim/{placement.rank}", json.dumps([asdict(claim), outward_address(placement)]))
+    if placement.rank == 0:  # one reader, so that the store's load grows only with the ranks
+        answers = [json.loads(store.get(f"claim/{rank}")) for rank in ranks]
+        problem = device_problem([DeviceClaim(**fields) for fields, _ in answers])
+        peer = next((address for _, address in answers if address), None)
+        store.set("verdict", json.dumps([problem, peer]))
+    problem, peer = json.loads(store.get("verdict"))
+    if problem is not None:  # the store may end with the main rank
+        store.set(f"told/{placement.rank}", "")
+        if placement.rank == 0:
+            store.wait([f"told/{rank}" for rank in ranks])
+    return problem, peer

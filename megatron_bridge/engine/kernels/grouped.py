@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_bridge.engine.kernels.compiling import compiled
+from megatron_bridge.engine.kernels.compiled import compiled
 from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
 
 # `grouped_mm` wants every row, and every matrix, to start at a multiple of this many bytes.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_bridge.engine.kernels.choice import Mode
-from megatron_bridge.engine.kernels.compiling import compiled
+from megatron_bridge.engine.kernels.compiled import compiled
 
 # Not -inf: a shard that holds only padding would compute inf - inf.
 _PADDING_LOGIT = -1e30

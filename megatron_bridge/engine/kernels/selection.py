@@ -10,11 +10,10 @@ import torch
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.kernels import formulas
-from megatron_bridge.engine.kernels.checks import attention_at_hand, check
+from megatron_bridge.engine.kernels import checks
+from megatron_bridge.engine.kernels.checks import Case, Heads, attention_at_hand, check
 from megatron_bridge.engine.kernels.choice import Kernels
-from megatron_bridge.engine.kernels.compiling import missing_compiler
-from megatron_bridge.engine.kernels.formulas import Case, Heads
+from megatron_bridge.engine.kernels.compiled import missing_compiler
 from megatron_bridge.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -71,25 +70,25 @@ def _parts(
         for lists in zip(*at_hand, strict=True)
     )
     parts = {
-        "loss": _Part(modes, formulas.loss_case),
+        "loss": _Part(modes, checks.loss_case),
         "weight_gradients": _Part(
-            ["in_place", "autograd"], lambda _: formulas.weight_gradient_case()
+            ["in_place", "autograd"], lambda _: checks.weight_gradient_case()
         ),
-        "attention": _Part(whole, functools.partial(formulas.attention_case, heads=heads)),
+        "attention": _Part(whole, functools.partial(checks.attention_case, heads=heads)),
         "packed_attention": _Part(
-            packed, functools.partial(formulas.packed_attention_case, heads=heads)
+            packed, functools.partial(checks.packed_attention_case, heads=heads)
         ),
     }
     if isinstance(model, CustomModelConfig):
         return parts
-    parts["norm"] = _Part(modes, functools.partial(formulas.norm_case, has_bias=model.is_like_gpt2))
+    parts["norm"] = _Part(modes, functools.partial(checks.norm_case, has_bias=model.is_like_gpt2))
     if model.family != "gpt":
-        parts["rotation"] = _Part(modes, formulas.rotation_case)
+        parts["rotation"] = _Part(modes, checks.rotation_case)
     if not model.is_like_gpt2:
-        parts["swiglu"] = _Part(modes, formulas.swiglu_case)
+        parts["swiglu"] = _Part(modes, checks.swiglu_case)
     if model.moe is not None:
         parts["experts"] = _Part(
-            ["grouped", "sequential"], lambda _: formulas.experts_case(chosen["swiglu"])
+            ["grouped", "sequential"], lambda _: checks.experts_case(chosen["swiglu"])
         )
     return parts
 

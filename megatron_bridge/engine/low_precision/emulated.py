@@ -11,8 +11,12 @@ from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.low_precision.formats import Format, spread
-from megatron_bridge.engine.low_precision.linear import Product
-from megatron_bridge.engine.low_precision.quantization import OPERANDS, Linear, Quantization
+from megatron_bridge.engine.low_precision.quantization import (
+    OPERANDS,
+    Linear,
+    Product,
+    Quantization,
+)
 from megatron_bridge.engine.model.model import Model
 
 

@@ -10,7 +10,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.precision import LossScaling, Precision, precision_problems
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision.scaled_mm import why_unavailable
+from megatron_bridge.engine.low_precision.torch_backend import why_unavailable
 from megatron_bridge.errors import RecipeError, install_command
 
 _RECIPES = {"delayed": "delayed", "current": "tensorwise", "block": "blockwise", "mx": "mxfp8"}

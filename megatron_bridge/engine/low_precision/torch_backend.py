@@ -1,19 +1,205 @@
 """`backend: torch`: the layers' FP8 products, and for how long a weight's cast is kept."""
 
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.bus import Bus
-from megatron_bridge.core.precision import Precision
+from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision import scaled_mm
-from megatron_bridge.engine.low_precision.quantization import Linear, Quantization
+from megatron_bridge.engine.kernels.compiled import compiled, missing_compiler
+from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
+from megatron_bridge.engine.low_precision.emulated import RoundedProduct
+from megatron_bridge.engine.low_precision.formats import Format
+from megatron_bridge.engine.low_precision.quantization import (
+    OPERANDS,
+    Linear,
+    Product,
+    Quantization,
+)
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import RecipeError
+
+_LEAST_CAPABILITY = (8, 9)
+# cuBLAS takes FP8 matrices only in multiples of this.
+_MULTIPLE = 16
+# Of the error that rounding itself makes. A wrong layout or scale is off by far more.
+_TOLERATED_SHARE = 0.2
+_PRODUCTS = ("output", "input's gradient", "weight's gradient")
+
+
+class Cast(NamedTuple):
+    """A matrix in FP8. cuBLAS sums only along contiguous rows, so a transpose is a copy."""
+
+    rows: Tensor | None
+    columns: Tensor | None
+    inverse_scale: Tensor
+
+
+def _cast(
+    matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    """What is not finite becomes NaN, so that the step is still skipped."""
+    largest, amax = torch.finfo(dtype).max, matrix.abs().amax().double()
+    # In fp64, since a compiled fp32 division is inexact, and would move the values that are ties.
+    scale = (largest / amax).clamp(max=torch.finfo(torch.float32).max).float()
+    scale = scale.where(amax != 0, 1.0)
+    small = (matrix.float() * scale).clamp(-largest, largest).to(dtype)
+    return small if by_rows else None, small.T.contiguous() if by_columns else None, 1 / scale
+
+
+_compiled_cast = compiled(_cast)
+_compiled_cast_of_any_rows = compiled(_cast, any_rows=True)
+
+
+class ScaledProduct(Product):
+    """`rows_vary` is for an expert, whose number of tokens changes with every microbatch."""
+
+    def __init__(
+        self, formats: dict[Operand, Format], *, is_compiled: bool = False, rows_vary: bool = False
+    ) -> None:
+        self._formats = formats
+        self._cast_weight = self._cast_rows = _compiled_cast if is_compiled else _cast
+        if is_compiled and rows_vary:
+            self._cast_rows = _compiled_cast_of_any_rows
+        self._may_keep: Callable[[Tensor], bool] | None = None
+        self._kept: Cast | None = None
+
+    def keep_weight(self, is_constant: Callable[[Tensor], bool] | None) -> None:
+        """From now on, cast the weight only once for as long as it `is_constant`."""
+        self._may_keep, self._kept = is_constant, None
+
+    def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        needs_columns = weight.requires_grad and torch.is_grad_enabled()
+        return _multiply(inputs, weight, self, needs_columns)
+
+    def cast(self, operand: Operand, matrix: Tensor, *, by_rows: bool, by_columns: bool) -> Cast:
+        rows, columns = matrix.shape
+        matrix = matrix.detach()
+        if rows % _MULTIPLE or columns % _MULTIPLE:  # zeros change neither the scale nor a sum
+            matrix = F.pad(matrix, (0, -columns % _MULTIPLE, 0, -rows % _MULTIPLE))
+        cast = self._cast_weight if operand == "weight" else self._cast_rows
+        dtype = self._formats[operand].dtype
+        assert dtype is not None
+        return Cast(*cast(matrix.contiguous(), dtype, by_rows, by_columns))
+
+    def cast_weight(self, weight: Tensor, *, by_rows: bool) -> Cast:
+        if self._may_keep is None or not self._may_keep(weight):
+            return self.cast("weight", weight, by_rows=by_rows, by_columns=not by_rows)
+        if self._kept is None:
+            self._kept = self.cast("weight", weight, by_rows=True, by_columns=True)
+        return self._kept
+
+
+def _product(
+    left: tuple[Tensor | None, Tensor],
+    right: tuple[Tensor | None, Tensor],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    sums_fast: bool = False,
+) -> Tensor:
+    """`left @ right.T`, each with its inverse scale, without the padding and in `shape`."""
+    (a, of_a), (b, of_b) = left, right
+    assert a is not None
+    assert b is not None
+    padded = torch._scaled_mm(a, b.T, of_a, of_b, out_dtype=dtype, use_fast_accum=sums_fast)
+    result = padded[: torch.Size(shape[:-1]).numel(), : shape[-1]].contiguous()
+    return result.view(shape).detach()  # a view could not be edited in place
+
+
+class _Products(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, product: ScaledProduct, needs_columns: bool
+    ) -> Tensor:
+        x = product.cast("input", inputs.flatten(0, -2), by_rows=True, by_columns=needs_columns)
+        w = product.cast_weight(weight, by_rows=True)
+        ctx.save_for_backward(x.columns, x.inverse_scale)
+        # Not its cast, which under FSDP would keep every layer's weight until the backward pass.
+        ctx.weight, ctx.product, ctx.shape = weight, product, inputs.shape
+        shape = (*inputs.shape[:-1], len(weight))
+        # As in Transformer Engine, only this product takes the faster, coarser accumulation.
+        return _product(
+            (x.rows, x.inverse_scale), (w.rows, w.inverse_scale), shape, inputs.dtype, True
+        )
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, product, of_inputs, of_weight = ctx.weight, ctx.product, None, None
+        needs_inputs, needs_weight = ctx.needs_input_grad[:2]
+        g = product.cast(
+            "gradient", gradient.flatten(0, -2), by_rows=needs_inputs, by_columns=needs_weight
+        )
+        if needs_inputs:
+            w = product.cast_weight(weight, by_rows=False)
+            of_inputs = _product(
+                (g.rows, g.inverse_scale), (w.columns, w.inverse_scale), ctx.shape, gradient.dtype
+            )
+        if needs_weight:
+            of_weight = _product(
+                (g.columns, g.inverse_scale), ctx.saved_tensors, weight.shape, weight.dtype
+            )
+            if (total := gradient_buffer(weight)) is not None:
+                total.add_(of_weight)  # `_scaled_mm` cannot accumulate
+                of_weight = None
+        return of_inputs, of_weight, None, None
+
+
+_multiply: Callable[[Tensor, Tensor, ScaledProduct, bool], Tensor] = _Products.apply
+
+
+def why_unavailable(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    if (found := torch.cuda.get_device_capability(device)) >= _LEAST_CAPABILITY:
+        return None
+    return "FP8 needs compute capability {}.{}, and the GPU has {}.{}".format(
+        *_LEAST_CAPABILITY, *found
+    )
+
+
+def check(device: torch.device) -> None:
+    """Raise, with the reason, unless FP8 works on `device` as a run would use it by default."""
+    if reason := why_unavailable(device):
+        raise RuntimeError(reason)
+    precision = Precision(fp8="hybrid", backend="torch")
+    formats = {operand: Format.of("current", operand, precision) for operand in OPERANDS}
+    is_compiled = device.type == "cuda" and missing_compiler(device) is None
+    compare(ScaledProduct(formats, is_compiled=is_compiled), formats, torch.bfloat16, device)
+
+
+def compare(
+    product: ScaledProduct, formats: dict[Operand, Format], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise unless all three products agree with the emulated ones, on a small input."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    inputs, weight, gradient = (
+        torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+        for shape in [(40, 128), (96, 128), (40, 96)]  # 40 rows need padding
+    )
+
+    @torch.enable_grad()
+    def three_products(multiply: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+        output = multiply(inputs.requires_grad_(), weight.requires_grad_())
+        gradients = torch.autograd.grad(output, (inputs, weight), gradient)
+        return [each.detach().float() for each in (output, *gradients)]
+
+    ours, plain = three_products(product.multiply), three_products(RoundedProduct(formats).multiply)
+    for name, found, emulated, exact in zip(
+        _PRODUCTS, ours, plain, three_products(F.linear), strict=True
+    ):
+        error = (found - emulated).norm()
+        if not error <= _TOLERATED_SHARE * (exact - emulated).norm():
+            raise RuntimeError(
+                f"the {name} differs from its plain formula by {error / emulated.norm():.1%}"
+            )
 
 
 class TorchBackend(Quantization):
@@ -30,7 +216,7 @@ class TorchBackend(Quantization):
         super().__init__(model, precision, recipe.seed, world)
         self._exposed, self._is_sharded = exposed, recipe.parallel.shard == "parameters"
         self._products = {
-            linear: scaled_mm.ScaledProduct(
+            linear: ScaledProduct(
                 linear.formats,
                 is_compiled=model.kernels.is_compiled,
                 rows_vary=_is_expert(linear),
@@ -70,7 +256,7 @@ class TorchBackend(Quantization):
         try:
             for linear in {_is_expert(each): each for each in self._linears}.values():
                 dtype, device = self._model.config.params_dtype, self._world.device
-                scaled_mm.compare(self._products[linear], linear.formats, dtype, device)
+                compare(self._products[linear], linear.formats, dtype, device)
         except Exception as error:  # the compiler and cuBLAS raise many kinds
             problem = f"on rank {self._world.ranks.rank}: {str(error).strip().rstrip('.')}"
         if problem := next(filter(None, self._world.gather_objects(problem)), None):

@@ -1,6 +1,7 @@
 """One piece of a built-in model: Megatron's modules from the tokens to the final hidden states."""
 
 import functools
+import re
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -126,3 +127,23 @@ def _at_full_width(document_lengths: Tensor | None, row_length: int) -> Tensor |
     if document_lengths is None:
         return None
     return F.pad(document_lengths, (0, max(0, row_length - document_lengths.size(1))))
+
+
+_LAYER = re.compile(r"decoder\.layers\.(\d+)")
+_LOCAL_EXPERT = re.compile(r"\.experts\.local_experts\.(\d+)")
+
+
+def global_name(chunk: Any, name: str, ep_rank: int) -> str:
+    """Number the layers through the whole model and the experts through their layer, from 0."""
+    if (layer := _LAYER.match(name)) is None:
+        return name
+    if expert := _LOCAL_EXPERT.search(name):
+        first = ep_rank * chunk.config.num_moe_experts // chunk.config.expert_model_parallel_size
+        name = f"{name[: expert.start()]}.experts.{first + int(expert[1])}{name[expert.end() :]}"
+    return f"decoder.layers.{chunk.first_layer + int(layer[1])}{name[layer.end() :]}"
+
+
+def model_order(name: str) -> tuple[int, int, str]:
+    if layer := _LAYER.match(name):
+        return 1, int(layer[1]), name
+    return 0 if name.startswith("embedding") else 2, 0, name

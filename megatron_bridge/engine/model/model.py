@@ -18,14 +18,13 @@ from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, OUTPUT_BIAS
 from megatron_bridge.engine.distributed.shards import Shard, describe
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.choice import Kernels
-from megatron_bridge.engine.kernels.compiling import UNTUNED
+from megatron_bridge.engine.kernels.compiled import UNTUNED
 from megatron_bridge.engine.model import patching
-from megatron_bridge.engine.model.chunk import Chunk
+from megatron_bridge.engine.model.chunk import Chunk, global_name, model_order
 from megatron_bridge.engine.model.deferred_init import DeferredParameters
 from megatron_bridge.engine.model.layers.module_hooks import wait_for_weights_ahead
 from megatron_bridge.engine.model.layers.moe import experts_reversed
 from megatron_bridge.engine.model.moe_aux_loss import MoEAuxLoss
-from megatron_bridge.engine.model.names import global_name, model_order
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.seeds import derive_seed
 

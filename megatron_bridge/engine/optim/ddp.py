@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,6 @@ from megatron_bridge.engine.kernels.gradient_buffers import accumulate_in_place
 from megatron_bridge.engine.model.layers.linear import weights_of
 from megatron_bridge.engine.model.layers.moe import experts_of, experts_reversed
 from megatron_bridge.engine.model.model import Model
-from megatron_bridge.engine.optim.bucket_order import InOrder
 from megatron_bridge.errors import RecipeError
 
 
@@ -206,3 +205,30 @@ def flatten_parameters(
         group["params"] = [view for _, view in held]
         pairs += held
     return pairs
+
+
+class InOrder:
+    """Megatron reduces each bucket once its gradients are ready, whichever comes first.
+
+    A rank whose experts run one after another finishes its buckets in another order than one that
+    groups them, and their collectives would pair up wrongly. So a bucket waits for those before it.
+    """
+
+    def __init__(self, groups: Sequence[Any]) -> None:
+        self._groups, self._starts = groups, [group.start_grad_sync for group in groups]
+        self._waiting: set[int] = set()
+        for index, group in enumerate(groups):
+            group.start_grad_sync = functools.partial(self._start, index)
+
+    def _start(self, index: int, **options: Any) -> None:
+        if self._groups[index].is_first_batch:  # Megatron then starts them all at the end, in order
+            self._starts[index](**options)
+            return
+        self._waiting.add(index)
+        while index in self._waiting and self._has_turn(index):
+            self._waiting.remove(index)
+            self._starts[index](**options)
+            index += 1
+
+    def _has_turn(self, index: int) -> bool:
+        return index == 0 or self._groups[index - 1].grad_reduce_handle is not None

@@ -11,24 +11,29 @@ import torch
 import torch.nn.functional as F
 from support import needs_compiler
 
-from megatron_bridge.engine.kernels import attention, compiled, eager, formulas
-from megatron_bridge.engine.kernels.checks import attention_at_hand, check, relative_error
-from megatron_bridge.engine.kernels.formulas import Case, Heads
+from megatron_bridge.engine.kernels import attention, checks, compiled, eager
+from megatron_bridge.engine.kernels.checks import (
+    Case,
+    Heads,
+    attention_at_hand,
+    check,
+    relative_error,
+)
 
 pytestmark = pytest.mark.engine
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: 1e-6, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 PARTS = {
-    "loss": formulas.loss_case,
-    "norm": formulas.norm_case,
-    "swiglu": formulas.swiglu_case,
-    "rotation": formulas.rotation_case,
-    "experts": formulas.experts_case,
+    "loss": checks.loss_case,
+    "norm": checks.norm_case,
+    "swiglu": checks.swiglu_case,
+    "rotation": checks.rotation_case,
+    "experts": checks.experts_case,
 }
 TABLE = eager.rotary_table(torch.arange(18).view(3, 6), torch.linspace(1, 0.1, 4), torch.float32)
 ONLY_COMPILED = {
-    "layer norm": formulas.norm_case("compiled", has_bias=True),
+    "layer norm": checks.norm_case("compiled", has_bias=True),
     "norm without a branch": Case(
         lambda x, weight: compiled.add_and_norm(x, None, weight, None, 1e-5),
         lambda x, weight: (x, F.rms_norm(x, weight.shape, weight, 1e-5)),
@@ -64,7 +69,7 @@ def test_compiled_kernels(part, device, dtype):
 
 @needs_compiler
 def test_the_compiled_loss_takes_logits_in_16_bits():
-    error = relative_error(formulas.loss_case("compiled"), CPU, torch.bfloat16)
+    error = relative_error(checks.loss_case("compiled"), CPU, torch.bfloat16)
     assert error < 2**-8  # only the gradient is rounded, and only once
 
 
@@ -85,8 +90,8 @@ def test_experts_share_a_kernel_whatever_their_rows():
 def test_every_attention_kernel_at_hand(heads, device, dtype):
     device = torch.device(device)
     whole, packed = attention_at_hand(heads, device, dtype)
-    cases = {name: formulas.attention_case(name, heads) for name in whole}
-    cases |= {f"packed {name}": formulas.packed_attention_case(name, heads) for name in packed}
+    cases = {name: checks.attention_case(name, heads) for name in whole}
+    cases |= {f"packed {name}": checks.packed_attention_case(name, heads) for name in packed}
     results = [check(name, case, device, dtype) for name, case in cases.items()]
     assert [each for each in results if each.status != "ok"] == []
     if device.type == "cuda" and dtype != torch.float32:
@@ -135,7 +140,7 @@ def test_each_library_is_told_the_documents(name, heads, monkeypatch):
     monkeypatch.setattr(attention, "_engine_attention", attention._engine_attention.__wrapped__)
     with_torchs_signature = create_autospec(attention.varlen_attn, side_effect=varlen_attn)
     monkeypatch.setattr(attention, "varlen_attn", with_torchs_signature)
-    assert relative_error(formulas.packed_attention_case(name, heads), CPU, torch.float32) < 1e-6
+    assert relative_error(checks.packed_attention_case(name, heads), CPU, torch.float32) < 1e-6
 
 
 def refusing(x):

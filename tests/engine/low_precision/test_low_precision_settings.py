@@ -16,7 +16,7 @@ from megatron_bridge import Hook, InputError
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.kernels.choice import ConfigWithKernels
 from megatron_bridge.engine.low_precision import settings, transformer_engine
-from megatron_bridge.engine.model.layers.core_attention import FusedAttention
+from megatron_bridge.engine.model.layers.attention import FusedAttention
 from megatron_bridge.engine.model.layers.norms import Norm
 from megatron_bridge.engine.optim.setup import optimizer_config
 from megatron_bridge.models.build import _transformer_config

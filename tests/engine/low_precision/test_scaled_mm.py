@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.engine.low_precision import scaled_mm
+from megatron_bridge.engine.low_precision import torch_backend
 from megatron_bridge.engine.low_precision.emulated import RoundedProduct
 from megatron_bridge.engine.low_precision.formats import Format
 from megatron_bridge.engine.low_precision.quantization import OPERANDS
-from megatron_bridge.engine.low_precision.scaled_mm import ScaledProduct
+from megatron_bridge.engine.low_precision.torch_backend import ScaledProduct
 
 pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if reason := scaled_mm.why_unavailable(found := torch.device(request.param)):
+    if reason := torch_backend.why_unavailable(found := torch.device(request.param)):
         pytest.skip(reason)
     return found
 
@@ -112,14 +112,14 @@ def test_a_padded_output_can_be_edited_in_place(device):
 
 
 def test_the_check_passes_and_finds_a_wrong_product(device, monkeypatch):
-    scaled_mm.check(device)
+    torch_backend.check(device)
     multiply = torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: multiply(*a, **k) * 1.05)
     with pytest.raises(RuntimeError, match="the output differs from its plain formula by"):
-        scaled_mm.check(device)
+        torch_backend.check(device)
 
 
 def test_a_gpu_without_fp8_is_told_what_it_lacks(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     with pytest.raises(RuntimeError, match=r"needs compute capability 8\.9, and the GPU has 8\.0"):
-        scaled_mm.check(torch.device("cuda"))
+        torch_backend.check(torch.device("cuda"))

@@ -7,7 +7,7 @@ import torch
 from support import DP2, Probe, fit, read_tensors, same_weights
 
 from megatron_bridge import Hook, InputError
-from megatron_bridge.engine.low_precision import scaled_mm
+from megatron_bridge.engine.low_precision import torch_backend
 from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
@@ -33,7 +33,7 @@ def same_checkpoints(left, right):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_resumes_bit_for_bit_and_trades_checkpoints_with_emulation(workspace, device):
-    if reason := scaled_mm.why_unavailable(torch.device(device)):
+    if reason := torch_backend.why_unavailable(torch.device(device)):
         pytest.skip(reason)
     here = {"device": device, "deterministic": True}
     (whole,) = workspace.fit(TORCH, here)
@@ -75,19 +75,19 @@ class CountsCasts(Probe):
     """Of weights, in each step."""
 
     def on_train_start(self, event):
-        self._original = original = scaled_mm.ScaledProduct.cast
+        self._original = original = torch_backend.ScaledProduct.cast
 
         def counting(product, operand, *args, **kwargs):
             self._seen[-1] += operand == "weight"
             return original(product, operand, *args, **kwargs)
 
-        scaled_mm.ScaledProduct.cast = counting
+        torch_backend.ScaledProduct.cast = counting
 
     def on_step_start(self, event):
         self._seen.append(0)
 
     def on_train_end(self, event):
-        scaled_mm.ScaledProduct.cast, self._original = self._original, None
+        torch_backend.ScaledProduct.cast, self._original = self._original, None
 
 
 @pytest.mark.parametrize(("shard", "casts"), [("optimizer", 1), ("parameters", 2 * MICROBATCHES)])
@@ -133,7 +133,7 @@ def test_a_kept_cast_never_goes_stale(workspace, monkeypatch):
         "hooks": {"checkpoint": {"every": 2}, "evaluation": {"every": 1}, "ema": {"decay": 0.5}},
     }
     (kept,) = workspace.fit(busy, TORCH, hooks=[EditsAndRollsBack()])
-    monkeypatch.setattr(scaled_mm.ScaledProduct, "keep_weight", lambda *_: None)
+    monkeypatch.setattr(torch_backend.ScaledProduct, "keep_weight", lambda *_: None)
     (fresh,) = workspace.fit(busy, TORCH, hooks=[EditsAndRollsBack()])
     assert kept.history == fresh.history
 

@@ -12,7 +12,7 @@ from torch.profiler import profile
 from training.test_against_transformers import HEADS, Tape, gpt2, llama
 
 from megatron_bridge import Hook, InputError
-from megatron_bridge.engine.model.layers import core_attention as attention
+from megatron_bridge.engine.model.layers import attention
 
 pytestmark = pytest.mark.engine
 

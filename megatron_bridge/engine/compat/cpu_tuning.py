@@ -3,8 +3,9 @@
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _DURING_A_RUN = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
@@ -31,3 +32,24 @@ def freed_memory_kept() -> Iterator[None]:
         for setting in _AFTERWARDS.items():
             libc.mallopt(*setting)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def without_preemption_on_waking() -> Iterator[None]:
+    """For this thread and those that it starts, unless the user has chosen a policy.
+
+    Gloo's socket thread wakes when data arrives, takes the core from the thread that holds its
+    lock, and polls for that lock until its time slice ends. Linux's batch policy has the same
+    priority, but a thread that wakes waits for its turn.
+    """
+    is_changed = False
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.engine.model.chunk import Chunk
-from megatron_bridge.engine.model.encoder import EncoderChunk
+from megatron_bridge.engine.model.esm2_chunk import EncoderChunk
 
 
 @dataclass(frozen=True)
