@@ -24,8 +24,8 @@ from megatron_bridge.engine.kernels.selection import select_kernels
 from megatron_bridge.engine.model.deferred_init import deferred_init
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.model.moe_aux_loss import MoEAuxLoss
-from megatron_bridge.models.custom import build_own_chunk
-from megatron_bridge.models.family_traits import family_of
+from megatron_bridge.models.custom import build_custom_chunk
+from megatron_bridge.models.family_traits import traits_of
 from megatron_bridge.models.initial_weights import initialise
 from megatron_bridge.models.layer_spec import block_spec
 
@@ -46,10 +46,10 @@ def build_model(
     `draw` takes the place of `initialise`.
     """
     draw = draw or functools.partial(initialise, config=recipe.model, seed=recipe.seed)
-    settings, ranks, family = recipe.model, world.ranks, family_of(recipe.model)
+    settings, ranks, family = recipe.model, world.ranks, traits_of(recipe.model)
     kernels = select_kernels(recipe, DTYPES[precision.dtype], world)
     config = _transformer_config(recipe, precision, kernels)
-    is_own = isinstance(settings, CustomModelConfig)
+    is_custom = isinstance(settings, CustomModelConfig)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
     chunks: list[Any] = []
     is_deferred = recipe.parallel.shard == "parameters" and world.groups.dp_cp.size() > 1
@@ -60,7 +60,7 @@ def build_model(
         arguments = {
             "config": config,
             "transformer_layer_spec": block_spec(
-                config, has_experts, family.chunk.is_causal, is_own=is_own
+                config, has_experts, family.chunk.is_causal, is_custom=is_custom
             ),
             "vocab_size": -(-vocab_size // multiple) * multiple,
             "max_sequence_length": settings.positions,
@@ -73,7 +73,7 @@ def build_model(
             "vp_stage": index if ranks.vpp_size > 1 else None,
         }
         if isinstance(settings, CustomModelConfig):
-            chunks.append(build_own_chunk(recipe, vocab_size, arguments, world))
+            chunks.append(build_custom_chunk(recipe, vocab_size, arguments, world))
         else:
             storage = (
                 deferred_init(config.params_dtype, world.device) if is_deferred else nullcontext()
@@ -87,7 +87,7 @@ def build_model(
                 rotary.inv_freq = scale_frequencies(rotary.inv_freq, settings.rope_scaling)
             chunks.append(chunk.to(world.device, config.params_dtype))
     model = Model(chunks, vocab_size, kernels, world)
-    model.uses_all_parameters = not is_own
+    model.uses_all_parameters = not is_custom
     if settings.moe is not None:
         model.balancing = MoEAuxLoss(chunks, settings.moe, world.groups)
     for shard in model.shards:
@@ -95,7 +95,7 @@ def build_model(
             model.deferred_parameters[id(shard.parameter)] = shard
         elif blank:
             shard.parameter.detach().zero_()  # nothing is loaded into the vocabulary's padding
-        elif not is_own or (chunks[0].is_megatron and len(shard.shape) == 2):
+        elif not is_custom or (chunks[0].is_megatron and len(shard.shape) == 2):
             draw(shard)
     return model
 
@@ -130,7 +130,7 @@ def _transformer_config(
     recipe: Recipe, precision: Precision, kernels: Kernels | None = None
 ) -> ConfigWithKernels:
     settings, parallel, dtype = recipe.model, recipe.parallel, precision.dtype
-    family = family_of(settings)
+    family = traits_of(settings)
     whole_layers = {"recompute_method": "uniform", "recompute_num_layers": 1}
     return ConfigWithKernels(
         kernels=kernels or Kernels(),

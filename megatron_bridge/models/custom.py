@@ -16,7 +16,7 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import derive_seed, generators_restored, seed_generators
 
 
-def build_own_chunk(
+def build_custom_chunk(
     recipe: Recipe, vocab_size: int, megatron: Mapping[str, Any], world: World
 ) -> CustomChunk:
     """Every rank builds under one seed, so that a plain module starts the same on all of them."""

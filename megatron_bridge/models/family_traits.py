@@ -14,7 +14,7 @@ from megatron_bridge.engine.model.esm2_chunk import EncoderChunk
 
 
 @dataclass(frozen=True)
-class Family:
+class FamilyTraits:
     normalization: str
     positions: str
     activation: Callable[[torch.Tensor], torch.Tensor]
@@ -25,18 +25,18 @@ class Family:
     """The chunk's arguments, beyond Megatron's."""
 
 
-FAMILIES = {
-    "gpt": Family(
+FAMILY_TRAITS = {
+    "gpt": FamilyTraits(
         normalization="LayerNorm",
         positions="learned_absolute",
         activation=functools.partial(F.gelu, approximate="tanh"),
         gated=False,
         biases=True,
     ),
-    "llama": Family(
+    "llama": FamilyTraits(
         normalization="RMSNorm", positions="rope", activation=F.silu, gated=True, biases=False
     ),
-    "esm2": Family(
+    "esm2": FamilyTraits(
         normalization="LayerNorm",
         positions="rope",
         activation=F.gelu,
@@ -50,6 +50,6 @@ FAMILIES = {
 }
 
 
-def family_of(settings: ModelConfig) -> Family:
+def traits_of(settings: ModelConfig) -> FamilyTraits:
     """A user's own model starts from GPT's settings, which are Megatron's usual ones."""
-    return FAMILIES.get(settings.family, FAMILIES["gpt"])
+    return FAMILY_TRAITS.get(settings.family, FAMILY_TRAITS["gpt"])

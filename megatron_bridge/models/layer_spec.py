@@ -26,7 +26,11 @@ _LINEARS = {
 
 
 def block_spec(
-    config: ConfigWithKernels, has_experts: Iterable[bool], is_causal: bool, *, is_own: bool = False
+    config: ConfigWithKernels,
+    has_experts: Iterable[bool],
+    is_causal: bool,
+    *,
+    is_custom: bool = False,
 ) -> TransformerBlockSubmodules:
     """The layers of one chunk of the model, of which `has_experts` tells one by one.
 
@@ -35,7 +39,7 @@ def block_spec(
     layers = []
     for is_moe in has_experts:
         layers.append(_megatrons_layer(config, is_causal))
-        if not is_own:
+        if not is_custom:
             _use_kernels(layers[-1], config, is_moe)
     block = TransformerBlockSubmodules(layers, Norm)
     uses_engine = config.transformer_impl == "transformer_engine"

@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class HFTensor:
     """One of their tensors."""
 
     name: str
@@ -44,7 +44,7 @@ class WeightMap:
     def __init__(self, model: ModelConfig, vocab_size: int) -> None:
         self.model, self.vocab_size = model, vocab_size
         self.architecture = architecture = _architecture_for(model)
-        self.parts: dict[str, list[Part]] = {}
+        self.parts: dict[str, list[HFTensor]] = {}
         """By the name of each parameter that the model has before any patch."""
         self.shapes: dict[str, Shape] = parameter_shapes(model, vocab_size)
         for name, shape in self.shapes.items():
@@ -85,7 +85,7 @@ class WeightMap:
             size = shape[0] // len(theirs)
             rows = [(range(start, start + size),) for start in range(0, shape[0], size)]
         self.parts[name] = [
-            Part(their_name, their_rows, shape[1:], transposed and len(shape) == 2)
+            HFTensor(their_name, their_rows, shape[1:], transposed and len(shape) == 2)
             for their_name, their_rows in zip(theirs, rows, strict=True)
         ]
 

@@ -11,7 +11,8 @@ from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.distributed.spans import Span
-from megatron_bridge.engine.model.kernels_in_use import agree_on_grouping, kernels_in_use
+from megatron_bridge.engine.model.kernels_in_use import kernels_in_use
+from megatron_bridge.engine.model.layers.moe import decide_expert_grouping
 from megatron_bridge.engine.optim.ddp import OptimizerSlice
 from megatron_bridge.engine.optim.optimizer import Optimizer
 from megatron_bridge.engine.pipeline import Pipeline
@@ -82,7 +83,7 @@ def assemble(
     if is_deferred:
         model.deferred_parameters.clear()
         engine.optimizer.publish_weights()
-    agree_on_grouping(model, watched_modules(run), world)
+    decide_expert_grouping(model.modules(), watched_modules(run), world)
     engine.kernels = kernels_in_use(model, recipe, world)
     if recipe.compile:
         model.compile_layers()

@@ -24,7 +24,7 @@ from megatron_bridge.core.shapes import EMBEDDING, parameter_shapes
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.shards import describe
 from megatron_bridge.errors import InputError
-from megatron_bridge.models.family_traits import FAMILIES
+from megatron_bridge.models.family_traits import FAMILY_TRAITS
 from megatron_bridge.placement import Placement
 
 pytestmark = pytest.mark.engine
@@ -47,7 +47,7 @@ def stock_model(recipe, world):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
 
-    settings, ranks, family = recipe.model, world.ranks, FAMILIES[recipe.model.family]
+    settings, ranks, family = recipe.model, world.ranks, FAMILY_TRAITS[recipe.model.family]
     config = TransformerConfig(
         num_layers=settings.num_layers,
         hidden_size=settings.hidden_size,

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_bridge import RecipeError
-from megatron_bridge.engine.distributed.context_parallel import stretches
-from megatron_bridge.engine.model.layers.attention import find_sights
+from megatron_bridge.engine.distributed.context_parallel import local_ranges
+from megatron_bridge.engine.model.layers.attention import attention_segments
 from megatron_bridge.planning.plan import check_apart_from_data
 
 MOE = {"model.moe.num_experts": 4}
@@ -68,10 +68,10 @@ def test_each_query_sees_its_document_once_and_ranks_work_alike(ranks, cuts, cau
     lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
     seen, work = {}, set()
     for rank in range(ranks):
-        mine = stretches(24, SimpleNamespace(rank=lambda rank=rank: rank, size=lambda: ranks))
+        mine = local_ranges(24, SimpleNamespace(rank=lambda rank=rank: rank, size=lambda: ranks))
         work.add(sum(itertools.chain(*mine)))
         positions = itertools.chain(*mine)
-        for sight in find_sights([[*lengths, 0]], mine, causal):
+        for sight in attention_segments([[*lengths, 0]], mine, causal):
             for later in reversed(range(sight.queries)):
                 seen[next(positions)] = sight.keys[: len(sight.keys) - later * causal]
     assert len(work) == 1

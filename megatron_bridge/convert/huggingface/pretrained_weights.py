@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT
 from megatron_bridge.errors import InputError, some_of
-from megatron_bridge.models.weight_map import Part, WeightMap
+from megatron_bridge.models.weight_map import HFTensor, WeightMap
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _ROWS_TO_COMPARE = 4096
@@ -106,7 +106,7 @@ class PretrainedWeights:
             yield f"quantised: {some_of(odd)}"
 
 
-def _overlaps(part: Part, top: int, height: int) -> Iterator[tuple[slice, slice]]:
+def _overlaps(part: HFTensor, top: int, height: int) -> Iterator[tuple[slice, slice]]:
     """The rows that a box of ours shares with their tensor: in the box, and in that tensor."""
     position = 0
     for rows in part.rows:

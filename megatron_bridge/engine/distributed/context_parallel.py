@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_bridge.engine.compat import versions
 
 
-def stretches(length: int, group: Any) -> tuple[range, range]:
+def local_ranges(length: int, group: Any) -> tuple[range, range]:
     """This rank's positions in a row."""
     size = length // (2 * group.size())
     early, late = group.rank() * size, length - (group.rank() + 1) * size
@@ -24,7 +24,7 @@ def my_slices(rows: Tensor, group: Any) -> Tensor:
     """Of `[batch, sequence, ...]`."""
     if group.size() == 1:
         return rows
-    return torch.cat([rows[:, s.start : s.stop] for s in stretches(rows.size(1), group)], dim=1)
+    return torch.cat([rows[:, s.start : s.stop] for s in local_ranges(rows.size(1), group)], dim=1)
 
 
 def whole_rows(output: Tensor, axis: int, length: int, groups: Any) -> Tensor:
@@ -35,10 +35,10 @@ def whole_rows(output: Tensor, axis: int, length: int, groups: Any) -> Tensor:
         output = part.new_empty(mine, *part.shape[1:])
         versions.all_gather_single(output, part, group=groups.tp)
         output = output.movedim(0, axis)
-    return join_slices(output, groups.cp, axis) if output.size(axis) == mine else output
+    return all_gather_slices(output, groups.cp, axis) if output.size(axis) == mine else output
 
 
-def join_slices(mine: Tensor, group: Any, axis: int) -> Tensor:
+def all_gather_slices(mine: Tensor, group: Any, axis: int) -> Tensor:
     """Whole rows on every rank. A collective, whose backward pass sums the ranks' gradients."""
     if group.size() == 1:
         return mine

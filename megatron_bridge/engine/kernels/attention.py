@@ -145,7 +145,7 @@ PACKED: dict[str, Callable[..., Tensor]] = {
 """Each takes all documents in one call. Last comes "sdpa", which takes them one by one."""
 
 
-def kernels_at_hand(query: Tensor, key: Tensor, causal: bool) -> tuple[list[str], list[str]]:
+def available_kernels(query: Tensor, key: Tensor, causal: bool) -> tuple[list[str], list[str]]:
     """For whole rows and for packed ones, fastest first, given examples of `attend`'s arguments."""
     if not query.is_cuda:
         return ["sdpa"], ["sdpa"]

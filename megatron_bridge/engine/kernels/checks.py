@@ -7,14 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_bridge.engine.kernels import (
-    attention,
-    compiled,
-    eager,
-    grouped,
-    linear,
-    logits,
-)
+from megatron_bridge.engine.kernels import attention, compiled, eager, grouped, linear, logits
 from megatron_bridge.engine.kernels.choice import Mode
 from megatron_bridge.engine.kernels.compiled import missing_compiler
 from megatron_bridge.errors import first_line
@@ -229,7 +222,7 @@ def relative_error(case: Case, device: torch.device, dtype: torch.dtype) -> floa
     return float(torch.stack(errors).detach().max())  # NaN, if any is
 
 
-def attention_at_hand(
+def available_attention_kernels(
     heads: Heads, device: torch.device, dtype: torch.dtype
 ) -> tuple[list[str], list[str]]:
     """The kernels for whole rows and for packed ones, fastest first."""
@@ -237,7 +230,7 @@ def attention_at_hand(
         torch.zeros(shape, device=device, dtype=dtype, requires_grad=True)
         for shape in heads.shapes(256, 2)
     )
-    return attention.kernels_at_hand(query, key, heads.causal)
+    return attention.available_kernels(query, key, heads.causal)
 
 
 def check_kernels(device: torch.device) -> list[KernelCheck]:
@@ -252,7 +245,7 @@ def check_kernels(device: torch.device) -> list[KernelCheck]:
         absent = dict.fromkeys(_cases_in("compiled"), lack)
     else:
         cases |= _cases_in("compiled")
-    whole, packed = attention_at_hand(heads := Heads(), device, dtype)
+    whole, packed = available_attention_kernels(heads := Heads(), device, dtype)
     cases |= {f"{name} attention": attention_case(name, heads) for name in whole}
     for name in *attention.PACKED, "sdpa":
         if name in packed:

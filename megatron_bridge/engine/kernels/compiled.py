@@ -21,7 +21,7 @@ UNTUNED: dict[str, Any] = {"deterministic": True}
 """For what tensor-parallel ranks each compute for themselves, and never compare."""
 
 
-def compiled(
+def compile_formula(
     formula: Callable[P, T], *, any_rows: bool = False, same_on_all_ranks: bool = False
 ) -> Callable[P, T]:
     """The kernel stands outside autograd, so that training and evaluation share it.
@@ -111,12 +111,12 @@ def _gated_gradient(both: Tensor, upstream: Tensor) -> Tensor:
     return torch.cat([of_gate.to(both.dtype), (upstream * gate * opening).to(both.dtype)], -1)
 
 
-@compiled
+@compile_formula
 def _swiglu_forward(both: Tensor) -> Tensor:
     return _gated(both).to(both.dtype)
 
 
-@compiled
+@compile_formula
 def _swiglu_backward(both: Tensor, upstream: Tensor) -> Tensor:
     return _gated_gradient(both, upstream.float())
 
@@ -142,8 +142,8 @@ def _weighted_gradients(both: Tensor, weights: Tensor, upstream: Tensor) -> tupl
     return _gated_gradient(both, upstream.float() * weights[:, None]), of_weights
 
 
-_weighted_forward = compiled(_weighted, any_rows=True)
-_weighted_backward = compiled(_weighted_gradients, any_rows=True)
+_weighted_forward = compile_formula(_weighted, any_rows=True)
+_weighted_backward = compile_formula(_weighted_gradients, any_rows=True)
 
 
 class _WeightedSwiGlu(torch.autograd.Function):
@@ -166,7 +166,7 @@ def _turned(heads: Tensor, table: Tensor, direction: int) -> Tensor:
     return turned.to(heads.dtype)
 
 
-_turn = compiled(_turned)
+_turn = compile_formula(_turned)
 
 
 class _Rotate(torch.autograd.Function):
@@ -181,14 +181,14 @@ class _Rotate(torch.autograd.Function):
         return _turn(gradient, ctx.saved_tensors[0], -1), None
 
 
-@compiled
+@compile_formula
 def _split_forward(mixed: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     query, key, value = mixed[..., :-2, :].flatten(2, 3), mixed[..., -2, :], mixed[..., -1, :]
     # As a view, the value would keep the unrotated queries and keys in memory.
     return _turned(query, table, 1), _turned(key, table, 1), value.clone()
 
 
-@compiled
+@compile_formula
 def _split_backward(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
     queries = _turned(query, table, -1).unflatten(2, (key.size(2), -1))
     return torch.cat([queries, _turned(key, table, -1).unsqueeze(3), value.unsqueeze(3)], 3)
@@ -238,8 +238,8 @@ def _norm_gradients(
     )
 
 
-_norm_forward = compiled(_summed_and_normed, same_on_all_ranks=True)
-_norm_backward = compiled(_norm_gradients, same_on_all_ranks=True)
+_norm_forward = compile_formula(_summed_and_normed, same_on_all_ranks=True)
+_norm_backward = compile_formula(_norm_gradients, same_on_all_ranks=True)
 
 
 class _AddAndNorm(torch.autograd.Function):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron_bridge.engine.kernels.compiled import compiled
+from megatron_bridge.engine.kernels.compiled import compile_formula
 from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
 
 # `grouped_mm` wants every row, and every matrix, to start at a multiple of this many bytes.
@@ -29,7 +29,7 @@ def grouped_linear(rows: Tensor, ends: Tensor, weights: Sequence[Tensor]) -> Ten
     return _grouped_linear(rows, ends, *weights)
 
 
-def as_one(tensors: Sequence[Tensor]) -> Tensor | None:
+def stacked_view(tensors: Sequence[Tensor]) -> Tensor | None:
     """A view that stacks them, if they lie at even, aligned steps in one storage."""
     first, addresses = tensors[0], [each.data_ptr() for each in tensors]
     steps = {after - before for before, after in itertools.pairwise(addresses)} or {first.nbytes}
@@ -42,7 +42,7 @@ def as_one(tensors: Sequence[Tensor]) -> Tensor | None:
 
 
 def _stacked(weights: Sequence[Tensor]) -> Tensor:
-    view = as_one(weights)
+    view = stacked_view(weights)
     return torch.stack(list(weights)) if view is None else view
 
 
@@ -74,7 +74,7 @@ class _GroupedLinear(torch.autograd.Function):
         buffers = [each for each in map(gradient_buffer, weights) if each is not None]
         if len(buffers) < len(weights):
             return of_rows, None, *stacked.unbind()
-        if (totals := as_one(buffers)) is not None:
+        if (totals := stacked_view(buffers)) is not None:
             totals.add_(stacked)
         else:  # DDP has padded the end of a bucket between two of them
             torch._foreach_add_(buffers, stacked.to(buffers[0].dtype).unbind())
@@ -113,7 +113,7 @@ def unpermute(rows: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
     return _unpermute(rows, routes, is_compiled)
 
 
-@compiled
+@compile_formula
 def _compiled_sums(rows: Tensor, places: Tensor) -> Tensor:
     return rows[places].sum(1)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_bridge.engine.kernels.choice import Mode
-from megatron_bridge.engine.kernels.compiled import compiled
+from megatron_bridge.engine.kernels.compiled import compile_formula
 
 # Not -inf: a shard that holds only padding would compute inf - inf.
 _PADDING_LOGIT = -1e30
@@ -81,7 +81,7 @@ def _without_padding(values: Tensor, real: int) -> Tensor:
     return values.float().where(columns < real, _PADDING_LOGIT)
 
 
-@compiled
+@compile_formula
 def _statistics(values: Tensor, targets: Tensor, real: int) -> tuple[Tensor, Tensor]:
     logits, (column, is_here) = _without_padding(values, real), _locate(targets, values.size(1))
     shift = logits.amax(1, keepdim=True)
@@ -89,7 +89,7 @@ def _statistics(values: Tensor, targets: Tensor, real: int) -> tuple[Tensor, Ten
     return logsumexp, values.gather(1, column).float().where(is_here, 0.0)[:, 0]
 
 
-@compiled
+@compile_formula
 def _gradient(
     values: Tensor,
     targets: Tensor,

@@ -11,7 +11,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels import checks
-from megatron_bridge.engine.kernels.checks import Case, Heads, attention_at_hand, check
+from megatron_bridge.engine.kernels.checks import Case, Heads, available_attention_kernels, check
 from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.compiled import missing_compiler
 from megatron_bridge.errors import InputError
@@ -64,7 +64,7 @@ def _parts(
     modes = ["compiled", "eager"] if compiles else ["eager"]
     is_grouped = model.query_groups < model.num_attention_heads
     heads = Heads(model.head_size, is_grouped, not model.is_encoder, parallel.cp > 1)
-    at_hand = world.gather_objects(attention_at_hand(heads, world.device, dtype))
+    at_hand = world.gather_objects(available_attention_kernels(heads, world.device, dtype))
     whole, packed = (
         [name for name in lists[0] if all(name in each for each in lists)]
         for lists in zip(*at_hand, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Container
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision.emulated import Emulated
+from megatron_bridge.engine.low_precision.emulated import EmulatedBackend
 from megatron_bridge.engine.low_precision.quantization import Quantization
 from megatron_bridge.engine.low_precision.settings import (
     check,
@@ -13,7 +13,7 @@ from megatron_bridge.engine.low_precision.settings import (
     transformer_options,
 )
 from megatron_bridge.engine.low_precision.torch_backend import TorchBackend
-from megatron_bridge.engine.low_precision.transformer_engine import TransformerEngine
+from megatron_bridge.engine.low_precision.transformer_engine import TransformerEngineBackend
 from megatron_bridge.engine.model.model import Model
 
 __all__ = ["Quantization", "check", "optimizer_options", "quantize", "transformer_options"]
@@ -30,5 +30,5 @@ def quantize(
         return Quantization(model, precision, recipe.seed, world)
     if precision.backend == "torch":
         return TorchBackend(model, precision, recipe, world, exposed)
-    backend = TransformerEngine if precision.uses_transformer_engine else Emulated
+    backend = TransformerEngineBackend if precision.uses_transformer_engine else EmulatedBackend
     return backend(model, precision, recipe.seed, world)

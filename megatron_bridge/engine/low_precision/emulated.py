@@ -10,17 +10,17 @@ from torch import Tensor
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision.formats import Format, spread
+from megatron_bridge.engine.low_precision.formats import Format, hadamard_transform
 from megatron_bridge.engine.low_precision.quantization import (
     OPERANDS,
-    Linear,
-    Product,
     Quantization,
+    QuantizedLinear,
+    QuantizedMatmul,
 )
 from megatron_bridge.engine.model.model import Model
 
 
-class RoundedProduct(Product):
+class EmulatedMatmul(QuantizedMatmul):
     def __init__(self, formats: dict[Operand, Format]) -> None:
         self.formats = formats
         self.generator: torch.Generator | None = None
@@ -44,7 +44,7 @@ class _Products(torch.autograd.Function):
     """Each of the three products rounds its own operands, in blocks along the axis of its sum."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, product: RoundedProduct) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, product: EmulatedMatmul) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.product = product
         rows = product.round("input", inputs.flatten(0, -2)).reshape(inputs.shape)
@@ -60,24 +60,24 @@ class _Products(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             left, right = gradient.T, inputs.flatten(0, -2).T
             if product.formats["input"].dtype is None:
-                left, right = spread(left), spread(right)
+                left, right = hadamard_transform(left), hadamard_transform(right)
             of_weight = product.round("gradient", left) @ product.round("input", right).T
             of_weight = of_weight.to(weight.dtype)
         return of_inputs, of_weight, None
 
 
-_multiply: Callable[[Tensor, Tensor, RoundedProduct], Tensor] = _Products.apply
+_multiply: Callable[[Tensor, Tensor, EmulatedMatmul], Tensor] = _Products.apply
 
 
-class Emulated(Quantization):
+class EmulatedBackend(Quantization):
     """Delayed scales move once a step, by what all ranks saw, and so suit any layout."""
 
     def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
         super().__init__(model, precision, seed, world)
-        self._products = {linear: RoundedProduct(linear.formats) for linear in self._linears}
+        self._products = {linear: EmulatedMatmul(linear.formats) for linear in self._linears}
         for linear, product in self._products.items():
             product.install(linear.module)
-        self._histories: dict[Linear, Tensor] = {}
+        self._histories: dict[QuantizedLinear, Tensor] = {}
         self.load_scaling(lambda key: None, precision)
         delayed = sorted(name for name in self._writers if precision.scheme_of(name) == "delayed")
         self._all_seen = torch.zeros(len(delayed), len(OPERANDS), device=world.device)
@@ -104,14 +104,14 @@ class Emulated(Quantization):
             longer = torch.cat([seen[None], history[:-1]])
             self._set_scaling(linear, longer.where(seen.isfinite() & (seen > 0), history), None)
 
-    def _scaling(self, linear: Linear) -> dict[str, Tensor]:
+    def _scaling(self, linear: QuantizedLinear) -> dict[str, Tensor]:
         return {"amax_history": self._histories[linear]}
 
-    def _set_scaling(self, linear: Linear, history: Tensor, scales: Tensor | None) -> None:
+    def _set_scaling(self, linear: QuantizedLinear, history: Tensor, scales: Tensor | None) -> None:
         self._histories[linear] = history
         self._products[linear].scales = self._scales_from(linear, history)
 
-    def _delayed_scale(self, linear: Linear, operand: Operand) -> Tensor:
+    def _delayed_scale(self, linear: QuantizedLinear, operand: Operand) -> Tensor:
         scales = self._products[linear].scales
         assert scales is not None
         return scales[OPERANDS.index(operand)]

@@ -108,7 +108,7 @@ def to_e2m1(values: Tensor, generator: torch.Generator | None = None) -> Tensor:
     return below.add_(chance < steps - below).mul_(spacing)
 
 
-def spread(matrix: Tensor) -> Tensor:
+def hadamard_transform(matrix: Tensor) -> Tensor:
     """Mix each 16 values of a row, to flatten outliers. Products of such rows stay the same."""
     padded = F.pad(matrix.float(), (0, -matrix.shape[1] % 16))
     return (padded.reshape(-1, 16) @ _hadamard(matrix.device)).view(padded.shape)

@@ -21,7 +21,7 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import derive_seed
 
 
-class Product(ABC):
+class QuantizedMatmul(ABC):
     """It is called as `_forward_impl` is, and makes tensor parallelism's transfers as that does."""
 
     @abstractmethod
@@ -30,7 +30,7 @@ class Product(ABC):
 
     def install(self, layer: Any) -> None:
         if hasattr(layer, "low_precision_product"):
-            layer.low_precision_product = self
+            layer.quantized_matmul = self
         else:  # Megatron's own class, in a user's model
             layer._forward_impl = self
 
@@ -61,7 +61,7 @@ Read = Callable[[str], Tensor | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class QuantizedLinear:
     """One of this rank's quantised linear layers."""
 
     name: str
@@ -76,7 +76,9 @@ class Quantization:
     def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
         self.precision, self._model, self._seed, self._world = precision, model, seed, world
         self._linears = [
-            Linear(name, module, scheme, {o: Format.of(scheme, o, precision) for o in OPERANDS})
+            QuantizedLinear(
+                name, module, scheme, {o: Format.of(scheme, o, precision) for o in OPERANDS}
+            )
             for name, module in model.modules()
             if (scheme := precision.scheme_of(name))
         ]
@@ -132,18 +134,18 @@ class Quantization:
             scales = read(f"{linear.name}/scales") if same_meaning else None
             self._set_scaling(linear, history, scales)
 
-    def _scaling(self, linear: Linear) -> dict[str, Tensor]:
+    def _scaling(self, linear: QuantizedLinear) -> dict[str, Tensor]:
         """`amax_history`, newest first with a column an operand, and any `scales` to keep."""
         raise NotImplementedError
 
-    def _set_scaling(self, linear: Linear, history: Tensor, scales: Tensor | None) -> None:
+    def _set_scaling(self, linear: QuantizedLinear, history: Tensor, scales: Tensor | None) -> None:
         raise NotImplementedError
 
-    def _delayed_scale(self, linear: Linear, operand: Operand) -> Tensor:
+    def _delayed_scale(self, linear: QuantizedLinear, operand: Operand) -> Tensor:
         """The one that is in force."""
         raise NotImplementedError
 
-    def _scales_from(self, linear: Linear, history: Tensor) -> Tensor:
+    def _scales_from(self, linear: QuantizedLinear, history: Tensor) -> Tensor:
         """One for each operand, or 0 if it has no history."""
         amax = history.amax(0) if self.precision.fp8_amax_compute_algo == "max" else history[0]
         scales = [
@@ -162,7 +164,7 @@ class Quantization:
         bus: Bus,
         step: int,
         generator: torch.Generator,
-        linear: Linear,
+        linear: QuantizedLinear,
         operand: Operand,
         tensor: Tensor,
     ) -> None:

@@ -66,7 +66,9 @@ def check(precision: Precision, recipe: Recipe, world: World) -> None:
         return
     is_cuda = world.device.type == "cuda"
     capability = torch.cuda.get_device_capability(world.device) if is_cuda else None
-    mine = list(lacking(precision, capability)) or list(_objections_of_the_package(precision))
+    mine = list(missing_requirements(precision, capability)) or list(
+        _objections_of_the_package(precision)
+    )
     if missing := dict.fromkeys(each for rank in world.gather_objects(mine) for each in rank):
         raise RecipeError(
             f"Transformer Engine cannot run here: {'; '.join(missing)}. For fp8 without it, set "
@@ -75,7 +77,7 @@ def check(precision: Precision, recipe: Recipe, world: World) -> None:
         )
 
 
-def lacking(precision: Precision, capability: tuple[int, int] | None) -> Iterator[str]:
+def missing_requirements(precision: Precision, capability: tuple[int, int] | None) -> Iterator[str]:
     """`capability` is the GPU's, if there is one."""
     if find_spec("transformer_engine") is None:
         yield f"the package is missing (run: {install_command('transformer-engine')})"

@@ -13,15 +13,15 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.kernels.compiled import compiled, missing_compiler
+from megatron_bridge.engine.kernels.compiled import compile_formula, missing_compiler
 from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
-from megatron_bridge.engine.low_precision.emulated import RoundedProduct
+from megatron_bridge.engine.low_precision.emulated import EmulatedMatmul
 from megatron_bridge.engine.low_precision.formats import Format
 from megatron_bridge.engine.low_precision.quantization import (
     OPERANDS,
-    Linear,
-    Product,
     Quantization,
+    QuantizedLinear,
+    QuantizedMatmul,
 )
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import RecipeError
@@ -54,11 +54,11 @@ def _cast(
     return small if by_rows else None, small.T.contiguous() if by_columns else None, 1 / scale
 
 
-_compiled_cast = compiled(_cast)
-_compiled_cast_of_any_rows = compiled(_cast, any_rows=True)
+_compiled_cast = compile_formula(_cast)
+_compiled_cast_of_any_rows = compile_formula(_cast, any_rows=True)
 
 
-class ScaledProduct(Product):
+class ScaledMatmul(QuantizedMatmul):
     """`rows_vary` is for an expert, whose number of tokens changes with every microbatch."""
 
     def __init__(
@@ -116,7 +116,7 @@ def _product(
 class _Products(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, product: ScaledProduct, needs_columns: bool
+        ctx: Any, inputs: Tensor, weight: Tensor, product: ScaledMatmul, needs_columns: bool
     ) -> Tensor:
         x = product.cast("input", inputs.flatten(0, -2), by_rows=True, by_columns=needs_columns)
         w = product.cast_weight(weight, by_rows=True)
@@ -152,7 +152,7 @@ class _Products(torch.autograd.Function):
         return of_inputs, of_weight, None, None
 
 
-_multiply: Callable[[Tensor, Tensor, ScaledProduct, bool], Tensor] = _Products.apply
+_multiply: Callable[[Tensor, Tensor, ScaledMatmul, bool], Tensor] = _Products.apply
 
 
 def why_unavailable(device: torch.device) -> str | None:
@@ -172,11 +172,11 @@ def check(device: torch.device) -> None:
     precision = Precision(fp8="hybrid", backend="torch")
     formats = {operand: Format.of("current", operand, precision) for operand in OPERANDS}
     is_compiled = device.type == "cuda" and missing_compiler(device) is None
-    compare(ScaledProduct(formats, is_compiled=is_compiled), formats, torch.bfloat16, device)
+    compare(ScaledMatmul(formats, is_compiled=is_compiled), formats, torch.bfloat16, device)
 
 
 def compare(
-    product: ScaledProduct, formats: dict[Operand, Format], dtype: torch.dtype, device: torch.device
+    product: ScaledMatmul, formats: dict[Operand, Format], dtype: torch.dtype, device: torch.device
 ) -> None:
     """Raise unless all three products agree with the emulated ones, on a small input."""
     generator = torch.Generator("cpu").manual_seed(0)
@@ -191,7 +191,7 @@ def compare(
         gradients = torch.autograd.grad(output, (inputs, weight), gradient)
         return [each.detach().float() for each in (output, *gradients)]
 
-    ours, plain = three_products(product.multiply), three_products(RoundedProduct(formats).multiply)
+    ours, plain = three_products(product.multiply), three_products(EmulatedMatmul(formats).multiply)
     for name, found, emulated, exact in zip(
         _PRODUCTS, ours, plain, three_products(F.linear), strict=True
     ):
@@ -216,7 +216,7 @@ class TorchBackend(Quantization):
         super().__init__(model, precision, recipe.seed, world)
         self._exposed, self._is_sharded = exposed, recipe.parallel.shard == "parameters"
         self._products = {
-            linear: ScaledProduct(
+            linear: ScaledMatmul(
                 linear.formats,
                 is_compiled=model.kernels.is_compiled,
                 rows_vary=_is_expert(linear),
@@ -225,7 +225,7 @@ class TorchBackend(Quantization):
         }
         for linear, product in self._products.items():
             product.install(linear.module)
-        self._kept: list[Linear] = []
+        self._kept: list[QuantizedLinear] = []
         self._check()
 
     def finish_weights(self) -> None:
@@ -246,7 +246,7 @@ class TorchBackend(Quantization):
             for linear in self._kept:
                 self._products[linear].keep_weight(None)
 
-    def _is_constant(self, linear: Linear, weight: Tensor) -> bool:
+    def _is_constant(self, linear: QuantizedLinear, weight: Tensor) -> bool:
         """A hook that holds a weight may edit it at any time, through `.data` without a trace."""
         return weight is linear.module.weight and f"{linear.name}.weight" not in self._exposed
 
@@ -266,5 +266,5 @@ class TorchBackend(Quantization):
             )
 
 
-def _is_expert(linear: Linear) -> bool:
+def _is_expert(linear: QuantizedLinear) -> bool:
     return bool(getattr(linear.module, "is_expert", False))

@@ -14,7 +14,11 @@ from torch import Tensor
 
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision.quantization import OPERANDS, Linear, Quantization
+from megatron_bridge.engine.low_precision.quantization import (
+    OPERANDS,
+    Quantization,
+    QuantizedLinear,
+)
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError
 
@@ -79,7 +83,7 @@ def override_of(name: str, precision: Precision) -> QuantizationConfig | None:
     return QuantizationConfig(settings, MatchContext(name, None), scheme or "unquantized")
 
 
-class TransformerEngine(Quantization):
+class TransformerEngineBackend(Quantization):
     """Its own record of the scales, `_extra_state`, is a pickle. We keep the tensors instead."""
 
     def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
@@ -118,14 +122,14 @@ class TransformerEngine(Quantization):
         for each, values in zip(seen, before, strict=True):
             each.copy_(values)
 
-    def _scaling(self, linear: Linear) -> dict[str, Tensor]:
+    def _scaling(self, linear: QuantizedLinear) -> dict[str, Tensor]:
         # Its first row is for the pass under way, and the others run from the oldest on.
         history = torch.stack([_history(linear, operand) for operand in OPERANDS], 1).flip(0)
         history[-1] = 0
         scales = torch.stack([self._delayed_scale(linear, operand) for operand in OPERANDS])
         return {"amax_history": history, "scales": scales}
 
-    def _set_scaling(self, linear: Linear, history: Tensor, scales: Tensor | None) -> None:
+    def _set_scaling(self, linear: QuantizedLinear, history: Tensor, scales: Tensor | None) -> None:
         scales = self._scales_from(linear, history) if scales is None else scales
         history[-1] = 0
         # In place, since the quantizers and the reduction hold views.
@@ -133,13 +137,13 @@ class TransformerEngine(Quantization):
             _history(linear, operand).copy_(history[:, place].flip(0))
             self._delayed_scale(linear, operand).copy_(scales.where(scales > 0, 1.0)[place])
 
-    def _delayed_scale(self, linear: Linear, operand: Operand) -> Tensor:
+    def _delayed_scale(self, linear: QuantizedLinear, operand: Operand) -> Tensor:
         direction, place = _PLACES[operand]
         scale: Tensor = linear.module.fp8_meta[direction].scale[place]
         return scale
 
 
-def _history(linear: Linear, operand: Operand) -> Tensor:
+def _history(linear: QuantizedLinear, operand: Operand) -> Tensor:
     direction, place = _PLACES[operand]
     history: Tensor = linear.module.fp8_meta[direction].amax_history[:, place]
     return history

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_bridge.engine.distributed.context_parallel import my_slices
 from megatron_bridge.engine.kernels.eager import rotary_table
 from megatron_bridge.engine.kernels.gradient_buffers import offer_handles
-from megatron_bridge.engine.model.layers.linear import WholeEmbedding, weights_of
+from megatron_bridge.engine.model.layers.linear import UnshardedEmbedding, weights_of
 
 
 class LMHeadInputs(NamedTuple):
@@ -57,9 +57,9 @@ class Chunk(GPTModel):  # type: ignore[misc]
         weights = self.output_layer(self.shared_embedding_or_output_weight() if tied else None)
         return LMHeadInputs(self.head(hidden), *weights)
 
-    def _whole_embedding(self) -> WholeEmbedding:
+    def _whole_embedding(self) -> UnshardedEmbedding:
         """No spec reaches the embedding. The weight stays the one that Megatron has tied."""
-        table = WholeEmbedding(
+        table = UnshardedEmbedding(
             self.vocab_size,
             self.config.hidden_size,
             init_method=self.config.embedding_init_method,

@@ -1,6 +1,5 @@
 """Names the kernels that a built model runs on, for the summary and for checkpoints."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
 
 from megatron_bridge.config.recipe import Recipe
@@ -8,22 +7,10 @@ from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.model.chunk import Chunk
 from megatron_bridge.engine.model.layers.attention import FusedAttention, RotarySelfAttention
 from megatron_bridge.engine.model.layers.mlp import GatedMLP, SharedExpert
-from megatron_bridge.engine.model.layers.moe import Experts, MoE, experts_of
+from megatron_bridge.engine.model.layers.moe import MoE, experts_of
 from megatron_bridge.engine.model.layers.norms import LayerNorm, RMSNorm
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import RecipeError
-
-
-def agree_on_grouping(model: Model, watched: Iterable[str], world: World) -> None:
-    """A layer's experts are grouped on all ranks and in all steps, or never. A collective.
-
-    `watched` names the modules whose outputs this rank's hooks get, if only in some steps.
-    """
-    experts = {name: module for name, module in model.modules() if type(module) is Experts}
-    mine = {name for name, module in experts.items() if not module.are_grouped()}
-    mine |= {name.partition(".experts.")[0] + ".experts" for name in watched if ".experts." in name}
-    for name in experts.keys() & set().union(*world.gather_objects(mine)):
-        experts[name].may_group = False
 
 
 def kernels_in_use(model: Model, recipe: Recipe, world: World) -> dict[str, str]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_bridge.core.batch import Batch, Predictions
-from megatron_bridge.engine.distributed.context_parallel import join_slices, my_slices
+from megatron_bridge.engine.distributed.context_parallel import all_gather_slices, my_slices
 from megatron_bridge.engine.model.chunk import LMHeadInputs
 from megatron_bridge.engine.model.cross_entropy import OutputLayer, masked_sum
 from megatron_bridge.engine.model.model import Model
@@ -83,7 +83,7 @@ class HiddenStates(Predictions):
         return my_slices(rows, self._context)
 
     def _whole(self, mine: Tensor) -> Tensor:
-        return join_slices(mine, self._context, axis=1)
+        return all_gather_slices(mine, self._context, axis=1)
 
 
 class Outputs(Predictions):

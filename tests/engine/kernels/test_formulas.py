@@ -15,7 +15,7 @@ from megatron_bridge.engine.kernels import attention, checks, compiled, eager
 from megatron_bridge.engine.kernels.checks import (
     Case,
     Heads,
-    attention_at_hand,
+    available_attention_kernels,
     check,
     relative_error,
 )
@@ -89,7 +89,7 @@ def test_experts_share_a_kernel_whatever_their_rows():
 @pytest.mark.parametrize("heads", HEADS)
 def test_every_attention_kernel_at_hand(heads, device, dtype):
     device = torch.device(device)
-    whole, packed = attention_at_hand(heads, device, dtype)
+    whole, packed = available_attention_kernels(heads, device, dtype)
     cases = {name: checks.attention_case(name, heads) for name in whole}
     cases |= {f"packed {name}": checks.packed_attention_case(name, heads) for name in packed}
     results = [check(name, case, device, dtype) for name, case in cases.items()]

@@ -43,10 +43,10 @@ def matrices_at(starts, storage):
 )
 def test_only_even_steps_forwards_make_a_view(starts, is_even):
     matrices = matrices_at(starts, torch.arange(200.0))
-    view = grouped.as_one(matrices)
+    view = grouped.stacked_view(matrices)
     assert (view is not None) == is_even
     assert view is None or torch.equal(view, torch.stack(matrices))
-    assert grouped.as_one([torch.zeros(8, 4), torch.zeros(8, 4)]) is None
+    assert grouped.stacked_view([torch.zeros(8, 4), torch.zeros(8, 4)]) is None
 
 
 @pytest.mark.parametrize("starts", [[0, 48, 96], [0, 32, 96]], ids=["even", "padded"])

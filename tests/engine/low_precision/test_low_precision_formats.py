@@ -8,8 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.engine.low_precision.emulated import RoundedProduct
-from megatron_bridge.engine.low_precision.formats import E4M3, E5M2, Format, spread, to_e2m1, to_fp8
+from megatron_bridge.engine.low_precision.emulated import EmulatedMatmul
+from megatron_bridge.engine.low_precision.formats import (
+    E4M3,
+    E5M2,
+    Format,
+    hadamard_transform,
+    to_e2m1,
+    to_fp8,
+)
 from megatron_bridge.engine.low_precision.quantization import OPERANDS
 
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
@@ -60,7 +67,7 @@ def uneven(*shape, seed=0):
 
 
 def product_of(scheme, fp8="hybrid"):
-    return RoundedProduct({o: Format.of(scheme, o, Precision(fp8=fp8)) for o in OPERANDS})
+    return EmulatedMatmul({o: Format.of(scheme, o, Precision(fp8=fp8)) for o in OPERANDS})
 
 
 def multiply(product, inputs, weight, bias=None):
@@ -142,7 +149,9 @@ def test_the_three_products_follow_the_formula(scheme, fp8):
 
 def test_spreading_changes_no_product():
     left, right = uneven(3, 21), uneven(5, 21)
-    torch.testing.assert_close(spread(left) @ spread(right).T, left @ right.T, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        hadamard_transform(left) @ hadamard_transform(right).T, left @ right.T, atol=1e-3, rtol=0
+    )
 
 
 def test_a_delayed_scale_clips_what_has_outgrown_it_and_takes_note():

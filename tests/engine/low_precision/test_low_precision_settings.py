@@ -115,7 +115,9 @@ def test_delayed_scaling_cannot_recompute_the_norms(workspace):
 
 def test_an_old_gpu_is_told_what_it_lacks():
     precision = Precision(**FP8, **FP4, fp4_layers=[1])
-    found = [each for each in settings.lacking(precision, (9, 0)) if "package" not in each]
+    found = [
+        each for each in settings.missing_requirements(precision, (9, 0)) if "package" not in each
+    ]
     assert found == ["nvfp4 scaling needs compute capability 10.0, and the GPU has 9.0"]
 
 

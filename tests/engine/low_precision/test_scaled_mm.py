@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.low_precision import torch_backend
-from megatron_bridge.engine.low_precision.emulated import RoundedProduct
+from megatron_bridge.engine.low_precision.emulated import EmulatedMatmul
 from megatron_bridge.engine.low_precision.formats import Format
 from megatron_bridge.engine.low_precision.quantization import OPERANDS
-from megatron_bridge.engine.low_precision.torch_backend import ScaledProduct
+from megatron_bridge.engine.low_precision.torch_backend import ScaledMatmul
 
 pytestmark = pytest.mark.engine
 
@@ -46,7 +46,7 @@ def three_products(multiply, inputs, weight, gradient):
 
 def distances(product, formats, given):
     """For each product: from the emulated one to this, and to the unquantised one."""
-    ways = product.multiply, RoundedProduct(formats).multiply, F.linear
+    ways = product.multiply, EmulatedMatmul(formats).multiply, F.linear
     return [
         ((found - emulated).norm().item(), (exact - emulated).norm().item())
         for found, emulated, exact in zip(*(three_products(w, *given) for w in ways), strict=True)
@@ -76,13 +76,13 @@ def test_each_product_is_ten_times_closer_to_the_emulated_than_the_unquantised_i
     fp8, dtype, sizes, device
 ):
     formats, given = formats_of(fp8), operands(*sizes, dtype, device)
-    for ours, unquantised in distances(ScaledProduct(formats), formats, given):
+    for ours, unquantised in distances(ScaledMatmul(formats), formats, given):
         assert 10 * ours < unquantised
 
 
 def test_compiled_casts_are_the_plain_ones_and_serve_any_number_of_rows(device):
-    plain = ScaledProduct(formats_of())
-    fused = ScaledProduct(formats_of(), is_compiled=True, rows_vary=True)
+    plain = ScaledMatmul(formats_of())
+    fused = ScaledMatmul(formats_of(), is_compiled=True, rows_vary=True)
     for rows in 40, 3, 200:
         matrix = operands(rows, 64, 1, torch.bfloat16, device)[0][:, 0]
         with torch.compiler.set_stance("default" if rows == 40 else "fail_on_recompile"):
@@ -96,7 +96,7 @@ def test_compiled_casts_are_the_plain_ones_and_serve_any_number_of_rows(device):
 
 def test_zeros_stay_zeros_and_an_overflow_stays_visible(device):
     inputs, weight, gradient = operands(5, 16, 16, torch.float32, device)
-    multiply = ScaledProduct(formats_of()).multiply
+    multiply = ScaledMatmul(formats_of()).multiply
     assert not any(p.any() for p in three_products(multiply, inputs * 0, weight, gradient * 0))
     for bad in math.inf, math.nan:
         gradient[2, 0, 3] = bad
@@ -107,7 +107,7 @@ def test_zeros_stay_zeros_and_an_overflow_stays_visible(device):
 
 def test_a_padded_output_can_be_edited_in_place(device):
     inputs, weight, _ = operands(5, 16, 16, torch.float32, device)
-    ScaledProduct(formats_of()).multiply(inputs, weight.requires_grad_()).mul_(0).sum().backward()
+    ScaledMatmul(formats_of()).multiply(inputs, weight.requires_grad_()).mul_(0).sum().backward()
     assert not weight.grad.any()
 
 

@@ -75,19 +75,19 @@ class CountsCasts(Probe):
     """Of weights, in each step."""
 
     def on_train_start(self, event):
-        self._original = original = torch_backend.ScaledProduct.cast
+        self._original = original = torch_backend.ScaledMatmul.cast
 
         def counting(product, operand, *args, **kwargs):
             self._seen[-1] += operand == "weight"
             return original(product, operand, *args, **kwargs)
 
-        torch_backend.ScaledProduct.cast = counting
+        torch_backend.ScaledMatmul.cast = counting
 
     def on_step_start(self, event):
         self._seen.append(0)
 
     def on_train_end(self, event):
-        torch_backend.ScaledProduct.cast, self._original = self._original, None
+        torch_backend.ScaledMatmul.cast, self._original = self._original, None
 
 
 @pytest.mark.parametrize(("shard", "casts"), [("optimizer", 1), ("parameters", 2 * MICROBATCHES)])
@@ -133,7 +133,7 @@ def test_a_kept_cast_never_goes_stale(workspace, monkeypatch):
         "hooks": {"checkpoint": {"every": 2}, "evaluation": {"every": 1}, "ema": {"decay": 0.5}},
     }
     (kept,) = workspace.fit(busy, TORCH, hooks=[EditsAndRollsBack()])
-    monkeypatch.setattr(torch_backend.ScaledProduct, "keep_weight", lambda *_: None)
+    monkeypatch.setattr(torch_backend.ScaledMatmul, "keep_weight", lambda *_: None)
     (fresh,) = workspace.fit(busy, TORCH, hooks=[EditsAndRollsBack()])
     assert kept.history == fresh.history
 

@@ -13,7 +13,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
-from megatron_bridge.engine.distributed.context_parallel import join_slices, stretches
+from megatron_bridge.engine.distributed.context_parallel import all_gather_slices, local_ranges
 from megatron_bridge.engine.kernels import compiled, eager
 from megatron_bridge.engine.kernels.attention import attend, attend_packed, to_device
 from megatron_bridge.engine.kernels.choice import Kernels
@@ -91,7 +91,7 @@ class FusedAttention(torch.nn.Module):
         `document_lengths` arrives as Megatron's `attention_mask`, which recomputation keeps.
         """
         if self._context_group is not None:
-            key, value = join_slices(torch.stack([key, value]), self._context_group, axis=1)
+            key, value = all_gather_slices(torch.stack([key, value]), self._context_group, axis=1)
         dropout = self.dropout if self.training else 0.0
         forks = dropout and self._needs_own_stream
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else nullcontext():
@@ -118,7 +118,9 @@ class FusedAttention(torch.nn.Module):
             query_counts = key_counts = [size for row in documents for size in row]
         else:
             sights = list(
-                find_sights(documents, stretches(length, self._context_group), self.causal)
+                attention_segments(
+                    documents, local_ranges(length, self._context_group), self.causal
+                )
             )
             query_counts, key_counts = [s.queries for s in sights], [len(s.keys) for s in sights]
             seen = [torch.arange(s.keys.start, s.keys.stop) + s.row * length for s in sights]
@@ -129,7 +131,7 @@ class FusedAttention(torch.nn.Module):
         return context.view(rows, len(query), -1).transpose(0, 1).contiguous()
 
 
-def find_sights(
+def attention_segments(
     documents: Sequence[Sequence[int]], mine: Sequence[range], causal: bool
 ) -> Iterator[AttentionSegment]:
     """For the queries at the positions `mine` of each row, in order."""

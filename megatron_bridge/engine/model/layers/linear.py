@@ -12,12 +12,12 @@ from megatron_bridge.engine.kernels.linear import embedding, linear
 
 class _Linear:
     is_expert: bool
-    low_precision_product: Callable[..., Tensor] | None = None
+    quantized_matmul: Callable[..., Tensor] | None = None
     """Takes the place of `_forward_impl`, for FP8 and FP4."""
 
     def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **how: Any) -> Any:
-        if self.low_precision_product is not None:
-            return self.low_precision_product(input=input, weight=weight, bias=bias, **how)
+        if self.quantized_matmul is not None:
+            return self.quantized_matmul(input=input, weight=weight, bias=bias, **how)
         # Megatron overlaps the transfers. And oneDNN generates code for each shape, while a lone
         # expert's changes with every microbatch.
         if how["allreduce_dgrad"] or how["sequence_parallel"] or self.is_expert:
@@ -37,7 +37,7 @@ class RowParallelLinear(_Linear, tensor_parallel.RowParallelLinear):  # type: ig
     pass
 
 
-class WholeEmbedding(tensor_parallel.VocabParallelEmbedding):  # type: ignore[misc]
+class UnshardedEmbedding(tensor_parallel.VocabParallelEmbedding):  # type: ignore[misc]
     """For a vocabulary that is not split."""
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class WholeEmbedding(tensor_parallel.VocabParallelEmbedding):  # type: ignore[mi
 
 def weights_of(chunks: Iterable[torch.nn.Module]) -> list[torch.nn.Parameter]:
     """Those of these modules. Others may have their own arrangement with DDP."""
-    kinds = ColumnParallelLinear, RowParallelLinear, WholeEmbedding
+    kinds = ColumnParallelLinear, RowParallelLinear, UnshardedEmbedding
     modules = (module for chunk in chunks for module in chunk.modules())
     weights = (module._parameters.get("weight") for module in modules if isinstance(module, kinds))
     return list({id(each): each for each in weights if each is not None}.values())

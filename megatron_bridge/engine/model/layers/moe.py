@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels import compiled, eager, grouped
 from megatron_bridge.engine.kernels.attention import to_device
 from megatron_bridge.engine.model.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -71,7 +72,7 @@ def _is_plain(expert: torch.nn.Module) -> bool:
         return False
     for name, kind in _LINEARS.items():
         linear: Any = expert._modules[name]
-        if is_customized(linear) or type(linear) is not kind or linear.low_precision_product:
+        if is_customized(linear) or type(linear) is not kind or linear.quantized_matmul:
             return False
     return True
 
@@ -118,6 +119,20 @@ class MoE(MoELayer):  # type: ignore[misc]
 
 def experts_of(chunks: Iterable[torch.nn.Module]) -> list[Experts]:
     return [module for chunk in chunks for module in chunk.modules() if type(module) is Experts]
+
+
+def decide_expert_grouping(
+    modules: Iterable[tuple[str, torch.nn.Module]], watched: Iterable[str], world: World
+) -> None:
+    """Turn grouped GEMM off on all ranks for each layer where some rank cannot use it.
+
+    A collective. `watched` names the modules whose outputs this rank's hooks receive in any step.
+    """
+    experts = {name: module for name, module in modules if type(module) is Experts}
+    mine = {name for name, module in experts.items() if not module.are_grouped()}
+    mine |= {name.partition(".experts.")[0] + ".experts" for name in watched if ".experts." in name}
+    for name in experts.keys() & set().union(*world.gather_objects(mine)):
+        experts[name].may_group = False
 
 
 @contextmanager
