@@ -15,7 +15,7 @@ import torch
 from forks import run_forked, start_fork_server
 
 from megatron_bridge import Hook, Recipe, testing
-from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import read_rows
 from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.data.sources.corpus import open_corpus

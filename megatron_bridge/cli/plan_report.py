@@ -11,8 +11,7 @@ from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.progress import Source
 from megatron_bridge.core.shapes import parameter_shapes
-from megatron_bridge.data.sampling.blend import Blend
-from megatron_bridge.data.sampling.strategies import make_blend
+from megatron_bridge.data.sampling.blend import Blend, make_blend
 from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import EMA, MixedPrecision
 from megatron_bridge.planning.memory import MemoryEstimate

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatron_bridge.errors import InputError, RecipeError, first_line
-from megatron_bridge.storage.hub_cache import cache_first
+from megatron_bridge.storage.hub import cache_first
 
 _RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
 # As in transformers, a run of them is one <unk>.

@@ -1,12 +1,14 @@
 """From a pretrained model's config.json to our `model` keys, without transformers or torch."""
 
 import json
-from collections.abc import Iterator, Mapping
+import os
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from megatron_bridge.errors import InputError, refuse
 from megatron_bridge.families import ARCHITECTURES, Architecture
-from megatron_bridge.families.rotary_frequencies import read_frequencies
 from megatron_bridge.storage.hub import Repository
 
 WINDOW_LAYERS = ("use_sliding_window", "max_window_layers", "layer_types")
@@ -145,3 +147,37 @@ def _field_problems(fields: Mapping[str, Any], architecture: Architecture) -> It
                 f"config.json has the field {field}, which is not implemented. If it does not "
                 "change what the model computes, remove it in a local copy."
             )
+
+
+_LETTERS = {"F64": "d", "F32": "f", "F16": "e", "BF16": "H"}
+
+
+def read_frequencies(files: Iterable[Path]) -> list[float] | None:
+    for path in files:
+        try:
+            if found := _read(path):
+                return found
+        except (OSError, ValueError, LookupError, TypeError, struct.error) as error:
+            raise InputError(
+                f"cannot read {path} ({error}). Fetch it again; a clone needs `git lfs pull`."
+            ) from None
+    return None
+
+
+def _read(path: Path) -> list[float] | None:
+    """A safetensors file is the length of a JSON header, the header, and the tensors' bytes."""
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        if length > path.stat().st_size:
+            raise ValueError("it is no safetensors file")
+        header = json.loads(file.read(length))
+        if (key := next((key for key in header if key.endswith(".inv_freq")), None)) is None:
+            return None
+        (start, stop), dtype = header[key]["data_offsets"], header[key]["dtype"]
+        file.seek(start, os.SEEK_CUR)
+        values = struct.unpack(
+            f"<{header[key]['shape'][0]}{_LETTERS[dtype]}", file.read(stop - start)
+        )
+    if dtype == "BF16":  # the upper half of an fp32
+        return [struct.unpack("<f", struct.pack("<I", each << 16))[0] for each in values]
+    return list(values)

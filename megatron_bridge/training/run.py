@@ -10,7 +10,7 @@ from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.events import Failure, TrainEnd
 from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint
 from megatron_bridge.core.run import State
-from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.data.loading.stream_cursor import Peers
 from megatron_bridge.data.order import position_of

@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_bridge.config.sections.sources import Format
-from megatron_bridge.data.formats.arrow import read_arrow
 from megatron_bridge.data.formats.base import Record
-from megatron_bridge.data.formats.delimited import read_delimited
+from megatron_bridge.data.formats.columnar import read_arrow, read_parquet
+from megatron_bridge.data.formats.csv_tables import read_delimited
 from megatron_bridge.data.formats.fasta import read_fasta
 from megatron_bridge.data.formats.finding import find_files
 from megatron_bridge.data.formats.json_lines import read_json
-from megatron_bridge.data.formats.parquet import read_parquet
-from megatron_bridge.data.formats.plain_text import read_plain_text
-from megatron_bridge.data.formats.python_text import read_python_text
+from megatron_bridge.data.formats.plain_text import read_plain_text, read_python_text
 
 __all__ = ["find_files", "read_python_text", "read_records"]
 

@@ -1,13 +1,63 @@
 """From the path in a recipe to files of one format, by their names alone."""
 
+import glob
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_bridge.config.sections.sources import Format
-from megatron_bridge.data.formats.listing import is_glob, list_folder, list_glob
-from megatron_bridge.data.formats.names import TEXT_FORMATS, extension, format_of
 from megatron_bridge.errors import InputError, closest
 from megatron_bridge.storage.compression import COMPRESSIONS
+
+TEXT_FORMATS = ("text", "jsonl", "csv", "fasta")
+
+_EXTENSIONS: dict[Format, str] = {
+    "jsonl": ".jsonl .ndjson .json .jsonlines",
+    "csv": ".csv .tsv .psv .tab",
+    "fasta": ".fasta .fa .faa .fna .ffn .frn .fas .fsa .mpfa .pep",
+    "parquet": ".parquet .parq .pq",
+    "arrow": ".arrow .arrows .feather .ipc",
+    "megatron": ".bin .idx",
+    "numpy": ".npy",
+    "zarr": ".zarr",
+}
+# Read as plain text, these would train on their markup or their bytes without a complaint.
+_UNREADABLE = (
+    ".xlsx .xlsm .xls .ods .docx .doc .odt .rtf .pptx .pdf .epub .zip .tar .tgz .7z .rar .lz4 .br "
+    ".npz .pt .pth .ckpt .safetensors .gguf .pkl .pickle .h5 .hdf5 .db .sqlite .avro .orc "
+    ".tfrecord .bam .png .jpg .jpeg .gif .webp .bmp .tif .tiff .mp3 .wav .flac .mp4 .so .pyc .exe"
+)
+_FORMATS: dict[str, Format | None] = {
+    **{suffix: format for format, listed in _EXTENSIONS.items() for suffix in listed.split()},
+    **dict.fromkeys(_UNREADABLE.split()),
+}
+_CLUTTER = re.compile(
+    r"""
+    \..* | ~\$.* | .*~ | \#.*\# | .*\.(bak|orig|swp|tmp|lock|crc|md5|sha1|sha256|fai|gzi)
+    | __macosx | __pycache__ | thumbs\.db | desktop\.ini | dataset_infos?\.json
+    | _success | _temporary | _(common_)?metadata | _(started|committed)_\d+
+    | (readme|licen[cs]e(-mit|-apache)?|copying|notice|changelog|(md5|sha\d+)sums?)(\.(md|txt|rst))?
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def extension(name: str) -> str:
+    """In lower case, and before any suffix of compression."""
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix
+
+
+def format_of(name: str) -> Format | None:
+    """None for a kind of file that nothing here reads."""
+    return "zarr" if name.lower().endswith(".zarr.zip") else _FORMATS.get(extension(name), "text")
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is of a kind that lies around data without being any."""
+    return _CLUTTER.fullmatch(name) is not None
+
 
 _METADATA = (".json", ".txt", ".md", ".yaml", ".yml")
 _FEW_SIDE_FILES = 8
@@ -108,3 +158,76 @@ def _nothing_at(path: str) -> str:
     except OSError:
         near = None
     return f"there is no file {path}. " + (f"Did you mean {near}?" if near else "Correct the path.")
+
+
+_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_SAVED_SHARD = re.compile(r"data-\d+-of-(\d+)\.arrow|dataset\.arrow")
+
+
+def is_glob(path: str) -> bool:
+    return any(character in path for character in "*?[")
+
+
+def list_glob(pattern: str) -> Iterator[str]:
+    """A folder that matches stands for its files."""
+    root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder))
+    rest = Path(pattern).relative_to(root)
+    matches = {
+        match.rstrip(os.sep) for match in glob.glob(str(rest), root_dir=root, recursive=True)
+    }
+    named = {part for part in rest.parts if not is_glob(part)}
+    for match in matches:
+        parts = match.split(os.sep)
+        if any(is_clutter(part) and part not in named for part in parts):
+            continue
+        if any(os.sep.join(parts[:depth]) in matches for depth in range(1, len(parts))):
+            continue  # listed with its folder
+        path = os.path.join(root, match)
+        yield from list_folder(path) if os.path.isdir(path) else _list_file(path)
+
+
+def list_folder(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """A Zarr store is given with a final separator, since its name need not show what it is."""
+    if (real := os.path.realpath(folder)) in above:
+        return  # a link back up
+    if folder.lower().endswith(".zarr") or any(
+        os.path.exists(os.path.join(folder, marker)) for marker in _ZARR_MARKERS
+    ):
+        yield folder + os.sep
+        return
+    try:
+        entries = {entry.name: entry for entry in os.scandir(folder)}
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}.") from None
+    if "dataset_dict.json" in entries:
+        splits = sorted(e.path for name, e in entries.items() if e.is_dir() and name[0] != ".")
+        raise InputError(f"{folder} holds a dataset's splits. Give one of {', '.join(splits)}.")
+    if "state.json" in entries and "dataset_info.json" in entries:
+        yield from _list_saved_dataset(folder, list(entries))
+        return
+    for name, entry in entries.items():
+        if is_clutter(name):
+            continue
+        if entry.is_dir():
+            yield from list_folder(entry.path, (*above, real))
+        else:
+            yield from [entry.path] if entry.is_file() else _list_file(entry.path)
+
+
+def _list_file(path: str) -> list[str]:
+    if not os.path.exists(path):
+        raise InputError(
+            f"{path} is a link to a file that is missing. Fetch it or remove the link."
+        )
+    return [path] if os.path.isfile(path) else []
+
+
+def _list_saved_dataset(folder: str, names: list[str]) -> list[str]:
+    """`save_to_disk`'s shards, without the Arrow files that `map` caches beside them."""
+    shards = [shard for shard in map(_SAVED_SHARD.fullmatch, names) if shard]
+    if {int(shard[1] or 1) for shard in shards} != {len(shards)}:
+        raise InputError(
+            f"the dataset in {folder} lacks shards, or has some of an earlier one. "
+            "Save or copy it again, to an empty folder."
+        )
+    return [os.path.join(folder, shard[0]) for shard in shards]

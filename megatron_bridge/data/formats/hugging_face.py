@@ -7,11 +7,16 @@ from typing import Any
 from unittest.mock import patch
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import Record
-from megatron_bridge.data.formats.batches import BATCH_ROWS
-from megatron_bridge.data.formats.checks import import_optional, one_line, too_long, wanted_columns
+from megatron_bridge.data.formats.base import (
+    Record,
+    import_optional,
+    one_line,
+    too_long,
+    wanted_columns,
+)
+from megatron_bridge.data.formats.columnar import BATCH_ROWS
 from megatron_bridge.errors import InputError
-from megatron_bridge.storage.hub_cache import cache_first
+from megatron_bridge.storage.hub import cache_first
 
 
 def open_dataset(

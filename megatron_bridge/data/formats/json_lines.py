@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import Record
-from megatron_bridge.data.formats.checks import numbered_lines, too_long
+from megatron_bridge.data.formats.base import Record, numbered_lines, too_long
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.text import open_text
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from megatron_bridge.core.progress import Source
-from megatron_bridge.data.loading.background import Background
 from megatron_bridge.data.loading.stream_cursor import Peers, StreamCursor
 from megatron_bridge.data.order import PADDING, Skipped
 from megatron_bridge.data.sampling.sampler import Draw, Sampler
@@ -14,6 +13,7 @@ from megatron_bridge.data.sampling.samples import Sample, Samples
 from megatron_bridge.data.sampling.streams import Stream
 from megatron_bridge.data.sources.corpus import Corpus
 from megatron_bridge.data.sources.dataset_builder import Part
+from megatron_bridge.data.workers import Background
 
 Rows = list[Sample | None]
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.run import Ranks
-from megatron_bridge.data.loading.background import Background
-from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import Feed, Rows, read_rows
 from megatron_bridge.data.order import Skipped
 from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.data.sampling.samples import Samples
+from megatron_bridge.data.workers import Background
 
 # Two such reads are in memory at most, at 28 bytes a token.
 _TOKENS_PER_READ = 1 << 22

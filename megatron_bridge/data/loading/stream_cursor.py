@@ -13,10 +13,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from megatron_bridge.data.loading.background import Background
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.sampling.samples import Sample
 from megatron_bridge.data.sampling.streams import Place, Reader, Stream
+from megatron_bridge.data.workers import Background
 from megatron_bridge.errors import InputError
 
 _STEPS_PER_ROUND, _FEWEST_TURNS, _MOST_TOKENS = 8, 4, 1 << 22

@@ -11,8 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from megatron_bridge.data.records.chat_template import Characters, ChatTemplate
-from megatron_bridge.data.records.messages import Message
-from megatron_bridge.data.records.schemas import Chat
+from megatron_bridge.data.records.parsing import Chat, Message
 from megatron_bridge.errors import InputError
 
 _PLACEHOLDER = "90417356280193746582"  # digits pass through every filter unchanged

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.data.records.messages import Message
+from megatron_bridge.data.records.parsing import Message
 from megatron_bridge.data.tokenizers import Tokenizer, chat_templates_of, load_pretrained
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.storage.text import open_text

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from megatron_bridge.data.formats.base import Record
 from megatron_bridge.data.records.assistant_mask import AnswerFinder, Rendered
 from megatron_bridge.data.records.chat_template import ChatTemplate, load_chat_template
-from megatron_bridge.data.records.schemas import Pair, Shape, ShapeReader, TokenIds
+from megatron_bridge.data.records.parsing import Pair, Shape, ShapeReader, TokenIds
 from megatron_bridge.data.tokenizers import ByteTokenizer, LocatedTokens, Tokenizer
 from megatron_bridge.errors import InputError
 

@@ -17,7 +17,7 @@ from megatron_bridge.data.order import DataOrder, Ids
 from megatron_bridge.data.records.encoding import Encoded, Encoder
 from megatron_bridge.data.sampling.packing import Rules, arrange_in_memory, keeps_documents_whole
 from megatron_bridge.data.sampling.samples import Sample, Samples, Windows
-from megatron_bridge.data.stores.prepared import Block
+from megatron_bridge.data.stores.tokenized import Block
 from megatron_bridge.seeds import derive_seed
 
 _LARGEST_BLOCK_CHARACTERS = 1 << 23

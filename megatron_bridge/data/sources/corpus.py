@@ -15,10 +15,9 @@ from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.core.progress import Source
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
-from megatron_bridge.data.sampling.blend import Blend
+from megatron_bridge.data.sampling.blend import Blend, make_blend
 from megatron_bridge.data.sampling.mlm_masking import Masking
 from megatron_bridge.data.sampling.samples import Sample, Samples
-from megatron_bridge.data.sampling.strategies import make_blend
 from megatron_bridge.data.sources.checks import source_problems
 from megatron_bridge.data.sources.dataset_builder import DatasetBuilder, Part
 from megatron_bridge.data.sources.source_loader import SourceLoader

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import END, documents, json_lines
 
 from megatron_bridge import InputError
-from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.data.loading.loader import Loader
 from megatron_bridge.data.loading.stream_cursor import Peers

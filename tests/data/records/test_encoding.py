@@ -304,12 +304,14 @@ def test_decoding_shows_unknown_ids(tokenizer):
 def test_plain_bytes_do_not_import_transformers():
     code = """
 import sys
-from megatron_bridge.data import chat, encoding, records, tokenizers
+from megatron_bridge.data import tokenizers
+from megatron_bridge.data.formats import base
+from megatron_bridge.data.records import chat_template, encoding
 tokenizer = tokenizers.load_tokenizer("bytes")
 encoding.Encoder(
-    tokenizer, chat.load_chat_template(None, tokenizer),
+    tokenizer, chat_template.load_chat_template(None, tokenizer),
     text_field="text", prompt_field=None, completion_field=None, vocab_size=257,
-).encode([records.Record("a", "")])
+).encode([base.Record("a", "")])
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

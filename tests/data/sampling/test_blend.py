@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from megatron_bridge import RecipeError, Source
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.sources import source_names
-from megatron_bridge.data.sampling.blend import Blend
+from megatron_bridge.data.sampling.blend import Blend, make_blend
 from megatron_bridge.data.sampling.sampler import Sampler
-from megatron_bridge.data.sampling.strategies import make_blend
 
 weight = st.one_of(st.integers(1, 30), st.floats(1e-7, 1e-3), st.floats(0.01, 100))
 weights = st.lists(weight, min_size=2, max_size=12)

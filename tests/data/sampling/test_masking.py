@@ -9,7 +9,7 @@ from proteins import ESM2, fasta, proteins
 from support import command
 
 from megatron_bridge import RecipeError
-from megatron_bridge.data.loading.batches import Collator
+from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import read_rows
 from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.data.sources.corpus import open_corpus

@@ -10,7 +10,7 @@ from support import END, documents, json_lines, samples_of
 from megatron_bridge.data.records.encoding import Encoded
 from megatron_bridge.data.sampling import packing
 from megatron_bridge.data.sampling.samples import Windows
-from megatron_bridge.data.stores.prepared import Block
+from megatron_bridge.data.stores.tokenized import Block
 
 
 @given(

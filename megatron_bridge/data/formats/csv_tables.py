@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import Record
-from megatron_bridge.data.formats.checks import no_wanted_column, numbered_lines, too_long
+from megatron_bridge.data.formats.base import Record, no_wanted_column, numbered_lines, too_long
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.text import open_text
 

@@ -1,13 +1,19 @@
 """From pyarrow's batches of columns to records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import Record
-from megatron_bridge.data.formats.checks import import_optional, one_line, too_long
+from megatron_bridge.data.formats.base import (
+    Record,
+    import_optional,
+    one_line,
+    too_long,
+    wanted_columns,
+)
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.text import open_bytes
 
 BATCH_ROWS = 256
 
@@ -53,3 +59,42 @@ def _length(array: Any) -> int:
         lengths = pyarrow.compute.utf8_length(array.cast(pyarrow.large_string()))
         return int(lengths.sum().as_py() or 0)
     return len(array)
+
+
+def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    return batch_records(path, "Parquet", _parquet_batches(path, wanted))
+
+
+def _parquet_batches(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
+    parquet = import_optional("pyarrow.parquet", path)
+    with open_bytes(path) as file:
+        # Without a buffer a row group's whole column is read at once, and it can be gigabytes.
+        table = parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        columns = wanted_columns(path, table.schema_arrow.names, wanted)
+        yield from table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+
+
+_FILE_MARK = b"ARROW1"
+
+
+def read_arrow(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    return batch_records(path, "Arrow", _arrow_batches(path, wanted))
+
+
+def _arrow_batches(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
+    pyarrow = import_optional("pyarrow", path)
+    with open_bytes(path) as file:
+        is_stream = file.read(len(_FILE_MARK)) != _FILE_MARK
+    with pyarrow.memory_map(str(path)) as mapped:
+        if is_stream:
+            reader = batches = pyarrow.ipc.open_stream(mapped)
+        else:
+            reader = pyarrow.ipc.open_file(mapped)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        columns = wanted_columns(path, reader.schema.names, wanted)
+        for batch in batches:
+            selected = batch.select(columns)
+            selected.validate(full=True)  # damaged offsets would otherwise crash the process
+            yield selected
