@@ -23,7 +23,7 @@ _INDEX = "index.json"
 
 
 @dataclass(frozen=True)
-class Job:
+class CacheJob:
     identity: Any
     """JSON values that change whenever the result could."""
     fill: Callable[[Path], dict[str, Any]]
@@ -31,7 +31,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     facts: dict[str, Any]
 
@@ -44,7 +44,7 @@ class Cache:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.folder = folder or home / "megatron-hooks"
 
-    def entries(self, jobs: Sequence[Job]) -> list[Entry]:
+    def entries(self, jobs: Sequence[CacheJob]) -> list[CacheEntry]:
         """A rank first does the jobs that no other has begun, and then waits for the rest."""
         found = [_open(self._place(job)) for job in jobs]
         for patience in (0, -1):
@@ -53,11 +53,11 @@ class Cache:
                     found[index] = found[index] or self._make(job, patience)
         return [entry for entry in found if entry is not None]
 
-    def _place(self, job: Job) -> Path:
+    def _place(self, job: CacheJob) -> Path:
         identity = json.dumps([FORMAT, job.identity]).encode()
         return self.folder / hashlib.sha256(identity).hexdigest()[:32]
 
-    def _make(self, job: Job, patience: float) -> Entry:
+    def _make(self, job: CacheJob, patience: float) -> CacheEntry:
         place = self._place(job)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -73,16 +73,16 @@ class Cache:
             ) from None
 
 
-def _open(place: Path) -> Entry | None:
+def _open(place: Path) -> CacheEntry | None:
     """None if the entry is absent or damaged."""
     with suppress(OSError, ValueError, KeyError):
         facts = json.loads((place / _INDEX).read_text())
         if all((place / name).stat().st_size == size for name, size in facts["sizes"].items()):
-            return Entry(place, facts)
+            return CacheEntry(place, facts)
     return None
 
 
-def _write(place: Path, job: Job) -> Entry:
+def _write(place: Path, job: CacheJob) -> CacheEntry:
     partial = place.with_suffix(".partial")
     for left_over in (place, partial):
         shutil.rmtree(left_over, ignore_errors=True)
@@ -97,4 +97,4 @@ def _write(place: Path, job: Job) -> Entry:
         partial.rename(place)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return Entry(place, facts)
+    return CacheEntry(place, facts)

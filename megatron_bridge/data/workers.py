@@ -95,7 +95,7 @@ def _do(item: Any) -> Any:
     return _work(item)
 
 
-class Background:
+class BackgroundThread:
     """Runs calls in order on one thread. An executor's would keep a failed process alive."""
 
     def __init__(self) -> None:

@@ -77,7 +77,7 @@ class Repository:
         path, unknown = self._look_in_cache(names)
         if path is not None or not unknown or not self.may_download:
             return path
-        with turn_on_this_node(self.name):
+        with node_lock(self.name):
             path, unknown = self._look_in_cache(names)  # another rank may have had its turn
             return path or self._download(unknown)
 
@@ -125,7 +125,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def turn_on_this_node(subject: str) -> Iterator[None]:
+def node_lock(subject: str) -> Iterator[None]:
     """Waits for the other ranks of this node that ask the hub about `subject`."""
     from filelock import FileLock
 
@@ -164,7 +164,7 @@ def cache_first(
         return load(True)
     if (found := from_cache(read_receipt())) is not None:
         return found
-    with turn_on_this_node(subject):
+    with node_lock(subject):
         if (found := from_cache(read_receipt())) is not None:  # another rank had its turn
             return found
         loaded = load(False)

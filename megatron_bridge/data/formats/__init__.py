@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_bridge.config.sections.sources import Format
-from megatron_bridge.data.formats.base import Record
+from megatron_bridge.data.formats.base import DataRecord
 from megatron_bridge.data.formats.columnar import read_arrow, read_parquet
 from megatron_bridge.data.formats.csv_tables import read_delimited
 from megatron_bridge.data.formats.fasta import read_fasta
@@ -15,7 +15,7 @@ from megatron_bridge.data.formats.plain_text import read_plain_text, read_python
 __all__ = ["find_files", "read_python_text", "read_records"]
 
 
-def read_records(path: Path, format: Format, wanted: Sequence[str]) -> Iterator[Record]:
+def read_records(path: Path, format: Format, wanted: Sequence[str]) -> Iterator[DataRecord]:
     """A file's records. `wanted` names the fields that may be used, best first."""
     match format:
         case "text":

@@ -11,7 +11,7 @@ from megatron_bridge.errors import InputError, install_command
 MAX_RECORD_CHARACTERS = 1 << 27
 
 
-class Record(NamedTuple):
+class DataRecord(NamedTuple):
     content: str | Mapping[str, Any]
     """Text, or a row's fields."""
     where: str
@@ -20,10 +20,10 @@ class Record(NamedTuple):
     """False for a part of a long text, which the next record continues."""
 
 
-class Shard(NamedTuple):
+class DataShard(NamedTuple):
     """A part of a source that can be read on its own, from its start: usually a file."""
 
-    records: Callable[[], Iterator[Record]]
+    records: Callable[[], Iterator[DataRecord]]
     version: Any
     """JSON values that change whenever the records may have."""
     size: int = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_bridge.data.formats import base
 from megatron_bridge.data.formats.base import (
-    Record,
+    DataRecord,
     import_optional,
     one_line,
     too_long,
@@ -18,7 +18,7 @@ from megatron_bridge.storage.text import open_bytes
 BATCH_ROWS = 256
 
 
-def batch_records(path: Path, format_name: str, batches: Iterator[Any]) -> Iterator[Record]:
+def batch_records(path: Path, format_name: str, batches: Iterator[Any]) -> Iterator[DataRecord]:
     """`batches` should open the file when first asked, so that its errors are explained here."""
     pyarrow = import_optional("pyarrow", path)
     number = 1
@@ -29,7 +29,7 @@ def batch_records(path: Path, format_name: str, batches: Iterator[Any]) -> Itera
                 if rows.nbytes > base.MAX_RECORD_CHARACTERS:
                     _refuse_long_rows(path, rows, number)
                 for fields in rows.to_pylist():
-                    yield Record(fields, f"{path}, record {number}")
+                    yield DataRecord(fields, f"{path}, record {number}")
                     number += 1
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(
@@ -61,7 +61,7 @@ def _length(array: Any) -> int:
     return len(array)
 
 
-def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
     return batch_records(path, "Parquet", _parquet_batches(path, wanted))
 
 
@@ -79,7 +79,7 @@ def _parquet_batches(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
 _FILE_MARK = b"ARROW1"
 
 
-def read_arrow(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read_arrow(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
     return batch_records(path, "Arrow", _arrow_batches(path, wanted))
 
 

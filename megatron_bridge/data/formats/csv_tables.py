@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import Record, no_wanted_column, numbered_lines, too_long
+from megatron_bridge.data.formats.base import DataRecord, no_wanted_column, numbered_lines, too_long
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.text import open_text
 
@@ -29,7 +29,7 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def read_delimited(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read_delimited(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
     with open_text(path) as file:
         head = file.read(_HEAD_CHARACTERS)
     if not head.strip():
@@ -52,7 +52,7 @@ def read_delimited(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
                     f"{where}: the header has {width} cells and this row has {len(cells)}. "
                     f"Give it as many, and quote any that holds {header.delimiter!r} or a newline."
                 )
-            yield Record({name: cells[index] for name, index in columns.items()}, where)
+            yield DataRecord({name: cells[index] for name, index in columns.items()}, where)
 
 
 def _find_header(path: Path, head: list[str], wanted: Sequence[str]) -> _Header:

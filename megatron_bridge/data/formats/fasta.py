@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import Record, numbered_lines, too_long
+from megatron_bridge.data.formats.base import DataRecord, numbered_lines, too_long
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.text import open_text
 
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.\-]")
 
 
-def read_fasta(path: Path) -> Iterator[Record]:
+def read_fasta(path: Path) -> Iterator[DataRecord]:
     where, sequence = "", bytearray()
     with open_text(path) as file:
         for number, line in numbered_lines(path, file):
@@ -37,6 +37,6 @@ def read_fasta(path: Path) -> Iterator[Record]:
     yield from _unless_empty(sequence, where)
 
 
-def _unless_empty(sequence: bytearray, where: str) -> Iterator[Record]:
+def _unless_empty(sequence: bytearray, where: str) -> Iterator[DataRecord]:
     if text := sequence.rstrip(b"*").upper().decode():
-        yield Record(text, where)
+        yield DataRecord(text, where)

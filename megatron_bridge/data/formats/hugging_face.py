@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from megatron_bridge.data.formats import base
 from megatron_bridge.data.formats.base import (
-    Record,
+    DataRecord,
     import_optional,
     one_line,
     too_long,
@@ -56,7 +56,7 @@ def shard_count(dataset: Any) -> int:
 
 def dataset_records(
     dataset: Any, name: str, wanted: Sequence[str], shard: int | None = None
-) -> Iterator[Record]:
+) -> Iterator[DataRecord]:
     shards = shard_count(dataset)
     if shard is not None and not 0 <= shard < shards:
         raise ValueError(f"{name} has {shards} shards, so there is no shard {shard}")
@@ -70,7 +70,7 @@ def dataset_records(
                 fields = dict(zip(batch, map(_plain, values), strict=True))
                 if _length(fields) > base.MAX_RECORD_CHARACTERS:
                     raise too_long(where)
-                yield Record(fields, where)
+                yield DataRecord(fields, where)
                 number += 1
     except InputError:
         raise

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import Record, numbered_lines, too_long
+from megatron_bridge.data.formats.base import DataRecord, numbered_lines, too_long
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.text import open_text
 
@@ -17,7 +17,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # joining files leaves their marks inside
 _NOT_BY_LINES = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*\n)")
 
 
-def read_json(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def read_json(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
     example = f'one JSON object, such as {{"{wanted[0]}": "..."}}.'
     with open_text(path) as file:
         by_lines = not _NOT_BY_LINES.match(file.read(4096))
@@ -28,7 +28,7 @@ def read_json(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
             yield from _Scanner(path, file, f"Each record must be {example}").read()
 
 
-def _read_lines(path: Path, file: TextIO, advice: str) -> Iterator[Record]:
+def _read_lines(path: Path, file: TextIO, advice: str) -> Iterator[DataRecord]:
     for number, line in numbered_lines(path, file):
         if not (line := line.lstrip("\ufeff").strip()):
             continue
@@ -43,7 +43,7 @@ def _read_lines(path: Path, file: TextIO, advice: str) -> Iterator[Record]:
             raise InputError(f"{where}: unreadable JSON ({error}). {advice}") from None
         if not isinstance(fields, dict):
             raise InputError(f"{where}: this is not an object. {advice}")
-        yield Record(fields, where)
+        yield DataRecord(fields, where)
 
 
 class _Scanner:
@@ -55,7 +55,7 @@ class _Scanner:
         self._first_line = 1
         self._records_read = 0
 
-    def read(self) -> Iterator[Record]:
+    def read(self) -> Iterator[DataRecord]:
         while self._peek():
             if not self._take("["):
                 yield self._record()
@@ -65,7 +65,7 @@ class _Scanner:
                 if not self._take(",") and self._peek() not in ("]", ""):
                     raise self._error("broken JSON (a comma or ] is missing)", self._at)
 
-    def _record(self) -> Record:
+    def _record(self) -> DataRecord:
         if not (first := self._peek()):
             raise self._error("the array is never closed, so the file may be cut short", self._at)
         if first != "{":
@@ -75,7 +75,7 @@ class _Scanner:
         if end - self._at > base.MAX_RECORD_CHARACTERS:
             raise too_long(where)
         self._at, self._records_read = end, self._records_read + 1
-        return Record(fields, where)
+        return DataRecord(fields, where)
 
     def _decode(self, where: str) -> tuple[Any, int]:
         while True:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_bridge.config.sections.sources import PYTHON_TEXT
-from megatron_bridge.data.formats.base import Record
+from megatron_bridge.data.formats.base import DataRecord
 from megatron_bridge.storage.text import open_text
 
 _BLOCK_CHARACTERS = 1 << 20
@@ -14,7 +14,7 @@ _BLOCK_CHARACTERS = 1 << 20
 _CUTS = (re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
 
 
-def read_plain_text(path: Path) -> Iterator[Record]:
+def read_plain_text(path: Path) -> Iterator[DataRecord]:
     """Whether an editor ended the file with a newline makes no difference."""
     text, started, line = "", False, 1
     with open_text(path) as file:
@@ -22,18 +22,18 @@ def read_plain_text(path: Path) -> Iterator[Record]:
             if len(text) >= _BLOCK_CHARACTERS // 2:
                 found = (cut.match(text, len(text) * 3 // 4) for cut in _CUTS)
                 end = next((match.end() for match in found if match), len(text))
-                yield Record(text[:end], f"{path}, line {line}", ends_document=False)
+                yield DataRecord(text[:end], f"{path}, line {line}", ends_document=False)
                 text, started, line = text[end:], True, line + text.count("\n", 0, end)
             text += block
     if started or text.strip():
-        yield Record(text.rstrip("\n"), f"{path}, line {line}")
+        yield DataRecord(text.rstrip("\n"), f"{path}, line {line}")
 
 
-def read_python_text() -> Iterator[Record]:
+def read_python_text() -> Iterator[DataRecord]:
     from pydoc_data.topics import topics
 
     for number, name in enumerate(sorted(topics), 1):
-        yield Record(topics[name], f"{PYTHON_TEXT}, record {number}")
+        yield DataRecord(topics[name], f"{PYTHON_TEXT}, record {number}")
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         if text := path.read_text(encoding="utf-8", errors="replace"):
-            yield Record(text, f"{path}, line 1")
+            yield DataRecord(text, f"{path}, line 1")

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from megatron_bridge.core.batch import Batch
-from megatron_bridge.data.sampling.mlm_masking import Masking
+from megatron_bridge.data.sampling.mlm_masking import MLMMasking
 from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.data.sampling.samples import Sample
 from megatron_bridge.errors import InputError
@@ -27,7 +27,7 @@ class Collator:
     has_tokens: bool = True
     filler: Sample | None = None
     """Gives padding a Python dataset's own fields, even on a rank that has nothing else."""
-    masking: Masking | None = None
+    masking: MLMMasking | None = None
 
     def collate(self, draw: Draw, rows: Sequence[Sample | None]) -> list[Batch]:
         """On the host, and pinned for CUDA. A row that is None is all padding.

@@ -12,14 +12,14 @@ from megatron_bridge.data.sampling.sampler import Draw, Sampler
 from megatron_bridge.data.sampling.samples import Sample, Samples
 from megatron_bridge.data.sampling.streams import Stream
 from megatron_bridge.data.sources.corpus import Corpus
-from megatron_bridge.data.sources.dataset_builder import Part
-from megatron_bridge.data.workers import Background
+from megatron_bridge.data.sources.dataset_builder import SourceSplit
+from megatron_bridge.data.workers import BackgroundThread
 
 Rows = list[Sample | None]
 
 
 def read_rows(
-    parts: Sequence[Part], draw: Draw, only: Callable[[Samples], bool] = lambda samples: True
+    parts: Sequence[SourceSplit], draw: Draw, only: Callable[[Samples], bool] = lambda samples: True
 ) -> Rows:
     """With one read a source. Padding, streams and what `only` leaves out stay None."""
     rows: Rows = [None] * len(draw.sources)
@@ -37,7 +37,7 @@ class Feed:
         self.parts, self._blend = corpus.splits["train"], corpus.blend
         sizes = [part.size for part in self.parts]
         self._sampler = Sampler(seed, sizes, corpus.blend, corpus.shuffle_window)
-        self._background = Background()
+        self._background = BackgroundThread()
         self._cursors = {
             index: StreamCursor(part.name, part.content, seed, peers, self._background)
             for index, (part, seed) in enumerate(zip(self.parts, self._sampler.seeds, strict=True))

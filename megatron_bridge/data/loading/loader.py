@@ -14,7 +14,7 @@ from megatron_bridge.data.loading.feed import Feed, Rows, read_rows
 from megatron_bridge.data.order import Skipped
 from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.data.sampling.samples import Samples
-from megatron_bridge.data.workers import Background
+from megatron_bridge.data.workers import BackgroundThread
 
 # Two such reads are in memory at most, at 28 bytes a token.
 _TOKENS_PER_READ = 1 << 22
@@ -50,7 +50,7 @@ class Loader:
     ) -> None:
         self._feed, self._collator, self._ranks = feed, collator, ranks
         self._batch_size, self._fewest, self._prefetch = batch_size, fewest_microbatches, prefetch
-        self._background = Background()
+        self._background = BackgroundThread()
         self._ahead: deque[_Step] = deque()
         self._skipped: Skipped = []
         self._steps_per_read = 1

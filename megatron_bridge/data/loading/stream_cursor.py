@@ -15,8 +15,8 @@ from pydantic import TypeAdapter
 
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.sampling.samples import Sample
-from megatron_bridge.data.sampling.streams import Place, Reader, Stream
-from megatron_bridge.data.workers import Background
+from megatron_bridge.data.sampling.streams import ReaderPosition, Stream, StreamReader
+from megatron_bridge.data.workers import BackgroundThread
 from megatron_bridge.errors import InputError
 
 _STEPS_PER_ROUND, _FEWEST_TURNS, _MOST_TOKENS = 8, 4, 1 << 22
@@ -37,26 +37,26 @@ class _State:
 
     given: int
     epoch: int
-    readers: tuple[Place, ...]
+    readers: tuple[ReaderPosition, ...]
 
 
-_Reading = dict[int, tuple[list[Sample], Place]] | InputError
+_Reading = dict[int, tuple[list[Sample], ReaderPosition]] | InputError
 
 
 class StreamCursor:
     def __init__(
-        self, name: str, stream: Stream, seed: int, peers: Peers, background: Background
+        self, name: str, stream: Stream, seed: int, peers: Peers, background: BackgroundThread
     ) -> None:
         self._name, self._peers, self._background = name, peers, background
         count, ranks = stream.readers, peers.world_size
         self._owners = [(index * ranks // count + seed) % ranks for index in range(count)]
         self._readers = {
-            index: Reader(stream, seed, index)
+            index: StreamReader(stream, seed, index)
             for index, owner in enumerate(self._owners)
             if owner == peers.rank
         }
         self._most_samples = _MOST_TOKENS // stream.seq_length
-        self._beginning = _State(0, 0, (Place(),) * count)
+        self._beginning = _State(0, 0, (ReaderPosition(),) * count)
         self.load_state(None)
 
     @property
@@ -88,7 +88,7 @@ class StreamCursor:
     def _next_round(self, next_length: int) -> None:
         state = self._next
         length, mine = self._ahead or self._begin_reading(state, next_length)
-        readings: dict[int, tuple[list[Sample], Place]] = {}
+        readings: dict[int, tuple[list[Sample], ReaderPosition]] = {}
         own = mine.result()
         for owner in sorted(set(self._owners)):
             reading = self._peers.broadcast(own if owner == self._peers.rank else None, owner)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron_bridge.data.records.chat_template import Characters, ChatTemplate
+from megatron_bridge.data.records.chat_template import CharRange, ChatTemplate
 from megatron_bridge.data.records.parsing import Chat, Message
 from megatron_bridge.errors import InputError
 
@@ -19,7 +19,7 @@ _PLACEHOLDER = "90417356280193746582"  # digits pass through every filter unchan
 
 class Rendered(NamedTuple):
     text: str
-    answers: list[Characters]
+    answers: list[CharRange]
     """Characters of each answer, with its end of turn."""
     left_open: bool
     """The text ends in an answer that only the end of the document closes."""
@@ -32,7 +32,7 @@ class _Ending(NamedTuple):
     trailer: str
 
 
-class AnswerFinder:
+class AssistantMasker:
     def __init__(self, template: ChatTemplate, added_tokens: Sequence[str]) -> None:
         self._template = template
         self._added_tokens = added_tokens
@@ -70,7 +70,7 @@ class AnswerFinder:
                     "Set data.chat_template to one that writes them, such as chatml."
                 )
 
-    def _find_verbatim(self, chat: Chat, turns: list[int], text: str) -> list[Characters] | None:
+    def _find_verbatim(self, chat: Chat, turns: list[int], text: str) -> list[CharRange] | None:
         """All answers from one more rendering, if the template at most trims them."""
         frames = self._frames(chat, turns, text)
         if len(frames) != len(turns) + 1 or not text.startswith(frames[0]):
@@ -86,7 +86,7 @@ class AnswerFinder:
             start += len(shown) + len(frame)
         return spans if start == len(text) else None
 
-    def _find_reworded(self, chat: Chat, turn: int, text: str) -> Characters:
+    def _find_reworded(self, chat: Chat, turn: int, text: str) -> CharRange:
         """An answer with reasoning or tool calls, which each template writes in its own way."""
         frames = self._frames(chat, [turn], text)
         start = end = None
@@ -105,7 +105,7 @@ class AnswerFinder:
         return start, end
 
     def _end_of_header(self, chat: Chat, turn: int, text: str) -> int | None:
-        prompt = self._try_render(chat, chat.messages[:turn], open_answer=True)
+        prompt = self._try_render(chat, chat.messages[:turn], add_generation_prompt=True)
         # A template that ignores the request for a header would have its header trained.
         has_header = prompt != self._try_render(chat, chat.messages[:turn])
         return len(prompt) if prompt and has_header and text.startswith(prompt) else None
@@ -128,14 +128,16 @@ class AnswerFinder:
         return [] if rendered is None else rendered.split(placeholder)
 
     def _try_render(
-        self, chat: Chat, messages: list[Message], open_answer: bool = False
+        self, chat: Chat, messages: list[Message], add_generation_prompt: bool = False
     ) -> str | None:
         """The record is not at fault if the template refuses a variation of it."""
         with suppress(InputError):
-            return self._template.render(messages, chat.tools, open_answer=open_answer)
+            return self._template.render(
+                messages, chat.tools, add_generation_prompt=add_generation_prompt
+            )
         return None
 
-    def _with_closing(self, text: str, span: Characters) -> Characters:
+    def _with_closing(self, text: str, span: CharRange) -> CharRange:
         start, end = span
         # Some templates close only the last answer with its own token, and the rest as questions.
         for closing in filter(None, (self._answer_ending.closing, self._question_ending.closing)):

@@ -12,7 +12,7 @@ from megatron_bridge.data.tokenizers import Tokenizer, chat_templates_of, load_p
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.storage.text import open_text
 
-Characters = tuple[int, int]
+CharRange = tuple[int, int]
 """Where a part of a text starts and stops."""
 Tools = list[dict[str, Any]] | None
 
@@ -76,14 +76,22 @@ class ChatTemplate:
     """Some tokenizers have a second template, for chats that offer tools."""
 
     def render(
-        self, messages: Sequence[Message], tools: Tools = None, *, open_answer: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        *,
+        add_generation_prompt: bool = False,
     ) -> str:
-        """The text of `apply_chat_template`. `open_answer` is its `add_generation_prompt`."""
-        return self.render_marked(messages, tools, open_answer=open_answer)[0]
+        """The text of `apply_chat_template`."""
+        return self.render_marked(messages, tools, add_generation_prompt=add_generation_prompt)[0]
 
     def render_marked(
-        self, messages: Sequence[Message], tools: Tools = None, *, open_answer: bool = False
-    ) -> tuple[str, list[Characters] | None]:
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        *,
+        add_generation_prompt: bool = False,
+    ) -> tuple[str, list[CharRange] | None]:
         """The text, and its `{% generation %}` spans if the template has that tag."""
         source = self.tool_source if tools and self.tool_source else self.source
         marks = "endgeneration" in source and bool(_GENERATION_TAG.search(source))
@@ -92,7 +100,7 @@ class ChatTemplate:
                 _FIXED_CLOCK + source if "strftime_now" in source else source,
                 [messages],
                 tools=tools,
-                add_generation_prompt=open_answer,
+                add_generation_prompt=add_generation_prompt,
                 return_assistant_tokens_mask=marks,
                 **self.named_tokens,
             )

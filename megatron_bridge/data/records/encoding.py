@@ -9,10 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from megatron_bridge.data.formats.base import Record
-from megatron_bridge.data.records.assistant_mask import AnswerFinder, Rendered
+from megatron_bridge.data.formats.base import DataRecord
+from megatron_bridge.data.records.assistant_mask import AssistantMasker, Rendered
 from megatron_bridge.data.records.chat_template import ChatTemplate, load_chat_template
-from megatron_bridge.data.records.parsing import Pair, Shape, ShapeReader, TokenIds
+from megatron_bridge.data.records.parsing import (
+    ParsedRecord,
+    PromptCompletion,
+    RecordParser,
+    TokenIds,
+)
 from megatron_bridge.data.tokenizers import ByteTokenizer, LocatedTokens, Tokenizer
 from megatron_bridge.errors import InputError
 
@@ -53,28 +58,28 @@ class Encoder:
         vocab_size: int,
     ) -> None:
         self._tokenizer = tokenizer
-        self._shapes = ShapeReader(text_field, prompt_field, completion_field, vocab_size)
+        self._parser = RecordParser(text_field, prompt_field, completion_field, vocab_size)
         self._start = np.array(tokenizer.document_start, np.uint32)
         self._end = np.array(tokenizer.document_end, np.uint32)
         self._pairs_are_chats = template is not None
         if template is None and isinstance(tokenizer, ByteTokenizer):
             template = load_chat_template("chatml", tokenizer)
-        self._answers = AnswerFinder(template, tokenizer.added_tokens) if template else None
-        self.wanted: tuple[str, ...] = self._shapes.wanted
+        self._masker = AssistantMasker(template, tokenizer.added_tokens) if template else None
+        self.wanted: tuple[str, ...] = self._parser.wanted
         """The fields that may be read, best first."""
         chats = [self._pairs_are_chats, astuple(template) if template else None]
-        described = [RULES, tokenizer.fingerprint, astuple(self._shapes), chats]
+        described = [RULES, tokenizer.fingerprint, astuple(self._parser), chats]
         self.fingerprint = hashlib.sha256(
             json.dumps(described, sort_keys=True).encode()
         ).hexdigest()
         """Changes whenever the output could."""
 
-    def encode(self, records: Sequence[Record], continues: bool = False) -> list[Encoded]:
+    def encode(self, records: Sequence[DataRecord], continues: bool = False) -> list[Encoded]:
         """Empty documents are left out. With `continues`, the first is not a beginning."""
         prepared = []
         for record in records:
             try:
-                each = self._prepare(self._shapes.read(record.content), record, continues)
+                each = self._prepare(self._parser.read(record.content), record, continues)
             except InputError as error:
                 raise InputError(f"{record.where}: {error}") from None
             if each is not None:
@@ -93,7 +98,7 @@ class Encoder:
         return encoded
 
     def _prepare(
-        self, shape: Shape, record: Record, continues: bool
+        self, shape: ParsedRecord, record: DataRecord, continues: bool
     ) -> _Text | _Conversation | Encoded | None:
         if isinstance(shape, str):
             if record.ends_document and not continues and (not shape or shape.isspace()):
@@ -101,17 +106,17 @@ class Encoder:
             return _Text(shape, not continues, record.ends_document, record.where)
         if isinstance(shape, TokenIds):
             return Encoded(shape.ids, shape.trained, record.ends_document, record.where)
-        if isinstance(shape, Pair) and not self._pairs_are_chats:
+        if isinstance(shape, PromptCompletion) and not self._pairs_are_chats:
             text = shape.prompt + shape.completion
             joined = Rendered(text, [(len(shape.prompt), len(text))], left_open=True)
             return _Conversation(joined, False, record.where)
-        if self._answers is None:
+        if self._masker is None:
             raise InputError(
                 "these are chat messages, but there is no chat template. Set data.chat_template "
                 "to plain, chatml, a Jinja file, or a tokenizer that has one."
             )
-        chat = shape.as_chat() if isinstance(shape, Pair) else shape
-        return _Conversation(self._answers.render(chat), True, record.where)
+        chat = shape.as_chat() if isinstance(shape, PromptCompletion) else shape
+        return _Conversation(self._masker.render(chat), True, record.where)
 
     def _locate(self, conversations: list[_Conversation]) -> list[LocatedTokens]:
         texts = [each.rendered.text for each in conversations]

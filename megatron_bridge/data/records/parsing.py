@@ -22,7 +22,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} |
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def mend_text(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """Scraped text has emoji that were cut in half, which no tokenizer accepts."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
@@ -102,7 +102,7 @@ def _text_of(content: Any, name: str) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, str):
-        return mend_text(value)
+        return replace_surrogates(value)
     if isinstance(value, Mapping):
         return {_plain(key): _plain(each) for key, each in value.items()}
     return [_plain(each) for each in value] if is_list(value) else value
@@ -119,7 +119,7 @@ class Chat(NamedTuple):
     """How many of the first messages are never trained, whoever speaks."""
 
 
-class Pair(NamedTuple):
+class PromptCompletion(NamedTuple):
     prompt: str
     completion: str
     tools: list[dict[str, Any]] | None
@@ -133,12 +133,12 @@ class TokenIds(NamedTuple):
     trained: NDArray[np.bool_] | None
 
 
-Shape = str | Chat | Pair | TokenIds
+ParsedRecord = str | Chat | PromptCompletion | TokenIds
 """A record that holds nothing is the empty string."""
 
 
 @dataclass(frozen=True)
-class ShapeReader:
+class RecordParser:
     text_field: str
     prompt_field: str | None
     completion_field: str | None
@@ -157,9 +157,9 @@ class ShapeReader:
     def _pair_fields(self) -> tuple[str, str]:
         return self.prompt_field or "prompt", self.completion_field or "completion"
 
-    def read(self, content: str | Mapping[str, Any]) -> Shape:
+    def read(self, content: str | Mapping[str, Any]) -> ParsedRecord:
         if isinstance(content, str):
-            return mend_text(content)
+            return replace_surrogates(content)
         if not isinstance(content, Mapping):
             raise InputError(f"this is {type(content).__name__}. Give text, or an object.")
         if self.prompt_field or self.completion_field:
@@ -182,14 +182,14 @@ class ShapeReader:
             return ""
         raise _missing(content, self.text_field, "text_field")
 
-    def _read_text_field(self, row: Mapping[str, Any]) -> Shape:
+    def _read_text_field(self, row: Mapping[str, Any]) -> ParsedRecord:
         field, value = self.text_field, row[self.text_field]
         if isinstance(value, str):
             if field in _CHAT_FIELDS or field == "input_ids":
                 with suppress(InputError):  # or else it is text under an unusual name
                     value = read_list(value, field, "")
             if isinstance(value, str):
-                return mend_text(value)
+                return replace_surrogates(value)
         if not is_list(value):
             raise InputError(
                 f"the field {field!r} holds {type(value).__name__}, not text. Set data.text_field."
@@ -202,7 +202,7 @@ class ShapeReader:
             )
         return self._read_ids(row, field)
 
-    def _read_pair(self, row: Mapping[str, Any]) -> Shape:
+    def _read_pair(self, row: Mapping[str, Any]) -> ParsedRecord:
         fields = self._pair_fields
         for field, key in zip(fields, ("prompt_field", "completion_field"), strict=True):
             if field not in row:
@@ -222,11 +222,13 @@ class ShapeReader:
         prompt = "" if prompt is None else prompt
         tools = read_tools(row.get("tools"))
         if isinstance(prompt, str) and isinstance(completion, str):
-            return Pair(mend_text(prompt), mend_text(completion), tools)
+            return PromptCompletion(
+                replace_surrogates(prompt), replace_surrogates(completion), tools
+            )
         asked = _read_turns(prompt, fields[0], "user")
         return Chat(asked + _read_turns(completion, fields[1], "assistant"), tools, len(asked))
 
-    def _read_ids(self, row: Mapping[str, Any], field: str) -> Shape:
+    def _read_ids(self, row: Mapping[str, Any], field: str) -> ParsedRecord:
         ids = _read_integers(row[field], field)
         if not len(ids):
             return ""
@@ -255,14 +257,16 @@ class ShapeReader:
         return TokenIds(ids[real].astype(np.uint32), trained[real])
 
 
-def _read_chat(row: Mapping[str, Any], field: str) -> Shape:
+def _read_chat(row: Mapping[str, Any], field: str) -> ParsedRecord:
     messages = read_messages(row[field], field)
     return Chat(messages, read_tools(row.get("tools"))) if messages else ""
 
 
 def _read_turns(value: Any, field: str, role: str) -> list[Message]:
     return (
-        [_turn(role, mend_text(value))] if isinstance(value, str) else read_messages(value, field)
+        [_turn(role, replace_surrogates(value))]
+        if isinstance(value, str)
+        else read_messages(value, field)
     )
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_bridge.config.imports import import_reference
+from megatron_bridge.config.references import import_reference
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.sources import Weight, read_weight
 from megatron_bridge.core.progress import Source

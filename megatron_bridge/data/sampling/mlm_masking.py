@@ -19,7 +19,7 @@ _HIDDEN, _REPLACED = 0.8, 0.1
 
 
 @dataclass(frozen=True)
-class Masking:
+class MLMMasking:
     """A pure function of the seed and a sample's turn, so it has no state to save.
 
     A turn counts on through the epochs. In an evaluation it is the sample's index.

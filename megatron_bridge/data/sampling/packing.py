@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_bridge.config.sections.data import TooLong
-from megatron_bridge.data.cache import Cache, Job
+from megatron_bridge.data.cache import Cache, CacheJob
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.sampling.samples import WholeDocuments
 from megatron_bridge.data.stores.base import Range, TokenStore, kept_open
@@ -28,20 +28,20 @@ def keeps_documents_whole(store: TokenStore, setting: bool | None, packing: bool
     return (packing or store.prefers_whole_documents) if setting is None else setting
 
 
-class Rules(NamedTuple):
+class PackingRules(NamedTuple):
     seq_length: int
     packing: bool
     too_long: TooLong | None
     shift: int = 1
     """How far a label lies after its token: 0 for an encoder."""
 
-    def suited_to(self, store: TokenStore) -> "Rules":
+    def with_defaults_for(self, store: TokenStore) -> "PackingRules":
         """The rest of a chat would teach answers without their questions."""
         return self._replace(too_long=self.too_long or ("truncate" if store.has_mask else "divide"))
 
 
-def arrange_in_memory(store: TokenStore, rules: Rules) -> WholeDocuments:
-    stretches = _arrange(store, (0, store.length), rules.suited_to(store))
+def arrange_in_memory(store: TokenStore, rules: PackingRules) -> WholeDocuments:
+    stretches = _arrange(store, (0, store.length), rules.with_defaults_for(store))
     rows = [row for rows, _ in stretches for row in rows]
     pieces = np.array([piece for row in rows for piece in row], np.int64)
     ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
@@ -49,12 +49,12 @@ def arrange_in_memory(store: TokenStore, rules: Rules) -> WholeDocuments:
 
 
 def arrange_in_cache(
-    store: TokenStore, part: Range, rules: Rules, cache: Cache
+    store: TokenStore, part: Range, rules: PackingRules, cache: Cache
 ) -> tuple[WholeDocuments, int]:
     """With the number of documents that are longer than a sample."""
-    rules = rules.suited_to(store)
+    rules = rules.with_defaults_for(store)
     fill = functools.partial(_write, store, part, rules)
-    (entry,) = cache.entries([Job(["rows", store.version, part, rules], fill)])
+    (entry,) = cache.entries([CacheJob(["rows", store.version, part, rules], fill)])
 
     def open_files() -> tuple[Ids, Ids]:
         return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")
@@ -65,7 +65,7 @@ def arrange_in_cache(
     return samples, entry.facts["long_documents"]
 
 
-def _write(store: TokenStore, part: Range, rules: Rules, folder: Path) -> dict[str, Any]:
+def _write(store: TokenStore, part: Range, rules: PackingRules, folder: Path) -> dict[str, Any]:
     samples = count = long_documents = 0
     last_line = time.monotonic()
     with (folder / "pieces.bin").open("wb") as pieces, (folder / "ends.bin").open("wb") as ends:
@@ -82,7 +82,7 @@ def _write(store: TokenStore, part: Range, rules: Rules, folder: Path) -> dict[s
 
 
 def _arrange(
-    store: TokenStore, part: Range, rules: Rules
+    store: TokenStore, part: Range, rules: PackingRules
 ) -> Iterator[tuple[list[list[Range]], int]]:
     (begun, stop), length = part, rules.seq_length
     for first in range(begun, stop, _SAMPLES_AT_ONCE * length):
@@ -96,7 +96,7 @@ def _arrange(
         yield rows, long
 
 
-def _pieces(begun: int, ended: int, rules: Rules) -> list[Range]:
+def _pieces(begun: int, ended: int, rules: PackingRules) -> list[Range]:
     """A document of n tokens fills n - shift places, so shifted pieces share a token."""
     length, shift = rules.seq_length, rules.shift
     starts = range(begun, ended - shift, length)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_bridge.data.order import Ids
-from megatron_bridge.data.stores.base import Range, Span, TokenStore, concatenate
+from megatron_bridge.data.stores.base import Range, TokenSpan, TokenStore, concatenate
 
 
 class Sample(NamedTuple):
@@ -81,7 +81,7 @@ class Windows(Samples):
         start = self._start + index * self._seq_length
         return start, min(start + self._seq_length + 1, self._stop)
 
-    def _sample(self, where: Range, span: Span) -> Sample:
+    def _sample(self, where: Range, span: TokenSpan) -> Sample:
         count, mask = len(span.ids) - 1, None if span.trained is None else span.trained[1:]
         edges = [0, count]
         if self._packing and len(starts := self._store.document_starts(*where, span.ids)):
@@ -115,9 +115,9 @@ class WholeDocuments(Samples):
         return [(a, b) for a, b in pieces[ends[index - 1] if index else 0 : ends[index]].tolist()]
 
 
-def _packed(spans: list[Span], shift: int) -> Sample:
+def _packed(spans: list[TokenSpan], shift: int) -> Sample:
     labels = concatenate(
-        [Span(ids[shift:], None if mask is None else mask[shift:]) for ids, mask in spans]
+        [TokenSpan(ids[shift:], None if mask is None else mask[shift:]) for ids, mask in spans]
     )
     lengths = [len(span.ids) - shift for span in spans]
     tokens = np.concatenate([span.ids[:n] for span, n in zip(spans, lengths, strict=True)])

@@ -12,12 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_bridge.config.sections.data import TooLong
-from megatron_bridge.data.formats.base import Record, Shard, rough_size
+from megatron_bridge.data.formats.base import DataRecord, DataShard, rough_size
 from megatron_bridge.data.order import DataOrder, Ids
 from megatron_bridge.data.records.encoding import Encoded, Encoder
-from megatron_bridge.data.sampling.packing import Rules, arrange_in_memory, keeps_documents_whole
+from megatron_bridge.data.sampling.packing import (
+    PackingRules,
+    arrange_in_memory,
+    keeps_documents_whole,
+)
 from megatron_bridge.data.sampling.samples import Sample, Samples, Windows
-from megatron_bridge.data.stores.tokenized import Block
+from megatron_bridge.data.stores.tokenized import TokenBlock
 from megatron_bridge.seeds import derive_seed
 
 _LARGEST_BLOCK_CHARACTERS = 1 << 23
@@ -25,7 +29,7 @@ _LARGEST_BLOCK_CHARACTERS = 1 << 23
 
 @dataclass(frozen=True)
 class Stream:
-    shards: Sequence[Shard]
+    shards: Sequence[DataShard]
     encoder: Encoder
     readers: int
     shuffle_buffer: int
@@ -36,7 +40,7 @@ class Stream:
     shift: int = 1
 
 
-class Place(NamedTuple):
+class ReaderPosition(NamedTuple):
     """Of a reader, within an epoch."""
 
     shard: int = 0
@@ -45,28 +49,30 @@ class Place(NamedTuple):
     given: int = 0
 
 
-class Reader:
+class StreamReader:
     """`read` is a pure function. It is quick when it goes on where the last call ended."""
 
     def __init__(self, stream: Stream, seed: int, index: int) -> None:
         self._stream, self._seed, self._index = stream, seed, index
-        self._ended_at: tuple[int, Place] | None = None
-        self._samples: Iterator[tuple[Sample, Place]] = iter(())
+        self._ended_at: tuple[int, ReaderPosition] | None = None
+        self._samples: Iterator[tuple[Sample, ReaderPosition]] = iter(())
 
-    def read(self, epoch: int, place: Place, count: int) -> tuple[list[Sample], Place]:
+    def read(
+        self, epoch: int, place: ReaderPosition, count: int
+    ) -> tuple[list[Sample], ReaderPosition]:
         """Fewer than `count` samples means that its part of the epoch is over."""
         if self._ended_at != (epoch, place):
             self._samples = self._from(epoch, place)
         self._ended_at = None
         found = list(itertools.islice(self._samples, count))
         if len(found) < count:
-            place = Place(shard=len(self._stream.shards))
+            place = ReaderPosition(shard=len(self._stream.shards))
         elif found:
             place = found[-1][1]
         self._ended_at = epoch, place
         return [sample for sample, _ in found], place
 
-    def _from(self, epoch: int, place: Place) -> Iterator[tuple[Sample, Place]]:
+    def _from(self, epoch: int, place: ReaderPosition) -> Iterator[tuple[Sample, ReaderPosition]]:
         records = self._records(epoch, place)
         while block := self._next_block(records):
             seed = derive_seed(self._seed, "stream", epoch, self._index, place.block)
@@ -78,7 +84,9 @@ class Reader:
                 yield sample, place._replace(given=given + 1)
             place = block[-1][2]._replace(block=place.block + 1)
 
-    def _records(self, epoch: int, start: Place) -> Iterator[tuple[Record, bool, Place]]:
+    def _records(
+        self, epoch: int, start: ReaderPosition
+    ) -> Iterator[tuple[DataRecord, bool, ReaderPosition]]:
         """Each with whether it continues a document, and the place after it."""
         shards, seed = self._stream.shards, derive_seed(self._seed, "shards", epoch)
         mine = _shuffle(seed, len(shards))[self._index :: self._stream.readers]
@@ -86,12 +94,12 @@ class Reader:
             continues = False
             for number, record in enumerate(shards[mine[shard]].records(), 1):
                 if (shard, number) > (start.shard, start.record):
-                    yield record, continues, Place(shard, number)
+                    yield record, continues, ReaderPosition(shard, number)
                 continues = not record.ends_document
 
     def _next_block(
-        self, records: Iterator[tuple[Record, bool, Place]]
-    ) -> list[tuple[Record, bool, Place]]:
+        self, records: Iterator[tuple[DataRecord, bool, ReaderPosition]]
+    ) -> list[tuple[DataRecord, bool, ReaderPosition]]:
         block, size = [], 0
         for each in itertools.islice(records, self._stream.shuffle_buffer):
             block.append(each)
@@ -99,7 +107,7 @@ class Reader:
                 break
         return block
 
-    def _cut(self, records: list[Record], continues: bool, seed: int) -> Samples:
+    def _cut(self, records: list[DataRecord], continues: bool, seed: int) -> Samples:
         stream, documents = self._stream, list[list[Encoded]]()
         for each in stream.encoder.encode(records, continues):
             if not documents or documents[-1][-1].ends_document:
@@ -107,10 +115,11 @@ class Reader:
             documents[-1].append(each)
         if documents:  # one that the block cuts off must not run into its new neighbour
             documents[-1][-1] = documents[-1][-1]._replace(ends_document=True)
-        block = Block([each for i in _shuffle(seed, len(documents)) for each in documents[i]])
+        block = TokenBlock([each for i in _shuffle(seed, len(documents)) for each in documents[i]])
         if keeps_documents_whole(block, stream.whole_documents, stream.packing):
             return arrange_in_memory(
-                block, Rules(stream.seq_length, stream.packing, stream.too_long, stream.shift)
+                block,
+                PackingRules(stream.seq_length, stream.packing, stream.too_long, stream.shift),
             )
         return Windows(block, (0, block.length), stream.seq_length, stream.packing, keep_rest=True)
 

@@ -7,7 +7,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.data import formats
-from megatron_bridge.data.cache import Cache, Entry, Job
+from megatron_bridge.data.cache import Cache, CacheEntry, CacheJob
 from megatron_bridge.data.sources.checks import FindFiles
 from megatron_bridge.data.sources.dataset_builder import DatasetBuilder
 from megatron_bridge.data.sources.source_loader import SourceLoader
@@ -28,7 +28,7 @@ class _NotPrepared(Exception):
 
 
 class _ReadOnlyCache(Cache):
-    def _make(self, job: Job, patience: float) -> Entry:
+    def _make(self, job: CacheJob, patience: float) -> CacheEntry:
         raise _NotPrepared
 
 
@@ -52,10 +52,10 @@ def obstacles(recipe: Recipe, tokenizer: Tokenizer) -> list[str]:
             if size <= allowance:
                 allowance -= size
                 continue
-            opener = SourceLoader(
+            loader = SourceLoader(
                 recipe, tokenizer, cache=cache, find_files=find_files, datasets={}, workers=1
             )
-            if not _is_prepared(opener, split, source):
+            if not _is_prepared(loader, split, source):
                 found.append(f"{key}: {source.path} is not prepared (megatron-hooks prepare).")
     return found
 
@@ -70,10 +70,10 @@ def _bytes_of(source: SourceConfig, find_files: FindFiles) -> int:
     return sum(SMALL_BYTES + 1 if file.is_dir() else file.stat().st_size for file in files)
 
 
-def _is_prepared(opener: SourceLoader, split: Split, source: SourceConfig) -> bool:
+def _is_prepared(loader: SourceLoader, split: Split, source: SourceConfig) -> bool:
     try:
         with suppress(InputError):  # opening the corpus reports it, under its key
-            list(DatasetBuilder(opener, split, source, name="").parts())
+            list(DatasetBuilder(loader, split, source, name="").parts())
     except _NotPrepared:
         return False
     return True

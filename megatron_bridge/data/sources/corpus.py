@@ -16,10 +16,10 @@ from megatron_bridge.core.progress import Source
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
 from megatron_bridge.data.sampling.blend import Blend, make_blend
-from megatron_bridge.data.sampling.mlm_masking import Masking
+from megatron_bridge.data.sampling.mlm_masking import MLMMasking
 from megatron_bridge.data.sampling.samples import Sample, Samples
 from megatron_bridge.data.sources.checks import source_problems
-from megatron_bridge.data.sources.dataset_builder import DatasetBuilder, Part
+from megatron_bridge.data.sources.dataset_builder import DatasetBuilder, SourceSplit
 from megatron_bridge.data.sources.source_loader import SourceLoader
 from megatron_bridge.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_bridge.data.workers import usable_cores
@@ -31,7 +31,7 @@ _MOST_WORKERS_UNASKED = 16
 
 @dataclass(frozen=True)
 class Corpus:
-    splits: dict[Split, tuple[Part, ...]]
+    splits: dict[Split, tuple[SourceSplit, ...]]
     blend: Blend
     tokenizer: Tokenizer
     vocab_size: int
@@ -39,7 +39,7 @@ class Corpus:
     shuffle_window: int | None
     notes: list[str]
     """What its user should be told, once."""
-    masking: Masking | None = None
+    masking: MLMMasking | None = None
     """For an encoder."""
 
     def size(self, split: Split) -> int | None:
@@ -88,8 +88,8 @@ def open_corpus(
             f"model.vocab_size: {vocab_size} is less than the tokenizer's "
             f"{tokenizer.vocab_size}. Raise it, or remove it."
         )
-    masking = Masking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
-    opener = SourceLoader(
+    masking = MLMMasking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
+    loader = SourceLoader(
         recipe,
         tokenizer,
         cache=Cache(config.cache_dir),
@@ -97,17 +97,17 @@ def open_corpus(
         datasets=datasets,
         workers=workers or min(usable_cores(), _MOST_WORKERS_UNASKED),
     )
-    splits: dict[Split, tuple[Part, ...]] = {}
+    splits: dict[Split, tuple[SourceSplit, ...]] = {}
     notes: list[str] = []
     for named, sources in config.sources.items():
         for index, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
-            cutter = DatasetBuilder(opener, named, source, name)
+            builder = DatasetBuilder(loader, named, source, name)
             try:
-                for split, part in cutter.parts():
+                for split, part in builder.parts():
                     splits[split] = (*splits.get(split, ()), part)
             except InputError as error:
                 problems.append(f"{config.key_of(named, index)}: {error}")
-            notes += cutter.notes
+            notes += builder.notes
     if problems:
         raise RecipeError(*problems)
     sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]

@@ -9,7 +9,11 @@ from typing import Any
 
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.sources import SourceConfig
-from megatron_bridge.data.sampling.packing import Rules, arrange_in_cache, keeps_documents_whole
+from megatron_bridge.data.sampling.packing import (
+    PackingRules,
+    arrange_in_cache,
+    keeps_documents_whole,
+)
 from megatron_bridge.data.sampling.samples import Samples, Windows
 from megatron_bridge.data.sampling.streams import Stream
 from megatron_bridge.data.sources.source_loader import Items, SourceLoader
@@ -19,7 +23,7 @@ from megatron_bridge.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceSplit:
     """What one source gives to one split."""
 
     name: str
@@ -37,30 +41,30 @@ class Part:
 class DatasetBuilder:
     """For a source that the recipe lists under `split`. `notes` collects warnings about it."""
 
-    def __init__(self, opener: SourceLoader, split: Split, source: SourceConfig, name: str) -> None:
-        self._opener, self._recipe, self._source, self._name = opener, opener.recipe, source, name
+    def __init__(self, loader: SourceLoader, split: Split, source: SourceConfig, name: str) -> None:
+        self._loader, self._recipe, self._source, self._name = loader, loader.recipe, source, name
         self._is_for_training = split == "train"
-        self._shares = self._recipe.data.shares if self._is_for_training else {split: 1.0}
+        self._fractions = self._recipe.data.shares if self._is_for_training else {split: 1.0}
         self._shift = 0 if self._recipe.model.is_encoder else 1
         self.notes: list[str] = []
 
-    def parts(self) -> Iterator[tuple[Split, Part]]:
+    def parts(self) -> Iterator[tuple[Split, SourceSplit]]:
         if not self._recipe.model.reads_tokens:
-            yield from self._items(self._opener.open_arrays(self._source).dataset)
+            yield from self._items(self._loader.open_arrays(self._source).dataset)
             return
-        opened = self._opener.open(self._source, may_stream=self._is_for_training)
+        opened = self._loader.open(self._source, may_stream=self._is_for_training)
         if isinstance(opened, Stream):
-            if len(self._shares) > 1:
+            if len(self._fractions) > 1:
                 raise InputError(
                     "data.split cannot divide a stream, whose length is unknown. Give data.valid."
                 )
-            yield "train", Part(self._name, opened, _describe(opened))
+            yield "train", SourceSplit(self._name, opened, _describe(opened))
         elif isinstance(opened, Items):
             yield from self._items(opened.dataset)
         else:
             yield from self._tokens(opened)
 
-    def _items(self, dataset: Any) -> Iterator[tuple[Split, Part]]:
+    def _items(self, dataset: Any) -> Iterator[tuple[Split, SourceSplit]]:
         from megatron_bridge.data.sources.python_datasets import (  # and torch
             ArraySamples,
             DatasetSamples,
@@ -70,18 +74,20 @@ class DatasetBuilder:
         size = min(len(dataset), self._source.max_records or len(dataset))
         for split, (start, stop) in self._ranges(self._edges(size)):
             if start == stop:
-                raise InputError(f"{self._share(split)} has no items. Give more of them.")
+                raise InputError(f"{self._label(split)} has no items. Give more of them.")
             seed, length = derive_seed(self._recipe.seed, split), self._recipe.model.seq_length
-            items, vocab_size = range(start, stop), self._opener.vocab_size
+            items, vocab_size = range(start, stop), self._loader.vocab_size
             samples = kind(dataset, self._source.path, items, length, vocab_size, seed, self._shift)
-            yield split, Part(self._name, samples, f"items {start} to {stop} of {size}")
+            yield split, SourceSplit(self._name, samples, f"items {start} to {stop} of {size}")
 
-    def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, Part]]:
+    def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, SourceSplit]]:
         config, length = self._recipe.data, self._recipe.model.seq_length
         whole = not self._shift or keeps_documents_whole(
             store, config.whole_documents, config.packing
         )
-        rules = Rules(length, config.packing, config.too_long, self._shift).suited_to(store)
+        rules = PackingRules(
+            length, config.packing, config.too_long, self._shift
+        ).with_defaults_for(store)
         edges = self._edges(store.length)
         if whole:
             edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
@@ -89,35 +95,39 @@ class DatasetBuilder:
             samples: Samples = Windows(store, (start, stop), length, config.packing)
             long = 0
             if whole:
-                samples, long = arrange_in_cache(store, (start, stop), rules, self._opener.cache)
+                samples, long = arrange_in_cache(store, (start, stop), rules, self._loader.cache)
             if long and not samples:
                 raise InputError(
-                    f"every document of {self._share(split)} is too long. Raise model.seq_length."
+                    f"every document of {self._label(split)} is too long. Raise model.seq_length."
                 )
             if long and rules.too_long != "divide":
                 self.notes.append(
-                    f"{long:,} documents of {self._share(split)} are longer than model.seq_length, "
+                    f"{long:,} documents of {self._label(split)} are longer than model.seq_length, "
                     f"and data.too_long is {rules.too_long}."
                 )
             if not samples:
                 raise InputError(
-                    f"{self._share(split)} has {stop - start} tokens, but one sample takes "
+                    f"{self._label(split)} has {stop - start} tokens, but one sample takes "
                     f"{2 if whole else length + 1}. Give more text, or lower model.seq_length."
                 )
             described = f"tokens {start} to {stop} of {store.digest[:16]}"
             described += ", packed" * config.packing + f", whole in {len(samples)} samples" * whole
             described += f", {rules.too_long}" * (long > 0)
-            yield split, Part(self._name, samples, described, store)
+            yield split, SourceSplit(self._name, samples, described, store)
 
     def _edges(self, size: int) -> list[int]:
-        totals = list(itertools.accumulate(Fraction(str(each)) for each in self._shares.values()))
+        totals = list(
+            itertools.accumulate(Fraction(str(each)) for each in self._fractions.values())
+        )
         return [0, *(size * total // totals[-1] for total in totals)]
 
     def _ranges(self, edges: list[int]) -> Iterator[tuple[Split, Range]]:
-        return zip(self._shares, itertools.pairwise(edges), strict=True)
+        return zip(self._fractions, itertools.pairwise(edges), strict=True)
 
-    def _share(self, split: Split) -> str:
-        return f"the {split} share (data.split) of " * (len(self._shares) > 1) + self._source.path
+    def _label(self, split: Split) -> str:
+        return (
+            f"the {split} share (data.split) of " * (len(self._fractions) > 1) + self._source.path
+        )
 
 
 def _document_start_near(store: TokenStore, offset: int, seq_length: int) -> int:

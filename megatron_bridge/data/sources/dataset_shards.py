@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.data.formats import hugging_face
-from megatron_bridge.data.formats.base import Record, Shard
+from megatron_bridge.data.formats.base import DataRecord, DataShard
 from megatron_bridge.data.records.encoding import Encoder
 from megatron_bridge.errors import InputError
 
@@ -36,13 +36,13 @@ def holds_documents(dataset: Any) -> bool:
 
 def dataset_shards(
     dataset: Any, source: SourceConfig, encoder: Encoder, is_stream: bool
-) -> list[Shard]:
+) -> list[DataShard]:
     if not is_hugging_face(dataset):
         records = functools.partial(_item_records, dataset, source.path)
-        return [Shard(records, _digest(records()))]
+        return [DataShard(records, _digest(records()))]
     read = functools.partial(hugging_face.dataset_records, dataset, source.path, encoder.wanted)
     if not is_stream:
-        return [Shard(read, dataset._fingerprint)]
+        return [DataShard(read, dataset._fingerprint)]
     # Nothing cheap tells a stream's version, so its first records stand for it.
     first = _digest(itertools.islice(read(0), 16))
     if source.kind != "hub" and first != _digest(itertools.islice(read(0), 16)):
@@ -52,10 +52,10 @@ def dataset_shards(
         )
     version = [source.path, source.subset, source.split, source.revision, first]
     count = hugging_face.shard_count(dataset)
-    return [Shard(functools.partial(read, index), [*version, index]) for index in range(count)]
+    return [DataShard(functools.partial(read, index), [*version, index]) for index in range(count)]
 
 
-def _item_records(dataset: Any, name: str) -> Iterator[Record]:
+def _item_records(dataset: Any, name: str) -> Iterator[DataRecord]:
     """Seeded, so that random items are the same for every rank and every resume."""
     from megatron_bridge.seeds import generators_restored, seed_generators
 
@@ -68,10 +68,10 @@ def _item_records(dataset: Any, name: str) -> Iterator[Record]:
                 raise InputError(
                     f"{name}, item {index}: expected text, like item 0, not {item!r:.60}."
                 )
-            yield Record(item, f"{name}, item {index}")
+            yield DataRecord(item, f"{name}, item {index}")
 
 
-def _digest(records: Iterator[Record]) -> str:
+def _digest(records: Iterator[DataRecord]) -> str:
     digest = hashlib.sha256()
     for record in records:
         digest.update(ascii(record.content).encode())

@@ -14,7 +14,7 @@ from megatron_bridge.config.sections.sources import CHATS, GIVEN, HUB, Format, S
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
 from megatron_bridge.data.formats import hugging_face
-from megatron_bridge.data.formats.base import Shard
+from megatron_bridge.data.formats.base import DataShard
 from megatron_bridge.data.records.chat_template import load_chat_template
 from megatron_bridge.data.records.encoding import Encoder
 from megatron_bridge.data.sampling.streams import Stream
@@ -76,7 +76,7 @@ class SourceLoader:
         elif source.path == CHATS:
             shards = [_file_shard(_CHATS_FILE, "jsonl", encoder)]
         elif source.kind == "builtin":
-            shards = [Shard(formats.read_python_text, [source.path, sys.version])]
+            shards = [DataShard(formats.read_python_text, [source.path, sys.version])]
         else:
             dataset = self._dataset(source)
             is_stream = not hasattr(dataset, "__len__")
@@ -156,7 +156,7 @@ class SourceLoader:
             raise InputError(f"{source.path} is empty. Give a dataset with items in it.")
         return dataset
 
-    def _stream(self, shards: list[Shard], encoder: Encoder, whole: bool) -> Stream:
+    def _stream(self, shards: list[DataShard], encoder: Encoder, whole: bool) -> Stream:
         config, setting = self._config, self._config.whole_documents
         return Stream(
             shards,
@@ -171,6 +171,6 @@ class SourceLoader:
         )
 
 
-def _file_shard(path: Path, format: Format, encoder: Encoder) -> Shard:
+def _file_shard(path: Path, format: Format, encoder: Encoder) -> DataShard:
     records = functools.partial(formats.read_records, path, format, encoder.wanted)
-    return Shard(records, [*file_version(path), format], path.stat().st_size, ascii(path.name))
+    return DataShard(records, [*file_version(path), format], path.stat().st_size, ascii(path.name))

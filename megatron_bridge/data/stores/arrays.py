@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_bridge.data.order import Ids
-from megatron_bridge.data.stores.base import ForeignStore, Range, kept_open
+from megatron_bridge.data.stores.base import PretokenizedStore, Range, kept_open
 from megatron_bridge.errors import InputError, install_command
 
 
-class _ArrayTokens(ForeignStore):
+class _ArrayTokens(PretokenizedStore):
     """In one long row, a document ends with the tokenizer's `end` token."""
 
     def __init__(self, path: Path, array: Any, vocab_size: int, end: int | None) -> None:

@@ -23,7 +23,7 @@ Range = tuple[int, int]
 _READ_WHOLE_UP_TO, _PROBE, _SCAN_BLOCK = 1 << 20, 1 << 10, 1 << 22
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     ids: NDArray[Any]
     trained: NDArray[np.bool_] | None = None
     """Whether each token counts when it is the label. None means all."""
@@ -40,7 +40,7 @@ class TokenStore(ABC):
     prefers_whole_documents = has_mask = False
 
     @abstractmethod
-    def read(self, ranges: Sequence[Range]) -> list[Span]:
+    def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
         """Many at a time, so that a store with chunks reads each of them once."""
 
     @abstractmethod
@@ -51,13 +51,13 @@ class TokenStore(ABC):
     def locate(self, offset: int) -> str:
         """A token's place, as its owner would look for it."""
 
-    def scan(self) -> Iterator[tuple[int, Span]]:
+    def scan(self) -> Iterator[tuple[int, TokenSpan]]:
         """Every token, a block at a time, each block after its offset."""
         for start in range(0, self.length, _SCAN_BLOCK):
             yield start, self.read([(start, min(start + _SCAN_BLOCK, self.length))])[0]
 
 
-class ForeignStore(TokenStore):
+class PretokenizedStore(TokenStore):
     """Tokens that another program wrote. They may be terabytes, so they are checked as read."""
 
     def __init__(self, length: int, vocab_size: int, files: Sequence[Path]) -> None:
@@ -69,7 +69,7 @@ class ForeignStore(TokenStore):
         seen = [span.ids.astype("<i8").tobytes() for span in self.read(probes)] if length else []
         self.digest = hashlib.sha256(b"".join([str(length).encode(), *seen])).hexdigest()
 
-    def read(self, ranges: Sequence[Range]) -> list[Span]:
+    def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
         arrays = self._read(ranges)
         for (start, _), ids in zip(ranges, arrays, strict=True):
             if ids.min() < 0 or ids.max() >= self._vocab_size:
@@ -79,13 +79,13 @@ class ForeignStore(TokenStore):
                     f"{self._vocab_size}. Set data.tokenizer to the one that made these tokens, "
                     "or set model.vocab_size."
                 )
-        return [Span(ids) for ids in arrays]
+        return [TokenSpan(ids) for ids in arrays]
 
     @abstractmethod
     def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]: ...
 
 
-class Joined(TokenStore):
+class ConcatenatedStore(TokenStore):
     """Several stores as one. Each begins a document."""
 
     def __init__(self, parts: Sequence[TokenStore]) -> None:
@@ -100,7 +100,7 @@ class Joined(TokenStore):
         self.prefers_whole_documents = any(part.prefers_whole_documents for part in parts)
         self.has_mask = any(part.has_mask for part in parts)
 
-    def read(self, ranges: Sequence[Range]) -> list[Span]:
+    def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
         cuts = [list(self._cut(*each)) for each in ranges]
         wanted: dict[int, list[Range]] = defaultdict(list)
         for part, start, stop in itertools.chain(*cuts):
@@ -128,17 +128,17 @@ class Joined(TokenStore):
 
 
 def join(parts: Sequence[TokenStore]) -> TokenStore:
-    return parts[0] if len(parts) == 1 else Joined(parts)
+    return parts[0] if len(parts) == 1 else ConcatenatedStore(parts)
 
 
-def concatenate(spans: Sequence[Span]) -> Span:
+def concatenate(spans: Sequence[TokenSpan]) -> TokenSpan:
     if len(spans) == 1:
         return spans[0]
     ids = np.concatenate([span.ids for span in spans])
     if all(span.trained is None for span in spans):
-        return Span(ids)
+        return TokenSpan(ids)
     masks = [np.ones(len(s.ids), bool) if s.trained is None else s.trained for s in spans]
-    return Span(ids, np.concatenate(masks))
+    return TokenSpan(ids, np.concatenate(masks))
 
 
 def file_version(path: Path) -> list[object]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_bridge.data.order import Ids
-from megatron_bridge.data.stores.base import ForeignStore, Range, TokenStore, kept_open
+from megatron_bridge.data.stores.base import PretokenizedStore, Range, TokenStore, kept_open
 from megatron_bridge.errors import InputError
 
 importlib.import_module("megatron_bridge.engine")  # which imports Megatron without its warnings
@@ -27,7 +27,7 @@ from megatron.core.datasets.indexed_dataset import (  # noqa: E402
 _LONGEST_SEQUENCE = 1 << 30
 
 
-class IndexedTokens(ForeignStore):
+class IndexedTokens(PretokenizedStore):
     """Megatron unmaps its files when its reader goes, so no view of them may leave this class."""
 
     def __init__(self, path: Path, vocab_size: int) -> None:

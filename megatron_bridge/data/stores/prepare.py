@@ -14,11 +14,11 @@ from typing import Any, BinaryIO
 import rich.console
 import rich.progress
 
-from megatron_bridge.data.cache import Cache, Job
-from megatron_bridge.data.formats.base import Record, Shard, rough_size
+from megatron_bridge.data.cache import Cache, CacheJob
+from megatron_bridge.data.formats.base import DataRecord, DataShard, rough_size
 from megatron_bridge.data.records.encoding import Encoder
 from megatron_bridge.data.stores.base import TokenStore, join
-from megatron_bridge.data.stores.tokenized import Block, CachedTokens, write_tokens
+from megatron_bridge.data.stores.tokenized import CachedTokens, TokenBlock, write_tokens
 from megatron_bridge.data.workers import Workers
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.storage.text import watching_files
@@ -37,7 +37,7 @@ class ProgressBar:
         self._bar: rich.progress.Progress | None = None
         self._last_line: float | None = None
 
-    def records(self, shards: Iterable[Shard]) -> Iterator[Record]:
+    def records(self, shards: Iterable[DataShard]) -> Iterator[DataRecord]:
         for shard in shards:
             records = shard.records()
             with watching_files(self._watch):
@@ -47,7 +47,7 @@ class ProgressBar:
                 yield from records
             self._done, self._file = self._done + shard.size, None
 
-    def counting(self, blocks: Iterable[Block]) -> Iterator[Block]:
+    def counting(self, blocks: Iterable[TokenBlock]) -> Iterator[TokenBlock]:
         self._show()
         for block in blocks:
             self._tokens += block.length
@@ -91,7 +91,7 @@ class ProgressBar:
 _ENTRY_BYTES = 1 << 28
 _BATCH_CHARACTERS = 1 << 19
 
-_Batch = tuple[list[Record], bool]
+_Batch = tuple[list[DataRecord], bool]
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,11 @@ class Preparer:
     cache: Cache
     workers: int
 
-    def tokens(self, name: str, shards: Sequence[Shard], max_records: int | None) -> TokenStore:
+    def tokens(self, name: str, shards: Sequence[DataShard], max_records: int | None) -> TokenStore:
         groups = [list(shards)] if max_records else list(_groups(shards))
         with closing(ProgressBar(name, sum(shard.size for shard in shards))) as bar:
             jobs = [
-                Job(
+                CacheJob(
                     ["tokens", [s.version for s in group], self.encoder.fingerprint, max_records],
                     functools.partial(self._fill, group, max_records, bar),
                 )
@@ -114,26 +114,26 @@ class Preparer:
             return join([CachedTokens(entry) for entry in self.cache.entries(jobs)])
 
     def _fill(
-        self, shards: list[Shard], max_records: int | None, bar: ProgressBar, folder: Path
+        self, shards: list[DataShard], max_records: int | None, bar: ProgressBar, folder: Path
     ) -> dict[str, Any]:
         batches = _batches(_first(max_records, bar.records(shards)))
         first = list(itertools.islice(batches, 3))
         with ExitStack() as stack:
             batches = itertools.chain(first, batches)
-            blocks: Iterable[Block] = map(self._encode, batches)
+            blocks: Iterable[TokenBlock] = map(self._encode, batches)
             if self.workers > 1 and len(first) == 3:  # a small file is done before forks would be
                 workers = stack.enter_context(closing(Workers(self._encode, self.workers)))
                 blocks = workers.map(batches)
             return write_tokens(bar.counting(blocks), self.vocab_size, folder)
 
-    def _encode(self, batch: _Batch) -> Block:
+    def _encode(self, batch: _Batch) -> TokenBlock:
         records, continues = batch
-        return Block(self.encoder.encode(records, continues), continues)
+        return TokenBlock(self.encoder.encode(records, continues), continues)
 
 
-def _groups(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+def _groups(shards: Sequence[DataShard]) -> Iterator[list[DataShard]]:
     """Whether a file ends a group depends on it alone, so a new file changes only its own."""
-    group: list[Shard] = []
+    group: list[DataShard] = []
     is_large = sum(shard.size for shard in shards) > _ENTRY_BYTES
     for shard in shards:
         group.append(shard)
@@ -144,7 +144,7 @@ def _groups(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
         yield group
 
 
-def _first(count: int | None, records: Iterable[Record]) -> Iterator[Record]:
+def _first(count: int | None, records: Iterable[DataRecord]) -> Iterator[DataRecord]:
     documents = 0
     for record in records:
         yield record
@@ -152,9 +152,9 @@ def _first(count: int | None, records: Iterable[Record]) -> Iterator[Record]:
             return
 
 
-def _batches(records: Iterable[Record]) -> Iterator[_Batch]:
+def _batches(records: Iterable[DataRecord]) -> Iterator[_Batch]:
     """Each with whether it continues a document."""
-    batch: list[Record] = []
+    batch: list[DataRecord] = []
     size, continues = 0, False
     for record in records:
         batch.append(record)

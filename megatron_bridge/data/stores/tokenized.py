@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_bridge.data.cache import Entry
+from megatron_bridge.data.cache import CacheEntry
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.records.encoding import Encoded
-from megatron_bridge.data.stores.base import Range, Span, TokenStore, concatenate, kept_open
+from megatron_bridge.data.stores.base import Range, TokenSpan, TokenStore, concatenate, kept_open
 
 _NUMBERED = re.compile(r"(.*, (?:line|record) )(\d+)", re.DOTALL)
 
 
-class _Prepared(TokenStore):
-    def read(self, ranges: Sequence[Range]) -> list[Span]:
+class _TokenizedStore(TokenStore):
+    def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
         ids, trained = self._tokens()
-        return [Span(ids[a:b], None if trained is None else trained[a:b]) for a, b in ranges]
+        return [TokenSpan(ids[a:b], None if trained is None else trained[a:b]) for a, b in ranges]
 
     def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
         starts = self._starts()
@@ -33,18 +33,20 @@ class _Prepared(TokenStore):
     def _document_at(self, offset: int) -> int:
         return int(self._starts().searchsorted(offset, "right")) - 1
 
-    def _tokens(self) -> Span:
+    def _tokens(self) -> TokenSpan:
         raise NotImplementedError
 
     def _starts(self) -> Ids:
         raise NotImplementedError
 
 
-class Block(_Prepared):
+class TokenBlock(_TokenizedStore):
     """If it `continues` a document, its first tokens come before any start."""
 
     def __init__(self, encoded: Sequence[Encoded], continues: bool = False) -> None:
-        self.span = concatenate([Span(each.ids, each.trained) for each in encoded] or [_NOTHING])
+        self.span = concatenate(
+            [TokenSpan(each.ids, each.trained) for each in encoded] or [_NOTHING]
+        )
         self.length = len(self.span.ids)
         begins = [not continues, *(each.ends_document for each in encoded)][:-1]
         offsets = np.cumsum([0, *(len(each.ids) for each in encoded)])[:-1]
@@ -55,26 +57,26 @@ class Block(_Prepared):
     def locate(self, offset: int) -> str:
         return self.places[self._document_at(offset)]
 
-    def _tokens(self) -> Span:
+    def _tokens(self) -> TokenSpan:
         return self.span
 
     def _starts(self) -> Ids:
         return self.starts
 
 
-_NOTHING = Span(np.empty(0, np.uint32))
+_NOTHING = TokenSpan(np.empty(0, np.uint32))
 
 
-class CachedTokens(_Prepared):
-    def __init__(self, entry: Entry) -> None:
+class CachedTokens(_TokenizedStore):
+    def __init__(self, entry: CacheEntry) -> None:
         self._entry, self.version = entry, str(entry.folder)
         self.length, self.digest = entry.facts["tokens"], entry.facts["digest"]
         self.has_mask = self.prefers_whole_documents = entry.facts["has_mask"]
 
-    def read(self, ranges: Sequence[Range]) -> list[Span]:
+    def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
         """Copies, since a view would keep its file open."""
         spans = super().read(ranges)
-        return [Span(ids.copy(), None if mask is None else mask.copy()) for ids, mask in spans]
+        return [TokenSpan(ids.copy(), None if mask is None else mask.copy()) for ids, mask in spans]
 
     def locate(self, offset: int) -> str:
         document = self._document_at(offset)
@@ -85,20 +87,20 @@ class CachedTokens(_Prepared):
     def _names(self) -> list[tuple[int, str]]:
         return list(map(json.loads, (self._entry.folder / "files.jsonl").read_text().splitlines()))
 
-    def _tokens(self) -> Span:
+    def _tokens(self) -> TokenSpan:
         return kept_open(self._open)[0]
 
     def _starts(self) -> Ids:
         return kept_open(self._open)[1]
 
-    def _open(self) -> tuple[Span, Ids]:
+    def _open(self) -> tuple[TokenSpan, Ids]:
         entry = self._entry
         trained = entry.map("trained.bin", "?") if entry.facts["has_mask"] else None
         ids = entry.map("tokens.bin", entry.facts["dtype"])
-        return Span(ids, trained), entry.map("starts.bin", "<i8")
+        return TokenSpan(ids, trained), entry.map("starts.bin", "<i8")
 
 
-def write_tokens(blocks: Iterable[Block], vocab_size: int, folder: Path) -> dict[str, Any]:
+def write_tokens(blocks: Iterable[TokenBlock], vocab_size: int, folder: Path) -> dict[str, Any]:
     """Fill an entry for `CachedTokens`, and return its facts."""
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
     digest, tokens, documents, last_name = hashlib.sha256(), 0, 0, None

@@ -10,7 +10,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_bridge.data.formats.base import Record
+from megatron_bridge.data.formats.base import DataRecord
 from megatron_bridge.data.records.chat_template import ChatTemplate, load_chat_template
 from megatron_bridge.data.records.encoding import Encoder
 from megatron_bridge.data.tokenizers import load_tokenizer
@@ -62,7 +62,9 @@ def encoder_of(tokenizer, source=None, **settings):
 
 
 def encode(tokenizer, content, source=None, **settings):
-    (encoded,) = encoder_of(tokenizer, source, **settings).encode([Record(content, "a, line 3")])
+    (encoded,) = encoder_of(tokenizer, source, **settings).encode(
+        [DataRecord(content, "a, line 3")]
+    )
     assert encoded.ids.dtype == np.uint32
     return encoded
 
@@ -218,8 +220,15 @@ def test_a_mixed_batch_keeps_its_order_and_its_documents_borders(tokenizer):
     empty = [" \n", {"text": None}, {"text": []}, {"messages": []}]
     empty.append({"prompt": None, "completion": ""})
     whole = [*empty, {"prompt": "p", "completion": "c"}, {"input_ids": [2]}, {"text": "\udc00"}]
-    records = [Record("end", ""), Record("a", "", False), Record(" ", "", False), Record("", "")]
-    encoded = encoder_of(tokenizer).encode(records + [Record(x, "") for x in whole], continues=True)
+    records = [
+        DataRecord("end", ""),
+        DataRecord("a", "", False),
+        DataRecord(" ", "", False),
+        DataRecord("", ""),
+    ]
+    encoded = encoder_of(tokenizer).encode(
+        records + [DataRecord(x, "") for x in whole], continues=True
+    )
     texts = ["end</s>", "<s>a", " ", "</s>", "<s>pc</s>", "<|im_start|>", "<s>\ufffd</s>"]
     assert [tokenizer.decode(each.ids) for each in encoded] == texts
     assert [each.ends_document for each in encoded] == [True, False, False, True, True, True, True]
@@ -311,7 +320,7 @@ tokenizer = tokenizers.load_tokenizer("bytes")
 encoding.Encoder(
     tokenizer, chat_template.load_chat_template(None, tokenizer),
     text_field="text", prompt_field=None, completion_field=None, vocab_size=257,
-).encode([base.Record("a", "")])
+).encode([base.DataRecord("a", "")])
 assert "transformers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -322,6 +331,8 @@ def test_the_plain_template_ends_each_answer_with_the_tokenizers_own_token(token
     row = {"messages": [{"role": role, "content": text} for role, text in turns]}
     fields = {"text_field": "text", "prompt_field": None, "completion_field": None}
     template, end = load_chat_template("plain", tokenizer), tokenizer.named_tokens["eos_token"]
-    (encoded,) = Encoder(tokenizer, template, **fields, vocab_size=10**6).encode([Record(row, "")])
+    (encoded,) = Encoder(tokenizer, template, **fields, vocab_size=10**6).encode(
+        [DataRecord(row, "")]
+    )
     assert tokenizer.decode(encoded.ids).endswith(f"User:\nSum?\n\nAssistant:\n4{end}\n\n")
     assert trained_texts(tokenizer, encoded) == [f"Hello{end}", f"4{end}"]

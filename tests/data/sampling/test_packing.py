@@ -10,7 +10,7 @@ from support import END, documents, json_lines, samples_of
 from megatron_bridge.data.records.encoding import Encoded
 from megatron_bridge.data.sampling import packing
 from megatron_bridge.data.sampling.samples import Windows
-from megatron_bridge.data.stores.tokenized import Block
+from megatron_bridge.data.stores.tokenized import TokenBlock
 
 
 @given(
@@ -23,10 +23,10 @@ def test_every_token_is_predicted_once_and_from_its_own_document(
     lengths, seq_length, mode, stretch
 ):
     ids = [100 * number + np.arange(length) for number, length in enumerate(lengths)]
-    block = Block([Encoded(each, None, True, "") for each in ids])
+    block = TokenBlock([Encoded(each, None, True, "") for each in ids])
     with patch.object(packing, "_SAMPLES_AT_ONCE", stretch):
         samples = packing.arrange_in_memory(
-            block, packing.Rules(seq_length, mode == "packed", None)
+            block, packing.PackingRules(seq_length, mode == "packed", None)
         )
     if mode == "cut":
         samples = Windows(block, (0, block.length), seq_length, packing=True, keep_rest=True)

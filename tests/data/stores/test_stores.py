@@ -129,7 +129,7 @@ def stores(shared_workspace):
     parts = [write_numpy(folder / f"{at}", [ids[at : at + 8]]) for at in range(0, 240, 8)]
     return [
         *(ZarrTokens(folder / name, 257, END, "") for name in ("flat.zarr", "rows.zarr")),
-        base.Joined([NumpyTokens(part, 257, END) for part in parts]),
+        base.ConcatenatedStore([NumpyTokens(part, 257, END) for part in parts]),
     ]
 
 
