@@ -29,7 +29,7 @@ class QuantizedMatmul(ABC):
         """`inputs @ weight.T`, in autograd, for at least one row."""
 
     def install(self, layer: Any) -> None:
-        if hasattr(layer, "low_precision_product"):
+        if hasattr(layer, "quantized_matmul"):
             layer.quantized_matmul = self
         else:  # Megatron's own class, in a user's model
             layer._forward_impl = self
