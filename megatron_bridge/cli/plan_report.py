@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from megatron_bridge.checkpoint import folder
+from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.sources import source_names
@@ -26,7 +26,7 @@ _NEEDS_DATA = "unknown without the data"
 class PlanReport:
     def __init__(self, preview: Preview) -> None:
         self._preview, self._recipe = preview, preview.recipe
-        self._resumed = next(folder.manifests_newest_first(self._recipe.run_dir), None)
+        self._resumed = next(listing.manifests_newest_first(self._recipe.run_dir), None)
         self._end: tuple[int, int] | None = None
         """The last step, and the samples by then."""
         if timeline := preview.timeline:
@@ -169,7 +169,7 @@ class PlanReport:
                 unchecked = ", if its seed, model and data are unchanged" * (plan is None)
                 yield f"{run_dir} would resume from step {step:,}{unchecked}"
                 yield from applied_changes(plan, manifest, self._preview.world_size) if plan else ()
-        elif folder.committed(run_dir):
+        elif listing.committed(run_dir):
             raise InputError(
                 f"every checkpoint in {run_dir} is damaged. "
                 "Restore one from a copy, or choose another run_dir to start again."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from megatron_bridge.checkpoint.folder import open_newest
+from megatron_bridge.checkpoint.listing import open_newest
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.convert.destination import check_destination, new_folder
 from megatron_bridge.core.parameter_state import LIVE
@@ -72,9 +72,9 @@ def write_export(
     on_progress: Callable[[], None] = lambda: None,
 ) -> None:
     export.check(manifest.parameter_states)
-    from megatron_bridge.convert.huggingface.model import write_model
     from megatron_bridge.convert.huggingface.peft import write_adapter
     from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
+    from megatron_bridge.convert.huggingface.writing import write_model
     from megatron_bridge.convert.megatron.writing import write_megatron_checkpoint
     from megatron_bridge.convert.weights import StoredModel
 

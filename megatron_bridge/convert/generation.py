@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_bridge.checkpoint.folder import open_newest
+from megatron_bridge.checkpoint.listing import open_newest
 from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.convert.export import check_weights
 from megatron_bridge.core.parameter_state import LIVE
@@ -122,7 +122,7 @@ def _in_transformers(stored: "StoredModel", weight_map: "WeightMap", text: "RunT
     import transformers
     from transformers.utils import logging
 
-    from megatron_bridge.convert.huggingface.model import their_tensors
+    from megatron_bridge.convert.huggingface.writing import their_tensors
 
     config = transformers.AutoConfig.for_model(**weight_map.config(), **text.token_ids())
     tensors = dict(their_tensors(stored.plain_weights(), weight_map))

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from megatron_bridge.checkpoint import folder, layout
+from megatron_bridge.checkpoint import layout, listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
-from megatron_bridge.convert.contents import LORA, Contents
+from megatron_bridge.convert.export_checks import LORA, Contents
 from megatron_bridge.core.precision import DType
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.build import DTYPES
@@ -73,4 +73,4 @@ class StoredModel:
         try:
             yield
         except Damaged as damage:
-            raise folder.unusable(self._path, damage) from None
+            raise listing.unusable(self._path, damage) from None

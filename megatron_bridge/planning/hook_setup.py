@@ -1,6 +1,7 @@
 """From a recipe's `hooks` and the caller's own to one ordered set of named hooks."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from megatron_bridge.core.names import free_name, snake_case
 from megatron_bridge.errors import InputError, RecipeError, closest, suggest
 from megatron_bridge.planning.entries import EntryReader, check_initialised
 from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
-from megatron_bridge.planning.hook_order import in_running_order
 
 GivenHooks = Iterable[Hook] | Mapping[str, Hook]
 
@@ -122,3 +122,28 @@ def _name_given(
             name = free_name(snake_case(type(hook).__name__), {*named, *taken})
         named[name] = hook
     return named
+
+
+def in_running_order(hooks: Mapping[str, Hook]) -> dict[str, Hook]:
+    """Keep the given order, except that a hook waits for those that it must follow."""
+    waits_for = {name: set(hook.after) & set(hooks) for name, hook in hooks.items()}
+    for name, hook in hooks.items():
+        for later in set(hook.before) & set(hooks):
+            waits_for[later].add(name)
+    sorter = TopologicalSorter(waits_for)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        circle = " -> ".join(error.args[1])
+        raise RecipeError(
+            f"hooks: `after` and `before` form a circle ({circle}). Remove one of them."
+        ) from None
+    ordered: dict[str, Hook] = {}
+    ready: set[str] = set()
+    while sorter.is_active():
+        ready.update(sorter.get_ready())
+        name = next(name for name in hooks if name in ready)
+        ready.remove(name)
+        sorter.done(name)
+        ordered[name] = hooks[name]
+    return ordered

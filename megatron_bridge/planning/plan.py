@@ -15,7 +15,6 @@ from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.data.sources.checks import source_problems
 from megatron_bridge.errors import RecipeError
 from megatron_bridge.losses import Loss
-from megatron_bridge.planning.given_datasets import Datasets, with_datasets
 from megatron_bridge.planning.hook_catalog import HookCatalog
 from megatron_bridge.planning.hook_setup import (
     GivenHooks,
@@ -30,6 +29,14 @@ from megatron_bridge.planning.resume_checks import check_continuity
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus
+
+from typing import Any
+
+from megatron_bridge.config.sections.sources import GIVEN
+from megatron_bridge.errors import InputError
+
+
+Datasets = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -144,3 +151,24 @@ def _intervals_in_epochs(hooks: Mapping[str, Hook]) -> Iterator[str]:
         for key, value in vars(hook).items():
             if isinstance(value, Interval) and value.unit == "epochs":
                 yield f"hooks.{name}.{key}: a stream's length is unknown. Count steps or samples."
+
+
+def with_datasets(recipe: Recipe, datasets: Datasets) -> Recipe:
+    """A name that the recipe has as `python:NAME` stands there. Any other replaces a split."""
+    if not isinstance(datasets, Mapping):
+        raise InputError('give datasets by name, as in datasets={"train": my_dataset}.')
+    named = {source.path for sources in recipe.data.sources.values() for source in sources}
+    splits = {name: GIVEN + name for name in datasets if GIVEN + name not in named}
+    for name in splits.keys() - {"train", "valid", "test"}:
+        raise InputError(
+            f"the recipe has no source {GIVEN}{name}. Add it, or call that dataset train, valid "
+            "or test."
+        )
+    if not splits:
+        return recipe
+    values = recipe.to_dict()
+    if shares := values["data"]["split"]:  # a split that is given is no longer cut from train
+        pairs = zip(("", "valid", "test"), shares, strict=False)
+        values["data"]["split"] = [0 if name in splits else share for name, share in pairs]
+    data = Recipe.from_dict(values | {"data": values["data"] | splits}).data
+    return recipe.model_copy(update={"data": data})

@@ -1,5 +1,6 @@
 """What is wrong between a recipe's sections, or between them and the job."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import Any
 
 from megatron_bridge.checkpoint.run_folder import read_status
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
+from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.core.timeline import Timeline, unit_problems
 from megatron_bridge.errors import InputError, RecipeError
-from megatron_bridge.planning import parallel_checks
 
 
 def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
@@ -29,12 +31,12 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
         except RecipeError as error:
             yield from error.problems
     if parallel:
-        yield from parallel_checks.rank_problems(parallel, world_size)
+        yield from _rank_problems(parallel, world_size)
     own = list(model.problems(parallel)) if isinstance(model, CustomModelConfig) else []
     yield from own
     if parallel and model and not own:
-        yield from parallel_checks.model_problems(model, parallel)
-        yield from parallel_checks.feature_problems(model, parallel)
+        yield from _model_problems(model, parallel)
+        yield from _feature_problems(model, parallel)
     checks = sections.get("numeric_checks")
     if parallel and checks and checks.replica_hash_every and parallel.gathers_weights_late:
         yield (
@@ -42,7 +44,7 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
             "overlap_param_gather, ranks hold no replicas between steps. Remove it."
         )
     if parallel and train and not _has_trained_with(sections.get("run_dir"), train, parallel):
-        yield from parallel_checks.batch_problems(train, parallel, world_size)
+        yield from _batch_problems(train, parallel, world_size)
 
 
 def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: ParallelConfig) -> bool:
@@ -57,3 +59,98 @@ def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: Parall
             before = Recipe.load(run_dir / "recipe.yaml")
             return cut(before.train, before.parallel) == cut(train, parallel)
     return False
+
+
+def _model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
+    stages = parallel.pp * parallel.vpp
+    if parallel.layers_per_chunk is not None:
+        if (total := sum(parallel.layers_per_chunk)) != model.num_layers:
+            yield (
+                f"parallel.layers_per_chunk: it adds up to {total}, and the model has "
+                f"{model.num_layers} layers. Change one of them."
+            )
+    elif model.num_layers % stages:
+        yield (
+            f"model.num_layers: {model.num_layers} layers do not divide into {stages} stages "
+            f"(parallel.pp {parallel.pp} x parallel.vpp {parallel.vpp}). "
+            f"Use a multiple of {stages}, or change the stages."
+        )
+    sizes = {"num_attention_heads": model.num_attention_heads, "ffn_hidden_size": model.ffn_size}
+    if model.num_attention_heads % parallel.tp == 0:
+        sizes["num_query_groups"] = model.query_groups
+    if model.moe is not None:
+        for key in keys_given(model.moe, "ffn_hidden_size", "shared_expert_intermediate_size"):
+            sizes[f"moe.{key}"] = getattr(model.moe, key)
+    yield from _sequence_problems(model.seq_length, parallel)
+    for key, size in sizes.items():
+        if size % parallel.tp:
+            yield (
+                f"model.{key}: {size} does not divide among parallel.tp ({parallel.tp}) ranks. "
+                f"Use a multiple of {parallel.tp}, or change parallel.tp."
+            )
+
+
+def _feature_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
+    """Of what only the built-in models, or only some of them, can do."""
+    if isinstance(model, CustomModelConfig):
+        asked = {
+            "parallel.cp": parallel.cp > 1,
+            "parallel.layers_per_chunk": parallel.layers_per_chunk,
+            "parallel.sequence_parallel": parallel.sequence_parallel,
+            "parallel.shard": parallel.uses_fsdp,
+            "parallel.overlap_param_gather": parallel.overlap_param_gather,
+        }
+        for key in filter(asked.get, asked):
+            yield f"{key}: this setting is for the built-in families. Remove it."
+    if model.moe is not None and model.family != "llama":
+        yield "model.moe: experts are for the llama family. Remove it, or change model.family."
+    if model.moe is None and parallel.ep > 1:
+        yield "parallel.ep: this model has no experts. Set model.moe.num_experts, or ep to 1."
+    if model.moe is not None and model.moe.num_experts % parallel.ep:
+        yield (
+            f"model.moe.num_experts: {model.moe.num_experts} does not divide among parallel.ep "
+            f"({parallel.ep}) ranks. Use a multiple of {parallel.ep}, or change parallel.ep."
+        )
+    if model.moe is not None and parallel.tp > 1 and not parallel.sequence_parallel:
+        yield "model.moe: with parallel.tp, experts need parallel.sequence_parallel=true. Set it."
+
+
+def _sequence_problems(length: int, parallel: ParallelConfig) -> Iterator[str]:
+    tp = parallel.tp if parallel.sequence_parallel else 1
+    multiple = parallel.cp * math.lcm(2 if parallel.cp > 1 else 1, tp)
+    if length % multiple:
+        ways = [f"parallel.cp ({parallel.cp}) ranks, two slices each"] * (parallel.cp > 1)
+        ways += [f"parallel.tp ({tp}) ranks, for sequence_parallel"] * (tp > 1)
+        yield (
+            f"model.seq_length: {length} does not divide among {', and '.join(ways)}. "
+            f"Use a multiple of {multiple}."
+        )
+
+
+def _rank_problems(parallel: ParallelConfig, world_size: int) -> Iterator[str]:
+    if world_size % (fewest := parallel.fewest_ranks):
+        sizes = {key: getattr(parallel, key) for key in ("tp", "pp", "cp", "ep")}
+        sizes = {key: size for key, size in sizes.items() if size > 1 or key in ("tp", "pp")}
+        yield (
+            f"parallel: {' x '.join(f'{key} {size}' for key, size in sizes.items())} needs a "
+            f"multiple of {fewest} ranks, but the job has {world_size}. "
+            f"Start it with --nproc {fewest}, or lower {' or '.join(sizes)}."
+        )
+
+
+def _batch_problems(train: TrainConfig, parallel: ParallelConfig, world_size: int) -> Iterator[str]:
+    dp = max(1, world_size // parallel.replica_size)
+    unit = train.micro_batch_size * dp
+    for size in dict.fromkeys(train.batch_sizes.values()):
+        if size % unit:
+            yield (
+                f"train.global_batch_size: {size} is not a multiple of train.micro_batch_size "
+                f"({train.micro_batch_size}) x data-parallel ranks ({dp}). "
+                f"Use a multiple of {unit}, or change train.micro_batch_size."
+            )
+        elif parallel.vpp > 1 and size // unit < parallel.pp:
+            yield (
+                f"train.global_batch_size: the interleaved schedule needs {parallel.pp} "
+                f"microbatches a step (parallel.pp), but {size} samples make {size // unit}. "
+                f"Use {unit * parallel.pp} or more, or lower train.micro_batch_size."
+            )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from megatron_bridge.checkpoint import folder
+from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.run_folder import ROLLBACKS, parse_rollbacks, read_metrics
 from megatron_bridge.config.recipe import Recipe
@@ -67,7 +67,7 @@ def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSampl
 
 
 def _checkpoint_before(recipe: Recipe, step: int) -> Manifest | None:
-    for manifest in folder.manifests_newest_first(recipe.run_dir):
+    for manifest in listing.manifests_newest_first(recipe.run_dir):
         if manifest.progress.step < step:
             return manifest if manifest.recipe["seed"] == recipe.seed else None
     return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_bridge.checkpoint import folder
+from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.recipe import MegatronFolder
 from megatron_bridge.config.sections.base import Split
@@ -31,8 +31,8 @@ _FREE_IN_A_BRANCH = (
 def check_continuity(plan: "Plan") -> None:
     """Against the run's own newest checkpoint or, if it has none, against its first weights."""
     recipe = plan.recipe
-    own = folder.committed(recipe.run_dir)
-    if manifest := next(folder.manifests_newest_first(recipe.run_dir), None):
+    own = listing.committed(recipe.run_dir)
+    if manifest := next(listing.manifests_newest_first(recipe.run_dir), None):
         if refused := list(_changes_refused_at_resume(plan, manifest)):
             raise RecipeError(
                 f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
@@ -41,7 +41,7 @@ def check_continuity(plan: "Plan") -> None:
                 "from this one's weights."
             )
         return
-    if not own and (damaged := folder.marked(recipe.run_dir, folder.DAMAGED)):
+    if not own and (damaged := listing.marked(recipe.run_dir, listing.DAMAGED)):
         raise RecipeError(
             f"run_dir: all that is left of this run's checkpoints is {damaged[-1]}. "
             "Restore one from a copy, or choose another run_dir to start again."
@@ -67,7 +67,7 @@ def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
             f"you ask. If you trust it, write init_from={MegatronFolder(source)}"
         )
     else:
-        check_weights_fit(plan, *folder.open_newest(source))
+        check_weights_fit(plan, *listing.open_newest(source))
 
 
 def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:

@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 
-from megatron_bridge.checkpoint import folder
+from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_status
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.progress import Progress
@@ -18,17 +18,17 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
     status = read_status(run_dir)
     if (
         status.get("state") != "finished"
-        or folder.checkpoint_path(run_dir, status["step"]).exists()
+        or listing.checkpoint_path(run_dir, status["step"]).exists()
     ):
         return None
     if not _is_stored_recipe(plan.recipe):
-        if folder.committed(run_dir):
+        if listing.committed(run_dir):
             return None
         raise InputError(
             f"{run_dir} holds a finished run with another recipe, and no checkpoint to go on "
             "from. Choose another run_dir, or delete that folder."
         )
-    if folder.committed(run_dir) and "checkpoint" in plan.hooks:
+    if listing.committed(run_dir) and "checkpoint" in plan.hooks:
         return None  # its last checkpoint was removed, so that the run would go back
     lines = read_metrics(run_dir)
     steps, samples = plan.timeline.end()

@@ -15,8 +15,8 @@ import torch
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.units import parse_count
-from megatron_bridge.convert.contents import Contents
 from megatron_bridge.convert.export import ExportRequest
+from megatron_bridge.convert.export_checks import Contents
 from megatron_bridge.core.events import Event
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.names import matching

@@ -8,11 +8,10 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import BUILT_IN
 from megatron_bridge.notices import show_notices
 from megatron_bridge.placement import Placement
-from megatron_bridge.planning.given_datasets import Datasets
 from megatron_bridge.planning.hook_catalog import HookCatalog
 from megatron_bridge.planning.hook_setup import GivenHooks, collected
 from megatron_bridge.planning.loss_setup import GivenLoss
-from megatron_bridge.planning.plan import make_plan
+from megatron_bridge.planning.plan import Datasets, make_plan
 from megatron_bridge.training.finished import result_without_checkpoint
 from megatron_bridge.training.result import ALREADY_FINISHED, Result
 

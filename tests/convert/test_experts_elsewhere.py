@@ -6,8 +6,8 @@ import pytest
 from pretrained_models import recipe_for, save_model
 
 from megatron_bridge import InputError
-from megatron_bridge.convert.contents import Contents
 from megatron_bridge.convert.export import ExportRequest
+from megatron_bridge.convert.export_checks import Contents
 from megatron_bridge.planning.plan import make_plan
 from megatron_bridge.planning.resume_checks import _changes_refused_at_resume, check_weights_fit
 

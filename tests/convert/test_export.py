@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from megatron_bridge import Hook, InputError, SaveError, export_checkpoint, generate_text
 from megatron_bridge.cli import app
 from megatron_bridge.convert import generation
-from megatron_bridge.convert.huggingface import model as huggingface
+from megatron_bridge.convert.huggingface import writing as huggingface
 from megatron_bridge.hooks import Export, LoRA
 from megatron_bridge.testing import Interrupt
 

@@ -26,11 +26,11 @@ def inspect(
     quick: Annotated[bool, typer.Option("--quick", help="Do not read the tensors.")] = False,
 ) -> None:
     """List checkpoints and check every byte of them. The exit status is 1 if one is damaged."""
-    from megatron_bridge.checkpoint import folder
+    from megatron_bridge.checkpoint import listing
     from megatron_bridge.checkpoint.run_folder import read_status
 
     with reporting():
-        checkpoints = folder.named_by(path)
+        checkpoints = listing.named_by(path)
         if status := read_status(path):
             reason = f" ({status['reason']})" if status.get("reason") else ""
             when = "since" if status.get("state") == "running" else "at"
@@ -38,12 +38,12 @@ def inspect(
             print(as_plain_text(line))
         rows = [_describe(checkpoint, quick) for checkpoint in checkpoints]
     for suffix, meaning in (
-        (folder.PARTIAL, "not committed"),
-        (folder.DAMAGED, "set aside"),
-        (folder.ABANDONED, "left by a rollback"),
+        (listing.PARTIAL, "not committed"),
+        (listing.DAMAGED, "set aside"),
+        (listing.ABANDONED, "left by a rollback"),
     ):
         rows += [
-            {"checkpoint": each.name, "integrity": meaning} for each in folder.marked(path, suffix)
+            {"checkpoint": each.name, "integrity": meaning} for each in listing.marked(path, suffix)
         ]
     table = [_COLUMNS, *([row.get(column, "-") for column in _COLUMNS] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

@@ -6,10 +6,10 @@ from statistics import mode
 
 import torch
 
-from megatron_bridge.convert.contents import LORA, USE_HUGGINGFACE
 from megatron_bridge.convert.destination import write_json
-from megatron_bridge.convert.huggingface.model import write_tensors
-from megatron_bridge.convert.huggingface.pretrained_weights import PretrainedWeights
+from megatron_bridge.convert.export_checks import LORA, USE_HUGGINGFACE
+from megatron_bridge.convert.huggingface.reading import PretrainedWeights
+from megatron_bridge.convert.huggingface.writing import write_tensors
 from megatron_bridge.convert.weights import StoredModel
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.weight_map import WeightMap

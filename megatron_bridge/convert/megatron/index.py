@@ -2,14 +2,49 @@
 
 import json
 import pickle
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.convert.megatron import names
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT
 from megatron_bridge.errors import InputError
+
+CONFIG, METADATA, COMMON = "metadata.json", ".metadata", "common.pt"
+LATEST = "latest_checkpointed_iteration.txt"
+BACKEND = "torch_dist"
+LAYERS = "decoder.layers."
+
+# Transformer Engine fuses each norm into the next linear layer, and every spec stores it so.
+_NORMS = {
+    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
+
+
+def split_layer(name: str) -> tuple[int | None, str]:
+    """A layer's number, and the name without it: Megatron stacks all layers under that."""
+    if found := re.fullmatch(rf"{re.escape(LAYERS)}(\d+)\.(.+)", name):
+        return int(found[1]), LAYERS + found[2]
+    return None, name
+
+
+def in_layer(number: int, stacked: str) -> str:
+    return f"{LAYERS}{number}.{stacked.removeprefix(LAYERS)}"
+
+
+def with_fused_norms(name: str) -> str:
+    for ours, theirs in _NORMS.items():
+        name = re.sub(rf"(?<=\.){re.escape(ours)}(?=(weight|bias)$)", theirs, name)
+    return name
+
+
+def with_separate_norms(key: str) -> str:
+    for ours, theirs in _NORMS.items():
+        key = key.replace(theirs, ours)
+    return key
+
 
 _NOT_WEIGHTS = ("optimizer.", "rng_state", "_extra_state")
 _MOST_PROBLEMS_SHOWN = 8
@@ -67,14 +102,14 @@ class MegatronIndex:
 
 
 def is_megatron_checkpoint(path: Path) -> bool:
-    return any((path / name).is_file() for name in (names.LATEST, names.METADATA))
+    return any((path / name).is_file() for name in (LATEST, METADATA))
 
 
 def read_megatron_index(path: Path) -> MegatronIndex:
     try:
         path = checkpoint_at(path)
         _check_backend(path)
-        with (path / names.METADATA).open("rb") as file:
+        with (path / METADATA).open("rb") as file:
             weights = dict(_weights(_InertUnpickler(file).load()))
     except InputError:
         raise
@@ -91,27 +126,27 @@ def read_megatron_index(path: Path) -> MegatronIndex:
 
 def checkpoint_at(path: Path) -> Path:
     """`path` itself or, if Megatron-LM has noted its latest checkpoint there, that one."""
-    if not (path / names.LATEST).is_file():
+    if not (path / LATEST).is_file():
         return path
-    latest = (path / names.LATEST).read_text().strip()
+    latest = (path / LATEST).read_text().strip()
     if latest != "release" and not latest.isdecimal():
-        raise InputError(f"{path / names.LATEST} names no iteration. Give an iter_* folder.")
+        raise InputError(f"{path / LATEST} names no iteration. Give an iter_* folder.")
     return path / (latest if latest == "release" else f"iter_{int(latest):07d}")
 
 
 def _check_backend(path: Path) -> None:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a checkpoint that Megatron saved.")
-    if not (path / names.CONFIG).is_file():
+    if not (path / CONFIG).is_file():
         raise InputError(
-            f"{path} has no {names.CONFIG}, so it is not a complete distributed checkpoint. "
-            f"Give one that Megatron saved with --ckpt-format {names.BACKEND}."
+            f"{path} has no {CONFIG}, so it is not a complete distributed checkpoint. "
+            f"Give one that Megatron saved with --ckpt-format {BACKEND}."
         )
-    backend = json.loads((path / names.CONFIG).read_text())["sharded_backend"]
-    if backend != names.BACKEND:
+    backend = json.loads((path / CONFIG).read_text())["sharded_backend"]
+    if backend != BACKEND:
         raise InputError(
             f"{path} has the format {backend}. Convert it with Megatron's "
-            f"--ckpt-convert-format {names.BACKEND}."
+            f"--ckpt-convert-format {BACKEND}."
         )
 
 
@@ -149,12 +184,12 @@ def _weights(metadata: Any) -> Iterator[tuple[str, Weight]]:
     for key, stored in tensors.items():
         if prefix is None or not key.startswith(prefix):
             continue
-        name = names.with_separate_norms(key.removeprefix(prefix))
+        name = with_separate_norms(key.removeprefix(prefix))
         records = [Record(c.offsets, c.sizes, *places[key, c.offsets]) for c in stored.chunks]
-        if name.startswith(names.LAYERS) and names.split_layer(name)[0] is None:
+        if name.startswith(LAYERS) and split_layer(name)[0] is None:
             for number in range(stored.size[0]):
                 layer = Weight(stored.size[1:], list(_of_layer(records, number)))
-                yield names.in_layer(number, name), layer
+                yield in_layer(number, name), layer
         else:
             yield name, Weight(stored.size, records)
 

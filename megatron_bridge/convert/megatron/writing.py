@@ -25,7 +25,15 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.convert.megatron import names
+from megatron_bridge.convert.megatron.index import (
+    BACKEND,
+    COMMON,
+    CONFIG,
+    LAYERS,
+    METADATA,
+    split_layer,
+    with_fused_norms,
+)
 from megatron_bridge.engine.distributed.spans import Piece, split_piece
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
@@ -34,7 +42,7 @@ _DATA = "__0_0.distcp"
 # A rank reads a record whole, however little of it that rank needs.
 _RECORD_BYTES = 1 << 25
 _CONFIG = {
-    "sharded_backend": names.BACKEND,
+    "sharded_backend": BACKEND,
     "sharded_backend_version": 1,
     "common_backend": "torch",
     "common_backend_version": 1,
@@ -50,30 +58,30 @@ def write_megatron_checkpoint(
     """
     out.mkdir(exist_ok=True)
     layers = model.num_layers
-    copies = Counter(names.split_layer(name)[1] for name in weights)
+    copies = Counter(split_layer(name)[1] for name in weights)
     with (out / _DATA).open("wb") as file:
         records = _Records(file)
         for name, load in weights.items():
-            number, stacked = names.split_layer(name)
+            number, stacked = split_layer(name)
             if number is not None and copies[stacked] == layers:
-                records.add_tensor(names.with_fused_norms(stacked), load(), (number,), (layers,))
+                records.add_tensor(with_fused_norms(stacked), load(), (number,), (layers,))
             else:
-                records.add_tensor(names.with_fused_norms(name), load(), (), ())
+                records.add_tensor(with_fused_norms(name), load(), (), ())
         for key in list(_extra_states(list(records.contents), layers)):
             records.add_object(key, [None])
         file.flush()
         os.fsync(file.fileno())
-    write_durably(out / names.METADATA, pickle.dumps(records.metadata()))
+    write_durably(out / METADATA, pickle.dumps(records.metadata()))
     torch.save({}, common := io.BytesIO())
-    write_durably(out / names.COMMON, common.getvalue())
-    write_durably(out / names.CONFIG, json.dumps(_CONFIG).encode())  # marks it as complete
+    write_durably(out / COMMON, common.getvalue())
+    write_durably(out / CONFIG, json.dumps(_CONFIG).encode())  # marks it as complete
 
 
 def _extra_states(keys: list[str], layers: int) -> Iterator[str]:
     """Where Transformer Engine keeps its FP8 scales. Megatron asks for them under any spec."""
     modules = {key.rpartition(".")[0] for key in keys if key.startswith("decoder.")}
-    for module in sorted({*modules, f"{names.LAYERS}self_attention.core_attention"}):
-        is_stacked = module.startswith(names.LAYERS) and names.split_layer(module)[0] is None
+    for module in sorted({*modules, f"{LAYERS}self_attention.core_attention"}):
+        is_stacked = module.startswith(LAYERS) and split_layer(module)[0] is None
         count = layers if is_stacked else 1
         yield from (f"{module}._extra_state/shard_{number}_{count}" for number in range(count))
 

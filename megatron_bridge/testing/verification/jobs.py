@@ -15,9 +15,9 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import BUILT_IN, Watchdog
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.placement import Placement
-from megatron_bridge.planning.given_datasets import Datasets
 from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
+from megatron_bridge.planning.plan import Datasets
 from megatron_bridge.testing.ranks import in_new_processes
 from megatron_bridge.testing.verdict import Difference
 from megatron_bridge.testing.verification.attribution import explain_failure

@@ -9,10 +9,10 @@ from typing import Any
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.errors import InputError, suggest
-from megatron_bridge.planning.given_datasets import Datasets, with_datasets
 from megatron_bridge.planning.hook_catalog import default_hooks
 from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks, collected
 from megatron_bridge.planning.loss_setup import GivenLoss
+from megatron_bridge.planning.plan import Datasets, with_datasets
 from megatron_bridge.testing.verdict import Verdict
 from megatron_bridge.testing.verification.attribution import is_built_in
 from megatron_bridge.testing.verification.jobs import JobFailed, Subject

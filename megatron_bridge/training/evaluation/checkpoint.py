@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from megatron_bridge.checkpoint.folder import open_newest
+from megatron_bridge.checkpoint.listing import open_newest
 from megatron_bridge.config.loading import Overrides
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.core.parameter_state import LIVE
@@ -11,12 +11,11 @@ from megatron_bridge.cuda_connections import set_cuda_connections
 from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.notices import show_notices
 from megatron_bridge.placement import Placement
-from megatron_bridge.planning.given_datasets import Datasets
+from megatron_bridge.planning.eval_recipe import evaluation_recipe
 from megatron_bridge.planning.hook_setup import GivenHooks
 from megatron_bridge.planning.loss_setup import GivenLoss
-from megatron_bridge.planning.plan import make_plan
+from megatron_bridge.planning.plan import Datasets, make_plan
 from megatron_bridge.planning.resume_checks import check_weights_fit
-from megatron_bridge.planning.stored_recipe import evaluation_recipe
 
 
 def evaluate_checkpoint(

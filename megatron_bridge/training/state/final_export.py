@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from megatron_bridge.checkpoint.folder import PARTIAL, open_newest
+from megatron_bridge.checkpoint.listing import PARTIAL, open_newest
 from megatron_bridge.convert.export import ExportRequest, write_export
 from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.training.run import RunState

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megatron_bridge.checkpoint.layout import WEIGHTS
-from megatron_bridge.convert.huggingface.pretrained_weights import PretrainedWeights
+from megatron_bridge.convert.huggingface.reading import PretrainedWeights
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.storage.hub import Repository

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.checkpoint import folder, hook_state
+from megatron_bridge.checkpoint import hook_state, listing
 from megatron_bridge.checkpoint.layout import SCALING, WEIGHTS, spans_to_write, state_key
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
@@ -19,8 +19,7 @@ from megatron_bridge.checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
-from megatron_bridge.checkpoint.staging import Staging
-from megatron_bridge.checkpoint.writing import write_checkpoint
+from megatron_bridge.checkpoint.writing import Staging, write_checkpoint
 from megatron_bridge.core import events
 from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.spans import Span
@@ -80,7 +79,7 @@ class Saver:
         """Take the later checkpoints out of the run. Those with a tag are renamed, not deleted."""
         for checkpoint in [each for each in self._run.checkpoints if each.step > step]:
             if checkpoint.tags and self._is_main and checkpoint.path.exists():
-                folder.set_aside(checkpoint.path, folder.ABANDONED)
+                listing.set_aside(checkpoint.path, listing.ABANDONED)
             self._delete(checkpoint.step)
 
     def close(self, at_once: bool) -> None:
@@ -121,7 +120,7 @@ class Saver:
             if run.checkpoints and run.checkpoints[-1].step == run.progress.step:
                 self._add_tags(tags)  # straight after a resume
                 return announced
-            path = folder.checkpoint_path(run.recipe.run_dir, run.progress.step)
+            path = listing.checkpoint_path(run.recipe.run_dir, run.progress.step)
             spans, manifest = self._snapshot(tags, metrics)
             if background:
                 spans = self._staging.copy(spans)
@@ -139,7 +138,7 @@ class Saver:
             self._write.done.result()
         except SaveError:
             if self._is_main:  # the disk may be full of it
-                shutil.rmtree(f"{checkpoint.path}{folder.PARTIAL}", ignore_errors=True)
+                shutil.rmtree(f"{checkpoint.path}{listing.PARTIAL}", ignore_errors=True)
             raise
         self._write = None
         self._run.checkpoints.append(checkpoint)
@@ -203,7 +202,7 @@ class Saver:
             self._run.checkpoints.remove(checkpoint)
             if self._is_main and checkpoint.path.exists():
                 # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-                doomed = folder.set_aside(checkpoint.path, folder.DELETED)
+                doomed = listing.set_aside(checkpoint.path, listing.DELETED)
                 self._deletions = [each for each in self._deletions if not each.done()]
                 self._deletions.append(_in_thread(_remove, doomed))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_bridge.checkpoint import folder, hook_state, layout
+from megatron_bridge.checkpoint import hook_state, layout, listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.recipe import MegatronFolder
@@ -70,7 +70,7 @@ class StartingWeights(ABC):
         try:
             self._fill([_span(origin, values, start)])
         except Damaged as damage:
-            raise folder.unusable(self.path, damage) from None
+            raise listing.unusable(self.path, damage) from None
         return True
 
     def finish(self) -> None:
@@ -114,7 +114,7 @@ class StartingWeights(ABC):
 
     def _together(self, read: Callable[[], object]) -> None:
         if damage := on_all_ranks(self._run, read):
-            raise folder.unusable(self.path, damage)
+            raise listing.unusable(self.path, damage)
 
 
 class CheckpointSource(StartingWeights):
@@ -202,7 +202,7 @@ def open_source(run: RunState, init_from: Path | MegatronFolder) -> StartingWeig
     """A collective. The main rank chooses, since the run that is named may still be saving."""
     if isinstance(init_from, MegatronFolder):
         return MegatronSource(run, run.world.from_main(checkpoint_at(init_from.path)))
-    return CheckpointSource(run, *run.world.from_main(folder.open_newest(init_from)))
+    return CheckpointSource(run, *run.world.from_main(listing.open_newest(init_from)))
 
 
 def _span(shard: Shard, values: torch.Tensor, start: int) -> Span:

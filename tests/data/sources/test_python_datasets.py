@@ -10,7 +10,7 @@ from support import documents, json_lines, samples_of
 
 from megatron_bridge import InputError, Trainer
 from megatron_bridge.data.sources.corpus import open_corpus
-from megatron_bridge.planning.given_datasets import with_datasets
+from megatron_bridge.planning.plan import with_datasets
 
 TEXTS = documents(20)
 

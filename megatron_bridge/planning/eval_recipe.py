@@ -13,9 +13,9 @@ from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.core.events import ModelBuilt
 from megatron_bridge.errors import InputError
-from megatron_bridge.planning.given_datasets import Datasets, with_datasets
 from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
 from megatron_bridge.planning.hook_setup import hooks_from_entries
+from megatron_bridge.planning.plan import Datasets, with_datasets
 
 _OURS = re.compile(r"megatron_bridge\.losses:\w+")
 _log = logging.getLogger(__name__)
