@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_bridge.checkpoint.dtypes import dtype_named, name_of
+from megatron_bridge.checkpoint.reading import dtype_named
+from megatron_bridge.checkpoint.writing import dtype_name
 from megatron_bridge.errors import InputError
 
 
@@ -26,7 +27,7 @@ def encode(name: str, state: object, device: torch.device) -> tuple[Any, dict[st
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             key = f"hooks/{name}/{len(tensors)}"
             tensors[key] = value.detach().clone(memory_format=torch.contiguous_format)
-            dtype = name_of(value.dtype)
+            dtype = dtype_name(value.dtype)
             return {"$tensor": [key, dtype, list(value.shape), value.device == device]}
         # Not their subclasses, such as a defaultdict, which would come back as something else.
         if type(value) is list or type(value) is tuple:

@@ -1,6 +1,5 @@
 """The checkpoints in a run's folder, and the names that mark their stage of life."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step_{step:08d}"
 
 
-def marked(run_dir: Path, suffix: str) -> list[Path]:
+def with_suffix(run_dir: Path, suffix: str) -> list[Path]:
     """The checkpoint folders whose names end in `suffix`, oldest first."""
     name = re.compile(rf"step_(\d+)(?:-\d+)?{re.escape(suffix)}" if suffix else r"step_(\d+)")
     found = [(name.fullmatch(path.name), path) for path in (run_dir / "checkpoints").glob("step_*")]
@@ -23,7 +22,7 @@ def marked(run_dir: Path, suffix: str) -> list[Path]:
 
 
 def committed(run_dir: Path) -> list[Path]:
-    return marked(run_dir, "")
+    return with_suffix(run_dir, "")
 
 
 def manifests_newest_first(run_dir: Path) -> Iterator[Manifest]:
@@ -35,18 +34,11 @@ def manifests_newest_first(run_dir: Path) -> Iterator[Manifest]:
             continue
 
 
-def set_aside(path: Path, suffix: str) -> Path:
-    """Take a checkpoint out of the run in one atomic act, overwriting nothing."""
-    stems = itertools.chain([path.name], (f"{path.name}-{n}" for n in itertools.count(2)))
-    names = (path.with_name(stem + suffix) for stem in stems)
-    return path.rename(next(name for name in names if not name.exists()))
-
-
 def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).exists() or (path / INDEX).exists()
 
 
-def named_by(path: Path) -> list[Path]:
+def checkpoints_at(path: Path) -> list[Path]:
     """The checkpoint at `path`, or those of the run there, oldest first."""
     if is_checkpoint(path):
         return [path]
@@ -60,12 +52,12 @@ def named_by(path: Path) -> list[Path]:
 
 def open_newest(path: Path) -> tuple[Path, Manifest]:
     """For a checkpoint that the user names, where falling back would not be what they asked."""
-    newest = named_by(path)[-1]
+    newest = checkpoints_at(path)[-1]
     try:
         return newest, read_manifest(newest)
     except Damaged as damage:
-        raise unusable(newest, damage) from None
+        raise damaged_error(newest, damage) from None
 
 
-def unusable(path: Path, damage: object) -> InputError:
+def damaged_error(path: Path, damage: object) -> InputError:
     return InputError(f"{path} is damaged: {damage}. Name another checkpoint.")

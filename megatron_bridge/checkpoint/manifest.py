@@ -25,11 +25,11 @@ class Damaged(Exception):
     """A checkpoint's files are missing or are not what was written."""
 
 
-class _Record(BaseModel):
+class _StoredSection(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class StoredChunk(_Record):
+class StoredChunk(_StoredSection):
     """A box of a tensor, as raw bytes in one of the data files."""
 
     offset: tuple[int, ...]
@@ -40,7 +40,7 @@ class StoredChunk(_Record):
     crc32: int
 
 
-class StoredTensor(_Record):
+class StoredTensor(_StoredSection):
     dtype: str
     shape: tuple[int, ...]
     chunks: list[StoredChunk]
@@ -49,7 +49,7 @@ class StoredTensor(_Record):
 Index = dict[str, StoredTensor]
 
 
-class StoredState(_Record):
+class StoredState(_StoredSection):
     """How a `run.parameter_state` was asked for."""
 
     owner: str | None
@@ -57,7 +57,7 @@ class StoredState(_Record):
     on_host: bool
 
 
-class StoredOptimizer(_Record):
+class StoredOptimizer(_StoredSection):
     updated_samples: int
     """The samples of the steps whose update was applied: the rate schedule's position."""
     late_starts: dict[str, int]
@@ -65,7 +65,7 @@ class StoredOptimizer(_Record):
     loss_scaler: dict[str, float] | None
 
 
-class StoredFeed(_Record):
+class StoredFeed(_StoredSection):
     """Where the run stands in its data."""
 
     position: int
@@ -74,7 +74,7 @@ class StoredFeed(_Record):
     streams: dict[int, Any]
 
 
-class Manifest(_Record):
+class Manifest(_StoredSection):
     format: int = FORMAT
     progress: Progress
     tags: tuple[str, ...]

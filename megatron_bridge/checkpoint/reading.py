@@ -24,7 +24,6 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from megatron_bridge.checkpoint.dtypes import dtype_named
 from megatron_bridge.checkpoint.manifest import (
     Damaged,
     Index,
@@ -50,7 +49,12 @@ class StoredTensors:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                load({}, storage_reader=_Reader(self), planner=_Planner(self, pieces), no_dist=True)
+                load(
+                    {},
+                    storage_reader=_RawReader(self),
+                    planner=_SpanLoadPlanner(self, pieces),
+                    no_dist=True,
+                )
         except CheckpointException as failure:
             ((error, _),) = failure.failures.values()
             raise error from None
@@ -60,6 +64,15 @@ class StoredTensors:
         tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype))
         self.fill([Span.of_tensor(key, tensor)])
         return tensor
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(
+            f"the checkpoint holds tensors of type {name}. Upgrade torch to read them."
+        )
+    return dtype
 
 
 def _describe(stored: StoredTensor) -> TensorStorageMetadata:
@@ -74,7 +87,7 @@ def _box(tensor: torch.Tensor, offsets: torch.Size, lengths: torch.Size) -> torc
     return tensor[tuple(slice(at, at + n) for at, n in zip(offsets, lengths, strict=True))]
 
 
-class _Planner(DefaultLoadPlanner):
+class _SpanLoadPlanner(DefaultLoadPlanner):
     def __init__(self, stored: StoredTensors, pieces: list[Piece]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._stored, self._pieces = stored, pieces
@@ -101,7 +114,7 @@ class _Planner(DefaultLoadPlanner):
         return _box(view, read_item.dest_offsets, read_item.lengths)
 
 
-class _Reader(StorageReader):
+class _RawReader(StorageReader):
     def __init__(self, stored: StoredTensors) -> None:
         self._stored = stored
 

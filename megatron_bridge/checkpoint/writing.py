@@ -36,18 +36,14 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from megatron_bridge.checkpoint.dtypes import name_of
-from megatron_bridge.checkpoint.listing import PARTIAL
+from megatron_bridge.checkpoint.commit import commit, partial_folder
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
     StoredChunk,
     StoredTensor,
-    write_index,
-    write_manifest,
 )
 from megatron_bridge.engine.distributed.spans import Span, split_piece
 from megatron_bridge.errors import SaveError
-from megatron_bridge.storage.durable import sync_folder
 
 # A reader checks a whole chunk to use any of it, so this bounds its memory and its waste.
 _LARGEST_CHUNK = 32 << 20
@@ -57,14 +53,21 @@ def write_checkpoint(path: Path, spans: Iterable[Span], manifest: Manifest, grou
     """A collective of `group`. It ends on all ranks alike: committed, or with a `SaveError`."""
     try:
         save(
-            {}, storage_writer=_Writer(path, manifest), planner=_Planner(spans), process_group=group
+            {},
+            storage_writer=_RawWriter(path, manifest),
+            planner=_SpanSavePlanner(spans),
+            process_group=group,
         )
     except CheckpointException as failure:  # not an Exception, so few callers would catch it
         rank, (error, _) = min(failure.failures.items())
         raise SaveError(f"rank {rank} could not write {path}: {error}") from error
 
 
-class _Planner(DefaultSavePlanner):
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class _SpanSavePlanner(DefaultSavePlanner):
     """The inherited global plan checks that the ranks' pieces cover each tensor exactly once."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
@@ -91,10 +94,10 @@ class _Planner(DefaultSavePlanner):
         return self._views[write_item.index]
 
 
-class _Writer(StorageWriter):
+class _RawWriter(StorageWriter):
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self._path, self._manifest = path, manifest
-        self._partial = path.with_name(path.name + PARTIAL)
+        self._partial = partial_folder(path)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         self._partial.mkdir(parents=True, exist_ok=True)
@@ -132,7 +135,7 @@ class _Writer(StorageWriter):
         """On the main rank, once every rank's file is on disk."""
         index = {
             key: StoredTensor(
-                dtype=name_of(tensor.properties.dtype),
+                dtype=dtype_name(tensor.properties.dtype),
                 shape=tuple(tensor.size),
                 chunks=[],
             )
@@ -141,14 +144,7 @@ class _Writer(StorageWriter):
         }
         for result in (result for rank in results for result in rank):
             index[result.index.fqn].chunks.append(result.storage_data)
-        for name in {result.storage_data.file for rank in results for result in rank}:
-            if not (self._partial / name).exists():
-                raise OSError(f"{name} is not visible here. All ranks must share one run_dir.")
-        checksum = write_index(self._partial, index)
-        write_manifest(self._partial, self._manifest.model_copy(update={"index_crc32": checksum}))
-        self._partial.rename(self._path)
-        sync_folder(self._path.parent)
-        sync_folder(self._path.parent.parent)
+        commit(self._path, index, self._manifest)
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
@@ -165,7 +161,7 @@ _ALIGNMENT = 64
 _ROOM_TO_GROW = 1 << 20  # for hooks' tensors
 
 
-class Staging:
+class StagingBuffer:
     """Keeps its host memory between saves: touching new pages costs many times the copy itself."""
 
     def __init__(self, device: torch.device) -> None:

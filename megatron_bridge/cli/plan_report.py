@@ -168,7 +168,11 @@ class PlanReport:
             else:
                 unchecked = ", if its seed, model and data are unchanged" * (plan is None)
                 yield f"{run_dir} would resume from step {step:,}{unchecked}"
-                yield from applied_changes(plan, manifest, self._preview.world_size) if plan else ()
+                yield from (
+                    applied_changes(plan.recipe, plan.hooks, manifest, self._preview.world_size)
+                    if plan
+                    else ()
+                )
         elif listing.committed(run_dir):
             raise InputError(
                 f"every checkpoint in {run_dir} is damaged. "

@@ -80,7 +80,7 @@ def write_export(
 
     dtype = export.dtype or manifest.precision.dtype
     stored = StoredModel(path, manifest, export.weights, dtype, on_progress)
-    stored.contents.check(export)
+    stored.contents.check(export.format, export.ignore_patches)
     if export.format == "megatron":
         with new_folder(export.out, export.run_dir) as out:
             write_megatron_checkpoint(stored.plain_weights(), stored.contents.model, out)

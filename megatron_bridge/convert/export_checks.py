@@ -8,7 +8,7 @@ from typing import Any, Self
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig, read_model
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.convert.export import ExportRequest
+from megatron_bridge.core.run import ExportFormat
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError, some_of
@@ -21,7 +21,7 @@ _ADAPTABLE = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contents:
+class ModelContents:
     """Of a checkpoint, or of a run that is yet to write one."""
 
     recipe: Mapping[str, Any]
@@ -66,17 +66,17 @@ class Contents:
             and all(f"{module}.{key}" in self.shapes for key in ("weight", *LORA))
         ]
 
-    def check(self, export: ExportRequest) -> None:
-        if export.format == "megatron":
+    def check(self, format: ExportFormat, ignore_patches: bool) -> None:
+        if format == "megatron":
             if self.model.is_encoder:
                 raise InputError(
                     f"Megatron's GPTModel is no {self.model.family}. {USE_HUGGINGFACE}"
                 )
             plain = parameter_shapes(self.model, self.vocab_size)
-            self._check_equals(plain, "Megatron's GPTModel", export.ignore_patches)
+            self._check_equals(plain, "Megatron's GPTModel", ignore_patches)
         else:
-            self.weight_map(export.ignore_patches)
-        if export.format == "peft":
+            self.weight_map(ignore_patches)
+        if format == "peft":
             self._check_adapter()
 
     def weight_map(self, ignore_patches: bool) -> WeightMap:

@@ -10,7 +10,7 @@ import torch
 from megatron_bridge.checkpoint import layout, listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
-from megatron_bridge.convert.export_checks import LORA, Contents
+from megatron_bridge.convert.export_checks import LORA, ModelContents
 from megatron_bridge.core.precision import DType
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.build import DTYPES
@@ -33,7 +33,7 @@ class StoredModel:
             self._stored = StoredTensors(path, manifest)
         index = self._stored.index
         names = sorted(layout.stored_weights(index))
-        self.contents = Contents(
+        self.contents = ModelContents(
             recipe=manifest.recipe,
             vocab_size=manifest.vocab_size,
             shapes={name: index[layout.WEIGHTS + name].shape for name in names},
@@ -73,4 +73,4 @@ class StoredModel:
         try:
             yield
         except Damaged as damage:
-            raise listing.unusable(self._path, damage) from None
+            raise listing.damaged_error(self._path, damage) from None

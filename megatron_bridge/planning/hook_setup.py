@@ -22,7 +22,7 @@ def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
     entries: dict[str, Any] = {name: {} for name in defaults if name not in recipe.hooks}
     entries |= recipe.hooks
     hooks, problems = hooks_from_entries(entries, catalog)
-    hooks |= _name_given(collected(given), hooks, catalog)
+    hooks |= _name_given(collect_hooks(given), hooks, catalog)
     for name, hook in hooks.items():
         problems += [f"hooks.{name}: {problem}" for problem in _objections(hook, recipe)]
         problems += [
@@ -58,7 +58,7 @@ def hooks_from_entries(
     return hooks, [*problems, *_misspelt_switches(entries, catalog)]
 
 
-def collected(given: GivenHooks) -> list[Hook] | dict[str, Hook]:
+def collect_hooks(given: GivenHooks) -> list[Hook] | dict[str, Hook]:
     """The caller's hooks, checked, in a form that can be read twice."""
     if isinstance(given, Hook) or not isinstance(given, Iterable):
         raise InputError("give hooks in a list, as in hooks=[MyHook()], or by name in a dict.")

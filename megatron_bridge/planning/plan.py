@@ -3,38 +3,33 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint.run_folder import folder_problems
 from megatron_bridge.config.loading import Overrides, read_values
 from megatron_bridge.config.recipe import Recipe, sound_sections
 from megatron_bridge.config.sections.loss import LossConfig
+from megatron_bridge.config.sections.sources import GIVEN
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.data.sources.checks import source_problems
-from megatron_bridge.errors import RecipeError
+from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.losses import Loss
 from megatron_bridge.planning.hook_catalog import HookCatalog
 from megatron_bridge.planning.hook_setup import (
     GivenHooks,
     build_hooks,
-    collected,
+    collect_hooks,
     hooks_from_entries,
     self_contained,
 )
 from megatron_bridge.planning.loss_setup import GivenLoss, build_loss
 from megatron_bridge.planning.recipe_checks import section_problems
-from megatron_bridge.planning.resume_checks import check_continuity
+from megatron_bridge.planning.resume_checks import check_resume_or_start
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus
-
-from typing import Any
-
-from megatron_bridge.config.sections.sources import GIVEN
-from megatron_bridge.errors import InputError
-
 
 Datasets = Mapping[str, Any]
 
@@ -99,7 +94,7 @@ def make_plan(
     problems = list(section_problems(dict(recipe), world_size))
     if to_train:
         problems += folder_problems(recipe.run_dir)
-    given = collected(given_hooks)
+    given = collect_hooks(given_hooks)
     try:
         hooks, terms, loss_section = _build(recipe, given, loss, problems)
     except RecipeError as error:  # otherwise, opening the corpus looks for its files
@@ -118,7 +113,7 @@ def make_plan(
     recipe = self_contained(recipe, own).model_copy(update={"loss": loss_section})
     plan = Plan(recipe, hooks, terms, corpus, timeline, tuple(n for n in hooks if n not in own))
     if to_train:
-        check_continuity(plan)
+        check_resume_or_start(recipe, corpus)
     return plan
 
 

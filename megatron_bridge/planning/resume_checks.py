@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.config.recipe import MegatronFolder
+from megatron_bridge.config.recipe import MegatronFolder, Recipe
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
@@ -19,7 +19,7 @@ from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.storage.hub import Repository
 
 if TYPE_CHECKING:
-    from megatron_bridge.planning.plan import Plan
+    from megatron_bridge.data.sources.corpus import Corpus
 
 # These leave the meaning of a weight as it is.
 _FREE_IN_A_BRANCH = (
@@ -28,12 +28,11 @@ _FREE_IN_A_BRANCH = (
 )
 
 
-def check_continuity(plan: "Plan") -> None:
+def check_resume_or_start(recipe: Recipe, corpus: "Corpus") -> None:
     """Against the run's own newest checkpoint or, if it has none, against its first weights."""
-    recipe = plan.recipe
     own = listing.committed(recipe.run_dir)
     if manifest := next(listing.manifests_newest_first(recipe.run_dir), None):
-        if refused := list(_changes_refused_at_resume(plan, manifest)):
+        if refused := list(_changes_refused_at_resume(recipe, corpus, manifest)):
             raise RecipeError(
                 f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
                 + "".join(f"\n  - {change}" for change in refused)
@@ -41,14 +40,14 @@ def check_continuity(plan: "Plan") -> None:
                 "from this one's weights."
             )
         return
-    if not own and (damaged := listing.marked(recipe.run_dir, listing.DAMAGED)):
+    if not own and (damaged := listing.with_suffix(recipe.run_dir, listing.DAMAGED)):
         raise RecipeError(
             f"run_dir: all that is left of this run's checkpoints is {damaged[-1]}. "
             "Restore one from a copy, or choose another run_dir to start again."
         )
     if not own and recipe.init_from is not None:
         try:
-            _check_init_from(plan, recipe.init_from)
+            _check_init_from(recipe, corpus, recipe.init_from)
         except InputError as error:
             raise RecipeError(f"init_from: {error}") from None
     elif not own and recipe.model.pretrained and recipe.model.load_weights:
@@ -58,7 +57,7 @@ def check_continuity(plan: "Plan") -> None:
             raise RecipeError(f"model.pretrained: {error}") from None
 
 
-def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
+def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Path | MegatronFolder) -> None:
     if isinstance(source, MegatronFolder):
         read_megatron_index(source.path)  # its shapes are checked against the model once built
     elif is_megatron_checkpoint(source):
@@ -67,21 +66,23 @@ def _check_init_from(plan: "Plan", source: Path | MegatronFolder) -> None:
             f"you ask. If you trust it, write init_from={MegatronFolder(source)}"
         )
     else:
-        check_weights_fit(plan, *listing.open_newest(source))
+        check_weights_fit(recipe, corpus, *listing.open_newest(source))
 
 
-def check_weights_fit(plan: "Plan", path: Path, manifest: Manifest) -> None:
-    model, stored = plan.recipe.model, read_model(manifest.recipe["model"])
+def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Path, manifest: Manifest) -> None:
+    model, stored = recipe.model, read_model(manifest.recipe["model"])
     free = [*_FREE_IN_A_BRANCH, "options"]  # of an own model, whose shapes then decide
     if model.family in ("llama", "esm2") or model.positions == stored.positions:
         free += ["seq_length", "max_position_embeddings"]
-    if refused := list(_model_changes(plan, manifest, free)):
+    if refused := list(_model_changes(recipe, corpus, manifest, free)):
         raise InputError(
             f"{path} holds another model ({'; '.join(refused)}). Use the checkpoint's values."
         )
 
 
-def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[str]:
+def applied_changes(
+    recipe: Recipe, hooks: Collection[str], manifest: Manifest, world_size: int
+) -> list[str]:
     """What a resumed run does differently, to announce."""
 
     def settings(recipe: dict[str, Any], ranks: int) -> dict[str, Any]:
@@ -89,10 +90,10 @@ def applied_changes(plan: "Plan", manifest: Manifest, world_size: int) -> list[s
 
     before, now = (
         settings(manifest.recipe, manifest.world_size),
-        settings(plan.recipe.to_dict(), world_size),
+        settings(recipe.to_dict(), world_size),
     )
-    added = [name for name in plan.hooks if name not in manifest.hooks]
-    removed = [name for name in manifest.hooks if name not in plan.hooks]
+    added = [name for name in hooks if name not in manifest.hooks]
+    removed = [name for name in manifest.hooks if name not in hooks]
     # That hook only stands for the recipe's section, whose keys speak for themselves.
     added, removed = ([n for n in names if n != "numeric_checks"] for names in (added, removed))
     told = tuple(f"hooks.{name}." for name in added + removed)
@@ -117,33 +118,37 @@ def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _changes_refused_at_resume(plan: "Plan", manifest: Manifest) -> Iterator[str]:
-    yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": plan.recipe.seed})
-    yield from _model_changes(plan, manifest, free=[])
-    if manifest.tokenizer == plan.corpus.tokenizer.fingerprint:  # or of course the tokens differ
-        yield from list(_data_changes(plan, manifest)) or _blend_changes(plan, manifest)
+def _changes_refused_at_resume(
+    recipe: Recipe, corpus: "Corpus", manifest: Manifest
+) -> Iterator[str]:
+    yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": recipe.seed})
+    yield from _model_changes(recipe, corpus, manifest, free=[])
+    if manifest.tokenizer == corpus.tokenizer.fingerprint:  # or of course the tokens differ
+        yield from list(_data_changes(recipe, corpus, manifest)) or _blend_changes(
+            recipe, corpus, manifest
+        )
 
 
-def _data_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+def _data_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
     def described(config: DataConfig, split: Split, fingerprints: str) -> list[str]:
         sources = config.sources.get(split, config.train)
         return [f"{s.path} ({f})" for s, f in zip(sources, fingerprints.split("; "), strict=False)]
 
-    for split, fingerprints in plan.corpus.fingerprints.items():
+    for split, fingerprints in corpus.fingerprints.items():
         if (stored := manifest.data.get(split, fingerprints)) != fingerprints:
             was = described(DataConfig.model_validate(manifest.recipe["data"]), split, stored)
-            now = described(plan.recipe.data, split, fingerprints)
+            now = described(recipe.data, split, fingerprints)
             for before, after in itertools.zip_longest(was, now, fillvalue="no source"):
                 if before.rpartition(" (")[2] != after.rpartition(" (")[2]:
                     yield f"data.{split}: {before} -> {after}"
 
 
-def _blend_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
+def _blend_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
     """Other weights are fine if they lead to the same place: no sample is repeated or lost."""
     feed = manifest.feed
-    if feed and (now := plan.corpus.blend.counts(feed.position)) != list(feed.source_samples):
+    if feed and (now := corpus.blend.counts(feed.position)) != list(feed.source_samples):
         advice = f"To change weights from here on, use a schedule: {{0: OLD, {feed.position}: NEW}}"
-        if plan.recipe.data.fixed_shares is True:
+        if recipe.data.fixed_shares is True:
             sizes = TrainConfig.model_validate(manifest.recipe["train"]).batch_sizes.values()
             advice += f". To change the batch size, set data.fixed_shares={math.gcd(*sizes)}"
         yield (
@@ -152,7 +157,9 @@ def _blend_changes(plan: "Plan", manifest: Manifest) -> Iterator[str]:
         )
 
 
-def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterator[str]:
+def _model_changes(
+    recipe: Recipe, corpus: "Corpus", manifest: Manifest, free: list[str]
+) -> Iterator[str]:
     def settings(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
         values = model.explicit() | {"vocab_size": vocab_size}
         if model.moe is not None:  # a loss's weight is no part of the model
@@ -161,12 +168,12 @@ def _model_changes(plan: "Plan", manifest: Manifest, free: list[str]) -> Iterato
 
     stored = read_model(manifest.recipe["model"])
     ignored = [*free, "recompute_granularity", "recompute_modules", "pretrained_config"]
-    if stored.kv_channels is None and plan.recipe.model.kv_channels is None:
+    if stored.kv_channels is None and recipe.model.kv_channels is None:
         ignored.append("kv_channels")  # it only follows the other sizes
     before = settings(stored, manifest.vocab_size)
-    yield from _differences(before, settings(plan.recipe.model, plan.vocab_size))
-    if manifest.tokenizer != plan.corpus.tokenizer.fingerprint:
-        was, now = manifest.recipe["data"]["tokenizer"], plan.recipe.data.tokenizer
+    yield from _differences(before, settings(recipe.model, corpus.vocab_size))
+    if manifest.tokenizer != corpus.tokenizer.fingerprint:
+        was, now = manifest.recipe["data"]["tokenizer"], recipe.data.tokenizer
         yield f"data.tokenizer: {was} -> {now}" + ", whose files have changed" * (was == now)
 
 

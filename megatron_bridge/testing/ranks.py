@@ -16,7 +16,7 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.errors import InputError
 from megatron_bridge.launch.local import run_local
 from megatron_bridge.placement import Placement
-from megatron_bridge.planning.hook_setup import GivenHooks, collected
+from megatron_bridge.planning.hook_setup import GivenHooks, collect_hooks
 from megatron_bridge.training.result import Result
 from megatron_bridge.training.trainer import Trainer
 
@@ -51,7 +51,7 @@ def fit_on_ranks(
     """
     if nproc < 1:
         raise InputError(f"nproc must be 1 or more, not {nproc}.")
-    fit = functools.partial(_fit, recipe, collected(hooks))
+    fit = functools.partial(_fit, recipe, collect_hooks(hooks))
     return [fit(None)] if nproc == 1 else in_new_processes(fit, nproc, timeout)
 
 

@@ -16,7 +16,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.units import parse_count
 from megatron_bridge.convert.export import ExportRequest
-from megatron_bridge.convert.export_checks import Contents
+from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.core.events import Event
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.names import matching
@@ -237,7 +237,7 @@ class HookRun:
             run_dir=self.directory,
         )
         export.check(self.engine.states)
-        Contents.of_model(self._model(), self.recipe).check(export)
+        ModelContents.of_model(self._model(), self.recipe).check(format, ignore_patches)
         self._state.agreement.ask(export)
 
     def request_rollback(

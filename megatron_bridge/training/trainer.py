@@ -9,7 +9,7 @@ from megatron_bridge.hooks import BUILT_IN
 from megatron_bridge.notices import show_notices
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.hook_catalog import HookCatalog
-from megatron_bridge.planning.hook_setup import GivenHooks, collected
+from megatron_bridge.planning.hook_setup import GivenHooks, collect_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.planning.plan import Datasets, make_plan
 from megatron_bridge.training.finished import result_without_checkpoint
@@ -40,7 +40,7 @@ class Trainer:
         if not isinstance(recipe, Recipe):
             raise InputError(f"Trainer takes a Recipe, as from Recipe.load(path), not {recipe!r}.")
         self.recipe = recipe
-        self._hooks = collected(hooks)
+        self._hooks = collect_hooks(hooks)
         self._datasets, self._loss = datasets, loss
         self._placement = placement or Placement.from_environment()
 

@@ -6,8 +6,7 @@ import pytest
 from pretrained_models import recipe_for, save_model
 
 from megatron_bridge import InputError
-from megatron_bridge.convert.export import ExportRequest
-from megatron_bridge.convert.export_checks import Contents
+from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.planning.plan import make_plan
 from megatron_bridge.planning.resume_checks import _changes_refused_at_resume, check_weights_fit
 
@@ -17,12 +16,9 @@ EXPERTS = {"model.moe": {"num_experts": 4}}
 @pytest.mark.parametrize("format", ["huggingface", "peft", "megatron"])
 def test_no_format_takes_experts(workspace, format):
     recipe = workspace.recipe(EXPERTS).to_dict()
-    contents = Contents(recipe=recipe, vocab_size=257, shapes={}, trained=(), patches=())
-    export = ExportRequest(
-        out=workspace.folder, weights="live", format=format, dtype=None, ignore_patches=False
-    )
+    contents = ModelContents(recipe=recipe, vocab_size=257, shapes={}, trained=(), patches=())
     with pytest.raises(InputError, match=r"a model with experts \(model.moe\)"):
-        contents.check(export)
+        contents.check(format, ignore_patches=False)
 
 
 def test_a_pretrained_model_gives_experts_its_sizes_but_no_weights(workspace):
@@ -34,13 +30,14 @@ def test_a_pretrained_model_gives_experts_its_sizes_but_no_weights(workspace):
 
 def test_only_the_weight_of_the_balancing_loss_may_change(workspace):
     def plan(**changes):
-        return make_plan(workspace.recipe({"model.moe": {"num_experts": 4, **changes}}), (), 1)
+        made = make_plan(workspace.recipe({"model.moe": {"num_experts": 4, **changes}}), (), 1)
+        return made.recipe, made.corpus
 
     stored = SimpleNamespace(
-        recipe=plan().recipe.to_dict(), vocab_size=257, tokenizer="bytes", data={}, feed=None
+        recipe=plan()[0].to_dict(), vocab_size=257, tokenizer="bytes", data={}, feed=None
     )
-    assert not list(_changes_refused_at_resume(plan(aux_loss_coeff=0.1), stored))
-    check_weights_fit(plan(aux_loss_coeff=0.1), workspace.folder, stored)
-    assert list(_changes_refused_at_resume(plan(router_topk=1), stored))
+    assert not list(_changes_refused_at_resume(*plan(aux_loss_coeff=0.1), stored))
+    check_weights_fit(*plan(aux_loss_coeff=0.1), workspace.folder, stored)
+    assert list(_changes_refused_at_resume(*plan(router_topk=1), stored))
     with pytest.raises(InputError, match="router_topk"):
-        check_weights_fit(plan(router_topk=1), workspace.folder, stored)
+        check_weights_fit(*plan(router_topk=1), workspace.folder, stored)

@@ -30,7 +30,7 @@ def inspect(
     from megatron_bridge.checkpoint.run_folder import read_status
 
     with reporting():
-        checkpoints = listing.named_by(path)
+        checkpoints = listing.checkpoints_at(path)
         if status := read_status(path):
             reason = f" ({status['reason']})" if status.get("reason") else ""
             when = "since" if status.get("state") == "running" else "at"
@@ -43,7 +43,8 @@ def inspect(
         (listing.ABANDONED, "left by a rollback"),
     ):
         rows += [
-            {"checkpoint": each.name, "integrity": meaning} for each in listing.marked(path, suffix)
+            {"checkpoint": each.name, "integrity": meaning}
+            for each in listing.with_suffix(path, suffix)
         ]
     table = [_COLUMNS, *([row.get(column, "-") for column in _COLUMNS] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

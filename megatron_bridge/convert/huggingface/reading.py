@@ -75,7 +75,7 @@ class PretrainedWeights:
             blocks = (slice(at, min(at + _ROWS_TO_COMPARE, first.shape[0])) for at in starts)
             if first.shape != second.shape or not all(left[b].equal(right[b]) for b in blocks):
                 raise InputError(
-                    f"{self._correspondence.model.pretrained} ties {second.key} to {first.key}, "
+                    f"{self._weight_map.model.pretrained} ties {second.key} to {first.key}, "
                     "but they differ. Set tie_word_embeddings to false in its config.json."
                 )
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from megatron_bridge.checkpoint.dtypes import name_of
+from megatron_bridge.checkpoint.writing import dtype_name
 from megatron_bridge.convert.destination import write_json
 from megatron_bridge.convert.huggingface.reading import PretrainedWeights
 from megatron_bridge.errors import InputError
@@ -45,7 +45,7 @@ def write_model(
         if held and held_bytes + tensor.nbytes > _LARGEST_SHARD:
             write_shard()
             held_bytes = 0
-        held[name], dtype = tensor, name_of(tensor.dtype)
+        held[name], dtype = tensor, dtype_name(tensor.dtype)
         held_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
     write_shard()

@@ -51,7 +51,7 @@ _MOST_PROBLEMS_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Record:
+class MegatronChunk:
     """A box of a weight, as `torch.save` wrote it into one of the data files."""
 
     offset: tuple[int, ...]
@@ -64,15 +64,15 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Weight:
+class MegatronWeight:
     shape: tuple[int, ...]
-    records: list[Record]
+    records: list[MegatronChunk]
 
 
 @dataclass(frozen=True)
 class MegatronIndex:
     path: Path
-    weights: dict[str, Weight]
+    weights: dict[str, MegatronWeight]
 
     def without_padding(self, vocab_size: int) -> "MegatronIndex":
         cut = {
@@ -169,7 +169,7 @@ class _InertUnpickler(pickle.Unpickler):
         return plain.get((module, name)) or type(name, (_Inert,), {})
 
 
-def _weights(metadata: Any) -> Iterator[tuple[str, Weight]]:
+def _weights(metadata: Any) -> Iterator[tuple[str, MegatronWeight]]:
     tensors = {
         key: stored
         for key, stored in metadata.state_dict_metadata.items()
@@ -185,16 +185,18 @@ def _weights(metadata: Any) -> Iterator[tuple[str, Weight]]:
         if prefix is None or not key.startswith(prefix):
             continue
         name = with_separate_norms(key.removeprefix(prefix))
-        records = [Record(c.offsets, c.sizes, *places[key, c.offsets]) for c in stored.chunks]
+        records = [
+            MegatronChunk(c.offsets, c.sizes, *places[key, c.offsets]) for c in stored.chunks
+        ]
         if name.startswith(LAYERS) and split_layer(name)[0] is None:
             for number in range(stored.size[0]):
-                layer = Weight(stored.size[1:], list(_of_layer(records, number)))
+                layer = MegatronWeight(stored.size[1:], list(_of_layer(records, number)))
                 yield in_layer(number, name), layer
         else:
-            yield name, Weight(stored.size, records)
+            yield name, MegatronWeight(stored.size, records)
 
 
-def _of_layer(stacked: list[Record], number: int) -> Iterator[Record]:
+def _of_layer(stacked: list[MegatronChunk], number: int) -> Iterator[MegatronChunk]:
     for record in stacked:
         if 0 <= (layer := number - record.offset[0]) < record.shape[0]:
             yield replace(record, offset=record.offset[1:], shape=record.shape[1:], layer=layer)

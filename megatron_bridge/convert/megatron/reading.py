@@ -5,7 +5,7 @@ import io
 import torch
 
 from megatron_bridge.checkpoint.manifest import Damaged
-from megatron_bridge.convert.megatron.index import MegatronIndex, Record
+from megatron_bridge.convert.megatron.index import MegatronChunk, MegatronIndex
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
 
@@ -23,7 +23,7 @@ def fill_from_megatron(index: MegatronIndex, name: str, span: Span) -> None:
         raise Damaged(f"part of {name} is missing")
 
 
-def _overlap(piece: Piece, record: Record) -> tuple[torch.Tensor, tuple[slice, ...]] | None:
+def _overlap(piece: Piece, record: MegatronChunk) -> tuple[torch.Tensor, tuple[slice, ...]] | None:
     """The part of the piece that the record holds, and where in the record that is."""
     view, box = piece.view, []
     for axis, (mine, theirs) in enumerate(zip(piece.offset, record.offset, strict=True)):
@@ -35,7 +35,7 @@ def _overlap(piece: Piece, record: Record) -> tuple[torch.Tensor, tuple[slice, .
     return view, tuple(box)
 
 
-def _read(index: MegatronIndex, name: str, record: Record) -> torch.Tensor:
+def _read(index: MegatronIndex, name: str, record: MegatronChunk) -> torch.Tensor:
     try:
         with (index.path / record.file).open("rb") as file:
             file.seek(record.start)

@@ -60,7 +60,7 @@ def write_megatron_checkpoint(
     layers = model.num_layers
     copies = Counter(split_layer(name)[1] for name in weights)
     with (out / _DATA).open("wb") as file:
-        records = _Records(file)
+        records = _DataFile(file)
         for name, load in weights.items():
             number, stacked = split_layer(name)
             if number is not None and copies[stacked] == layers:
@@ -86,7 +86,7 @@ def _extra_states(keys: list[str], layers: int) -> Iterator[str]:
         yield from (f"{module}._extra_state/shard_{number}_{count}" for number in range(count))
 
 
-class _Records:
+class _DataFile:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._places: dict[MetadataIndex, _StorageInfo] = {}

@@ -10,7 +10,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.planning.hook_catalog import default_hooks
-from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks, collected
+from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks, collect_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.planning.plan import Datasets, with_datasets
 from megatron_bridge.testing.verdict import Verdict
@@ -49,7 +49,7 @@ def verify(
         raise InputError(f"a stop and a resume need {FEWEST_STEPS} steps or more, not {steps}.")
     subject = Subject(
         recipe=with_datasets(recipe, datasets or {}),
-        hooks=collected(hooks),
+        hooks=collect_hooks(hooks),
         datasets=datasets,
         loss=loss,
         keep=_names(keep),

@@ -56,7 +56,7 @@ def evaluate_checkpoint(
     plan = make_plan(
         recipe, hooks, placement.world_size, datasets=datasets, loss=loss, to_train=False
     )
-    check_weights_fit(plan, path, manifest)
+    check_weights_fit(plan.recipe, plan.corpus, path, manifest)
     names = [LIVE, *stand_ins] if weights is None else [weights]
     # Bad input need not wait for torch.
     from megatron_bridge.training.evaluation.standalone_run import run_evaluation

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from megatron_bridge.checkpoint import hook_state, layout, listing
+from megatron_bridge.checkpoint.commit import set_aside
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.core import events
@@ -31,10 +32,10 @@ def find_checkpoints(run: RunState) -> Found:
     found: Found = {}
     if run.world.ranks.is_main:
         run_dir = run.recipe.run_dir
-        for path in listing.marked(run_dir, listing.PARTIAL):
+        for path in listing.with_suffix(run_dir, listing.PARTIAL):
             _log.warning("%s is a save that never finished. Removing it.", path)
             shutil.rmtree(path)
-        for path in listing.marked(run_dir, listing.DELETED):
+        for path in listing.with_suffix(run_dir, listing.DELETED):
             shutil.rmtree(path, ignore_errors=True)
         found = {path: manifest_or_damage(path) for path in listing.committed(run_dir)}
     return run.world.from_main(found)
@@ -183,9 +184,9 @@ def _scaling(stored: StoredTensors, key: str) -> torch.Tensor | None:
 
 def _announce(run: RunState, path: Path, manifest: Manifest, damaged: dict[Path, Damaged]) -> None:
     for each, damage in damaged.items():
-        kept = listing.set_aside(each, listing.DAMAGED)
+        kept = set_aside(each, listing.DAMAGED)
         _log.warning("%s is damaged: %s. It is now %s.", each, damage, kept.name)
     if run.progress.step < run.progress.total_steps:
-        changes = applied_changes(run.plan, manifest, run.world.ranks.world_size)
+        changes = applied_changes(run.recipe, run.plan.hooks, manifest, run.world.ranks.world_size)
         changes += kernel_changes(manifest, run.engine.kernels)
         _log.info("Resuming from %s%s", path, "".join(f"\n  {change}" for change in changes))

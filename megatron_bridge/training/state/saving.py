@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_bridge.checkpoint import hook_state, listing
+from megatron_bridge.checkpoint.commit import set_aside
 from megatron_bridge.checkpoint.layout import SCALING, WEIGHTS, spans_to_write, state_key
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
@@ -19,7 +20,7 @@ from megatron_bridge.checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
-from megatron_bridge.checkpoint.writing import Staging, write_checkpoint
+from megatron_bridge.checkpoint.writing import StagingBuffer, write_checkpoint
 from megatron_bridge.core import events
 from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.spans import Span
@@ -42,7 +43,7 @@ class Saver:
 
     def __init__(self, run: RunState) -> None:
         self._run, self._is_main = run, run.world.ranks.is_main
-        self._staging = Staging(run.world.device)
+        self._staging = StagingBuffer(run.world.device)
         self._write: _Write | None = None
         self._deletions: list[Future[None]] = []
 
@@ -79,7 +80,7 @@ class Saver:
         """Take the later checkpoints out of the run. Those with a tag are renamed, not deleted."""
         for checkpoint in [each for each in self._run.checkpoints if each.step > step]:
             if checkpoint.tags and self._is_main and checkpoint.path.exists():
-                listing.set_aside(checkpoint.path, listing.ABANDONED)
+                set_aside(checkpoint.path, listing.ABANDONED)
             self._delete(checkpoint.step)
 
     def close(self, at_once: bool) -> None:
@@ -202,7 +203,7 @@ class Saver:
             self._run.checkpoints.remove(checkpoint)
             if self._is_main and checkpoint.path.exists():
                 # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-                doomed = listing.set_aside(checkpoint.path, listing.DELETED)
+                doomed = set_aside(checkpoint.path, listing.DELETED)
                 self._deletions = [each for each in self._deletions if not each.done()]
                 self._deletions.append(_in_thread(_remove, doomed))
 

@@ -70,7 +70,7 @@ class StartingWeights(ABC):
         try:
             self._fill([_span(origin, values, start)])
         except Damaged as damage:
-            raise listing.unusable(self.path, damage) from None
+            raise listing.damaged_error(self.path, damage) from None
         return True
 
     def finish(self) -> None:
@@ -114,7 +114,7 @@ class StartingWeights(ABC):
 
     def _together(self, read: Callable[[], object]) -> None:
         if damage := on_all_ranks(self._run, read):
-            raise listing.unusable(self.path, damage)
+            raise listing.damaged_error(self.path, damage)
 
 
 class CheckpointSource(StartingWeights):

@@ -26,7 +26,7 @@ from support import (
 )
 
 from megatron_bridge import Hook, InputError, SaveError, Trainer, evaluate_checkpoint
-from megatron_bridge.checkpoint import writing
+from megatron_bridge.checkpoint import commit, writing
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.testing import EventRecorder, Interrupt
 
@@ -132,12 +132,12 @@ def test_a_blocked_background_save_equals_a_synchronous_one(workspace, monkeypat
                 assert not event.run.checkpoints
                 gate.set()
 
-    gate, plan = threading.Event(), writing._Planner.create_local_plan
+    gate, plan = threading.Event(), writing._SpanSavePlanner.create_local_plan
     (expected,) = workspace.fit(
         SMALL, {"hooks.ema": True}, hooks=[Counts(), SavesOnce(background=False)]
     )
     monkeypatch.setattr(
-        writing._Planner, "create_local_plan", lambda self: gate.wait(60) and plan(self)
+        writing._SpanSavePlanner, "create_local_plan", lambda self: gate.wait(60) and plan(self)
     )
     (blocked,) = workspace.fit(
         SMALL, {"hooks.ema": True}, hooks=[Counts(), SavesOnce(background=True)]
@@ -152,7 +152,7 @@ class KilledWhileSaving(Hook):
 
     def on_step_end(self, event):
         if event.step == self.at and event.run.ranks.is_main:  # with all the data written
-            writing.write_index = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            commit.write_index = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.parametrize(("at", "left"), [(4, "2 4.partial"), (2, "2.partial")])

@@ -1,0 +1,38 @@
+"""The atomic renames that commit a checkpoint, and that take one out of the run.
+
+A save writes into `step_N.partial`. The checkpoint counts once `commit` has renamed that folder to
+`step_N`, so a job that is killed at any moment leaves no incomplete checkpoint under that name.
+"""
+
+from pathlib import Path
+
+from megatron_bridge.checkpoint.listing import PARTIAL
+from megatron_bridge.checkpoint.manifest import Index, Manifest, write_index, write_manifest
+from megatron_bridge.storage.durable import sync_folder
+
+
+def partial_folder(path: Path) -> Path:
+    """Where the ranks write the checkpoint that is to be committed as `path`."""
+    return path.with_name(path.name + PARTIAL)
+
+
+def commit(path: Path, index: Index, manifest: Manifest) -> None:
+    """Call on the main rank, once every rank's data file is on disk."""
+    partial = partial_folder(path)
+    for name in {chunk.file for tensor in index.values() for chunk in tensor.chunks}:
+        if not (partial / name).exists():
+            raise OSError(f"{name} is not visible here. All ranks must share one run_dir.")
+    checksum = write_index(partial, index)
+    write_manifest(partial, manifest.model_copy(update={"index_crc32": checksum}))
+    partial.rename(path)
+    sync_folder(path.parent)
+    sync_folder(path.parent.parent)
+
+
+def set_aside(path: Path, suffix: str) -> Path:
+    """Take a checkpoint out of the run by adding `suffix` to its name. Overwrites nothing."""
+    target, number = path.with_name(path.name + suffix), 1
+    while target.exists():
+        number += 1
+        target = path.with_name(f"{path.name}-{number}{suffix}")
+    return path.rename(target)
