@@ -1,6 +1,6 @@
-"""The `megatron-hooks` command. As a package it is internal.
+"""The `megatron-hooks` command. This package is internal.
 
-Commands import what they need late, so that help is instant.
+Each command imports its dependencies when it is called, so that `--help` is instant.
 """
 
 import typer

@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments that several commands share, and the handling of `--nproc`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,36 +14,36 @@ T = TypeVar("T")
 
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe: optimizer.lr=1e-3."),
+    typer.Argument(metavar="[KEY=VALUE]...", help="Recipe overrides, such as optimizer.lr=1e-3."),
 ]
-RecipeName = Annotated[str, typer.Argument(help="A YAML file, or a bundled recipe's name: tiny.")]
+RecipeName = Annotated[str, typer.Argument(help="A YAML file, or a bundled recipe such as tiny.")]
 Nproc = Annotated[
     int | None,
-    typer.Option(min=1, help="Start this many ranks on this machine. Not under torchrun."),
+    typer.Option(min=1, help="Start this many ranks on this machine. Omit it under torchrun."),
 ]
 RunOrCheckpoint = Annotated[
-    Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run's folder, or one checkpoint's.")
+    Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run or checkpoint folder.")
 ]
-Weights = Annotated[str, typer.Option(help="live, or a name such as ema.")]
+Weights = Annotated[str, typer.Option(help="The weights to use: live, or a copy such as ema.")]
 MovedTokenizer = Annotated[
-    str | None, typer.Option(help="Where the run's tokenizer is, if it has moved.")
+    str | None, typer.Option(help="The path of the run's tokenizer, if it has moved.")
 ]
 IgnorePatches = Annotated[
-    bool, typer.Option("--ignore-patches", help="Patched modules compute what plain ones do.")
+    bool, typer.Option("--ignore-patches", help="Treat modules that a hook patched as unpatched.")
 ]
 
 
 def world_size(nproc: int | None, max_restarts: int = 0) -> int:
-    given = Placement.from_environment().world_size
-    if (nproc is not None or max_restarts) and given > 1:
+    launched = Placement.from_environment().world_size
+    if (nproc is not None or max_restarts) and launched > 1:
         raise InputError(
             "torchrun or srun has started the ranks. Remove --nproc and --max-restarts."
         )
-    return nproc or given
+    return nproc or launched
 
 
 def on_ranks(work: Callable[[Placement], T], nproc: int | None, max_restarts: int = 0) -> T:
-    """Run `work` as this process's rank, or on `nproc` new ones. Returns the first's result."""
+    """Run `work` in this process, or on `nproc` new ranks, and then return rank 0's result."""
     if (nproc or 1) == 1 and not max_restarts:
         return work(Placement.from_environment())
     return run_local(work, nproc or 1, max_restarts=max_restarts)[0]

@@ -1,4 +1,4 @@
-"""A hook, as `megatron-hooks hooks` prints it."""
+"""Formats a hook's description, options and events for `megatron-hooks hooks`."""
 
 import inspect
 import shutil
@@ -9,10 +9,10 @@ from megatron_bridge.config.descriptions import Option, describe_options, summar
 from megatron_bridge.core.hook import Hook, events_of
 from megatron_bridge.planning.hook_catalog import ON_BY_DEFAULT, HookCatalog
 
-_NARROWEST, _WIDEST = 40, 100
+_MIN_WIDTH, _MAX_WIDTH = 40, 100
 
 
-def in_brief(name: str, kind: type[Hook], catalog: HookCatalog) -> str:
+def hook_summary(name: str, kind: type[Hook], catalog: HookCatalog) -> str:
     own, _ = _options(kind)
     lines = [
         _heading(name, catalog),
@@ -20,10 +20,10 @@ def in_brief(name: str, kind: type[Hook], catalog: HookCatalog) -> str:
         _wrapped(f"options: {_listed(option.name for option in own)}", 4, 13),
         _wrapped(f"events:  {_listed(event.__name__ for event in events_of(kind))}", 4, 13),
     ]
-    return "\n".join(filter(None, lines))
+    return "\n".join(line for line in lines if line)
 
 
-def in_full(name: str, kind: type[Hook], catalog: HookCatalog) -> str:
+def hook_details(name: str, kind: type[Hook], catalog: HookCatalog) -> str:
     own, common = _options(kind)
     paragraphs = inspect.cleandoc(kind.__doc__ or "").split("\n\n")
     parts = [_heading(name, catalog), *(_wrapped(" ".join(p.split()), 4) for p in paragraphs)]
@@ -34,10 +34,10 @@ def in_full(name: str, kind: type[Hook], catalog: HookCatalog) -> str:
         "Class": [f"    {catalog.reference(name)}"] if name in catalog else [],
         "Methods to override": list(_methods(kind)),
     }
-    parts += [
-        "\n".join([title, *filter(None, lines)]) for title, lines in sections.items() if lines
-    ]
-    return "\n\n".join(filter(None, parts))
+    for title, lines in sections.items():
+        if lines:
+            parts.append("\n".join(line for line in [title, *lines] if line))
+    return "\n\n".join(part for part in parts if part)
 
 
 def _heading(name: str, catalog: HookCatalog) -> str:
@@ -48,7 +48,7 @@ def _heading(name: str, catalog: HookCatalog) -> str:
 
 
 def _options(kind: type[Hook]) -> tuple[list[Option], list[Option]]:
-    """Its own, and those of every hook that it can use."""
+    """The hook's own options, and the options of the base class that apply to it."""
     unusable = {"every": kind.needs_every_step, "modules": not hasattr(kind, "on_module_output")}
     options = [each for each in describe_options(kind) if not unusable.get(each.name)]
     own = [each for each in options if each.owner is not Hook]
@@ -77,7 +77,7 @@ def _listed(names: Iterable[str]) -> str:
 def _wrapped(text: str, indent: int, later_indent: int | None = None) -> str:
     return textwrap.fill(
         text,
-        min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST),
+        min(max(shutil.get_terminal_size().columns, _MIN_WIDTH), _MAX_WIDTH),
         initial_indent=" " * indent,
         subsequent_indent=" " * (later_indent or indent),
         break_long_words=False,

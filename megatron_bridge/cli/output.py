@@ -1,4 +1,4 @@
-"""How a command reports: one message for bad input, one cause for a failure, an exit status."""
+"""Terminal output: error messages, exit statuses, and the escaping of untrusted text."""
 
 import re
 import sys
@@ -19,12 +19,15 @@ from megatron_bridge.launch.local import RankError
 from megatron_bridge.notices import show_notices
 from megatron_bridge.placement import Placement
 
-# torchrun ends every rank as soon as one exits, so the others wait for the one that speaks.
+# torchrun kills all ranks as soon as one exits, so the others wait for the rank that reports.
 _CHECKING_SECONDS, _REPORTING_SECONDS = 10.0, 1.0
+# Scraped text may hold escape sequences, which a terminal would obey.
+_CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @contextmanager
 def reporting() -> Iterator[None]:
+    """Print an expected error as one message without a traceback, and set the exit status."""
     show_notices()
     try:
         yield
@@ -35,7 +38,7 @@ def reporting() -> Iterator[None]:
         if is_echo(error):
             time.sleep(_REPORTING_SECONDS)
         elif isinstance(error, InputError):
-            is_from_a_hook = error.__cause__ is not None  # and so perhaps on this rank alone
+            is_from_a_hook = error.__cause__ is not None  # so other ranks may not have the error
             with suppress(InputError):
                 if Placement.from_environment().local_rank and not is_from_a_hook:
                     time.sleep(_CHECKING_SECONDS)
@@ -49,9 +52,5 @@ def reporting() -> Iterator[None]:
         raise typer.Exit(status) from None
 
 
-# Scraped text may hold escape sequences, which a terminal would obey.
-_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
 def as_plain_text(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)

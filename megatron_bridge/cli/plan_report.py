@@ -1,4 +1,4 @@
-"""A run's plan, as `megatron-hooks check` prints it."""
+"""Formats a run's plan for `megatron-hooks check`: layout, schedule, data, model and memory."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class PlanReport:
         self._preview, self._recipe = preview, preview.recipe
         self._resumed = next(listing.manifests_newest_first(self._recipe.run_dir), None)
         self._end: tuple[int, int] | None = None
-        """The last step, and the samples by then."""
+        """The last step, and the number of samples consumed by then."""
         if timeline := preview.timeline:
             at = self._resumed.progress if self._resumed else None
             self._end = timeline.end(at.step, at.samples) if at else timeline.end()
@@ -38,7 +38,7 @@ class PlanReport:
             "layout": self._layout(),
             "duration": self._duration(),
             "batch": self._batch(),
-            "rate": self._rate(),
+            "rate": self._learning_rate(),
             "data": self._data(),
             "model": self._model(),
             "memory": self._memory(),
@@ -53,38 +53,42 @@ class PlanReport:
         )
 
     def _layout(self) -> Iterator[str]:
-        parallel, ranks = self._recipe.parallel, _some(self._preview.world_size, "rank")
-        chunks = f", {parallel.vpp} chunks a stage" * (parallel.vpp > 1)
-        axes = f"dp {self._preview.dp}{f' x cp {parallel.cp}' * (parallel.cp > 1)}"
-        experts = f", experts over {parallel.ep} ranks" * (parallel.ep > 1)
-        sharding = f", shard: {parallel.shard}" * (parallel.shard != "optimizer")
-        yield f"{ranks}: {axes} x tp {parallel.tp} x pp {parallel.pp}{chunks}{experts}{sharding}"
+        parallel = self._recipe.parallel
+        line = f"{_counted(self._preview.world_size, 'rank')}: dp {self._preview.dp}"
+        if parallel.cp > 1:
+            line += f" x cp {parallel.cp}"
+        line += f" x tp {parallel.tp} x pp {parallel.pp}"
+        if parallel.vpp > 1:
+            line += f", {parallel.vpp} chunks a stage"
+        if parallel.ep > 1:
+            line += f", experts over {parallel.ep} ranks"
+        if parallel.shard != "optimizer":
+            line += f", shard: {parallel.shard}"
+        yield line
 
     def _duration(self) -> Iterator[str]:
         if self._end is None:
             yield f"{self._recipe.train.train_epochs:g} epochs, whose steps are {_NEEDS_DATA}"
             return
-        (steps, samples), timeline = self._end, self._preview.timeline
-        epoch = timeline.epoch_size if timeline else None
-        yield (
-            f"{_some(steps, 'step')}, {_some(samples, 'sample')}"
-            + self._tokens(", {}", samples)
-            + (f", {samples / epoch:,.2f} epochs" if epoch else "")
-        )
+        steps, samples = self._end
+        tokens = self._tokens(", {}", samples)
+        line = f"{_counted(steps, 'step')}, {_counted(samples, 'sample')}{tokens}"
+        if (timeline := self._preview.timeline) and timeline.epoch_size:
+            line += f", {samples / timeline.epoch_size:,.2f} epochs"
+        yield line
 
     def _batch(self) -> Iterator[str]:
         train = self._recipe.train
         for start, size in train.batch_sizes.items():
             count = math.ceil(size / train.micro_batch_size / self._preview.dp)
+            when = f"from sample {start:,}: " if len(train.batch_sizes) > 1 else ""
+            noun = "microbatches" if count > 1 else "microbatch"
             yield (
-                f"from sample {start:,}: "
-                * (len(train.batch_sizes) > 1)
-                + f"{_some(size, 'sample')}{self._tokens(' ({})', size)} a "
-                f"step, in {count:,} microbatch{'es' * (count > 1)} of {train.micro_batch_size} "
-                "on each rank"
+                f"{when}{_counted(size, 'sample')}{self._tokens(' ({})', size)} a step, "
+                f"in {count:,} {noun} of {train.micro_batch_size} on each rank"
             )
 
-    def _rate(self) -> Iterator[str]:
+    def _learning_rate(self) -> Iterator[str]:
         optimizer, scheduler = self._recipe.optimizer, self._recipe.scheduler
         style, peak, floor = scheduler.lr_decay_style, f"{optimizer.lr:g}", f"{optimizer.min_lr:g}"
         if self._end is None or (timeline := self._preview.timeline) is None:
@@ -103,22 +107,27 @@ class PlanReport:
         yield ", then ".join(parts)
 
     def _data(self) -> Iterator[str]:
-        plan, names = self._preview.plan, source_names(self._recipe.data.train)
+        plan = self._preview.plan
+        names = source_names(self._recipe.data.train)
         sizes = [part.size for part in plan.corpus.splits["train"]] if plan else [None] * len(names)
         blend = plan.corpus.blend if plan else self._blend_without_sizes(names)
         taken = blend.counts(self._end[1]) if blend and self._end else None
+        without_size = "streamed" if plan else "not read"
         for index, (name, size) in enumerate(zip(names, sizes, strict=True)):
-            facts = [_some(size, "sample") if size else "streamed" if plan else "not read"]
+            facts = [_counted(size, "sample") if size else without_size]
             if len(names) > 1 and taken is None:
                 facts.append(f"its share is {_NEEDS_DATA}")
             elif len(names) > 1 and taken:
                 facts.append(f"{taken[index] / sum(taken):.1%} of the run")
-                facts += [f"{taken[index] / size:,.2f} epochs"] if size else []
+                if size:
+                    facts.append(f"{taken[index] / size:,.2f} epochs")
             yield f"train {name}: {', '.join(facts)}"
-        yield from plan.corpus.notes if plan else ()
-        for split, parts in plan.corpus.splits.items() if plan else ():
-            if split != "train":
-                yield from (f"{split} {p.name}: {_some(p.size or 0, 'sample')}" for p in parts)
+        if plan is not None:
+            yield from plan.corpus.notes
+            for split, parts in plan.corpus.splits.items():
+                if split != "train":
+                    for part in parts:
+                        yield f"{split} {part.name}: {_counted(part.size or 0, 'sample')}"
 
     def _blend_without_sizes(self, names: list[str]) -> Blend | None:
         config = self._recipe.data
@@ -147,8 +156,9 @@ class PlanReport:
         averages = sum(isinstance(h, EMA) and not h.on_host for h in preview.hooks.values())
         is_half = self._dtype() != "fp32"
         estimate = MemoryEstimate(self._recipe, preview.vocab_size, preview.dp, is_half, averages)
-        memory = estimate.of_stage(stage := estimate.fullest_stage())
-        fullest = f", on the fullest stage ({stage} of 0 to {stages - 1})" * (stages > 1)
+        stage = estimate.fullest_stage()
+        memory = estimate.of_stage(stage)
+        fullest = f", on the fullest stage ({stage} of 0 to {stages - 1})" if stages > 1 else ""
         yield f"about {_bytes(memory.total)} of tensors a rank{fullest}"
         for name, size in asdict(memory).items():
             if size:
@@ -165,14 +175,13 @@ class PlanReport:
             step = manifest.progress.step
             if self._end and step >= self._end[0]:
                 yield f"{run_dir} has finished, at step {step:,}"
+            elif plan is None:
+                condition = "if its seed, model and data are unchanged"
+                yield f"{run_dir} would resume from step {step:,}, {condition}"
             else:
-                unchecked = ", if its seed, model and data are unchanged" * (plan is None)
-                yield f"{run_dir} would resume from step {step:,}{unchecked}"
-                yield from (
-                    applied_changes(plan.recipe, plan.hooks, manifest, self._preview.world_size)
-                    if plan
-                    else ()
-                )
+                yield f"{run_dir} would resume from step {step:,}"
+                ranks = self._preview.world_size
+                yield from applied_changes(plan.recipe, plan.hooks, manifest, ranks)
         elif listing.committed(run_dir):
             raise InputError(
                 f"every checkpoint in {run_dir} is damaged. "
@@ -182,9 +191,8 @@ class PlanReport:
             begins = "start again, having no checkpoint" if read_status(run_dir) else "be a new run"
             model = self._recipe.model
             source = self._recipe.init_from or (model.load_weights and model.pretrained)
-            yield f"{run_dir} would {begins}" + (
-                f", from the weights of {source}" if source else ""
-            )
+            weights = f", from the weights of {source}" if source else ""
+            yield f"{run_dir} would {begins}{weights}"
 
     def _left_out(self) -> Iterator[str]:
         if self._preview.left_out:
@@ -194,17 +202,21 @@ class PlanReport:
 
     def _tokens(self, form: str, samples: int) -> str:
         model = self._recipe.model
-        return form.format(f"{samples * model.seq_length:,} tokens") * model.reads_tokens
+        return form.format(f"{samples * model.seq_length:,} tokens") if model.reads_tokens else ""
 
     def _dtype(self) -> DType:
-        hooks = self._preview.hooks.values()
-        return next((hook.dtype for hook in hooks if isinstance(hook, MixedPrecision)), "fp32")
+        for hook in self._preview.hooks.values():
+            if isinstance(hook, MixedPrecision):
+                return hook.dtype
+        return "fp32"
 
 
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _bytes(size: int) -> str:
-    unit, power = ("GiB", 30) if size >> 30 else ("MiB", 20) if size >> 20 else ("KiB", 10)
-    return f"{size / 2**power:,.1f} {unit}"
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size / 2**10:,.1f} KiB"

@@ -1,1 +1,1 @@
-"""Checks a machine or a cluster before a run is spent on it. Internal."""
+"""The `doctor` command: a health check of a machine or a cluster before training. Internal."""

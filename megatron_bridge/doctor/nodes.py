@@ -1,4 +1,4 @@
-"""Each node's devices and versions, and which nodes differ from the rest."""
+"""Lists each node's devices and software versions, and finds nodes that differ from the rest."""
 
 import platform
 import re
@@ -14,24 +14,25 @@ import torch
 import torch.distributed as dist
 
 from megatron_bridge import __version__
-from megatron_bridge.doctor.results import Check, Findings, Node, as_ranges
+from megatron_bridge.doctor.results import CheckResult, DoctorReport, Node, as_ranges
 from megatron_bridge.engine.distributed.devices import DeviceClaim, device_problem
 
 
 class Inventory(NamedTuple):
-    """Of one rank."""
+    """The hardware and software that one rank sees."""
 
     host: str
     devices: dict[str, str]
-    """Their names, by an id. A launcher may show each rank only one of its node's GPUs."""
+    """Device names by UUID. A launcher may show each rank only one of its node's GPUs."""
     versions: dict[str, str | None]
 
 
 def take_inventory(device: str) -> Inventory:
-    devices = {"cpu": _processor()}
+    processor = _found_in("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
+    devices = {"cpu": f"CPU ({processor})"}
     if device != "cpu" and torch.cuda.is_available():
         devices = {}
-        with suppress(RuntimeError):  # the check of the device says why
+        with suppress(RuntimeError):  # the `device` check reports the reason
             for index in range(torch.cuda.device_count()):
                 gpu = torch.cuda.get_device_properties(index)
                 devices[str(gpu.uuid)] = gpu.name
@@ -62,14 +63,14 @@ def group_into_nodes(inventories: Mapping[int, Inventory]) -> list[Node]:
     return nodes
 
 
-def compare_nodes(findings: Findings) -> Check:
-    """Each is held to what most nodes have, or in a tie to the first."""
-    traits = [_traits(node) for node in findings.nodes]
+def compare_nodes(report: DoctorReport) -> CheckResult:
+    """Compare each node with the majority. In a tie, the first node sets the standard."""
+    traits = [_traits(node) for node in report.nodes]
     usual = {
         key: Counter(each.get(key) for each in traits).most_common(1)[0][0] for key in traits[0]
     }
     problems: dict[int, str | None] = {}
-    for node, own in zip(findings.nodes, traits, strict=True):
+    for node, own in zip(report.nodes, traits, strict=True):
         odd = [
             f"{key} is {own.get(key)}, not {value} as on other nodes"
             for key, value in usual.items()
@@ -77,11 +78,11 @@ def compare_nodes(findings: Findings) -> Check:
         ]
         problems |= dict.fromkeys(node.ranks, "; ".join(odd) or None)
     alike = f"{len(traits)} nodes with the same devices and versions"
-    return findings.verdict("nodes", problems, alike if len(traits) > 1 else "one node")
+    return report.summarize("nodes", problems, alike if len(traits) > 1 else "one node")
 
 
 def device_problems(claims: Mapping[int, DeviceClaim]) -> dict[int, str | None]:
-    """What `train` would refuse, by the ranks that it is about."""
+    """The device assignments that `train` would refuse, by offending rank."""
     if failed := [rank for rank, claim in claims.items() if claim.problem]:
         return {rank: claims[rank].problem for rank in failed}
     problem = device_problem([claims[rank] for rank in sorted(claims)])
@@ -94,7 +95,7 @@ def device_problems(claims: Mapping[int, DeviceClaim]) -> dict[int, str | None]:
 
 
 def describe_nodes(nodes: list[Node]) -> str:
-    """Nodes that are alike share an entry."""
+    """Nodes with the same devices and versions share one entry."""
     alike: dict[tuple[tuple[str, str], ...], list[Node]] = {}
     for node in nodes:
         alike.setdefault(tuple(_traits(node).items()), []).append(node)
@@ -110,11 +111,6 @@ def describe_nodes(nodes: list[Node]) -> str:
 def _traits(node: Node) -> dict[str, str]:
     devices = ", ".join(f"{count} x {name}" for name, count in Counter(node.devices).items())
     return {key: value or "none" for key, value in {"devices": devices, **node.versions}.items()}
-
-
-def _processor() -> str:
-    name = _found_in("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
-    return f"CPU ({name})"
 
 
 def _found_in(file: str, pattern: str) -> str | None:

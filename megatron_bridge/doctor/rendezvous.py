@@ -1,6 +1,6 @@
-"""The ranks' exchange through the rendezvous store, in which nobody waits without a limit.
+"""An all-gather through the rendezvous store, with a timeout on every wait.
 
-It uses no process group, so it still works when NCCL or Gloo is what is broken.
+It uses no process group, so it works even when NCCL or Gloo is broken.
 """
 
 import faulthandler
@@ -16,104 +16,107 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed import DistError
 from torch.distributed.rendezvous import rendezvous
 
-from megatron_bridge.doctor.timeouts import call_within, wait_until
+from megatron_bridge.doctor.timeouts import call_with_timeout, wait_until
 from megatron_bridge.errors import first_line
 from megatron_bridge.placement import Placement
 
 T = TypeVar("T")
 
-# How long after its own time is up a rank has to say so.
+# The extra time that a rank has to report that its own work timed out.
 _GRACE_SECONDS = 10.0
 
 
-class CutOff(Exception):
+class RendezvousError(Exception):
     """This rank cannot reach rank 0, and so cannot take part in the report."""
 
 
-class Meeting:
-    """Rank 0 collects every rank's answer, and hands all of them to all."""
+class StoreGroup:
+    """The ranks that joined. Rank 0 collects each rank's result, and publishes all the results."""
 
-    def __init__(self, placement: Placement, timeout: float, name: str) -> None:
-        """Waits for the others. Rank 0's `name`, which no other job may have, becomes all's."""
-        self._placement, self._timeout, self._round = placement, timeout, 0
-        self.name = name
+    def __init__(self, placement: Placement, timeout: float, job_id: str) -> None:
+        """Wait for the other ranks. All ranks adopt rank 0's `job_id`, which must be unique."""
+        self._placement, self._timeout, self.job_id = placement, timeout, job_id
+        self._round = 0
         self.present = list(range(placement.world_size))
         """The ranks that have answered every time so far."""
         deadline = time.monotonic() + timeout
-        opened = call_within(timeout, lambda: _open_store(placement, timeout))
+        opened = call_with_timeout(timeout, lambda: _open_store(placement, timeout))
         if opened.value is None:
             reason = "no answer" if opened.is_stuck else opened.problem
-            raise CutOff(f"cannot reach the rendezvous within {timeout:g} s ({reason})")
+            raise RendezvousError(f"cannot reach the rendezvous within {timeout:g} s ({reason})")
         self._store = opened.value
-        self._guarded(lambda: self._call_the_roll(deadline))
+        self._with_timeout(lambda: self._join(deadline))
 
     def gather(self, work: Callable[[], T]) -> dict[int, T]:
         """The result of each rank that answers. `work` must return within the timeout."""
-        return self._guarded(lambda: self._gather(work))
+        return self._with_timeout(lambda: self._gather(work))
 
     def leave(self) -> None:
-        """No rank goes before rank 0 has reported, since a launcher ends all when one fails.
+        """Wait until rank 0 has reported, since a launcher kills all ranks when one fails.
 
-        Rank 0 then goes last, since it may be the store's host.
+        Rank 0 leaves last, since it may host the store.
         """
-        with suppress(CutOff):
+        with suppress(RendezvousError):
             self.gather(lambda: None)
-            self._guarded(self._sign_out)
+            self._with_timeout(self._sign_out)
 
-    def _guarded(self, exchange: Callable[[], T]) -> T:
+    def _with_timeout(self, exchange: Callable[[], T]) -> T:
         # The last resort, for a frozen store, or for a call that hangs holding the GIL.
         faulthandler.dump_traceback_later(2 * self._timeout + 3 * _GRACE_SECONDS, file=2, exit=True)
         try:
             return exchange()
         except DistError as error:
-            raise CutOff(f"lost the rendezvous ({first_line(error)})") from None
+            raise RendezvousError(f"lost the rendezvous ({first_line(error)})") from None
         finally:
             faulthandler.cancel_dump_traceback_later()
 
-    def _call_the_roll(self, deadline: float) -> None:
-        """torchrun's store keeps the keys of earlier attempts, so each rank draws a new ticket."""
+    def _join(self, deadline: float) -> None:
+        """torchrun's store keeps the keys of earlier attempts, so each rank takes a new number."""
         store, rank = self._store, self._placement.rank
         if rank > 0:
             ticket = store.add(f"ticket/{rank}", 1)
-            self.name = self._await(f"name/{rank}/{ticket}", deadline).decode()
-            store.set(f"{self.name}/here/{rank}", "")
+            self.job_id = self._await(f"name/{rank}/{ticket}", deadline).decode()
+            store.set(f"{self.job_id}/here/{rank}", "")
             deadline = time.monotonic() + self._timeout + _GRACE_SECONDS
-            self.present = pickle.loads(self._await(f"{self.name}/present", deadline))
+            self.present = pickle.loads(self._await(f"{self.job_id}/present", deadline))
             if rank not in self.present:
-                raise CutOff("came after rank 0 had stopped waiting")
+                raise RendezvousError("came after rank 0 had stopped waiting")
             return
 
         def answer(other: int) -> None:
-            store.set(f"name/{other}/{store.add(f'ticket/{other}', 0)}", self.name)
+            store.set(f"name/{other}/{store.add(f'ticket/{other}', 0)}", self.job_id)
 
-        store.set(f"{self.name}/here/0", "")
-        self.present = self._who_sets(f"{self.name}/here", deadline, meanwhile=answer)
-        store.set(f"{self.name}/present", pickle.dumps(self.present))  # type: ignore[arg-type]
+        store.set(f"{self.job_id}/here/0", "")
+        self.present = self._ranks_that_set(f"{self.job_id}/here", deadline, meanwhile=answer)
+        store.set(f"{self.job_id}/present", pickle.dumps(self.present))  # type: ignore[arg-type]
 
     def _gather(self, work: Callable[[], T]) -> dict[int, T]:
         store, rank = self._store, self._placement.rank
         self._round += 1
-        key = f"{self.name}/{self._round}"
+        key = f"{self.job_id}/{self._round}"
         deadline = time.monotonic() + self._timeout + _GRACE_SECONDS
         store.set(f"{key}/{rank}", pickle.dumps(work()))  # type: ignore[arg-type]
         if rank == 0:
-            packed = {each: store.get(f"{key}/{each}") for each in self._who_sets(key, deadline)}
-            # Ranks answer alike, so a thousand answers shrink to little more than one.
+            packed = {
+                each: store.get(f"{key}/{each}") for each in self._ranks_that_set(key, deadline)
+            }
+            # The results are nearly identical, so a thousand compress to about the size of one.
             store.set(key, zlib.compress(pickle.dumps(packed)))  # type: ignore[arg-type]
         packed = pickle.loads(zlib.decompress(self._await(key, deadline + _GRACE_SECONDS)))
         if rank not in packed:
-            raise CutOff("answered after rank 0 had stopped waiting")
+            raise RendezvousError("answered after rank 0 had stopped waiting")
         self.present = list(packed)
         return {each: pickle.loads(answer) for each, answer in packed.items()}
 
     def _sign_out(self) -> None:
-        self._store.add(f"{self.name}/left/{self._placement.rank}", 1)
+        self._store.add(f"{self.job_id}/left/{self._placement.rank}", 1)
         if self._placement.rank == 0:
-            self._who_sets(f"{self.name}/left", time.monotonic() + _GRACE_SECONDS)
+            self._ranks_that_set(f"{self.job_id}/left", time.monotonic() + _GRACE_SECONDS)
 
-    def _who_sets(
+    def _ranks_that_set(
         self, key: str, deadline: float, meanwhile: Callable[[int], None] = lambda rank: None
     ) -> list[int]:
+        """The ranks that set `key` in time. `meanwhile` is called for each rank still missing."""
         waiting = set(self.present)
 
         def all_have() -> bool:
@@ -129,7 +132,7 @@ class Meeting:
 
     def _await(self, key: str, deadline: float) -> bytes:
         if not wait_until(lambda: self._store.check([key]), deadline):
-            raise CutOff(f"had no answer from rank 0 within {self._timeout:g} s")
+            raise RendezvousError(f"had no answer from rank 0 within {self._timeout:g} s")
         return self._store.get(key)
 
 

@@ -1,4 +1,4 @@
-"""What the doctor has found, and how that is shown and stored."""
+"""The results of the checks, as printed rows and as `doctor.json`."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,16 +8,16 @@ from typing import Literal
 
 Status = Literal["ok", "failed", "skipped"]
 
-_MOST_SHOWN = 4
+_MAX_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckResult:
     name: str
     status: Status
     detail: str
     ranks: list[int] = field(default_factory=list)
-    """Those at fault, where that is known."""
+    """The ranks at fault, if they are known."""
 
     def row(self) -> str:
         status = "FAILED" if self.status == "failed" else self.status
@@ -34,12 +34,12 @@ class Node:
 
 
 @dataclass
-class Findings:
+class DoctorReport:
     """The same on every rank. Its fields are the keys of `doctor.json`, and so are public."""
 
     world_size: int
     nodes: list[Node] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    checks: list[CheckResult] = field(default_factory=list)
     matmul_tflops: list[float] | None = None
     all_reduce_gb_per_second: float | None = None
 
@@ -64,19 +64,19 @@ class Findings:
             names.append(f"{name} on {host}" if host else name)
         return shortened(names, ", ")
 
-    def verdict(self, name: str, problems: Mapping[int, str | None], if_none: str) -> Check:
-        """From what each rank has to complain of."""
+    def summarize(self, name: str, problems: Mapping[int, str | None], if_none: str) -> CheckResult:
+        """Combine the ranks' problems into one result. `if_none` is its text if there are none."""
         ranks_with: dict[str, list[int]] = {}
         for rank, problem in sorted(problems.items()):
             if problem is not None:
                 ranks_with.setdefault(problem, []).append(rank)
         if not ranks_with:
-            return Check(name, "ok", if_none)
+            return CheckResult(name, "ok", if_none)
         # The rarest first: it is the likeliest cause.
         rarest = sorted(ranks_with.items(), key=lambda pair: len(pair[1]))
         lines = [f"{self.name_ranks(ranks)}: {problem}" for problem, ranks in rarest]
         at_fault = sorted(rank for ranks in ranks_with.values() for rank in ranks)
-        return Check(name, "failed", shortened(lines, "\n"), at_fault)
+        return CheckResult(name, "failed", shortened(lines, "\n"), at_fault)
 
 
 def as_ranges(ranks: Iterable[int]) -> str:
@@ -89,6 +89,6 @@ def as_ranges(ranks: Iterable[int]) -> str:
 
 
 def shortened(parts: list[str], separator: str) -> str:
-    if len(parts) > _MOST_SHOWN:
-        parts = [*parts[:_MOST_SHOWN], f"and {len(parts) - _MOST_SHOWN} more"]
+    if len(parts) > _MAX_SHOWN:
+        parts = [*parts[:_MAX_SHOWN], f"and {len(parts) - _MAX_SHOWN} more"]
     return separator.join(parts)

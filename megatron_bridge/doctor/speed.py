@@ -1,4 +1,4 @@
-"""Each rank's matmul rate, the all-reduce bandwidth, and which ranks are slow."""
+"""Measures matmul throughput and all-reduce bandwidth, and finds slow ranks (stragglers)."""
 
 import statistics
 import time
@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-# Healthy GPUs of one model are within about a tenth of each other. Cores are shared with other
-# programs, and two threads of one core halve each other.
-_SLOW_SHARE = {"cuda": 0.8, "cpu": 1 / 3}
+# Healthy GPUs of one model are within about 10% of each other. CPU cores vary more: other programs
+# use them too, and two hyperthreads on one core each run at half speed.
+_SLOW_FRACTION = {"cuda": 0.8, "cpu": 1 / 3}
 _MATMUL_SECONDS = {"cuda": 1.5, "cpu": 0.15}
 _ALL_REDUCE_BYTES = {"cuda": 256 << 20, "cpu": 8 << 20}
 _ALL_REDUCE_ROUNDS = 5
@@ -19,7 +19,7 @@ _ALL_REDUCE_ROUNDS = 5
 class AllReduce(NamedTuple):
     mebibytes: int
     bus_gb_per_second: float
-    is_right: bool
+    is_correct: bool
 
 
 def matmul_dtype(device: torch.device) -> torch.dtype:
@@ -30,10 +30,10 @@ def matmul_dtype(device: torch.device) -> torch.dtype:
 
 
 def measure_matmul(device: torch.device) -> float:
-    """In TFLOP/s, of the best round after a warm-up, by which a GPU is at its power limit."""
+    """TFLOP/s in the fastest round, after a warm-up that brings a GPU to its power limit."""
     if device.type == "cuda":
         side, repeats = 8192, 20
-    else:  # shorter than a time slice, so that on a busy machine too some round is undisturbed
+    else:  # shorter than a time slice, so that some round is undisturbed even on a busy machine
         side, repeats = 256 * round(torch.get_num_threads() ** (1 / 3)), 1
     left, right, product = torch.randn(3, side, side, device=device, dtype=matmul_dtype(device))
 
@@ -52,32 +52,32 @@ def measure_matmul(device: torch.device) -> float:
     return 2 * side**3 * repeats / best_round() / 1e12
 
 
-def usual_rate(rates: Mapping[int, float]) -> float:
+def median_rate(rates: Mapping[int, float]) -> float:
     """The upper median, so that of two ranks or two nodes the faster sets the standard."""
     return statistics.median_high(rates.values())
 
 
 def slow_ranks(rates: Mapping[int, float], device_type: str) -> list[int]:
-    least = _SLOW_SHARE[device_type] * usual_rate(rates)
+    least = _SLOW_FRACTION[device_type] * median_rate(rates)
     return [rank for rank, rate in rates.items() if rate < least]
 
 
 def measure_all_reduce(device: torch.device) -> AllReduce:
-    """On the default group. The bus bandwidth is as nccl-tests defines it."""
+    """Time the default process group. The bus bandwidth is defined as in nccl-tests."""
     count, size = dist.get_world_size(), _ALL_REDUCE_BYTES[device.type]
     values = torch.empty(size // 4, dtype=torch.float32, device=device)
     expected = sum(map(_contribution, range(count)))
-    times, is_right = [], True
+    times, is_correct = [], True
     for _ in range(_ALL_REDUCE_ROUNDS):
         values.fill_(_contribution(dist.get_rank()))
         dist.all_reduce(values.new_zeros(1))  # so that the ranks start together
         times.append(_seconds(lambda: dist.all_reduce(values), device))
-        is_right &= bool((values == expected).all())
-    return AllReduce(size >> 20, 2 * (count - 1) / count * size / min(times) / 1e9, is_right)
+        is_correct &= bool((values == expected).all())
+    return AllReduce(size >> 20, 2 * (count - 1) / count * size / min(times) / 1e9, is_correct)
 
 
 def _contribution(rank: int) -> int:
-    """Small and whole, so that the sum is exact in any order."""
+    """A small integer, so that the sum is exact in any order."""
     return 1 + rank % 7
 
 

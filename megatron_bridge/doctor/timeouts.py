@@ -1,4 +1,4 @@
-"""Time limits, for calls that may never return: a collective, a driver, a mount."""
+"""Timeouts for calls that may hang, such as a collective, the GPU driver or a network mount."""
 
 import contextvars
 import os
@@ -16,30 +16,30 @@ from megatron_bridge.errors import is_lost_connection
 T = TypeVar("T")
 
 _THREAD = "doctor"
-# Under `ulimit -s unlimited`, which clusters set, a thread gets 2 MiB: little for torch.compile.
+# Under `ulimit -s unlimited`, which clusters set, a thread gets 2 MiB: too little to compile.
 _STACK_BYTES = 64 << 20
-_LONGEST_PAUSE = 0.25
-_LONGEST_MESSAGE = 1000
+_MAX_PAUSE = 0.25
+_MAX_MESSAGE_LENGTH = 1000
 
 
 @dataclass(frozen=True)
-class Attempt(Generic[T]):
+class CallResult(Generic[T]):
     value: T | None = None
     problem: str | None = None
     is_stuck: bool = False
     lost_a_peer: bool = False
 
 
-def call_within(seconds: float, work: Callable[[], T]) -> Attempt[T]:
-    """In a thread, which is left behind if it does not return."""
-    attempts: list[Attempt[T]] = []
+def call_with_timeout(seconds: float, work: Callable[[], T]) -> CallResult[T]:
+    """Call `work` in a daemon thread, which is abandoned if it does not return in time."""
+    attempts: list[CallResult[T]] = []
 
     def attempt() -> None:
         try:
-            attempts.append(Attempt(work()))
+            attempts.append(CallResult(work()))
         except BaseException as error:
-            problem = f"{type(error).__name__}: {str(error).strip()[:_LONGEST_MESSAGE]}"
-            attempts.append(Attempt(problem=problem, lost_a_peer=is_lost_connection(error)))
+            problem = f"{type(error).__name__}: {str(error).strip()[:_MAX_MESSAGE_LENGTH]}"
+            attempts.append(CallResult(problem=problem, lost_a_peer=is_lost_connection(error)))
 
     context = contextvars.copy_context()  # torch keeps its compiler's settings there
     thread = threading.Thread(target=context.run, args=(attempt,), name=_THREAD, daemon=True)
@@ -54,11 +54,11 @@ def call_within(seconds: float, work: Callable[[], T]) -> Attempt[T]:
         return attempts[0]
     last = traceback.extract_stack(frame)[-1]
     place = f"{last.name} ({Path(last.filename).name}:{last.lineno})"
-    return Attempt(problem=f"not done after {seconds:g} s, in {place}", is_stuck=True)
+    return CallResult(problem=f"not done after {seconds:g} s, in {place}", is_stuck=True)
 
 
 def exit_if_stuck(status: int) -> None:
-    """Python's orderly exit would wait for a process group that a thread is stuck in."""
+    """Skip Python's normal shutdown, which would wait for a hung thread's process group."""
     if any(thread.name == _THREAD for thread in threading.enumerate()):
         sys.stdout.flush()
         sys.stderr.flush()
@@ -71,5 +71,5 @@ def wait_until(condition: Callable[[], bool], deadline: float) -> bool:
         if time.monotonic() > deadline:
             return False
         time.sleep(pause)
-        pause = min(1.3 * pause, _LONGEST_PAUSE)
+        pause = min(1.3 * pause, _MAX_PAUSE)
     return True

@@ -1,13 +1,15 @@
-"""The three promises, tried with the trainer on a tiny model, on the job's own ranks."""
+"""Trains a tiny model on the job's ranks, to check parallel layouts, resuming and hook requests."""
 
 import math
 import random
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import PrivateAttr
 
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
@@ -22,60 +24,58 @@ _LOSS_TOLERANCE, _NORM_TOLERANCE = 1e-4, 1e-3
 _SAMPLES, _VOCABULARY = 256, 256
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     step: int
     samples: tuple[int, ...]
     loss: float
     grad_norm: float
 
 
-class Diary(Hook):
-    """Notes what happens on its rank."""
+@dataclass
+class RunRecord:
+    steps: list[StepRecord] = field(default_factory=list)
+    actions: list[str] = field(default_factory=list)
+    weights: int = 0
+    """A checksum of this rank's final weights."""
+
+
+class RunRecorder(Hook):
+    """Records the steps of its rank, and the requests that were carried out."""
 
     rewinds = False
 
-    _steps: list[Step] = []  # noqa: RUF012
-    _actions: list[str] = []  # noqa: RUF012
+    _record: RunRecord = PrivateAttr(default_factory=RunRecord)
     _samples: tuple[int, ...] = ()
-    _weights: int = 0
 
     def on_step_start(self, event: events.StepStart) -> None:
         self._samples = event.sample_ids
 
     def on_step_end(self, event: events.StepEnd) -> None:
-        self._steps.append(Step(event.step, self._samples, event.loss, event.grad_norm))
+        step = StepRecord(event.step, self._samples, event.loss, event.grad_norm)
+        self._record.steps.append(step)
 
     def on_update_skipped(self, event: events.UpdateSkipped) -> None:
-        self._actions.append(f"skip {event.step}")
+        self._record.actions.append(f"skip {event.step}")
 
     def on_eval_end(self, event: events.EvalEnd) -> None:
-        self._actions.append(f"evaluate {event.run.progress.step}")
+        self._record.actions.append(f"evaluate {event.run.progress.step}")
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
-        self._actions.append(f"save {event.step}")
+        self._record.actions.append(f"save {event.step}")
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
-        self._actions.append(f"load {event.step}")
+        self._record.actions.append(f"load {event.step}")
 
     def on_loop_end(self, event: events.LoopEnd) -> None:
-        self._actions.append(f"end {event.run.progress.step}")
+        record = self._record
+        record.actions.append(f"end {event.run.progress.step}")
         if not event.run.recipe.parallel.uses_fsdp:
             for parameter in event.run.parameters().values():
-                self._weights = zlib.crc32(parameter.numpy(force=True).tobytes(), self._weights)
-
-    def record(self) -> "Record":
-        return Record(self._steps, self._actions, self._weights)
+                record.weights = zlib.crc32(parameter.numpy(force=True).tobytes(), record.weights)
 
 
-class Record(NamedTuple):
-    steps: list[Step]
-    actions: list[str]
-    weights: int
-    """A checksum of this rank's, at the end."""
-
-
-class LoneRequests(Hook):
-    """The last rank alone asks for all that a hook can ask for."""
+class RequestsFromLastRank(Hook):
+    """Requests a skip, an evaluation, a save, a rollback and a stop, from the last rank only."""
 
     rewinds = False
 
@@ -104,12 +104,12 @@ def _is_last_rank(event: events.Event) -> bool:
 
 
 def model_parallel_size(world_size: int) -> int:
-    """The fewest ranks that can split the model. With 1, no small number divides the job."""
-    return next((size for size in (2, 3, 5, 7) if world_size % size == 0), 1)
+    """The tp or pp size to test: the smallest prime factor up to 7, or 1 if there is none."""
+    return min((size for size in (2, 3, 5, 7) if world_size % size == 0), default=1)
 
 
 def other_layouts(world_size: int) -> dict[str, dict[str, Any]]:
-    """By name, as changes to the reference, in which all ranks are data-parallel."""
+    """The layouts to test, by name, as overrides of the data-parallel reference run."""
     layouts: dict[str, dict[str, Any]] = {"micro_batch_size=1": {"train.micro_batch_size": 1}}
     if (size := model_parallel_size(world_size)) > 1:
         layouts[f"tp={size}"] = {"parallel.tp": size, "parallel.sequence_parallel": True}
@@ -119,8 +119,8 @@ def other_layouts(world_size: int) -> dict[str, dict[str, Any]]:
     return layouts
 
 
-class Trials:
-    """One rank's part. All ranks call each method, which returns what this one found wrong."""
+class TrainingChecks:
+    """All ranks call each public method. It returns the problem that this rank found, if any."""
 
     def __init__(self, placement: Placement, scratch: Path, settings: dict[str, Any]) -> None:
         self._placement, self._scratch = placement, scratch
@@ -137,11 +137,11 @@ class Trials:
             "train.train_iters": STEPS,
             "train.global_batch_size": 4 * placement.world_size,
         }
-        # They would print, handle signals, or stop ahead of a short SLURM job's time limit.
+        # Default hooks would print, handle signals, or stop before a short SLURM job times out.
         self._settings |= {f"hooks.{name}": False for name in ON_BY_DEFAULT}
         draw = random.Random(0)
         self._rows = [draw.choices(range(_VOCABULARY), k=8 * size + 1) for _ in range(_SAMPLES)]
-        self._reference = Record([], [], 0)
+        self._reference = RunRecord()
 
     def train_reference(self) -> str | None:
         torch.set_float32_matmul_precision("highest")  # NGC's images switch TF32 on
@@ -167,17 +167,18 @@ class Trials:
         return None
 
     def try_requests(self) -> tuple[str | None, int]:
-        """Also the checksum of the weights, which all ranks must share."""
-        record = self._train("requests", LoneRequests())
+        """Also returns the checksum of the weights, which must be equal on all ranks."""
+        record = self._train("requests", RequestsFromLastRank())
         if record.actions == _REQUESTED:
             return None, record.weights
         return f"it did {record.actions}, and not {_REQUESTED}", record.weights
 
-    def _train(self, name: str, *hooks: Hook, changes: dict[str, Any] | None = None) -> Record:
+    def _train(self, name: str, *hooks: Hook, changes: dict[str, Any] | None = None) -> RunRecord:
         recipe = tiny_recipe(self._scratch / name, self._settings | (changes or {}))
-        diary, datasets = Diary(), {"train": self._rows, "valid": self._rows}
-        Trainer(recipe, [diary, *hooks], datasets=datasets, placement=self._placement).fit()
-        return diary.record()
+        recorder = RunRecorder()
+        datasets = {"train": self._rows, "valid": self._rows}
+        Trainer(recipe, [recorder, *hooks], datasets=datasets, placement=self._placement).fit()
+        return recorder._record
 
 
 class _SaveAndStop(Interrupt):
@@ -185,7 +186,9 @@ class _SaveAndStop(Interrupt):
         event.run.request_save(background=False)
 
 
-def _first_difference(wanted: Sequence[Step], got: Sequence[Step], is_exact: bool) -> str | None:
+def _first_difference(
+    wanted: Sequence[StepRecord], got: Sequence[StepRecord], is_exact: bool
+) -> str | None:
     if (numbers := [each.step for each in got]) != [each.step for each in wanted]:
         return f"the run takes the steps {numbers}"
     for expected, step in zip(wanted, got, strict=True):

@@ -1,1 +1,1 @@
-"""Starts ranks. Internal."""
+"""Launchers: local ranks for `--nproc`, and a wrapper around torchrun. Internal."""

@@ -1,4 +1,4 @@
-"""Several ranks on this machine, started again if they fail."""
+"""Launches ranks on this machine, forwards signals to them, and restarts them after a failure."""
 
 import logging
 import multiprocessing
@@ -23,8 +23,8 @@ from megatron_bridge.errors import InputError, SaveError, is_lost_connection
 from megatron_bridge.placement import Placement
 
 
-class Relay:
-    """Each rank leads a process group, so a signal reaches it once, and through here."""
+class SignalForwarder:
+    """Each rank has its own process group, so it gets each signal once, from this class only."""
 
     def __init__(self) -> None:
         self.ranks: list[int] = []
@@ -35,7 +35,7 @@ class Relay:
         with ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGTSTP):
-                    undo.callback(signal.signal, number, signal.signal(number, self._pass_on))
+                    undo.callback(signal.signal, number, signal.signal(number, self._forward))
             yield
 
     def send(self, number: int) -> None:
@@ -44,13 +44,13 @@ class Relay:
                 os.kill(pid, number)
 
     def kill_all(self) -> None:
-        """The ranks, and whatever they have started."""
+        """Kill the ranks and their child processes."""
         self.send(signal.SIGKILL)
         while self.ranks:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.ranks.pop(), signal.SIGKILL)
 
-    def _pass_on(self, number: int, frame: FrameType | None) -> None:
+    def _forward(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTSTP:  # Ctrl-Z
             self.send(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -65,15 +65,15 @@ class Relay:
 
 T = TypeVar("T")
 
-# After a failure, how long the other ranks have to notice it and clean up.
+# How long the other ranks get to notice a failure and clean up.
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.2
-_LONGEST_FOLDER_FOR_A_SOCKET = 70  # a socket's path has at most 103 bytes, and Python adds 32
+_MAX_SOCKET_FOLDER_LENGTH = 70  # a socket's path is limited to 103 bytes, and Python adds 32
 _log = logging.getLogger(__name__)
 
 
 class RankError(RuntimeError):
-    """A rank failed. The message holds its traceback, if it lived to give one."""
+    """A rank failed. The message holds its traceback, unless the process died without one."""
 
     def __init__(self, message: str, killed_by: signal.Signals | None = None) -> None:
         super().__init__(message)
@@ -81,9 +81,9 @@ class RankError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class _Failure:
+class _RankFailure:
     error: BaseException
-    is_first_hand: bool
+    is_root_cause: bool
     """False for a rank that only lost its connection to another."""
 
 
@@ -92,22 +92,25 @@ def run_local(
 ) -> list[T]:
     """Call `work` on `nproc` ranks, and return what each returned. No process outlives the call.
 
-    `work` and its results are pickled. A failure is raised once, from the rank that caused it.
+    `work` and its results are pickled. Only the error of the rank that failed first is raised.
     """
-    # Not by multiprocessing's pickler, which passes a tensor as memory shared with its sender.
-    pickled, relay = pickle.dumps(work), Relay()
-    with relay.listening():
+    # multiprocessing's own pickler would share a tensor's memory between the processes.
+    pickled = pickle.dumps(work)
+    forwarder = SignalForwarder()
+    with forwarder.listening():
         for restart in range(1, max_restarts + 1):
             try:
-                return _attempt(pickled, nproc, timeout, relay)
+                return _attempt(pickled, nproc, timeout, forwarder)
             except RankError as error:
-                if relay.received:
+                if forwarder.received:
                     raise
                 _log.warning("%s\nRestart %d of %d.", error, restart, max_restarts)
-        return _attempt(pickled, nproc, timeout, relay)
+        return _attempt(pickled, nproc, timeout, forwarder)
 
 
-def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> list[Any]:
+def _attempt(
+    work: bytes, nproc: int, timeout: float | None, forwarder: SignalForwarder
+) -> list[Any]:
     make_room_for_a_socket()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["megatron_bridge.launch.preload"])
@@ -128,7 +131,7 @@ def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> li
                     target=_rank, args=(work, placement, dict(os.environ), writer)
                 )
                 with writer:
-                    _start(process, relay)
+                    _start(process, forwarder)
                 processes.append(process)
                 pipes[reader] = rank
             results = _collect(processes, pipes, timeout)
@@ -138,13 +141,13 @@ def _attempt(work: bytes, nproc: int, timeout: float | None, relay: Relay) -> li
             _join(processes, _GRACE_SECONDS / 3)
             raise
         finally:
-            relay.kill_all()
+            forwarder.kill_all()
             _join(processes, None)
 
 
 def make_room_for_a_socket() -> None:
-    """The fork server listens in multiprocessing's temporary folder, which is made once."""
-    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER_FOR_A_SOCKET:
+    """If TMPDIR is too long for the fork server's socket, put multiprocessing's folder in /tmp."""
+    if len(os.fsencode(tempfile.gettempdir())) > _MAX_SOCKET_FOLDER_LENGTH:
         chosen, tempfile.tempdir = tempfile.tempdir, "/tmp"
         try:
             get_temp_dir()
@@ -152,15 +155,15 @@ def make_room_for_a_socket() -> None:
             tempfile.tempdir = chosen
 
 
-def _start(process: BaseProcess, relay: Relay) -> None:
+def _start(process: BaseProcess, forwarder: SignalForwarder) -> None:
     try:
         process.start()
     except (EOFError, OSError):
-        if not relay.received:
+        if not forwarder.received:
             raise
     if process.pid is not None:
-        relay.ranks.append(process.pid)
-    if relay.received:  # nothing has been trained yet, so there is nothing to save
+        forwarder.ranks.append(process.pid)
+    if forwarder.received:  # nothing has been trained yet, so there is nothing to save
         raise KeyboardInterrupt
 
 
@@ -168,7 +171,7 @@ def _collect(
     processes: list[BaseProcess], pipes: dict[Any, int], timeout: float | None
 ) -> list[Any]:
     results: dict[int, Any] = {}
-    failures: list[_Failure] = []
+    failures: list[_RankFailure] = []
     deadline = time.monotonic() + (timeout or float("inf"))
     while pipes and time.monotonic() < deadline:
         wait(list(pipes), _POLL_SECONDS)
@@ -176,11 +179,12 @@ def _collect(
         for pipe in [p for p, rank in pipes.items() if not processes[rank].is_alive() or p.poll()]:
             rank = pipes.pop(pipe)
             results[rank] = _receive(pipe, processes[rank], rank)
-            if isinstance(results[rank], _Failure):
-                deadline = deadline if failures else time.monotonic() + _GRACE_SECONDS
+            if isinstance(results[rank], _RankFailure):
+                if not failures:
+                    deadline = time.monotonic() + _GRACE_SECONDS
                 failures.append(results[rank])
     if failures:
-        raise max(failures, key=lambda failure: failure.is_first_hand).error
+        raise max(failures, key=lambda failure: failure.is_root_cause).error
     if pipes:
         raise TimeoutError(f"ranks {sorted(pipes.values())} did not finish in {timeout} s")
     return [results[rank] for rank in range(len(processes))]
@@ -194,7 +198,7 @@ def _receive(pipe: Any, process: BaseProcess, rank: int) -> Any:
     code = process.exitcode or 0
     killer = signal.Signals(-code) if code < 0 else None
     how = f"was killed by {killer.name}" if killer else f"exited with status {code}"
-    return _Failure(RankError(f"rank {rank} {how}.", killer), is_first_hand=True)
+    return _RankFailure(RankError(f"rank {rank} {how}.", killer), is_root_cause=True)
 
 
 def _join(processes: list[BaseProcess], timeout: float | None) -> None:
@@ -208,33 +212,29 @@ def _rank(work: bytes, placement: Placement, environment: dict[str, str], pipe: 
     for number in (signal.SIGTERM, signal.SIGUSR1):  # which the fork server ignores
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # our group is not the terminal's foreground
-    os.environ.clear()  # it is the fork server's, which may be long out of date
+    os.environ.clear()  # inherited from the fork server, and so possibly stale
     os.environ.update(environment)
-    threading.Thread(target=_follow_the_launcher, daemon=True).start()
-    _share_the_cores(placement.world_size)
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    if "OMP_NUM_THREADS" not in os.environ:  # divide the cores among the ranks
+        import torch
+
+        torch.set_num_threads(max(1, torch.get_num_threads() // placement.world_size))
     try:
         outcome = pickle.dumps(pickle.loads(work)(placement))
     except InputError as error:
-        outcome = pickle.dumps(_Failure(InputError(str(error)), is_first_hand=True))
+        outcome = pickle.dumps(_RankFailure(InputError(str(error)), is_root_cause=True))
     except KeyboardInterrupt as error:
-        outcome = pickle.dumps(_Failure(error, is_first_hand=True))
+        outcome = pickle.dumps(_RankFailure(error, is_root_cause=True))
     except Exception as error:
         details = f"rank {placement.rank} failed:\n{traceback.format_exc().rstrip()}"
         report = RankError(str(error) if isinstance(error, SaveError) else details)
-        outcome = pickle.dumps(_Failure(report, is_first_hand=not is_lost_connection(error)))
+        outcome = pickle.dumps(_RankFailure(report, is_root_cause=not is_lost_connection(error)))
     pipe.send_bytes(outcome)
 
 
-def _follow_the_launcher() -> None:
-    """A launcher that was killed cannot end its ranks."""
+def _exit_with_launcher() -> None:
+    """Kill this rank when the launcher dies, since a killed launcher cannot clean up."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     launcher.join()
     os.killpg(0, signal.SIGKILL)
-
-
-def _share_the_cores(nproc: int) -> None:
-    import torch
-
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // nproc))

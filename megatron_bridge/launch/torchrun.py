@@ -12,9 +12,9 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.launcher import api
 
 
-class _PatientAgent(LocalElasticAgent):
+class _AgentWithShutdownTimeout(LocalElasticAgent):
     def _shutdown(self, death_sig: signal.Signals | None = None, *_: Any) -> None:
-        # The agent names a signal only when it passes one on, and not when it restarts its ranks.
+        # `death_sig` is set when the agent forwards a signal, but not when it restarts its ranks.
         if death_sig is not None and self._pcontext is not None:
             seconds = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30))
             self._pcontext.close(death_sig, seconds)
@@ -23,5 +23,5 @@ class _PatientAgent(LocalElasticAgent):
 
 if __name__ == "__main__":
     if not hasattr(api.LaunchConfig, "shutdown_timeout"):
-        vars(api)["LocalElasticAgent"] = _PatientAgent
+        vars(api)["LocalElasticAgent"] = _AgentWithShutdownTimeout
     run.main()

@@ -1,1 +1,1 @@
-"""One HTML page about some runs, made from the files in their folders. Internal."""
+"""The `report` command: builds an HTML page from the files in run folders. Internal."""

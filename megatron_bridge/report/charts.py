@@ -1,4 +1,4 @@
-"""The geometry of the page's figures. The template draws them as SVG."""
+"""Computes the coordinates of the page's line charts and bars, which the template draws."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from megatron_bridge.report.records import Series
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 380, 210, 52, 368, 8, 188
-_MOST_POINTS, _MOST_DOTS = 300, 40
+_MAX_POINTS, _MAX_DOTS = 300, 40
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Curve:
     run: int
     line: str
     band: str
-    """From the least to the most of the values that each point of the line is the mean of."""
+    """A polygon of the minima and maxima, where each point of the line averages several values."""
     dots: list[tuple[float, float, str]]
 
 
@@ -52,8 +52,10 @@ def line_chart(title: str, by_run: Mapping[int, Series], x_end: float) -> Chart:
     is_logarithmic = bool(values.min() > 0 and values.max() > 20 * np.median(values))
     scale: Any = np.log10 if is_logarithmic else np.asarray
     low, high = float(scale(values.min())), float(scale(values.max()))
-    margin = (high - low) * 0.05 if high - low > 1e-9 * abs(high) else abs(high) * 0.05 or 1
-    low, high, x_end = low - margin, high + margin, x_end or 1
+    is_flat = high - low <= 1e-9 * abs(high)
+    margin = 0.05 * (abs(high) if is_flat else high - low) or 1
+    low, high = low - margin, high + margin
+    x_end = x_end or 1
 
     def x_of(xs: Any) -> Any:
         return np.round(LEFT + np.asarray(xs) / x_end * (RIGHT - LEFT), 1)
@@ -66,39 +68,41 @@ def line_chart(title: str, by_run: Mapping[int, Series], x_end: float) -> Chart:
 
     curves = []
     for run, (xs, ys) in series.items():
-        starts = np.unique(np.linspace(0, len(xs), _MOST_POINTS, endpoint=False).astype(int))
-        counts, band, dots = np.diff([*starts, len(xs)]), "", []
+        starts = np.unique(np.linspace(0, len(xs), _MAX_POINTS, endpoint=False).astype(int))
+        counts = np.diff([*starts, len(xs)])
+        band, dots = "", []
         middles, means = (np.add.reduceat(each, starts) / counts for each in (xs, ys))
         if len(starts) < len(xs):
             least, most = (pick.reduceat(ys, starts) for pick in (np.minimum, np.maximum))
             band = f"{points(middles, most)} {points(middles[::-1], least[::-1])}"
-        if len(xs) <= _MOST_DOTS:
+        if len(xs) <= _MAX_DOTS:
             dots = [
                 (x_of(x), y_of(y), f"{short(x)}: {short(y, 6)}")
                 for x, y in zip(xs, ys, strict=True)
             ]
         curves.append(Curve(run, points(middles, means), band, dots))
-    y_ticks = _ticks(low, high, least_step=float(is_logarithmic))
-    y_ticks = [10**each for each in y_ticks] if is_logarithmic else y_ticks
+    y_ticks = _ticks(low, high, min_step=1 if is_logarithmic else 0)
+    if is_logarithmic:
+        y_ticks = [10.0**each for each in y_ticks]
     return Chart(
         title,
         curves,
-        [(x_of(each), short(each)) for each in _ticks(0, x_end, least_step=1)],
+        [(x_of(each), short(each)) for each in _ticks(0, x_end, min_step=1)],
         [(y_of(each), short(each)) for each in y_ticks],
         is_logarithmic,
     )
 
 
-def _ticks(low: float, high: float, least_step: float) -> list[float]:
+def _ticks(low: float, high: float, min_step: float) -> list[float]:
     """A handful of round numbers."""
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = max(least_step, next(f * power for f in (1, 2, 5, 10) if f * power >= (high - low) / 6))
+    step = max(min_step, next(f * power for f in (1, 2, 5, 10) if f * power >= (high - low) / 6))
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 @dataclass(frozen=True)
 class Box:
-    """A part of a bar, in percent of its width."""
+    """One segment of a horizontal bar. Positions are percentages of the bar's width."""
 
     start: float
     width: float
@@ -108,27 +112,29 @@ class Box:
 
 
 def stacked(seconds: Mapping[str, float], order: Sequence[str]) -> list[Box]:
-    """A box's kind is its place in `order`, so that a use has one colour in all bars."""
-    boxes, start, total = [], 0.0, sum(seconds.values())
+    """A box's `kind` is its index in `order`, so that a category has one colour in all bars."""
+    boxes, start = [], 0.0
+    total = sum(seconds.values())
     for place, use in enumerate(order):
         if width := 100 * seconds.get(use, 0) / total:
             tip = f"{use}: {duration(seconds[use])}, {width:.1f}%"
-            boxes.append(Box(start, width, str(place), f"{width:.0f}%" * (width > 4), tip))
+            boxes.append(Box(start, width, str(place), f"{width:.0f}%" if width > 4 else "", tip))
             start += width
     return boxes
 
 
 def timeline(trace: Mapping[str, Any]) -> tuple[dict[str, list[Box]], float]:
-    """A row a rank, and the seconds that the rows span."""
+    """One row of boxes per rank from a Chrome trace, and the trace's duration in seconds."""
     found = trace["traceEvents"]
     titles = {each["pid"]: str(each["args"]["name"]) for each in found if each["ph"] == "M"}
     slices = [each for each in found if each["ph"] == "X" and each["name"] != "forward_backward"]
     span = max(each["ts"] + each["dur"] for each in slices)
     rows: dict[str, list[Box]] = {title: [] for title in titles.values()}
     for each in slices:
-        width, where = 100 * each["dur"] / span, each.get("args", {})
-        kind = str(each["cat"]) + " odd" * (where.get("chunk", 0) % 2)
-        label = str(where.get("microbatch", "")) * (width > 1.2)
+        width = 100 * each["dur"] / span
+        where = each.get("args", {})
+        kind = f"{each['cat']} odd" if where.get("chunk", 0) % 2 else str(each["cat"])
+        label = str(where.get("microbatch", "")) if width > 1.2 else ""
         tip = f"{each['name']}: {duration(each['dur'] / 1e6)}"
         rows[titles[each["pid"]]].append(Box(100 * each["ts"] / span, width, kind, label, tip))
     return rows, span / 1e6

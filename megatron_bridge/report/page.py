@@ -1,4 +1,4 @@
-"""Chooses what the page shows. The template escapes all text."""
+"""Selects the page's content and renders `page.html`. The template escapes all text."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from megatron_bridge.report.records import RunRecords, is_evaluation, read_run
 
 _HEADLINES = ("loss", "val/loss", "grad_norm", "lr", "tokens_per_second", "data_wait_seconds")
 _NOT_CURVES = ("step", "samples", "tokens", "skipped")
-_MOST_CHARTS, _MOST_ROWS, _MOST_RANKS = 200, 200, 16
+_MAX_CHARTS, _MAX_ROWS, _MAX_RANKS = 200, 200, 16
 
 
 def render(folders: Sequence[Path], x_axis: str) -> str:
@@ -40,7 +40,7 @@ def render(folders: Sequence[Path], x_axis: str) -> str:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """As little of each path as tells them apart."""
+    """The folders' paths without their common parent."""
     paths = [Path(os.path.abspath(folder)) for folder in folders]
     common = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(common)) for path in paths]
@@ -50,7 +50,7 @@ def _describe(
     name: str, run: RunRecords, time: dict[str, float], uses: list[str]
 ) -> dict[str, Any]:
     running = sum(time.values()) - time.get(records.NOT_RUNNING, 0)
-    happenings, useful = records.happenings(run.history), time.get(records.USEFUL, 0)
+    useful = time.get(records.USEFUL, 0)
     columns = [key for key in run.last if is_evaluation(key) and "loss_weight/" not in key]
     return {
         "name": name,
@@ -61,25 +61,25 @@ def _describe(
         "time_bar": charts.stacked(time, uses) if time else [],
         "stages": _stages(run),
         "timeline": _timeline(run),
-        "happenings": _shortened(happenings),
+        "history": _shortened(records.history_rows(run.history)),
         "evaluation_columns": sorted(columns, key=lambda key: key.count("/"))[:8],
         "evaluations": _shortened(run.evaluations),
     }
 
 
 def _shortened(rows: Sequence[Any]) -> dict[str, Any]:
-    return {"rows": rows[-_MOST_ROWS:], "left_out": max(0, len(rows) - _MOST_ROWS)}
+    return {"rows": rows[-_MAX_ROWS:], "left_out": max(0, len(rows) - _MAX_ROWS)}
 
 
 def _stages(run: RunRecords) -> dict[str, Any]:
-    """Those below half a percent are shown together."""
+    """Each rank's time by phase and hook. Those below 0.5% of the total are merged."""
     totals: dict[str, float] = {}
     for seconds in run.stages.values():
         totals |= {name: totals.get(name, 0) + value for name, value in seconds.items()}
     large = [name for name in totals if totals[name] > sum(totals.values()) / 200]
     order = [*sorted(large, key=lambda name: -totals[name])[:9], "the rest"]
     bars = {}
-    for rank in sorted(run.stages)[:: max(1, len(run.stages) // _MOST_RANKS)]:
+    for rank in sorted(run.stages)[:: max(1, len(run.stages) // _MAX_RANKS)]:
         seconds = run.stages[rank]
         rest = sum(value for name, value in seconds.items() if name not in order)
         shown = {name: value for name, value in seconds.items() if name in order}
@@ -88,16 +88,17 @@ def _stages(run: RunRecords) -> dict[str, Any]:
 
 
 def _timeline(run: RunRecords) -> dict[str, Any] | None:
-    with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):  # somebody's own file
+    with suppress(LookupError, TypeError, ValueError, ZeroDivisionError):  # a foreign trace
         if run.trace is not None:
-            (rows, span), facts = charts.timeline(run.trace), run.trace["otherData"]
+            rows, span = charts.timeline(run.trace)
+            facts = run.trace["otherData"]
             bubble = [float(facts["bubble"][name]) for name in ("measured", "theoretical")]
             return {"rows": rows, "span": span, "step": facts["step"], "bubble": bubble}
     return None
 
 
 def _chart_groups(runs: Sequence[RunRecords], x_axis: str) -> dict[str, list[charts.Chart]]:
-    """The headline curves under the empty name, and the others by their names' first parts."""
+    """The headline charts under the key "", and the others grouped by their metrics' prefixes."""
     names = dict.fromkeys(name for run in runs for name in run.curves if name not in _NOT_CURVES)
     first = [name for name in _HEADLINES if name in names]
     x_end = max((max(run.curves[x_axis][0]) for run in runs if run.curves), default=1)
@@ -105,14 +106,14 @@ def _chart_groups(runs: Sequence[RunRecords], x_axis: str) -> dict[str, list[cha
     for name in first + [name for name in names if name not in first]:
         prefix = name.partition("/")[0] if "/" in name else "other metrics"
         group = groups.setdefault("" if name in first else prefix or "/", [])
-        if len(group) < _MOST_CHARTS:
+        if len(group) < _MAX_CHARTS:
             by_run = {i: run.curves[name] for i, run in enumerate(runs) if name in run.curves}
             group.append(charts.line_chart(name, by_run, x_end))
     return groups
 
 
 def _settings(runs: Sequence[RunRecords]) -> dict[str, list[str]]:
-    """Of several runs, only what differs."""
+    """The recipe's keys and values. For several runs, only the keys that differ."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     rows = {key: [run.settings.get(key, "") for run in runs] for key in keys}
     return {key: row for key, row in rows.items() if len(runs) == 1 or len(set(row)) > 1}

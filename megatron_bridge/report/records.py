@@ -1,8 +1,6 @@
-"""Reads a run's folder. The run may be going on, or have been killed in the middle of a line."""
+"""Reads a run's logs, and sums up its history. A log may end in the middle of a line."""
 
-import codecs
 import csv
-import io
 import json
 import math
 import os
@@ -20,11 +18,12 @@ from megatron_bridge.config.secrets import public_settings, without_secrets
 from megatron_bridge.errors import InputError
 
 Series = tuple["array[float]", "array[float]"]
+USEFUL, REPEATED, NOT_RUNNING = "useful training", "steps done again", "not running"
+_CATEGORY_NAMES = {"save": "saving", "load": "loading"}
 
 
 @dataclass(frozen=True)
 class RunRecords:
-    folder: Path
     status: dict[str, Any]
     settings: dict[str, str]
     """The recipe, by dotted keys, without secrets."""
@@ -42,22 +41,22 @@ def read_run(folder: Path, x_axis: str) -> RunRecords:
     if not any((folder / name).is_file() for name in ("status.json", "metrics.jsonl")):
         raise InputError(f"{folder} holds no run. Give a recipe's run_dir.")
     curves: dict[str, Series] = defaultdict(lambda: (array("d"), array("d")))
-    last, evaluations = dict[str, float](), []
+    last: dict[str, float] = {}
+    evaluations = []
     for line in _objects(folder / "metrics.jsonl"):
         numbers = {name: value for name, value in line.items() if _is_number(value)}
-        for name, value in numbers.items() if x_axis in numbers else ():
-            curves[name][0].append(numbers[x_axis])
-            curves[name][1].append(value)
-        if "step" in numbers and any(map(is_evaluation, numbers)):
-            evaluations.append(
-                {k: v for k, v in numbers.items() if k == "step" or is_evaluation(k)}
-            )
+        if x_axis in numbers:
+            for name, value in numbers.items():
+                curves[name][0].append(numbers[x_axis])
+                curves[name][1].append(value)
+        scores = {name: value for name, value in numbers.items() if is_evaluation(name)}
+        if scores and "step" in numbers:
+            evaluations.append({"step": numbers["step"], **scores})
         last |= numbers
     history = [_public(line) for line in _objects(folder / "history.jsonl") if _is_history(line)]
-    # By time, since an abandoned attempt may have come further.
+    # Newest by time, not by step, since an abandoned attempt may have reached a later step.
     traces = sorted(folder.glob("traces/pipeline_step_*.json"), key=os.path.getmtime, reverse=True)
     return RunRecords(
-        folder=folder,
         status=_public(_object(folder / "status.json")),
         settings=_settings(folder / "recipe.yaml"),
         curves=dict(curves),
@@ -86,16 +85,14 @@ def _is_history(line: dict[str, Any]) -> bool:
 
 
 def _public(record: dict[str, Any]) -> dict[str, Any]:
-    """An error's message may quote an address with its password."""
+    """Remove secrets from the reason, since an error message may quote a URL with a password."""
     return record | {"reason": without_secrets(str(record.get("reason", "")))}
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """A node's crash may leave zeros or garbage, which must cost only their own lines."""
-    with suppress(OSError), path.open("rb") as raw:
-        is_wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8-sig", "replace") as text:
-            yield from (line.replace("\0", "") for line in text)
+    """A node's crash may leave zero bytes or garbage, which must not spoil the other lines."""
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as text:
+        yield from (line.replace("\0", "") for line in text)
 
 
 def _objects(path: Path) -> Iterator[dict[str, Any]]:
@@ -122,18 +119,15 @@ def _stages(path: Path) -> dict[int, dict[str, float]]:
     stages: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for row in csv.DictReader(line[:10_000] for line in _lines(path)):
         with suppress(KeyError, TypeError, ValueError, AttributeError):
-            name = "hook " * (row["kind"] == "hook") + row["name"].removeprefix("'")
+            prefix = "hook " if row["kind"] == "hook" else ""
+            name = prefix + row["name"].removeprefix("'")
             if 0 < (seconds := float(row["seconds"])) < 1e11:
                 stages[int(row["rank"])][name] += seconds
     return dict(stages)
 
 
-USEFUL, REPEATED, NOT_RUNNING = "useful training", "steps done again", "not running"
-_NAMES = {"save": "saving", "load": "loading"}
-
-
 def wall_time(history: Sequence[dict[str, Any]]) -> dict[str, float]:
-    """Training counts as useful unless a later start or rollback went back before it."""
+    """Seconds by category. Training is useful (goodput) unless a restart or rollback undid it."""
     spent: dict[str, float] = defaultdict(float, {USEFUL: 0.0})
     kept: list[tuple[int, float]] = []
     before = None
@@ -146,14 +140,14 @@ def wall_time(history: Sequence[dict[str, Any]]) -> dict[str, float]:
             spent[REPEATED] += sum(each for step, each in kept if step > line["step"])
             kept = [(step, each) for step, each in kept if step <= line["step"]]
         for use, value in seconds.items():
-            spent[_NAMES.get(use, use)] += value
+            spent[_CATEGORY_NAMES.get(use, use)] += value
         before = line["time"]
     spent[USEFUL] = sum(each for _, each in kept)
     return {use: value for use, value in spent.items() if value > 0}
 
 
-def happenings(history: Sequence[dict[str, Any]]) -> list[tuple[float, int, str, str]]:
-    """Each as its time, its step, its kind and its details."""
+def history_rows(history: Sequence[dict[str, Any]]) -> list[tuple[float, int, str, str]]:
+    """The starts, saves, rollbacks and ends, each as (time, step, kind, details)."""
     found: list[tuple[float, int, str, str]] = []
     for number, line in enumerate(history):
         kind, step, details = str(line["event"]), line["step"], str(line.get("reason", ""))
@@ -161,10 +155,8 @@ def happenings(history: Sequence[dict[str, Any]]) -> list[tuple[float, int, str,
             if number and (last := history[number - 1])["event"] != "end":
                 found.append((last["time"], last["step"], "lost", "the job's last sign of life"))
             ranks = line.get("ranks")
-            kind, details = (
-                "restart" if number else "start",
-                f"on {ranks} rank" + "s" * (ranks != 1),
-            )
+            kind = "restart" if number else "start"
+            details = "on 1 rank" if ranks == 1 else f"on {ranks} ranks"
         elif kind == "save":
             step = line.get("saved_step", step)
         elif kind == "rollback":

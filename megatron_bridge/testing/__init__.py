@@ -1,4 +1,4 @@
-"""Checks that your hooks keep the three promises, and tools for tests of your own."""
+"""Tools for testing your hooks: `verify`, a tiny recipe, local ranks and an event recorder."""
 
 from megatron_bridge.testing.ranks import Outcome, fit_on_ranks
 from megatron_bridge.testing.recorder import EventRecorder, Interrupt, RecordedEvent

@@ -1,4 +1,4 @@
-"""Training on several local ranks, with each rank's hooks brought back."""
+"""Trains on several local ranks, and returns each rank's hooks for a test to inspect."""
 
 import functools
 import pickle
@@ -25,19 +25,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """One rank's end of a run."""
+    """The result of a run, as one rank saw it."""
 
     result: Result
     hooks: list[Any]
-    """The hooks that were given, in their order, as this rank left them."""
+    """The hooks that were passed in, in the same order, with their final state on this rank."""
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of the run's `metrics.jsonl`, as it is now."""
+        """The current lines of the run's `metrics.jsonl`."""
         return read_metrics(self.result.directory)
 
     def column(self, name: str) -> list[Any]:
-        """One metric, from the steps that have it."""
+        """The values of one metric, from the steps that logged it."""
         return [line[name] for line in self.metrics if name in line]
 
 
@@ -46,8 +46,8 @@ def fit_on_ranks(
 ) -> list[Outcome]:
     """Train on `nproc` ranks, and return their outcomes in order.
 
-    One rank is this process, and uses the very hooks that are given. Several each get copies, and
-    are ended after `timeout` seconds.
+    With one rank, training runs in this process and uses the hook objects themselves. With more,
+    each rank gets copies of the hooks, and is killed after `timeout` seconds.
     """
     if nproc < 1:
         raise InputError(f"nproc must be 1 or more, not {nproc}.")
@@ -65,7 +65,7 @@ def _fit(
 def in_new_processes(
     work: Callable[[Placement], T], nproc: int, timeout: float | None = None
 ) -> list[T]:
-    """As `run_local`, for classes from a test function, a notebook or an unguarded script too."""
+    """Like `run_local`, but classes may come from a function, a notebook or an unguarded script."""
     try:
         packed = cloudpickle.dumps(work)
     except (pickle.PicklingError, TypeError) as error:
@@ -73,7 +73,7 @@ def in_new_processes(
             f"the hooks cannot be copied to other ranks ({error}). "
             "Open files and start threads in on_setup, not before."
         ) from None
-    # Its classes travel by value, so the ranks need not run the script again to find them.
+    # cloudpickle sends `__main__`'s classes by value, so the ranks need not run the script again.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         results = run_local(functools.partial(_unpack_and_run, packed), nproc, timeout)

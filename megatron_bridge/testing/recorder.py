@@ -1,4 +1,4 @@
-"""Hooks for tests: one that remembers the events, and one that interrupts a run."""
+"""Hooks for tests: one that records events, and one that interrupts a run."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -18,44 +18,43 @@ _PLAIN = (int, float, str, tuple, Path, type(None))
 
 class RecordedEvent(NamedTuple):
     name: str
-    """Of the event's class."""
+    """The name of the event's class."""
     fields: dict[str, Any]
-    """Its numbers, strings, tuples, paths, Nones and `metrics`, and its batch's `sample_ids`."""
+    """Its number, string, tuple, path and None fields, `metrics`, and the batch's `sample_ids`."""
 
 
 class EventRecorder(Hook):
-    """Keep the events that this rank sees, your own too, without their tensors."""
+    """Record the events that this rank sees, including custom events, without their tensors."""
 
     _recorded: list[RecordedEvent] = []  # noqa: RUF012
 
     @property
     def recorded(self) -> list[RecordedEvent]:
-        """Oldest first."""
+        """The recorded events, oldest first."""
         return self._recorded
 
     def names(self, *kinds: Kind) -> list[str]:
-        """The events' names in order: all, or those of some classes or names."""
+        """The events' names in order. Pass event classes or names to select only those."""
         wanted = set(map(_name, kinds))
         return [name for name, _ in self._recorded if not wanted or name in wanted]
 
     def values(self, kind: Kind, field: str, *more: str) -> list[Any]:
-        """A field of each event of one kind. For several fields, a tuple an event."""
+        """One field of every event of a kind. With several fields, one tuple per event."""
         found = [fields for name, fields in self._recorded if name == _name(kind)]
         return [tuple(f[key] for key in (field, *more)) if more else f[field] for f in found]
 
     def record(self, event: events.Event) -> None:
-        """Handles every event."""
-        fields = {
+        """Record one event. Every handler calls this."""
+        fields: dict[str, Any] = {
             field.name: value
             for field in dataclasses.fields(event)
             if isinstance(value := getattr(event, field.name), _PLAIN)
         }
-        more: dict[str, Any] = {}
         if isinstance(batch := getattr(event, "batch", None), Batch):
-            more["sample_ids"] = tuple(batch.sample_ids.tolist())
+            fields["sample_ids"] = tuple(batch.sample_ids.tolist())
         if isinstance(event, events.EvalEnd | events.MetricsReady):
-            more["metrics"] = dict(event.metrics)
-        self._recorded.append(RecordedEvent(type(event).__name__, fields | more))
+            fields["metrics"] = dict(event.metrics)
+        self._recorded.append(RecordedEvent(type(event).__name__, fields))
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         _subscribe()  # by now the recipe's hooks have defined their own events
@@ -78,7 +77,7 @@ class Interrupt(Hook):
     """End the run after a step as a preemption would, so that a second `fit` resumes it."""
 
     at: PositiveCount
-    """The step."""
+    """The step after which the run stops."""
 
     def on_step_end(self, event: events.StepEnd) -> None:
         if event.step == self.at:

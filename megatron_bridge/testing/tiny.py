@@ -9,7 +9,7 @@ from megatron_bridge.config.recipe import Recipe
 def tiny_recipe(run_dir: str | Path, overrides: Overrides = ()) -> Recipe:
     """Four steps of a four-layer Llama on the CPU, on text that comes with Python.
 
-    It fits two ranks on each of the data, tensor and pipeline axes.
+    It can run with data, tensor and pipeline parallelism of size 2 each.
     """
     values = {
         "run_dir": str(run_dir),

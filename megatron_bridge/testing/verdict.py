@@ -19,13 +19,13 @@ _HEADINGS: dict[Place, str] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """The first place at which a trial departs from the run that it should equal."""
+    """The first difference between a trial and its reference run."""
 
     place: Place
     step: int | None
     """None if a run failed before training began."""
     detail: str
-    """The values, or the error."""
+    """The values that differ, or the error message."""
     trial: str = ""
     hook: str | None = None
     """The name of the hook that causes it, if one does."""
@@ -35,15 +35,15 @@ class Difference:
         when = f" at step {self.step}" if self.step else ""
         cause = f"The cause is the hook {self.hook!r}." if self.hook else ""
         lines = f"{_HEADINGS[self.place]}{when} ({self.trial}).", self.detail, cause, self.advice
-        return "\n".join(filter(None, lines))
+        return "\n".join(line for line in lines if line)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
     trials: tuple[str, ...]
-    """Those that ran and showed no difference."""
+    """The names of the trials that passed."""
     notes: tuple[str, ...]
-    """What was changed in order to run here, and what was not tried."""
+    """What was changed so that the recipe could run here, and what was not checked."""
     difference: Difference | None
 
     @property
@@ -56,4 +56,4 @@ class Verdict:
     def __str__(self) -> str:
         notes = "".join(f"note: {note}\n" for note in self.notes)
         ending = str(self.difference or f"Passed: no difference in {len(self.trials)} trials.")
-        return notes + "\n" * bool(notes) + ending
+        return f"{notes}\n{ending}" if notes else ending

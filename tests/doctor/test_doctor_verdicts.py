@@ -4,7 +4,7 @@ import pytest
 
 from megatron_bridge.doctor import nodes, shared_folder, speed, training_checks
 from megatron_bridge.doctor.nodes import Inventory, compare_nodes, describe_nodes, group_into_nodes
-from megatron_bridge.doctor.results import Findings
+from megatron_bridge.doctor.results import DoctorReport
 from megatron_bridge.engine.distributed.devices import DeviceClaim
 
 VERSIONS = {"torch": "2.13.0", "driver": "580.65"}
@@ -17,7 +17,7 @@ def cluster(*hosts):
         for number, (names, versions) in enumerate(hosts)
         for index, name in enumerate(names)
     ]
-    return Findings(len(ranks), group_into_nodes(dict(enumerate(ranks))))
+    return DoctorReport(len(ranks), group_into_nodes(dict(enumerate(ranks))))
 
 
 @pytest.mark.parametrize(
@@ -30,11 +30,11 @@ def cluster(*hosts):
 )
 def test_the_odd_node_is_the_one_in_the_minority(odd, said):
     usual = (["H100"] * 2, VERSIONS)
-    findings = cluster(odd, usual, usual)
-    check = compare_nodes(findings)
-    assert (check.status, check.ranks) == ("failed", findings.nodes[0].ranks)
+    report = cluster(odd, usual, usual)
+    check = compare_nodes(report)
+    assert (check.status, check.ranks) == ("failed", report.nodes[0].ranks)
     assert said in check.detail
-    assert "gpu1, gpu2" in describe_nodes(findings.nodes)
+    assert "gpu1, gpu2" in describe_nodes(report.nodes)
     assert compare_nodes(cluster(usual, usual)).status == "ok"
 
 
@@ -55,14 +55,14 @@ def test_a_slow_gpu_stands_out_sooner_than_a_slow_cpu():
 
 
 def test_a_rank_whose_writes_stay_on_its_own_node_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_folder, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(shared_folder, "_VISIBILITY_SECONDS", 0)
     lower, overlay = (
         shared_folder.scratch_folder(tmp_path / name, "job") for name in ("lower", "upper")
     )
     for rank, view in enumerate([lower, overlay]):
         assert shared_folder.make_scratch(view) is None
-        assert shared_folder.leave_mark(view, rank) is None
-    assert list(shared_folder.find_marks(lower, 2)) == [1]
+        assert shared_folder.write_marker(view, rank) is None
+    assert list(shared_folder.find_missing_markers(lower, 2)) == [1]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from megatron_bridge import Hook, HookError, InputError, Steps
 from megatron_bridge.cli import app
 from megatron_bridge.hooks.profiling import timing
-from megatron_bridge.report.records import happenings, read_run, wall_time
+from megatron_bridge.report.records import history_rows, read_run, wall_time
 
 HOSTILE = '=1+1,"<script>alert(1)</script>'
 
@@ -163,7 +163,7 @@ def test_the_report_tells_a_runs_story_and_its_text_stays_text(workspace, traced
         file.write('{"time": 17')
     workspace.fit(settings, hooks=[Eventful()])
     history = read_run(folder, "step").history
-    assert [each[1:3] for each in happenings(history)] == [
+    assert [each[1:3] for each in history_rows(history)] == [
         *[(0, "start"), (2, "skip"), (4, "save"), (4, "rollback"), (7, "failed")],
         *[(4, "restart"), (8, "save"), (9, "save"), (9, "finished")],
     ]
@@ -206,7 +206,7 @@ def test_only_steps_that_were_kept_count_as_useful():
     ]
     expected = {"useful training": 30, "steps done again": 11, "not running": 60, "other": 6}
     assert wall_time(history) == expected | {"saving": 2, "loading": 1}
-    assert (36, 25, "lost") in [each[:3] for each in happenings(history)]
+    assert (36, 25, "lost") in [each[:3] for each in history_rows(history)]
 
 
 def test_a_report_needs_only_metrics_however_long_or_odd(tmp_path):
@@ -215,7 +215,7 @@ def test_a_report_needs_only_metrics_however_long_or_odd(tmp_path):
         for n in range(1, 50_000)
     ]
     text = "\r\n".join(map(json.dumps, lines)) + '\r\n\r\n[1]\r\n{"step": 5'
-    (tmp_path / "metrics.jsonl").write_text(text, encoding="utf-16")
+    (tmp_path / "metrics.jsonl").write_text(text, encoding="utf-8-sig")
     assert report(tmp_path).exit_code == 0
     assert (tmp_path / "report.html").stat().st_size < 60_000
     assert {"49,999", "log scale", "1M"} <= {*Page(tmp_path / "report.html").texts}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_bridge.testing.verification.comparing import Comparer
+from megatron_bridge.testing.verification.comparing import TraceComparer
 from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 
 
@@ -16,5 +16,5 @@ def trace_of(metrics):
 )
 def test_a_gradient_may_round_to_zero_in_another_layout(metric, same_layout, is_reported):
     expected, trial = trace_of({metric: 0.0}), trace_of({metric: 1.0})
-    difference = Comparer(ignore=()).first(expected, trial, exact=same_layout)
+    difference = TraceComparer(ignore=()).first(expected, trial, exact=same_layout)
     assert (difference is not None) == is_reported

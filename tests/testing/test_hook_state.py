@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from megatron_bridge import Hook
-from megatron_bridge.testing.verification.comparing import Comparer
+from megatron_bridge.testing.verification.comparing import TraceComparer
 from megatron_bridge.testing.verification.hook_state import working_leaves
 from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 
@@ -46,7 +46,7 @@ def run_on(at_step_end, in_evaluation):
 )
 def test_what_each_evaluation_begins_anew_is_not_lost(unbroken, resumed, is_lost):
     first = StepTrace(1, ())
-    lost = Comparer(ignore=()).lost_state(
+    lost = TraceComparer(ignore=()).lost_state(
         Trace([first, run_on(*unbroken)], at_start=held(0)),
         Trace([first], at_end=held(7)),
         Trace([run_on(*resumed)], at_start=held(0)),

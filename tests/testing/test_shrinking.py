@@ -7,8 +7,8 @@ from megatron_bridge import Interval, Recipe, hooks
 from megatron_bridge.config.loading import bundled_recipes
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.planning.plan import check_apart_from_data
-from megatron_bridge.testing.verification.comparing import Comparer
-from megatron_bridge.testing.verification.shrinking import fit_to_trial, left_out, shrink
+from megatron_bridge.testing.verification.comparing import TraceComparer
+from megatron_bridge.testing.verification.shrinking import omitted_hooks, shrink, shrink_hook
 from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 from megatron_bridge.testing.verification.trials import trials_of
 
@@ -51,11 +51,11 @@ def test_what_is_kept_stays_and_an_odd_depth_still_fills_a_pipeline(workspace):
 
 def test_hooks_are_fitted_to_a_few_steps_on_a_cpu():
     ema = hooks.EMA(every="30 min", start="1B tokens")
-    fit_to_trial("ema", ema, keep=["hooks.ema.start"], in_fp32=True)
+    shrink_hook("ema", ema, keep=["hooks.ema.start"], in_fp32=True)
     assert (ema.every, ema.start) == (Interval(3), Interval(10**9, "tokens"))
     plain, own = (hooks.MixedPrecision(fp8="hybrid", fp8_layers=(2,)) for _ in range(2))
-    fit_to_trial("mixed_precision", plain, keep=["hooks"], in_fp32=True)
-    fit_to_trial("mixed_precision", own, keep=(), in_fp32=False)
+    shrink_hook("mixed_precision", plain, keep=["hooks"], in_fp32=True)
+    shrink_hook("mixed_precision", own, keep=(), in_fp32=False)
     assert (plain.dtype, plain.fp8, plain.fp8_layers) == ("fp32", None, None)
     assert (own.dtype, own.fp8, own.backend) == ("bf16", "hybrid", "emulated")
 
@@ -67,8 +67,8 @@ def test_hooks_are_fitted_to_a_few_steps_on_a_cpu():
 
     given = {"a": hooks.Timing(), "b": OwnTiming(), "c": OwnTracker(), "d": OwnTracker()}
     given["e"] = hooks.QuantizationStatistics()
-    assert left_out(given, keep=["hooks.d"]) == ["a", "c"]
-    assert left_out(given, keep=(), in_fp32=True) == ["a", "c", "d", "e"]
+    assert omitted_hooks(given, keep=["hooks.d"]) == ["a", "c"]
+    assert omitted_hooks(given, keep=(), in_fp32=True) == ["a", "c", "d", "e"]
 
 
 def trace(loss=2.0, norm=1.0, weight=0.02, average=0.02, count=3, metric=0.5, row=7):
@@ -92,7 +92,7 @@ def trace(loss=2.0, norm=1.0, weight=0.02, average=0.02, count=3, metric=0.5, ro
     ],
 )
 def test_the_earliest_place_is_reported_and_rounding_only_when_exact(rounding, fault, place, hook):
-    first = Comparer(ignore=()).first
+    first = TraceComparer(ignore=()).first
     found = first(trace(), trace(**fault), exact=False)
     assert (found.place, found.hook, found.step) == (place, hook, 1)
     assert first(trace(), trace(**rounding), exact=False) is None
@@ -101,9 +101,9 @@ def test_the_earliest_place_is_reported_and_rounding_only_when_exact(rounding, f
 
 def test_ignored_values_and_those_that_vary_by_themselves_are_passed_over():
     odd = trace(count=4, metric=1.0)
-    assert Comparer(ignore=("guard.c*", "m")).first(trace(), odd, exact=True) is None
-    comparer = Comparer(ignore=())
-    comparer.learn_unsteady(trace(), odd)
-    assert comparer.unsteady == {"guard.count", "m"}
+    assert TraceComparer(ignore=("guard.c*", "m")).first(trace(), odd, exact=True) is None
+    comparer = TraceComparer(ignore=())
+    comparer.learn_nondeterministic(trace(), odd)
+    assert comparer.nondeterministic == {"guard.count", "m"}
     assert comparer.first(trace(), odd, exact=True) is None
     assert comparer.first(trace(), trace(loss=2.1), exact=True).place == "loss"

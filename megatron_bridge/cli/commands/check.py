@@ -1,4 +1,4 @@
-"""megatron-hooks check"""
+"""`check`: a dry run, which validates a recipe and prints its plan."""
 
 import os
 import sys
@@ -14,18 +14,18 @@ def check(
     recipe: RecipeName,
     overrides: Overrides = None,
     world_size: Annotated[
-        int | None, typer.Option(min=1, help="Plan for this many ranks. By default the fewest.")
+        int | None, typer.Option(min=1, help="Ranks to plan for. By default the fewest that fit.")
     ] = None,
     data: Annotated[
         bool | None,
         typer.Option(
             "--data/--no-data",
-            help="Read all the data, tokenising what is not prepared, or none of it. "
-            "By default it is read if it is here, and prepared or small.",
+            help="Read all the data, tokenising it if needed, or read none of it. "
+            "By default, data is read if it is local, and either already tokenised or small.",
         ),
     ] = None,
 ) -> None:
-    """Check a recipe and print its plan, without starting ranks or touching the run's folder."""
+    """Dry run: validate a recipe, and print its plan and memory estimate, without training."""
     from megatron_bridge.cli.plan_report import PlanReport
     from megatron_bridge.planning.plan import check_apart_from_data, load_recipe
     from megatron_bridge.planning.preview import fewest_ranks, preview
@@ -40,11 +40,11 @@ def check(
 
 
 def _import_tokenizers_alone() -> None:
-    """transformers imports torch wherever it finds it, which takes seconds and is not needed."""
+    """Hide torch from transformers, which would spend seconds on importing it needlessly."""
     if "torch" in sys.modules:
         return
     sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # about the missing torch
     try:
         from transformers import AutoTokenizer  # noqa: F401
     finally:

@@ -1,4 +1,4 @@
-"""megatron-hooks data"""
+"""`prepare` and `data`: tokenise a recipe's data, or show the batch of one step."""
 
 import dataclasses
 import json
@@ -22,17 +22,17 @@ def prepare(
     recipe: RecipeName,
     overrides: Overrides = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, help="Processes that tokenise. By default, one a core.")
+        int | None, typer.Option(min=1, help="Tokeniser processes. By default one per core.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Also read every id of .bin, NumPy and Zarr sources.")
+        bool, typer.Option("--check", help="Also check all token ids of .bin, NumPy and Zarr data.")
     ] = False,
     megatron: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Also write each source as Megatron's .bin and .idx."),
+        typer.Option(metavar="FOLDER", help="Also write each source as Megatron .bin/.idx files."),
     ] = None,
 ) -> None:
-    """Tokenise a recipe's data ahead of training, and say how much there is."""
+    """Preprocess (tokenise) a recipe's data ahead of training, and print each source's size."""
     from megatron_bridge.data.workers import usable_cores
     from megatron_bridge.planning.plan import open_data
 
@@ -49,9 +49,10 @@ def prepare(
             for split in checked.data.sources
             for part in corpus.splits[split]
         }
-        for store in stores.values() if check else ():
-            for _ in store.scan() if store else ():
-                pass
+        for store in stores.values():
+            if check and store:
+                for _ in store.scan():  # raises at a bad token id
+                    pass
         if megatron is not None:
             _write_indexed(stores, corpus, megatron)
 
@@ -75,19 +76,17 @@ def _write_indexed(stores: "dict[str, TokenStore | None]", corpus: "Corpus", fol
 
 
 def data(
-    recipe: Annotated[
-        str, typer.Argument(help="A YAML file, a bundled recipe's name, or a run's folder.")
-    ],
+    recipe: Annotated[str, typer.Argument(help="A YAML file, a bundled recipe, or a run folder.")],
     overrides: Overrides = None,
-    step: Annotated[int, typer.Option(min=1, help="Counted from 1.")] = 1,
+    step: Annotated[int, typer.Option(min=1, help="The training step, counted from 1.")] = 1,
     as_json: Annotated[
-        bool, typer.Option("--json", help="A line a sample, with its token ids.")
+        bool, typer.Option("--json", help="Print one JSON line per sample, with token ids.")
     ] = False,
 ) -> None:
-    """Show what a step trains on, decoded, and where it comes from.
+    """Print the decoded batch of one training step, with the source of each document.
 
-    Text between ⟦ and ⟧ is context only: no loss is taken on it. For a masked language model
-    the tokens to predict stand between [ and ], and --json shows what it is given in their place.
+    Text between ⟦ and ⟧ is excluded by the loss mask. For a masked language model, the tokens to
+    predict are between [ and ], and --json shows the masked input that the model gets.
     """
     from megatron_bridge.planning.plan import open_data
     from megatron_bridge.planning.replay import samples_of_step
@@ -95,7 +94,8 @@ def data(
     with reporting():
         if (Path(recipe) / "recipe.yaml").is_file():
             folder = json.dumps(str(Path(recipe).absolute()).replace("${", "\\${"))
-            recipe, overrides = f"{recipe}/recipe.yaml", [f"run_dir={folder}", *(overrides or ())]
+            recipe = f"{recipe}/recipe.yaml"
+            overrides = [f"run_dir={folder}", *(overrides or ())]
         loaded, corpus = open_data(recipe, overrides or ())
         for row, sample in enumerate(samples_of_step(loaded, corpus, step)):
             if as_json:
@@ -106,8 +106,8 @@ def data(
 
 def _as_text(row: int, sample: "SeenSample", is_masked: bool) -> str:
     lines = [f"row {row}: sample {sample.sample_id}, from {sample.source}"]
+    context, predicted = ("{}", "[{}]") if is_masked else ("⟦{}⟧", "{}")
     for document in sample.documents:
-        context, predicted = ("{}", "[{}]") if is_masked else ("⟦{}⟧", "{}")
         text = "".join(
             (predicted if trained else context).format(each) for each, trained in document.passages
         )

@@ -1,4 +1,4 @@
-"""megatron-hooks eval"""
+"""`eval`: evaluates a checkpoint."""
 
 import functools
 import json
@@ -15,17 +15,21 @@ from megatron_bridge.placement import Placement
 def evaluate(
     path: RunOrCheckpoint,
     overrides: Overrides = None,
-    split: Annotated[Literal["train", "valid", "test"], typer.Option(help="Which data.")] = "valid",
-    samples: Annotated[int | None, typer.Option(min=1, help="How many. By default all.")] = None,
+    split: Annotated[
+        Literal["train", "valid", "test"], typer.Option(help="The data split.")
+    ] = "valid",
+    samples: Annotated[
+        int | None, typer.Option(min=1, help="Sample count. By default all.")
+    ] = None,
     weights: Annotated[
-        str | None, typer.Option(help="live, or a name such as ema. By default both.")
+        str | None, typer.Option(help="The weights: live, or a copy such as ema. By default both.")
     ] = None,
     trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Import the code that the checkpoint names.")
+        bool, typer.Option("--trust-code", help="Allow importing code that the checkpoint names.")
     ] = False,
     nproc: Nproc = None,
 ) -> None:
-    """Evaluate a checkpoint, or a run's newest, and print the metrics as JSON."""
+    """Evaluate a checkpoint, or a run's latest checkpoint, and print the metrics as JSON."""
     with reporting():
         world_size(nproc)
         options = {"split": split, "samples": samples, "weights": weights, "trust_code": trust_code}

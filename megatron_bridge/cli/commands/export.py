@@ -1,4 +1,4 @@
-"""megatron-hooks export"""
+"""`export` and `generate`: convert a checkpoint's model, or sample text from it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,15 +15,15 @@ def export(
     path: RunOrCheckpoint,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     weights: Weights = "live",
-    dtype: Annotated[DType | None, typer.Option(help="By default the run's precision.")] = None,
+    dtype: Annotated[DType | None, typer.Option(help="By default the dtype of training.")] = None,
     format: Annotated[
         ExportFormat,
-        typer.Option(help="peft is a LoRA adapter alone. The others have it merged in."),
+        typer.Option(help="peft writes only the LoRA adapter. The other formats merge it in."),
     ] = "huggingface",
     tokenizer: MovedTokenizer = None,
     ignore_patches: IgnorePatches = False,
 ) -> None:
-    """Write a checkpoint, or a run's newest, as a folder that transformers or peft loads."""
+    """Convert a checkpoint, or a run's latest checkpoint, for Hugging Face, PEFT or Megatron."""
     from megatron_bridge.convert.export import export_checkpoint
 
     with reporting():
@@ -42,18 +42,18 @@ def export(
 def generate(
     path: RunOrCheckpoint,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
-    max_tokens: Annotated[int, typer.Option(min=1, help="How many to add, at most.")] = 128,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 1.0,
-    top_p: Annotated[float, typer.Option(help="Draw from this much of the probability.")] = 1.0,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of the draws.")] = 0,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Maximum number of new tokens.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 means greedy decoding.")] = 1.0,
+    top_p: Annotated[float, typer.Option(help="The threshold of nucleus (top-p) sampling.")] = 1.0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The sampling seed.")] = 0,
     weights: Weights = "live",
     chat: Annotated[
-        bool, typer.Option("--chat", help="Answer the prompt, through the run's chat template.")
+        bool, typer.Option("--chat", help="Apply the run's chat template to the prompt.")
     ] = False,
     tokenizer: MovedTokenizer = None,
     ignore_patches: IgnorePatches = False,
 ) -> None:
-    """Sample text from a checkpoint, or from a run's newest."""
+    """Generate text from a checkpoint, or from a run's latest checkpoint."""
     from megatron_bridge.convert.generation import generate_text
 
     with reporting():

@@ -1,4 +1,4 @@
-"""megatron-hooks hooks"""
+"""`hooks` and `schema`: list what a recipe can contain."""
 
 import json
 import sys
@@ -13,11 +13,13 @@ from megatron_bridge.cli.output import reporting
 def hooks(
     name: Annotated[
         str | None,
-        typer.Argument(metavar="[NAME]", help="A hook's name, or file.py:Class, to show in full."),
+        typer.Argument(
+            metavar="[NAME]", help="A hook to describe in full: a name or file.py:Class."
+        ),
     ] = None,
 ) -> None:
     """List the hooks that a recipe can name, with their options and events."""
-    from megatron_bridge.cli.hook_report import in_brief, in_full
+    from megatron_bridge.cli.hook_report import hook_details, hook_summary
     from megatron_bridge.planning.hook_catalog import HookCatalog
     from megatron_bridge.planning.hook_setup import hook_reader
 
@@ -25,10 +27,10 @@ def hooks(
     with reporting():
         if name is None:
             kinds, problems = catalog.load_all()
-            texts = [in_brief(each, kind, catalog) for each, kind in kinds.items()]
+            texts = [hook_summary(each, kind, catalog) for each, kind in kinds.items()]
             texts.append("`megatron-hooks hooks NAME` explains a hook's options.")
         else:
-            texts = [in_full(name, hook_reader(catalog).find(name), catalog)]
+            texts = [hook_details(name, hook_reader(catalog).find(name), catalog)]
             problems = list(catalog.clashes([name]))
     typer.echo("\n\n".join(texts))
     for problem in problems:
@@ -36,7 +38,7 @@ def hooks(
 
 
 def schema() -> None:
-    """Print the JSON Schema of a recipe file, for an editor to complete and check with."""
+    """Print the JSON Schema of recipe files, for completion and validation in an editor."""
     from megatron_bridge import losses
     from megatron_bridge.config.json_schema import recipe_schema
     from megatron_bridge.planning.hook_catalog import HookCatalog

@@ -1,4 +1,4 @@
-"""megatron-hooks inspect"""
+"""`inspect`: lists a run's checkpoints and checks their integrity."""
 
 from pathlib import Path
 from typing import Annotated
@@ -23,9 +23,9 @@ _COLUMNS = (
 
 def inspect(
     path: RunOrCheckpoint,
-    quick: Annotated[bool, typer.Option("--quick", help="Do not read the tensors.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Skip the tensors' checksums.")] = False,
 ) -> None:
-    """List checkpoints and check every byte of them. The exit status is 1 if one is damaged."""
+    """List checkpoints and verify their checksums. The exit status is 1 if any is damaged."""
     from megatron_bridge.checkpoint import listing
     from megatron_bridge.checkpoint.run_folder import read_status
 
@@ -42,10 +42,8 @@ def inspect(
         (listing.DAMAGED, "set aside"),
         (listing.ABANDONED, "left by a rollback"),
     ):
-        rows += [
-            {"checkpoint": each.name, "integrity": meaning}
-            for each in listing.with_suffix(path, suffix)
-        ]
+        for marked in listing.with_suffix(path, suffix):
+            rows.append({"checkpoint": marked.name, "integrity": meaning})
     table = [_COLUMNS, *([row.get(column, "-") for column in _COLUMNS] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
@@ -62,16 +60,14 @@ def _describe(path: Path, quick: bool) -> dict[str, str]:
     row = {"checkpoint": path.absolute().name}
     try:
         manifest = read_manifest(path)
-        row |= {
-            name: f"{manifest.metrics[name]:.4f}"
-            for name in ("loss", "val/loss")
-            if name in manifest.metrics
-        }
-        row["samples"], row["ranks"] = f"{manifest.progress.samples:,}", str(manifest.world_size)
+        for name in ("loss", "val/loss"):
+            if name in manifest.metrics:
+                row[name] = f"{manifest.metrics[name]:.4f}"
+        row["samples"] = f"{manifest.progress.samples:,}"
+        row["ranks"] = str(manifest.world_size)
         row["dtype"] = manifest.precision.dtype
-        row["tags"] = (
-            ", ".join(tag if tag.isprintable() else repr(tag) for tag in manifest.tags) or "-"
-        )
+        tags = [tag if tag.isprintable() else repr(tag) for tag in manifest.tags]
+        row["tags"] = ", ".join(tags) or "-"
         index = read_index(path, manifest)
         row["size"] = decimal(sum(chunk.length for each in index.values() for chunk in each.chunks))
         if not quick:

@@ -1,4 +1,4 @@
-"""megatron-hooks report"""
+"""`report`: writes an HTML page about one or more runs."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,20 +10,21 @@ from megatron_bridge.errors import InputError
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs' folders.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One or more run folders.")],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="By default report.html in the first run's folder."),
+        typer.Option("--output", "-o", help="By default report.html in the first run folder."),
     ] = None,
     by: Annotated[
-        Literal["step", "samples", "tokens"], typer.Option(help="The curves' x axis.")
+        Literal["step", "samples", "tokens"], typer.Option(help="The x axis of the charts.")
     ] = "step",
 ) -> None:
-    """Write one self-contained HTML page about a run, or several overlaid."""
+    """Write a self-contained HTML report of loss curves and timings. Several runs are overlaid."""
     from megatron_bridge.report.page import render
 
     with reporting():
-        page, path = render(runs, by), output or runs[0] / "report.html"
+        page = render(runs, by)
+        path = output or runs[0] / "report.html"
         if path.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"{path} is no name for a page. Give --output one that ends in .html.")
         try:

@@ -1,4 +1,4 @@
-"""megatron-hooks train"""
+"""`train`: starts or resumes a run."""
 
 import functools
 from typing import TYPE_CHECKING, Annotated
@@ -20,16 +20,18 @@ def train(
     nproc: Nproc = None,
     max_restarts: Annotated[
         int,
-        typer.Option(min=0, help="After a failure, restart from the last checkpoint this often."),
+        typer.Option(
+            min=0, help="Restart from the last checkpoint after up to this many failures."
+        ),
     ] = 0,
 ) -> None:
-    """Train a model from a recipe. The same command again resumes it."""
+    """Train a model from a recipe. Run the same command again to resume."""
     from megatron_bridge.checkpoint.run_folder import note_lost_rank
     from megatron_bridge.planning.plan import load_recipe, make_plan
 
     with reporting():
         checked = load_recipe(recipe, overrides or (), world_size(nproc, max_restarts))
-        if (nproc or 1) > 1 or max_restarts:  # the rest of the checks, before any rank starts
+        if (nproc or 1) > 1 or max_restarts:  # validate the data too before any rank starts
             checked = make_plan(checked, (), nproc or 1).recipe
         try:
             on_ranks(functools.partial(_fit, checked), nproc, max_restarts)

@@ -1,4 +1,4 @@
-"""megatron-hooks verify"""
+"""`verify`: tests a recipe's hooks across parallel layouts and a resume."""
 
 import signal
 import sys
@@ -14,28 +14,28 @@ from megatron_bridge.errors import InputError
 def verify(
     recipe: RecipeName,
     overrides: Overrides = None,
-    steps: Annotated[int, typer.Option(help="How long each run is.")] = 10,
+    steps: Annotated[int, typer.Option(help="Training steps in each trial.")] = 10,
     keep: Annotated[
         list[str] | None,
         typer.Option(
             metavar="KEY",
-            help="Leave this unshrunk: model.hidden_size, data, hooks.NAME.every. Repeatable.",
+            help="A key not to shrink: model.hidden_size, data, hooks.NAME.every. Repeatable.",
         ),
     ] = None,
     ignore: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="GLOB", help="A metric, or a HOOK._attribute, that may differ. Repeatable."
+            metavar="GLOB", help="A metric or HOOK._attribute not to compare. Repeatable."
         ),
     ] = None,
 ) -> None:
-    """Try a recipe's hooks on a shrunken model, in several layouts and through a resume."""
+    """Test on a tiny model that a recipe's hooks survive every parallel layout and a resume."""
     from megatron_bridge import testing
     from megatron_bridge.config.loading import read_values
     from megatron_bridge.config.options import Unresolved
     from megatron_bridge.config.recipe import Recipe
 
-    # Between two trials too, it must unwind, so that the temporary folder goes.
+    # Unwind the stack on SIGTERM, between trials too, so that the temporary folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with reporting():
         if world_size(None) > 1:

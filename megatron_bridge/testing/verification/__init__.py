@@ -1,1 +1,1 @@
-"""The machinery of `verify`: reruns a small recipe in several ways, and compares."""
+"""The implementation of `verify`: reruns a shrunken recipe in several layouts, and compares."""

@@ -1,4 +1,4 @@
-"""Tells the trainer's code, the user's and a library's apart."""
+"""Tells the user's code from the trainer's, and traces a hang or an error to a hook and a line."""
 
 import functools
 import json
@@ -12,6 +12,7 @@ from megatron_bridge.testing.verdict import Difference
 
 _TRAINERS_PACKAGES = ("megatron_bridge", "megatron", "torch", "pydantic")
 _INSTALLED = {"site-packages", "dist-packages"}
+_FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
 
 
 def is_built_in(kind: type) -> bool:
@@ -19,7 +20,7 @@ def is_built_in(kind: type) -> bool:
 
 
 def is_trainers_file(file: str) -> bool:
-    """Ours, Python's, or of what we run on, wherever that is installed."""
+    """Whether the file is in the standard library, this package, or one of its main libraries."""
     path = Path(file)
     if path.is_relative_to(sysconfig.get_path("stdlib")) and not _is_installed(path):
         return True
@@ -39,14 +40,12 @@ def _is_installed(path: Path) -> bool:
 
 @functools.cache
 def _trainers_folders() -> list[str]:
-    specs = filter(None, map(find_spec, _TRAINERS_PACKAGES))
+    specs = [spec for name in _TRAINERS_PACKAGES if (spec := find_spec(name))]
     return [folder for spec in specs for folder in spec.submodule_search_locations or ()]
 
 
-_FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
-
-
 def explain_failure(error: Exception, run_dir: Path, nproc: int) -> Difference:
+    """Read the watchdog's reports in `run_dir`, or else the traceback in `error`."""
     step = read_status(run_dir).get("step") or None
     reports = {
         int(path.stem.removeprefix("rank_")): path
@@ -64,9 +63,11 @@ def explain_failure(error: Exception, run_dir: Path, nproc: int) -> Difference:
     tracebacks = text.split("Traceback (most recent call last)")
     summary = text.splitlines()[-1] if len(tracebacks) > 1 else text
     detail, hook = blamed[-1] if blamed else (summary, None)
-    # Last first: an error that a library caught on the way has none of its caller's frames.
-    lines = (_users_line(_FRAME.findall(each)[::-1]) for each in reversed(tracebacks))
-    detail += next(filter(None, lines), "")
+    # The last traceback first: one that a library caught earlier lacks the user's frames.
+    for traceback in reversed(tracebacks):
+        if line := _users_line(_FRAME.findall(traceback)[::-1]):
+            detail += line
+            break
     return Difference(place="error", step=step, hook=hook, detail=detail)
 
 
@@ -88,10 +89,11 @@ def _hang(
 
 
 def _users_line(innermost_first: list[tuple[str, str, str]]) -> str:
-    """The last line of the user's own files, or else where the trainer entered a package's."""
+    """The innermost frame in the user's files, or else the outermost in a third-party package."""
     foreign = [frame for frame in innermost_first if not is_trainers_file(frame[0])]
     if not foreign:
         return ""
-    file, line, function = next((each for each in foreign if is_users_file(each[0])), foreign[-1])
-    # A class that came to the rank by value has lost its file's name.
+    users = [frame for frame in foreign if is_users_file(frame[0])]
+    file, line, function = users[0] if users else foreign[-1]
+    # A class that was pickled by value has no file name.
     return f" ({function if file.startswith('<') else file}, line {line})"

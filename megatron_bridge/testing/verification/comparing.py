@@ -1,4 +1,4 @@
-"""Finds the first difference between two traces, in the order in which one causes the next."""
+"""Finds the first difference between two traces, checking causes before their effects."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -13,10 +13,10 @@ from megatron_bridge.testing.verification.shrinking import LEARNING_RATE
 from megatron_bridge.testing.verification.trace import Leaves, StepTrace, Trace
 
 _LOSS_TOLERANCE = 1e-4
-# Figures of single parameters, and what hooks derive from them, carry more rounding than the loss.
+# Per-parameter values, and what hooks compute from them, have more rounding error than the loss.
 _TOLERANCE, _FLOOR = 1e-3, 1e-6
-_SHARE_OF_AN_UPDATE = 0.01
-_CLOCKS = ("tokens_per_second", "data_wait_seconds", "watchdog.*")
+_UPDATE_FRACTION = 0.01
+_TIMINGS = ("tokens_per_second", "data_wait_seconds", "watchdog.*")
 # Terms that cancel to zero when summed in one order can leave a last bit in another.
 _LAYOUT_DEPENDENT = ("num_zeros",)
 _LOST = (
@@ -34,34 +34,35 @@ ABSENT = _Absent()
 
 
 def label(hook: str, path: str) -> str:
-    """How `ignore` names a value: `guard._recent`, or for a key of its state `guard.recent`."""
+    """A value's name in `ignore`: `guard._recent` for an attribute, `guard.recent` for a key."""
     name = re.match(r"\w*", path.removeprefix("state_dict()[").lstrip("'\""))
     return f"{hook}.{name[0] if name else ''}"
 
 
 @dataclass
-class Comparer:
+class TraceComparer:
     ignore: Collection[str]
     """Globs of metrics, and of hooks' values by their labels."""
-    unsteady: set[str] = field(default_factory=set)
-    """Those that differ between two identical runs, as times do."""
+    nondeterministic: set[str] = field(default_factory=set)
+    """The metrics and labels that differ between two identical runs, such as timings."""
 
-    def learn_unsteady(self, one: Trace, other: Trace) -> None:
+    def learn_nondeterministic(self, one: Trace, other: Trace) -> None:
         names: set[str] = set()
         for a, b in zip(one.steps, other.steps, strict=False):
-            names |= {name for name, *_ in _unequal(a.metrics, b.metrics, both=True)}
+            in_both = a.metrics.keys() & b.metrics.keys()
+            names |= {name for name, *_ in _unequal(a.metrics, b.metrics) if name in in_both}
             for ours, theirs in zip(a.hooks, b.hooks, strict=True):
                 names |= _labels(ours.saved | ours.working, theirs.saved | theirs.working)
-        self.unsteady |= set(filter(self._counts, names))
+        self.nondeterministic |= set(filter(self._is_compared, names))
 
     def first(
         self, expected: Trace, trial: Trace, exact: bool, start: int = 0
     ) -> Difference | None:
-        """`trial` follows `start` steps, repeats included. If `exact`, it has the same ranks."""
+        """`trial` begins after `start` steps, repeats included. `exact` compares bit for bit."""
         is_cut = trial.ending.startswith("interrupted")
         wanted = expected.steps[start:][: len(trial.steps) if is_cut else None]
         for a, b in zip(wanted, trial.steps, strict=False):
-            is_the_stop = is_cut and b is trial.steps[-1]  # where hooks may do more
+            is_the_stop = is_cut and b is trial.steps[-1]  # hooks may log more at a stop
             for place, hook, detail in self._differences(a, b, exact, expected.is_fp32):
                 if not (is_the_stop and place == "metrics"):
                     return Difference(place=place, step=b.step, hook=hook, detail=detail)
@@ -71,13 +72,16 @@ class Comparer:
         return None
 
     def lost_state(self, unbroken: Trace, stopped: Trace, resumed: Trace) -> dict[str, Difference]:
-        """By hook: a value that training changes, a resume resets, and no step brings back."""
+        """By hook: an attribute that training changes, a resume resets, and no step restores."""
         lost: dict[str, Difference] = {}
-        has_gone_on = resumed.steps and len(unbroken.steps) > len(stopped.steps)
-        for rank in range(len(resumed.at_start) if has_gone_on else 0):
-            at_risk = set(filter(self._counts, _carried_over(unbroken, stopped, resumed, rank)))
+        if not resumed.steps or len(unbroken.steps) <= len(stopped.steps):
+            return lost
+        for rank in range(len(resumed.at_start)):
+            at_risk = set(
+                filter(self._is_compared, _carried_over(unbroken, stopped, resumed, rank))
+            )
             before, after = stopped.at_end[rank].working, resumed.at_start[rank].working
-            where = f" on rank {rank}" * (len(resumed.at_start) > 1)
+            where = f" on rank {rank}" if len(resumed.at_start) > 1 else ""
             for (hook, path), was, now in _unequal(before, after):
                 if hook not in lost and (name := label(hook, path)) in at_risk:
                     detail = f"{path} is {_show(was)}{where} at the stop, "
@@ -86,9 +90,11 @@ class Comparer:
                     lost[hook] = Difference(place="state", step=step, detail=detail, advice=advice)
         return lost
 
-    def _counts(self, name: str) -> bool:
-        globs = (*_CLOCKS, *self.ignore)
-        return name not in self.unsteady and not any(fnmatchcase(name, glob) for glob in globs)
+    def _is_compared(self, name: str) -> bool:
+        globs = (*_TIMINGS, *self.ignore)
+        return name not in self.nondeterministic and not any(
+            fnmatchcase(name, glob) for glob in globs
+        )
 
     def _differences(
         self, a: StepTrace, b: StepTrace, exact: bool, is_fp32: bool
@@ -97,56 +103,49 @@ class Comparer:
         if not (exact or is_fp32):
             return
         if not _agree(a.loss, b.loss, 0 if exact else _LOSS_TOLERANCE):
-            yield "loss", None, _instead("The loss", a.loss, b.loss)
+            yield "loss", None, _mismatch("The loss", a.loss, b.loss)
         tolerance = 0 if exact else _TOLERANCE
         if a.gradient_norms and b.gradient_norms:
             for name, *values in _unequal(a.gradient_norms, b.gradient_norms, tolerance):
-                yield "gradients", None, _instead(f"The gradient norm of {name}", *values)
+                yield "gradients", None, _mismatch(f"The gradient norm of {name}", *values)
         if (a.skipped is None) != (b.skipped is None):
             which = "this run" if a.skipped is None else "the reference"
             yield "weights", None, f"Only {which} skips the update: {a.skipped or b.skipped}."
-        for hook, name in sorted(a.tensors.keys() | b.tensors.keys(), key=_weights_first):
+        weights_first = sorted(a.tensors | b.tensors, key=lambda key: (key[0] or "", key[1]))
+        for hook, name in weights_first:
             ours, theirs = a.tensors.get((hook, name)), b.tensors.get((hook, name))
             if detail := _tensor_difference(name, ours, theirs, exact, is_weight=hook is None):
                 yield "weights" if hook is None else "state", hook, detail
-        yield from self._state_differences(a.hooks[0].saved, b.hooks[0].saved, tolerance)
+        for (hook, path), *values in _unequal(a.hooks[0].saved, b.hooks[0].saved, tolerance):
+            if self._is_compared(label(hook, path)):
+                yield "state", hook, _mismatch(path, *values)
         for name, *values in _unequal(a.metrics, b.metrics, tolerance):
-            if self._counts(name) and (exact or name not in _LAYOUT_DEPENDENT):
-                yield "metrics", None, _instead(name, *values)
-
-    def _state_differences(
-        self, a: Leaves, b: Leaves, tolerance: float
-    ) -> Iterator[tuple[Place, str, str]]:
-        for (hook, path), *values in _unequal(a, b, tolerance):
-            if self._counts(label(hook, path)):
-                yield "state", hook, _instead(path, *values)
+            if self._is_compared(name) and (exact or name not in _LAYOUT_DEPENDENT):
+                yield "metrics", None, _mismatch(name, *values)
 
 
 def _carried_over(unbroken: Trace, stopped: Trace, resumed: Trace, rank: int) -> set[str]:
     """The labels of values that training changes, and that still differ a step after the resume."""
-    later, at_stop = unbroken.steps[len(stopped.steps) :], stopped.at_end[rank].working
+    later = unbroken.steps[len(stopped.steps) :]
+    at_stop = stopped.at_end[rank].working
     wanted, got = later[0].hooks[rank].working, resumed.steps[0].hooks[rank].working
     labels = _labels(unbroken.at_start[rank].working, at_stop) & _labels(wanted, got)
     for a, b in zip(later, resumed.steps, strict=False):
         if a.in_evaluation and b.in_evaluation:
-            # What steps leave alone and an evaluation begins anew is that one's scratch.
+            # A value that steps do not change and each evaluation resets need not be saved.
             kept = _labels(a.in_evaluation[rank].working, b.in_evaluation[rank].working)
             return labels & (kept | _labels(at_stop, wanted))
     return labels
 
 
 def _labels(a: Leaves, b: Leaves) -> set[str]:
-    """Of the values that differ."""
+    """The labels of the values that differ."""
     return {label(*key) for key, *_ in _unequal(a, b)}
-
-
-def _weights_first(key: tuple[str | None, str]) -> tuple[str, str]:
-    return key[0] or "", key[1]
 
 
 def _data_differences(a: StepTrace, b: StepTrace) -> Iterator[str]:
     if a.sample_ids != b.sample_ids:
-        yield _instead("The batch of samples", a.sample_ids, b.sample_ids)
+        yield _mismatch("The batch of samples", a.sample_ids, b.sample_ids)
     for name in sorted(a.rows.keys() | b.rows.keys()):
         if odd := set(a.rows.get(name, ())) ^ set(b.rows.get(name, ())):
             yield f"The model gets other {name} for sample {min(odd)[0]}."
@@ -158,7 +157,7 @@ def _tensor_difference(name: str, a: Any, b: Any, exact: bool, is_weight: bool) 
     if np.array_equal(a, b, equal_nan=True):
         return None
     gap, size = _root_mean_square(a - b), _root_mean_square(a)
-    allowed = _SHARE_OF_AN_UPDATE * LEARNING_RATE * max(1.0, size)
+    allowed = _UPDATE_FRACTION * LEARNING_RATE * max(1.0, size)
     if not exact and gap <= (allowed if is_weight else max(10 * _TOLERANCE * size, _FLOOR**2)):
         return None
     return f"The values of {name} are off by {gap:.2g} (root mean square), in about {size:.2g}."
@@ -169,9 +168,9 @@ def _root_mean_square(values: Any) -> float:
 
 
 def _unequal(
-    a: dict[Any, Any], b: dict[Any, Any], tolerance: float = 0, both: bool = False
+    a: dict[Any, Any], b: dict[Any, Any], tolerance: float = 0
 ) -> Iterator[tuple[Any, Any, Any]]:
-    for key in [key for key in a if key in b] if both else a | b:
+    for key in a | b:
         if not _agree(ours := a.get(key, ABSENT), theirs := b.get(key, ABSENT), tolerance):
             yield key, ours, theirs
 
@@ -184,11 +183,11 @@ def _agree(a: Any, b: Any, tolerance: float) -> bool:
     if np.shape(a) != np.shape(b):
         return False
     largest = np.abs(np.nan_to_num(a, posinf=0, neginf=0)).max(initial=0)
-    allowed = tolerance and max(tolerance * largest, _FLOOR)
+    allowed = max(tolerance * largest, _FLOOR) if tolerance else 0
     return bool(np.allclose(a, b, rtol=0, atol=allowed, equal_nan=True))
 
 
-def _instead(subject: str, expected: Any, got: Any) -> str:
+def _mismatch(subject: str, expected: Any, got: Any) -> str:
     return f"{subject} is {_show(got)}, where the reference has {_show(expected)}."
 
 

@@ -1,4 +1,4 @@
-"""Takes a hook's state apart into values that can be copied and compared."""
+"""Flattens a hook's state into plain values, by path, that can be copied and compared."""
 
 import dataclasses
 import random
@@ -15,25 +15,25 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.parameter_state import ParameterState
 from megatron_bridge.testing.verification.attribution import is_built_in, is_users_file
 
-_DEEPEST = 6
+_MAX_DEPTH = 6
 
 
 def saved_leaves(hook: Hook) -> Iterator[tuple[str, Any]]:
-    return _leaves("state_dict()", hook.state_dict(), _DEEPEST, type(hook))
+    return _leaves("state_dict()", hook.state_dict(), _MAX_DEPTH, type(hook))
 
 
 def working_leaves(hook: Hook) -> Iterator[tuple[str, Any]]:
-    """Options too, since a hook may change them. Not what it inherits from a built-in hook."""
+    """Includes options, which a hook may change, but not a built-in base's private attributes."""
     bases = [base for base in type(hook).__mro__ if issubclass(base, Hook) and is_built_in(base)]
     ours = {name for base in bases for name in base.__private_attributes__}
     for name, value in (vars(hook) | (hook.__pydantic_private__ or {})).items():
         if name not in ours:
-            yield from _leaves(name, value, _DEEPEST, type(hook))
+            yield from _leaves(name, value, _MAX_DEPTH, type(hook))
 
 
 def _leaves(path: str, value: Any, depth: int, owner: type) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.nn.Parameter | ParameterState) or not depth:
-        return  # the run's own, which are compared whole
+        return  # parameters and parameter states are compared separately
     if value is None or isinstance(value, bool | int | float | str):
         yield path, value
     elif isinstance(value, torch.Tensor):
@@ -73,7 +73,7 @@ def _parts(value: Any, owner: type) -> list[tuple[str, Any]]:
 
 
 def _is_helper(kind: type, owner: type) -> bool:
-    """A class of the hook's author. A library's, such as a progress bar, may start afresh."""
+    """Whether the hook's author wrote the class. A library's object need not survive a resume."""
     package = kind.__module__.partition(".")[0]
     if is_built_in(kind) or issubclass(kind, Hook | torch.nn.Module):
         return False

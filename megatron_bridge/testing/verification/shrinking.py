@@ -1,4 +1,4 @@
-"""From a user's recipe to a like one that takes a second on a CPU."""
+"""Shrinks a recipe's model, data and hooks, so that a run takes about a second on a CPU."""
 
 import json
 import random
@@ -14,18 +14,39 @@ from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.precision import LowPrecision
+from megatron_bridge.data.sources.availability import obstacles
+from megatron_bridge.data.sources.corpus import open_corpus
+from megatron_bridge.data.tokenizers import load_tokenizer
 from megatron_bridge.errors import InputError
 
 BATCH_SIZE, MICRO_BATCH_SIZE, LEARNING_RATE = 4, 2, 1e-3
-_LAYERS, _LENGTH, _ROOMY_LENGTH = 4, 64, 512
+_LAYERS, _LENGTH, _LARGER_LENGTH = 4, 64, 512
+_DOCUMENTS = 400
+_RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
+_KEPT = ("split", "packing", "mlm_probability", "blend", "temperature", "fixed_shares")
+_MAX_INTERVAL = 3
+_EVALUATION_SAMPLES = 6  # not a multiple of the batch size, so that hooks see padding rows
+# These hooks depend on clocks, signals or the terminal, or write outside the run's folder.
+_EXTERNAL_HOOKS = (
+    built_in.Console,
+    built_in.ExitConditions,
+    built_in.Export,
+    built_in.FaultInjection,
+    built_in.History,
+    built_in.PipelineTrace,
+    built_in.Preemption,
+    built_in.Profiler,
+    built_in.Stragglers,
+    built_in.Timing,
+)
 
 
 def shrink(
-    recipe: Recipe, folder: Path, *, steps: int, keep: Collection[str], roomy: bool = False
+    recipe: Recipe, folder: Path, *, steps: int, keep: Collection[str], larger: bool = False
 ) -> tuple[Recipe, list[str]]:
-    """With notes on what a user would not expect. Keys in or under `keep` stay as they are.
+    """Return the small recipe, and notes on surprising changes. Keys under `keep` do not change.
 
-    A `roomy` one has all the layers and longer rows, for hooks and data that need them.
+    `larger` keeps all layers and experts and allows longer rows, for hooks and data that need them.
     """
     changes = {
         "run_dir": str(folder / "run"),
@@ -47,17 +68,17 @@ def shrink(
         "optimizer.eps": max(recipe.optimizer.eps, 1e-6),
         "scheduler": {},
         "data.cache_dir": str(folder / "cache"),
-        **_model_changes(recipe, roomy),
+        **_model_changes(recipe, larger),
         **_without_test_split(recipe),
     }
     small = changed(recipe, changes | {k: v for k, v in tuning.items() if not is_kept(k, keep)})
     if is_kept("data", keep) or _reads_python(recipe):
         return small, []
-    return _with_data_at_hand(small, folder, keep)
+    return _with_available_data(small, folder, keep)
 
 
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
-    """Unlike an override, a mapping takes the place of a whole section."""
+    """Set dotted keys. Unlike in an override, a mapping replaces its whole section."""
     values = recipe.to_dict()
     for key, value in changes.items():
         *path, last = key.split(".")
@@ -73,20 +94,20 @@ def is_kept(key: str, keep: Collection[str]) -> bool:
 
 
 def _reads_python(recipe: Recipe) -> bool:
-    """Such samples have a length and fields of their own, which nothing can stand in for."""
+    """Samples from Python code have their own length and fields, so they cannot be replaced."""
     sources = [source for split in recipe.data.sources.values() for source in split]
     return not recipe.model.reads_tokens or any(s.kind in ("code", "given") for s in sources)
 
 
-def _model_changes(recipe: Recipe, roomy: bool) -> dict[str, Any]:
+def _model_changes(recipe: Recipe, larger: bool) -> dict[str, Any]:
     model = recipe.model
     if isinstance(model, CustomModelConfig):
         return {}
-    length = min(model.seq_length, _ROOMY_LENGTH if roomy else _LENGTH)
+    length = min(model.seq_length, _LARGER_LENGTH if larger else _LENGTH)
     changes: dict[str, Any] = {
         "pretrained": None,
         "pretrained_revision": None,
-        "num_layers": model.num_layers if roomy else _LAYERS,
+        "num_layers": model.num_layers if larger else _LAYERS,
         "hidden_size": 32,
         "ffn_hidden_size": 64,
         "num_attention_heads": 4,
@@ -96,7 +117,7 @@ def _model_changes(recipe: Recipe, roomy: bool) -> dict[str, Any]:
     }
     if model.moe is not None:
         changes |= {
-            "moe.num_experts": model.moe.num_experts if roomy else 4,
+            "moe.num_experts": model.moe.num_experts if larger else 4,
             "moe.router_topk": min(model.moe.router_topk, 2),
             "moe.ffn_hidden_size": None,
             "moe.shared_expert_intermediate_size": model.moe.shared_expert_intermediate_size and 32,
@@ -105,27 +126,25 @@ def _model_changes(recipe: Recipe, roomy: bool) -> dict[str, Any]:
 
 
 def _without_test_split(recipe: Recipe) -> dict[str, Any]:
-    """It is evaluated whole, however large. Beside validation data it would show nothing new."""
+    """The test split is always evaluated in full, and adds nothing to the validation split."""
     data = recipe.data
     if not (data.has("valid") and data.has("test")):
         return {}
     return {"data.test": None, "data.split": data.split and data.split[:2]}
 
 
-def _with_data_at_hand(
+def _with_available_data(
     recipe: Recipe, folder: Path, keep: Collection[str]
 ) -> tuple[Recipe, list[str]]:
-    from megatron_bridge.data.sources.availability import obstacles
-    from megatron_bridge.data.sources.corpus import open_corpus
-    from megatron_bridge.data.tokenizers import load_tokenizer
-
+    """Keep the recipe's data if it is local and small, or else replace it with generated data."""
     changes: dict[str, Any] = {}
     try:
         tokenizer = load_tokenizer(recipe.data.tokenizer, recipe.data.tokenizer_revision)
     except InputError as error:
         plain = "esm2" if recipe.model.is_encoder else "bytes"
         changes = {"data.tokenizer": plain, "data.tokenizer_revision": None}
-        changes |= {} if is_kept("model.vocab_size", keep) else {"model.vocab_size": None}
+        if not is_kept("model.vocab_size", keep):
+            changes["model.vocab_size"] = None
         why = f"It is read as {plain}. {error}"
     else:
         try:
@@ -136,21 +155,16 @@ def _with_data_at_hand(
         except InputError as error:
             why = str(error)
     note = f"Generated data stands in for the recipe's. {why}"
-    return changed(recipe, {"data": stand_in(recipe, folder), **changes}), [note]
+    return changed(recipe, {"data": _synthetic_data(recipe, folder), **changes}), [note]
 
 
-_DOCUMENTS = 400
-_RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
-_KEPT = ("split", "packing", "mlm_probability", "blend", "temperature", "fixed_shares")
-
-
-def stand_in(recipe: Recipe, folder: Path) -> dict[str, Any]:
-    """A `data` section with the same sources, by name and weight, whose files are in `folder`."""
+def _synthetic_data(recipe: Recipe, folder: Path) -> dict[str, Any]:
+    """Write files in `folder`, and return a `data` section with the recipe's names and weights."""
     data = recipe.to_dict()["data"]
     section = {key: data[key] for key in (*_KEPT, "tokenizer", "tokenizer_revision", "cache_dir")}
     section["text_field"] = "text"
-    if data["split"]:  # a thousandth of so little would hold no sample
-        section["split"] = [9 * (place == 0) or int(n > 0) for place, n in enumerate(data["split"])]
+    if data["split"]:  # a share such as 0.1% of so little data would hold no sample
+        section["split"] = [9, *(1 if share > 0 else 0 for share in data["split"][1:])]
     for split, sources in recipe.data.sources.items():
         section[split] = []
         for source, name in zip(sources, source_names(sources), strict=True):
@@ -162,7 +176,8 @@ def stand_in(recipe: Recipe, folder: Path) -> dict[str, Any]:
 
 
 def _documents(seed: str, proteins: bool) -> list[str]:
-    draw, prose = random.Random(seed), " ".join(" ".join(topics.values()).split())
+    draw = random.Random(seed)
+    prose = " ".join(" ".join(topics.values()).split())
     texts = []
     for _ in range(_DOCUMENTS):
         length = draw.randint(10, 60) if proteins else draw.randint(20, 300)
@@ -172,62 +187,40 @@ def _documents(seed: str, proteins: bool) -> list[str]:
     return texts
 
 
-_INTERVAL = Interval(3)
-_EVALUATION_SAMPLES = 6  # no multiple of the batch, so that hooks meet the rows that pad one
-
-# These act on clocks, signals and the screen, or write beyond the run's folder.
-_OUTWARD = (
-    built_in.Console,
-    built_in.ExitConditions,
-    built_in.Export,
-    built_in.FaultInjection,
-    built_in.History,
-    built_in.PipelineTrace,
-    built_in.Preemption,
-    built_in.Profiler,
-    built_in.Stragglers,
-    built_in.Timing,
-)
-
-
-def left_out(hooks: Mapping[str, Hook], keep: Collection[str], in_fp32: bool = False) -> list[str]:
-    """A subclass is the user's code and stays, unless it would report to a server."""
+def omitted_hooks(
+    hooks: Mapping[str, Hook], keep: Collection[str], in_fp32: bool = False
+) -> list[str]:
+    """The hooks that trials omit. A user's subclass of a built-in stays, except a tracker's."""
     return [
         name
         for name, hook in hooks.items()
         if isinstance(hook, built_in.Watchdog)  # a trial has its own
         or (in_fp32 and isinstance(hook, built_in.QuantizationStatistics))
         or (
-            (type(hook) in _OUTWARD or isinstance(hook, built_in.Tracker))
+            (type(hook) in _EXTERNAL_HOOKS or isinstance(hook, built_in.Tracker))
             and not is_kept(f"hooks.{name}", keep)
         )
     ]
 
 
-def fit_to_trial(name: str, hook: Hook, keep: Collection[str], in_fp32: bool) -> None:
-    changes: dict[str, object] = {
-        key: _INTERVAL
-        for key in type(hook).model_fields
-        if isinstance(value := getattr(hook, key), Interval) and not _is_short(value)
-    }
+def shrink_hook(name: str, hook: Hook, keep: Collection[str], in_fp32: bool) -> None:
+    """Change a hook's options in place, to suit a run of a few steps with no side effects."""
+    changes: dict[str, object] = {}
+    for key in type(hook).model_fields:
+        value = getattr(hook, key)
+        if isinstance(value, Interval) and (value.unit != "steps" or value.amount > _MAX_INTERVAL):
+            changes[key] = Interval(_MAX_INTERVAL)
     if isinstance(hook, built_in.Evaluation):
         changes["samples"] = _EVALUATION_SAMPLES
     changes = {k: v for k, v in changes.items() if not is_kept(f"hooks.{name}.{k}", keep)}
     if isinstance(hook, built_in.Checkpoint):
-        changes["background"] = False  # or the clock decides when CheckpointSaved comes
+        changes["background"] = False  # or the step of CheckpointSaved would depend on timing
     if isinstance(hook, built_in.Export):
-        changes["path"] = None  # the user's is for the real model
-    if isinstance(hook, built_in.MixedPrecision):
-        changes |= _precision(hook, in_fp32)
+        changes["path"] = None  # do not overwrite the real model's export
+    if isinstance(hook, built_in.MixedPrecision) and in_fp32:
+        changes |= {"dtype": "fp32", **dict(LowPrecision())}
+    elif isinstance(hook, built_in.MixedPrecision):
+        changes["backend"] = "emulated" if hook.fp8 or hook.fp4 else None
+        changes["quantized_params"] = False
     for key, value in changes.items():
         setattr(hook, key, value)
-
-
-def _is_short(interval: Interval) -> bool:
-    return interval.unit == "steps" and interval.amount <= _INTERVAL.amount
-
-
-def _precision(hook: built_in.MixedPrecision, in_fp32: bool) -> dict[str, object]:
-    if in_fp32:
-        return {"dtype": "fp32", **dict(LowPrecision())}
-    return {"backend": "emulated" if hook.fp8 or hook.fp4 else None, "quantized_params": False}

@@ -1,4 +1,4 @@
-"""What is kept of a run in order to compare it with another."""
+"""The trace of a run: the values recorded at each step, to compare with another run's."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Leaves = dict[tuple[str, str], Any]
-"""Plain values by their hook and their path in it, such as `_recent[2]`."""
+"""Plain values, keyed by the hook's name and a path in the hook, such as `_recent[2]`."""
 
 
 @dataclass
 class Snapshot:
-    """The hooks of one rank at one moment."""
+    """The state of one rank's hooks at one moment."""
 
     saved: Leaves = field(default_factory=dict)
     """What `state_dict` returns."""
@@ -32,7 +32,7 @@ class StepTrace:
     gradient_norms: dict[str, float] = field(default_factory=dict)
     skipped: str | None = None
     tensors: dict[tuple[str | None, str], NDArray[np.float32]] = field(default_factory=dict)
-    """Weights, and under its hook each parameter state: zeros where other ranks hold them."""
+    """Weights and parameter states by (hook or None, name). Other ranks' shards are zeros."""
     hooks: list[Snapshot] = field(default_factory=list)
     """By rank."""
     in_evaluation: list[Snapshot] = field(default_factory=list)
@@ -42,20 +42,18 @@ class StepTrace:
 
 @dataclass
 class Trace:
-    """Of one job."""
-
     steps: list[StepTrace] = field(default_factory=list)
     at_start: list[Snapshot] = field(default_factory=list)
     at_end: list[Snapshot] = field(default_factory=list)
     uncalled: set[tuple[str, str]] = field(default_factory=set)
-    """Hooks and those of their handlers that never ran."""
+    """The (hook, handler) pairs that were never called."""
     is_fp32: bool = True
     ending: str = ""
     seconds: float = 0.0
 
 
 def merge(ranks: Sequence[Trace]) -> Trace:
-    """Into the main rank's."""
+    """Merge all ranks' traces into rank 0's."""
     whole, *others = ranks
     for part in others:
         whole.at_start += part.at_start

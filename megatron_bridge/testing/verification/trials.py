@@ -1,4 +1,4 @@
-"""The ways in which a recipe is run again, each of which should change nothing."""
+"""Defines and runs the trials: reruns in other layouts or with a resume, which must all match."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -8,8 +8,8 @@ from typing import Any
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.testing.verdict import Difference
-from megatron_bridge.testing.verification.comparing import Comparer
-from megatron_bridge.testing.verification.jobs import Job, JobFailed, Subject, run_job
+from megatron_bridge.testing.verification.comparing import TraceComparer
+from megatron_bridge.testing.verification.jobs import JobFailed, TrialJob, VerifyInputs, run_job
 from megatron_bridge.testing.verification.shrinking import MICRO_BATCH_SIZE, changed
 from megatron_bridge.testing.verification.trace import Trace
 
@@ -21,7 +21,8 @@ class Layout:
     micro_batch_size: int = MICRO_BATCH_SIZE
 
     def applied_to(self, recipe: Recipe, is_plain: bool) -> Recipe:
-        model, parallel = recipe.model, recipe.parallel.model_dump() | self.parallel
+        model = recipe.model
+        parallel = recipe.parallel.model_dump() | self.parallel
         chunks, depth = parallel["pp"] * parallel["vpp"], model.num_layers
         if depth > chunks and depth % chunks:
             parallel["layers_per_chunk"] = [len(range(n, depth, chunks)) for n in range(chunks)]
@@ -43,10 +44,10 @@ class Trial:
     name: str
     layout: Layout
     resumes_in: Layout | None = None
-    """If it is stopped halfway."""
+    """The layout to resume in, if the trial is stopped halfway."""
     is_plain: bool = True
     is_optional: bool = False
-    """Whether the model or a hook may refuse it, as a layout that the recipe does not ask for."""
+    """Whether the model or a hook may refuse the layout, which the recipe did not ask for."""
     advice: str = ""
 
     @property
@@ -70,10 +71,16 @@ _RANKS = (
     "Each rank has its own hook, and sees only its own {}. Reduce through run.log, "
     "or take figures from the step-level events, which are the same on all ranks."
 )
+_UNREPEATABLE = (
+    "The run does not repeat itself, even before the stop. Take random numbers from torch's "
+    "default generator, which the run seeds, and decide nothing by the clock."
+)
+_NO_HOOK = "It stays when the hooks are left out. Look at the model, the loss and the data."
+_FIRST_TIMEOUT, _MIN_TIMEOUT = 120.0, 10.0
 
 
 def trials_of(recipe: Recipe, small: Recipe) -> Iterator[Trial]:
-    """The cheapest first."""
+    """The trials for a recipe, cheapest first."""
     yield Trial("stopped and resumed", ONE_RANK, ONE_RANK, advice=_RESUME)
     yield Trial("another micro-batch size", Layout(micro_batch_size=1), advice=_MICROBATCHES)
     yield Trial("2 data-parallel ranks", TWO_REPLICAS, advice=_RANKS.format("samples"))
@@ -100,29 +107,25 @@ def _own_layout(recipe: Recipe) -> tuple[Layout, str]:
     stated = parallel.model_dump(exclude_defaults=True, exclude={"distributed_timeout_minutes"})
     if not stated.keys() - {"overlap_grad_reduce"}:
         return TWO_REPLICAS, "2 ranks"
-    nproc = parallel.fewest_ranks * (2 if parallel.fewest_ranks <= 2 else 1)
-    nproc = 2 if parallel.replica_size == 1 else nproc
+    nproc = parallel.fewest_ranks
+    if parallel.replica_size == 1:
+        nproc = 2
+    elif nproc <= 2:
+        nproc *= 2
     settings = ", ".join(f"{key}={str(value).lower()}" for key, value in stated.items())
-    layout = Layout(nproc, stated, micro_batch_size=1)
-    return layout, f"{nproc} ranks with {settings}"
+    return Layout(nproc, stated, micro_batch_size=1), f"{nproc} ranks with {settings}"
 
 
-_FIRST_PATIENCE, _LEAST_PATIENCE = 120.0, 10.0
-_UNREPEATABLE = (
-    "The run does not repeat itself, even before the stop. Take random numbers from torch's "
-    "default generator, which the run seeds, and decide nothing by the clock."
-)
-_NO_HOOK = "It stays when the hooks are left out. Look at the model, the loss and the data."
+class TrialRunner:
+    """Runs trials, caches their reference runs, and finds the hook that causes a difference."""
 
-
-class Bench:
-    def __init__(self, subject: Subject, small: Recipe, ignore: Collection[str]) -> None:
-        self.comparer = Comparer(ignore)
-        self._subject, self._small = subject, small
-        # Near the middle. Intervals of 2 and of 3 steps are then part-way, and due at the next.
+    def __init__(self, inputs: VerifyInputs, small: Recipe, ignore: Collection[str]) -> None:
+        self.comparer = TraceComparer(ignore)
+        self._inputs, self._small = inputs, small
+        # The stop is near the middle, one step before intervals of 2 and of 3 steps are both due.
         self.stop = ((small.train.train_iters or 0) // 2 + 4) // 6 * 6 - 1
         self._uncalled: list[set[tuple[str, str]]] = []
-        self._numbers = itertools.count()
+        self._folders = (f"run-{number}" for number in itertools.count())
         self._references: dict[str, Trace] = {}
         self._seconds: float | None = None
 
@@ -133,8 +136,8 @@ class Bench:
         without: frozenset[str] = frozenset(),
     ) -> Trace:
         if (key := repr((layout, is_plain, sorted(without)))) not in self._references:
-            trace = self._run(layout, is_plain, without, self._new_folder())
-            self._references[key], self._seconds = trace, self._seconds or trace.seconds
+            self._references[key] = self._run(layout, is_plain, without, next(self._folders))
+            self._seconds = self._seconds or self._references[key].seconds
         return self._references[key]
 
     @property
@@ -143,25 +146,23 @@ class Bench:
         return set.intersection(*self._uncalled)
 
     def attempt(self, trial: Trial, suspects: list[str]) -> Difference | None:
-        """The first difference, with the first of `suspects` in whose absence it is gone."""
+        """The first difference, blamed on the first suspect whose removal makes it disappear."""
         difference, lost = self._compare(trial, frozenset())
         if difference is None and not lost:
             return None
         hook = difference.hook if difference else next(iter(lost))
         if difference and hook is None:
-            hook = self._blame(
-                trial, difference, sorted(suspects, key=lambda name: name not in lost)
-            )
+            likeliest_first = sorted(suspects, key=lambda name: name not in lost)
+            hook = self._blame(trial, difference, likeliest_first)
         if hook in lost:
             effect = f" {difference.detail}" if difference else ""
-            detail = lost[hook].detail + effect
-            return replace(lost[hook], hook=hook, detail=detail)
+            return replace(lost[hook], hook=hook, detail=lost[hook].detail + effect)
         assert difference is not None
         advice = difference.advice or (trial.advice if hook else _NO_HOOK)
         return replace(difference, hook=hook, advice=advice)
 
-    def first_to_hang(self, trial: Trial, hang: Difference, suspects: list[str]) -> Difference:
-        """A stray collective can pair off with a later hook's, which is then the one that waits."""
+    def blame_hang(self, trial: Trial, hang: Difference, suspects: list[str]) -> Difference:
+        """A stray collective may match a later hook's, so that the innocent hook is what hangs."""
         without: frozenset[str] = frozenset()
         while hang.hook in suspects and len(without := without | {hang.hook}) < len(suspects):
             try:
@@ -174,14 +175,14 @@ class Bench:
         return hang
 
     def _blame(self, trial: Trial, difference: Difference, suspects: list[str]) -> str | None:
-        """Leaves out one more each time, since two hooks may have the same fault."""
+        """Remove the suspects cumulatively, since two hooks may have the same fault."""
         without: frozenset[str] = frozenset()
         for name in suspects:
             try:
                 found, _ = self._compare(trial, without | {name})
             except JobFailed:
                 continue  # another hook needs it
-            if found is None or _subject_of(found) != _subject_of(difference):
+            if found is None or _identity(found) != _identity(difference):
                 return name
             without |= {name}
         return None
@@ -190,14 +191,15 @@ class Bench:
         self, trial: Trial, without: frozenset[str]
     ) -> tuple[Difference | None, dict[str, Difference]]:
         """The first difference, and the state that a resume lost."""
-        comparer, folder = self.comparer, self._new_folder()
+        comparer = self.comparer
+        folder = next(self._folders)
         expected = self.reference(trial.reference, trial.is_plain, without)
         stops = trial.resumes_in is not None
         first = self._run(trial.layout, trial.is_plain, without, folder, stops)
         if trial.is_exact:
-            comparer.learn_unsteady(expected, first)
+            comparer.learn_nondeterministic(expected, first)
         if difference := comparer.first(expected, first, trial.is_exact):
-            return replace(difference, advice=_UNREPEATABLE * trial.is_exact), {}
+            return replace(difference, advice=_UNREPEATABLE if trial.is_exact else ""), {}
         if trial.resumes_in is None:
             return None, {}
         second = self._run(trial.resumes_in, trial.is_plain, without, folder)
@@ -205,9 +207,9 @@ class Bench:
         if not trial.is_exact:
             return difference, {}
         if difference and difference.place in ("state", "metrics") and not without:
-            # It may be a time that is first taken after the stop.
-            again = self._run(trial.layout, trial.is_plain, without, self._new_folder())
-            comparer.learn_unsteady(expected, again)
+            # The value may be a timing that is first recorded after the stop.
+            again = self._run(trial.layout, trial.is_plain, without, next(self._folders))
+            comparer.learn_nondeterministic(expected, again)
             difference = comparer.first(expected, second, exact=True, start=len(first.steps))
         return difference, comparer.lost_state(expected, first, second)
 
@@ -221,26 +223,24 @@ class Bench:
     ) -> Trace:
         recipe = layout.applied_to(self._small, is_plain)
         recipe = recipe.model_copy(update={"run_dir": recipe.run_dir.with_name(folder)})
-        # By a whole run on one rank, so that a slow or busy machine is given longer.
-        patience = self._seconds and _LEAST_PATIENCE + layout.nproc * self._seconds
-        job = Job(
+        timeout = _FIRST_TIMEOUT
+        if self._seconds:  # scale with the reference run, so that a slow machine gets longer
+            timeout = _MIN_TIMEOUT + layout.nproc * self._seconds
+        job = TrialJob(
             recipe=recipe,
             nproc=layout.nproc,
             is_plain=is_plain,
             save_at=self.stop,
             stops=stops,
-            patience=patience or _FIRST_PATIENCE,
+            step_timeout=timeout,
             without=without,
         )
-        trace = run_job(self._subject, job)
+        trace = run_job(self._inputs, job)
         self._uncalled.append(trace.uncalled)
         return trace
 
-    def _new_folder(self) -> str:
-        return f"run-{next(self._numbers)}"
 
-
-def _subject_of(difference: Difference) -> tuple[object, ...]:
-    """What stays of a difference while other hooks come and go, and change its values."""
-    is_named = difference.place == "metrics"
-    return difference.place, difference.step, is_named and difference.detail.split(" is ")[0]
+def _identity(difference: Difference) -> tuple[object, ...]:
+    """Identifies a difference without its values, which change as other hooks are removed."""
+    metric = difference.detail.split(" is ")[0] if difference.place == "metrics" else None
+    return difference.place, difference.step, metric
