@@ -94,7 +94,7 @@ class PlanReport:
         if self._end is None or (timeline := self._preview.timeline) is None:
             yield f"{style}, with a peak of {peak}; its lengths are {_NEEDS_DATA}"
             return
-        lengths = timeline.rate_lengths(scheduler, self._end[0])
+        lengths = timeline.lr_schedule_lengths(scheduler, self._end[0])
         unit = "step" if lengths.unit == "iters" else "sample"
         parts = [f"0 to {peak} by {unit} {lengths.warmup:,}" if lengths.warmup else peak]
         if style == "WSD":

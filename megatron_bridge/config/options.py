@@ -65,7 +65,7 @@ class Options(BaseModel):
         return _anchor_paths(value, written)
 
 
-class MadeInPython(Options):
+class PythonOptions(Options):
     """Options whose class a user calls, and which then fail as they would in a recipe."""
 
     def __init__(self, /, **options: Any) -> None:

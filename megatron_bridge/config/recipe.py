@@ -177,7 +177,7 @@ class Recipe(Section):
         return written | {"tokenizer": model.pretrained or "esm2", "tokenizer_revision": revision}
 
 
-def sound_sections(values: Mapping[str, Any]) -> dict[str, Any]:
+def valid_sections(values: Mapping[str, Any]) -> dict[str, Any]:
     """Those sections of a faulty recipe that can still be checked against each other."""
     sections: dict[str, Any] = {}
     for name, schema in _SECTIONS.items():

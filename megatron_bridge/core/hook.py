@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from megatron_bridge.config.options import MadeInPython
+from megatron_bridge.config.options import PythonOptions
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core import events
 from megatron_bridge.core.events import Event, ModuleOutput
@@ -41,7 +41,7 @@ class _HookType(ModelMetaclass):
         return super().__new__(cls, name, bases, namespace, **options)
 
 
-class Hook(MadeInPython, metaclass=_HookType):
+class Hook(PythonOptions, metaclass=_HookType):
     """Subscribes to an event by defining `on_<event>`.
 
     Typed fields are the hook's options, in Python and in the recipe. Attributes that start with

@@ -11,13 +11,13 @@ VOCABULARY_MULTIPLE = 64
 # On a CPU the logits of a chunk should stay in cache; a GPU needs large products to be busy.
 # Every chunk passes over the whole weight gradient, and a compiled one has no copy in fp32.
 LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 27, "cuda, compiled": 1 << 29}
-FEWEST_ROWS = 512
+MIN_ROWS_PER_CHUNK = 512
 
 
 def rows_per_chunk(vocabulary: int, device: str, loss_kernel: str) -> int:
     """How many tokens the loss takes at a time, given a rank's part of the vocabulary."""
     logits = LOGITS_PER_CHUNK.get(f"{device}, {loss_kernel}", LOGITS_PER_CHUNK[device])
-    return max(FEWEST_ROWS, logits // vocabulary // 64 * 64)
+    return max(MIN_ROWS_PER_CHUNK, logits // vocabulary // 64 * 64)
 
 
 def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
@@ -52,4 +52,8 @@ def parameter_shapes(model: ModelConfig, vocab_size: int) -> Shapes:
         shapes[OUTPUT] = vocab_size, hidden
     if model.is_encoder:
         shapes[OUTPUT_BIAS] = (vocab_size,)
-    return shapes if model.moe is None else model.moe.in_place_of_mlps(shapes, model.ffn_size)
+    return (
+        shapes
+        if model.moe is None
+        else model.moe.parameter_shapes_from_dense(shapes, model.ffn_size)
+    )

@@ -13,7 +13,7 @@ from megatron_bridge.errors import RecipeError
 
 
 @dataclass(frozen=True)
-class RateLengths:
+class LRScheduleLengths:
     """The stretches of the learning-rate schedule, all in one unit."""
 
     unit: Literal["iters", "samples"]
@@ -66,16 +66,16 @@ class Timeline:
                 return step, samples
             step, samples = step + steps, samples + steps * size
 
-    def rate_lengths(self, scheduler: SchedulerConfig, last_step: int) -> RateLengths:
+    def lr_schedule_lengths(self, scheduler: SchedulerConfig, last_step: int) -> LRScheduleLengths:
         target = self.target_samples
         if target is None or scheduler.given_in("iters"):
-            return _rate_lengths(scheduler, "iters", last_step)
-        return _rate_lengths(scheduler, "samples", target)
+            return _lr_schedule_lengths(scheduler, "iters", last_step)
+        return _lr_schedule_lengths(scheduler, "samples", target)
 
 
-def _rate_lengths(
+def _lr_schedule_lengths(
     scheduler: SchedulerConfig, unit: Literal["iters", "samples"], duration: int
-) -> RateLengths:
+) -> LRScheduleLengths:
     def length(stretch: str, whole: int) -> int | None:
         fraction = getattr(scheduler, f"{stretch}_fraction")
         count: int | None = getattr(scheduler, f"{stretch}_{unit}")
@@ -97,7 +97,7 @@ def _rate_lengths(
             f"{decay} {unit}. Shorten {scheduler.given_for('lr_wsd_decay')[0]} or the warm-up."
         )
     # A trial run may end inside its warm-up, which Megatron's scheduler would refuse.
-    return RateLengths(unit, warmup, max(decay, warmup + 1), wsd_decay)
+    return LRScheduleLengths(unit, warmup, max(decay, warmup + 1), wsd_decay)
 
 
 def unit_problems(train: TrainConfig, scheduler: SchedulerConfig) -> Iterator[str]:

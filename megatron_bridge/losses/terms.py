@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, InstanceOf, WrapValidator, model_validator
 
-from megatron_bridge.config.options import MadeInPython
+from megatron_bridge.config.options import PythonOptions
 from megatron_bridge.config.sections.base import Section, keys_given
 from megatron_bridge.config.sections.loss import DTypePolicy, LossConfig
 from megatron_bridge.config.units import Count
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _SHAPES = ("linear", "cosine", "piecewise")
 
 
-class Schedule(MadeInPython, Section):
+class Schedule(PythonOptions, Section):
     """Weights at some points of the run, under the name of what happens between them.
 
     Before the first point and after the last, the weight is that point's.
@@ -105,7 +105,7 @@ def _scaled(schedule: Schedule, factor: float) -> Schedule:
     return schedule.model_copy(update={shape: points})
 
 
-class Term(MadeInPython):
+class Term(PythonOptions):
     """A loss for each token. Typed fields are its options, in Python and in the recipe."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
@@ -148,7 +148,7 @@ class Term(MadeInPython):
     __rmul__ = __mul__
 
 
-class Loss(MadeInPython):
+class Loss(PythonOptions):
     """Terms by name. `+` and `*` make one, and `with_options` sets the rest."""
 
     terms: dict[str, InstanceOf[Term]]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint.run_folder import folder_problems
 from megatron_bridge.config.loading import Overrides, read_values
-from megatron_bridge.config.recipe import Recipe, sound_sections
+from megatron_bridge.config.recipe import Recipe, valid_sections
 from megatron_bridge.config.sections.loss import LossConfig
 from megatron_bridge.config.sections.sources import GIVEN
 from megatron_bridge.config.units import Interval
@@ -63,7 +63,7 @@ def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Re
     try:
         return Recipe.from_dict(values)
     except RecipeError as error:
-        sections = sound_sections(values)
+        sections = valid_sections(values)
         more = list(source_problems(sections["data"], ())) if "data" in sections else []
         more += section_problems(sections, world_size)
         more += hooks_from_entries(sections["hooks"], HookCatalog())[1]
@@ -107,7 +107,7 @@ def make_plan(
     timeline = Timeline(recipe.train, recipe.model.seq_length, corpus.size("train"))
     if timeline.epoch_size is None and (problems := list(_intervals_in_epochs(hooks))):
         raise RecipeError(*problems)
-    timeline.rate_lengths(recipe.scheduler, timeline.end()[0])  # for its checks
+    timeline.lr_schedule_lengths(recipe.scheduler, timeline.end()[0])  # for its checks
     callers = set(map(id, given.values() if isinstance(given, dict) else given))
     own = {name: hook for name, hook in hooks.items() if id(hook) not in callers}
     recipe = self_contained(recipe, own).model_copy(update={"loss": loss_section})

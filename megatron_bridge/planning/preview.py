@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.config.loading import Overrides, read_values
-from megatron_bridge.config.recipe import MegatronFolder, Recipe, sound_sections
+from megatron_bridge.config.recipe import MegatronFolder, Recipe, valid_sections
 from megatron_bridge.convert.megatron.index import read_megatron_index
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.shapes import parameter_shapes
@@ -38,7 +38,7 @@ class Preview:
 
 
 def fewest_ranks(source: str, overrides: Overrides) -> int:
-    parallel = sound_sections(read_values(source, overrides)).get("parallel")
+    parallel = valid_sections(read_values(source, overrides)).get("parallel")
     return int(parallel.fewest_ranks) if parallel else 1
 
 

@@ -27,7 +27,7 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
     if train and scheduler and model and not train.train_epochs and not mixed:
         try:  # in epochs, the duration is known only once the data is read
             timeline = Timeline(train, model.seq_length, epoch_size=1)
-            timeline.rate_lengths(scheduler, timeline.end()[0])
+            timeline.lr_schedule_lengths(scheduler, timeline.end()[0])
         except RecipeError as error:
             yield from error.problems
     if parallel:

@@ -94,7 +94,7 @@ class RunState:
         timeline = self.plan.timeline
         steps, samples = timeline.end(progress.step, progress.samples)
         self.progress = replace(progress, total_steps=steps, total_samples=samples)
-        lengths = timeline.rate_lengths(self.recipe.scheduler, steps)
+        lengths = timeline.lr_schedule_lengths(self.recipe.scheduler, steps)
         self.engine.optimizer.schedule(lengths, progress.updates)
 
     def end(self, state: State, reason: str) -> None:

@@ -47,7 +47,7 @@ class LargestTensor(TorchDispatchMode):
 def check_cross_entropy(placement):
     rank, ranks = placement.rank, placement.world_size
     dist.init_process_group("gloo", placement.rendezvous, rank=rank, world_size=ranks)
-    shapes.LOGITS_PER_CHUNK["cpu"], shapes.FEWEST_ROWS = 0, 16
+    shapes.LOGITS_PER_CHUNK["cpu"], shapes.MIN_ROWS_PER_CHUNK = 0, 16
     torch.manual_seed(0)
     errors = []
     for vocabulary in (101, 40, 128):  # at 40, one of two ranks holds nothing but padding

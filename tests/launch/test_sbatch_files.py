@@ -84,10 +84,10 @@ def test_a_container_mounts_all_that_must_outlive_it(workspace, tmp_path_factory
 def test_esm2_decays_to_a_tenth_of_its_peak_over_nine_tenths_of_the_run(name, peak):
     recipe = Recipe.load(name)
     timeline = Timeline(recipe.train, recipe.model.seq_length, epoch_size=1)
-    assert timeline.rate_lengths(recipe.scheduler, timeline.end()[0]).decay == 450_000
+    assert timeline.lr_schedule_lengths(recipe.scheduler, timeline.end()[0]).decay == 450_000
     assert recipe.scheduler.lr_decay_style == "linear"
     assert (recipe.optimizer.lr, recipe.optimizer.min_lr) == pytest.approx((peak, peak / 10))
-    trial = timeline.rate_lengths(recipe.scheduler, last_step=100)
+    trial = timeline.lr_schedule_lengths(recipe.scheduler, last_step=100)
     assert trial.warmup == recipe.scheduler.lr_warmup_iters  # it ends inside the warm-up
 
 

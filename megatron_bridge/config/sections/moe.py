@@ -35,7 +35,7 @@ class MoEConfig(Section):
         """Counted from 0."""
         return layer % self.layer_freq == 0
 
-    def in_place_of_mlps(
+    def parameter_shapes_from_dense(
         self, dense: dict[str, tuple[int, ...]], ffn_size: int
     ) -> dict[str, tuple[int, ...]]:
         """The shapes of a model's parameters, from those that it has without experts."""

@@ -10,7 +10,7 @@ from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.core.timeline import RateLengths
+from megatron_bridge.core.timeline import LRScheduleLengths
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.gradient_buffers import mark_as_held
 from megatron_bridge.engine.model.model import Model
@@ -70,7 +70,7 @@ class Optimizer:
         self._counts = torch.tensor([not s.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
 
-    def schedule(self, lengths: RateLengths, updates: int) -> None:
+    def schedule(self, lengths: LRScheduleLengths, updates: int) -> None:
         """Lay out the rate's schedule, and go to where the applied updates have brought it."""
         self._counts_samples = lengths.unit == "samples"
         self.scheduler = setup.build_scheduler(self.megatron, self._recipe, lengths)

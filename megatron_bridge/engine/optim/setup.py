@@ -12,7 +12,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.optimizer_and_lr_schedule import ParameterGroup
 from megatron_bridge.core.names import matching
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.core.timeline import RateLengths
+from megatron_bridge.core.timeline import LRScheduleLengths
 from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.model.model import Model
@@ -69,7 +69,7 @@ def group_overrides(
 
 
 def build_scheduler(
-    optimizer: Any, recipe: Recipe, lengths: RateLengths
+    optimizer: Any, recipe: Recipe, lengths: LRScheduleLengths
 ) -> OptimizerParamScheduler:
     return OptimizerParamScheduler(
         optimizer,

@@ -14,7 +14,7 @@ from pydantic import PrivateAttr
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
-from megatron_bridge.hooks.metrics.throughput import Pace
+from megatron_bridge.hooks.metrics.throughput import EtaEstimator
 
 _LINES_PER_RUN = 20
 _LONGEST_SILENCE_SECONDS = 30.0
@@ -27,7 +27,7 @@ class Console(Hook):
     """Whether to draw a progress bar. By default, if the output is a terminal."""
 
     _bar: rich.progress.Progress | None = None
-    _pace: Pace = PrivateAttr(default_factory=Pace)
+    _eta: EtaEstimator = PrivateAttr(default_factory=EtaEstimator)
     _last_line: float = -math.inf
 
     def summary(self, run: Run) -> list[str]:
@@ -75,7 +75,7 @@ class Console(Hook):
 
     def seconds_left(self, run: Run, metrics: Mapping[str, float]) -> float:
         """An estimate of the time until the run is finished."""
-        return self._pace.seconds_left(run, metrics)
+        return self._eta.seconds_left(run, metrics)
 
     def write(self, run: Run, line: str) -> None:
         """Print a line on the main rank, above any progress bar."""
@@ -88,7 +88,7 @@ class Console(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         run = event.run
-        self._pace, self._last_line = Pace(), -math.inf
+        self._eta, self._last_line = EtaEstimator(), -math.inf
         self.write(run, "\n".join(self.summary(run)))
         if run.ranks.is_main and (sys.stdout.isatty() if self.live is None else self.live):
             self._bar = rich.progress.Progress(
@@ -125,7 +125,7 @@ class Console(Hook):
             self.write(run, f"{_step(run)}  {shown}")
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
-        self._pace = Pace()
+        self._eta = EtaEstimator()
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
         self.write(event.run, f"saved {event.path.relative_to(event.run.directory)}")

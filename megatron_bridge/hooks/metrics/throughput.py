@@ -12,7 +12,7 @@ from megatron_bridge.core.run import Run
 from megatron_bridge.core.shapes import EMBEDDING
 
 
-class Pace:
+class EtaEstimator:
     """Make a new one at a resume or a rollback, since what came before says little."""
 
     def __init__(self) -> None:

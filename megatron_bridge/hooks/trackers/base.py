@@ -22,7 +22,11 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run, State
 from megatron_bridge.errors import install_command
 from megatron_bridge.hooks.metrics.params_norm import log_params_norm
-from megatron_bridge.hooks.metrics.throughput import Pace, flops_per_token, known_peak_tflops
+from megatron_bridge.hooks.metrics.throughput import (
+    EtaEstimator,
+    flops_per_token,
+    known_peak_tflops,
+)
 from megatron_bridge.hooks.trackers.delivery import Delivery
 from megatron_bridge.hooks.trackers.records import Axis, Point, Position, TrackedRun
 
@@ -61,7 +65,7 @@ class Tracker(Hook):
 
     _id: str | None = None
     _delivery: Delivery | None = None
-    _pace: Pace = PrivateAttr(default_factory=Pace)
+    _eta: EtaEstimator = PrivateAttr(default_factory=EtaEstimator)
     _flops: float | None = None
     _peak: float | None = None
     _loss_scale: float | None = None
@@ -87,7 +91,7 @@ class Tracker(Hook):
         """What is tracked besides a training step's own metrics."""
         derived: dict[str, float] = {
             "skipped_updates": run.progress.step - run.progress.updates,
-            "seconds_left": self._pace.seconds_left(run, metrics),
+            "seconds_left": self._eta.seconds_left(run, metrics),
         }
         if self._loss_scale is not None:
             derived["loss_scale"] = self._loss_scale
@@ -111,7 +115,7 @@ class Tracker(Hook):
         if not run.ranks.is_main:
             return
         self._id = _lasting_id(run, self._id)
-        self._pace, self._flops = Pace(), self.flops_per_token(run)
+        self._eta, self._flops = EtaEstimator(), self.flops_per_token(run)
         self._peak = self.peak_tflops or _device_peak(run)
         tracked = TrackedRun(
             id=self._id,
@@ -144,7 +148,7 @@ class Tracker(Hook):
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
         if self._delivery is not None:  # a rollback
-            self._pace = Pace()
+            self._eta = EtaEstimator()
             self._delivery.put(partial(self.rewind, _position(event.run)))
 
     def on_train_end(self, event: events.TrainEnd) -> None:

@@ -44,7 +44,7 @@ def test_peaks_go_by_whole_words(name, peak):
 
 
 def test_time_left_starts_from_the_step_itself_and_follows_the_batch_size(monkeypatch):
-    estimate = throughput.Pace()
+    estimate = throughput.EtaEstimator()
 
     def left(now, samples, batch_size, samples_a_second):
         monkeypatch.setattr(throughput, "time", SimpleNamespace(monotonic=lambda: now))
