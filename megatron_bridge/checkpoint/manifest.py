@@ -90,6 +90,8 @@ class Manifest(_StoredSection):
     hooks: dict[str, Any]
     """Every hook of the run, with its encoded state."""
     patches: tuple[str, ...] = ()
+    merges: dict[str, tuple[dict[str, str], ...]] | None = None
+    """What `SplitLinear.declare_merge` declared, by layer. The first release wrote none."""
     rollbacks: tuple[Rollback, ...] = ()
     feed: StoredFeed | None = None
     kernels: dict[str, str] = {}

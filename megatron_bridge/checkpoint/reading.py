@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,6 +33,7 @@ from megatron_bridge.checkpoint.manifest import (
     read_chunk,
     read_index,
 )
+from megatron_bridge.core.split_linear import Merges
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
 
@@ -42,6 +44,9 @@ class StoredTensors:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
         self.index: Index = read_index(path, manifest)
+        self.merges: Merges = manifest.merges or {}
+        if manifest.merges is None:
+            self._upgrade_first_release()
 
     def fill(self, spans: Iterable[Span]) -> None:
         """Copy the stored values into the spans, converting their type."""
@@ -64,6 +69,19 @@ class StoredTensors:
         tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype))
         self.fill([Span.of_tensor(key, tensor)])
         return tensor
+
+    def _upgrade_first_release(self) -> None:
+        """The first release declared no merges, and marked LoRA by the names of its tensors.
+
+        A LoRA subclass with another formula added the buffer `own_formula`, which no model has.
+        """
+        for key in list(self.index):
+            if layer := re.fullmatch(r"weights/(.+)\.lora_scale", key):
+                prefix = key.removesuffix("lora_scale")
+                has_own_formula = self.index.pop(f"{prefix}own_formula", None) is not None
+                is_whole = all(prefix + n in self.index for n in ("weight", "lora_a", "lora_b"))
+                if is_whole and not has_own_formula:
+                    self.merges[layer[1]] = ({"weight": "weight + lora_scale * (lora_b @ lora_a)"},)
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""A checkpoint's weights as whole tensors, read one at a time."""
+"""Reads a checkpoint's weights as whole tensors, one at a time, and merges adapters into them."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,8 +10,9 @@ import torch
 from megatron_bridge.checkpoint import layout, listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
-from megatron_bridge.convert.export_checks import LORA, ModelContents
+from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.core.precision import DType
+from megatron_bridge.core.split_linear import adapter_tensors, apply_merges
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.build import DTYPES
 
@@ -39,16 +40,17 @@ class StoredModel:
             shapes={name: index[layout.WEIGHTS + name].shape for name in names},
             trained=sorted(layout.stored_moments(index)),
             patches=manifest.patches,
+            merges=self._stored.merges,
         )
-        self._adapted = {f"{module}.weight": module for module in self.contents.adapted}
 
     def plain_weights(self) -> dict[str, Callable[[], torch.Tensor]]:
-        """A reader for each parameter of the unpatched model, with any LoRA merged in."""
-        names = [name for name in self.contents.shapes if name.rpartition(".")[2] not in LORA]
+        """A reader for each parameter of the unpatched model, with its adapters merged in."""
+        adapters = self.contents.adapter_names
+        names = [name for name in self.contents.shapes if name not in adapters]
         return {name: functools.partial(self._merged, name) for name in names}
 
     def read(self, name: str) -> torch.Tensor:
-        """As it is stored. What was frozen is in no state, and so has its live value."""
+        """In its stored dtype. A frozen parameter has no EMA or other state, so it is read live."""
         key = layout.state_key(self._state, name)
         with self._reading():
             tensor = self._stored.whole(key if key in self._stored.index else layout.WEIGHTS + name)
@@ -62,11 +64,22 @@ class StoredModel:
         return cast
 
     def _merged(self, name: str) -> torch.Tensor:
-        weight = self.read(name)
-        if module := self._adapted.get(name):
-            a, b, scale = (self.read(f"{module}.{key}").float() for key in LORA)
-            weight = weight.float().addmm_(b, a, alpha=float(scale))
-        return self.cast(name, weight)
+        layer, _, kind = name.rpartition(".")
+        merges = self.contents.merges.get(layer, ())
+        if not merges or (kind != "weight" and not any(kind in merge for merge in merges)):
+            return self.cast(name, self.read(name))
+        stored = {
+            key: self.read(f"{layer}.{key}").float()
+            for key in ("weight", "bias", *adapter_tensors(merges))
+            if f"{layer}.{key}" in self.contents.shapes
+        }
+        merged = apply_merges(merges, stored)
+        if "bias" not in stored and merged["bias"].any():
+            raise InputError(
+                f"the adapter of {layer} adds a bias, and the layer has none to merge it into. "
+                "Use the checkpoint in `eval` or with init_from."
+            )
+        return self.cast(name, merged[kind])
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

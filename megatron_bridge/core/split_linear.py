@@ -1,6 +1,8 @@
-"""What an adapter must know of a linear layer, to be right under tensor parallelism."""
+"""The API for adapters: tensor-parallel linear layers, and the formulas that merge an adapter."""
 
-from collections.abc import Callable
+import ast
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,10 +10,25 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, suggest
+
+Merge = dict[str, str]
+"""One `declare_merge` call: the formulas for `weight` and `bias`, where they change."""
+Merges = dict[str, tuple[Merge, ...]]
+"""By the name of the layer, in the order of their declaration."""
 
 WHOLE_GRADIENT = "has_whole_gradient"
 """Marks an unsplit parameter inside a split layer whose maker sees to its gradient."""
+
+_MERGES = "declared_merges"
+_OPERATORS: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.MatMult: operator.matmul,
+}
+_METHODS = ("unsqueeze", "norm", "exp", "sigmoid", "tanh")
 
 
 class SplitLinear:
@@ -96,6 +113,20 @@ class SplitLinear:
 
         self.module.register_forward_hook(after_forward)
 
+    def declare_merge(self, *, weight: str = "weight", bias: str = "bias") -> None:
+        """Declare how the adapter merges into the layer, so that it can be exported.
+
+        Each argument is a formula for the merged tensor, written as in torch over the layer's
+        unsharded parameters and buffers: `weight="weight + scale * (up @ down)"`.
+        """
+        merge = {key: text for key, text in {"weight": weight, "bias": bias}.items() if text != key}
+        tensors = self._whole_meta_tensors()
+        apply_merges([merge], tensors)  # a faulty formula is reported before training
+        earlier = vars(self.module).get(_MERGES, ())
+        if twice := adapter_tensors(earlier) & adapter_tensors([merge]):
+            raise InputError(f"{min(twice)} is merged already. Declare each adapter's merge once.")
+        vars(self.module)[_MERGES] = (*earlier, merge)
+
     def sum_over_inputs(self, partial: Tensor) -> Tensor:
         """Complete a sum over the input features, of which this rank may have only some."""
         return _sum(partial, self._group) if self._splits_inputs else partial
@@ -123,6 +154,71 @@ class SplitLinear:
         mask = F.dropout(inputs.new_ones(*inputs.shape[:-1], self.in_features), probability)
         mine: Tensor = mask.chunk(self._ranks, -1)[self._group.rank()]
         return inputs * mine.contiguous()  # a view would keep the whole mask alive
+
+    def _whole_meta_tensors(self) -> dict[str, Tensor]:
+        """The layer's tensors as a checkpoint stores them, without their values."""
+        tensors = {}
+        for key, buffer in self.module.named_buffers(recurse=False):
+            if key not in self.module._non_persistent_buffers_set:
+                tensors[key] = torch.empty(buffer.shape, device="meta")
+        for key, parameter in self.module.named_parameters(recurse=False):
+            shape = list(parameter.shape)
+            if getattr(parameter, "tensor_model_parallel", False):
+                shape[parameter.partition_dim] *= self._ranks
+            tensors[key] = torch.empty(shape, device="meta")
+        return tensors
+
+
+def declared_merges(modules: Iterable[tuple[str, torch.nn.Module]]) -> Merges:
+    return {name: vars(module)[_MERGES] for name, module in modules if _MERGES in vars(module)}
+
+
+def adapter_tensors(merges: Iterable[Merge]) -> set[str]:
+    """The names that the formulas read, apart from the layer's own weight and bias."""
+    trees = [ast.parse(formula.strip()) for merge in merges for formula in merge.values()]
+    names = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return names - {"weight", "bias"}
+
+
+def apply_merges(merges: Iterable[Merge], layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A layer's tensors after the merges, in order. A missing bias counts as zero."""
+    tensors = {"bias": layer["weight"].new_zeros(len(layer["weight"])), **layer}
+    for merge in merges:
+        before = dict(tensors)
+        for key, formula in merge.items():
+            try:
+                tensors[key] = _evaluate(ast.parse(formula.strip(), mode="eval").body, before)
+                if tensors[key].shape != before[key].shape:
+                    shapes = tuple(tensors[key].shape), tuple(before[key].shape)
+                    raise ValueError("its result has the shape {}, not {}".format(*shapes))
+            except Exception as error:  # ast and torch raise many kinds
+                raise InputError(f"cannot merge by {key}={formula!r}: {error}") from None
+    return tensors
+
+
+def _evaluate(node: ast.expr, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Formulas come from checkpoints too, so anything but this arithmetic is refused."""
+    match node:
+        case ast.Name(name) if name in tensors:
+            return tensors[name]
+        case ast.Name(name):
+            raise ValueError(f"the layer has no tensor {name}. {suggest(name, tensors)}")
+        case ast.Constant(int() | float() as number):
+            return torch.tensor(float(number))
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_evaluate(operand, tensors)
+        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)](_evaluate(left, tensors), _evaluate(right, tensors))
+        case ast.Attribute(matrix, "T"):
+            return _evaluate(matrix, tensors).T
+        case ast.Call(ast.Attribute(tensor, method), arguments, keywords) if method in _METHODS:
+            options = {str(each.arg): ast.literal_eval(each.value) for each in keywords}
+            call: Callable[..., Tensor] = getattr(_evaluate(tensor, tensors), method)
+            return call(*map(ast.literal_eval, arguments), **options)
+    raise ValueError(
+        f"{ast.unparse(node)} is not allowed. Use the layer's tensors, numbers, + - * / @, .T "
+        f"and the methods {', '.join(_METHODS)}."
+    )
 
 
 def _all_reduced(tensor: Tensor, group: Any) -> Tensor:

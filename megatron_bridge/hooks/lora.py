@@ -122,9 +122,8 @@ class LoRA(Hook):
         if type(module).__name__ == "NonDynamicallyQuantizableLinear":
             raise InputError("torch's MultiheadAttention never calls it. Choose other targets.")
         self.add_parameters(linear)
-        if type(self).adapted_output is not LoRA.adapted_output:
-            # An export has no place for this, and so refuses to merge by the usual formula.
-            module.register_buffer("own_formula", module.get_parameter("weight").new_ones(()))
+        if type(self).adapted_output is LoRA.adapted_output:  # another formula merges differently
+            linear.declare_merge(weight="weight + lora_scale * (lora_b @ lora_a)")
         linear.adapt(functools.partial(self.adapted_output, linear))
         self._unchecked = [*(self._unchecked or ()), module]
         return module

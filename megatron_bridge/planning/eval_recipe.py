@@ -13,6 +13,7 @@ from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.core.events import ModelBuilt
 from megatron_bridge.errors import InputError
+from megatron_bridge.hooks import BUILT_IN
 from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
 from megatron_bridge.planning.hook_setup import hooks_from_entries
 from megatron_bridge.planning.plan import Datasets, with_datasets
@@ -32,7 +33,9 @@ def evaluation_recipe(
     stored = DataConfig.model_validate(manifest.recipe["data"])
     hooks: dict[str, Any] = dict.fromkeys(set(default_hooks(stored)) - {"source_metrics"}, False)
     hooks |= {"evaluation": False, "mixed_precision": {"dtype": manifest.precision.dtype}}
-    hooks |= (_patching_hooks(manifest) if trust_code else {}) | _stored_lora(manifest)
+    if trust_code:
+        hooks |= _patching_hooks(manifest)
+    hooks |= _built_in_patching_hooks(manifest)
     unused: dict[str, Any] = dict.fromkeys(["parallel", "scheduler", "optimizer", "init_from"])
     changes = {"device": "auto", "hooks": hooks, "data": _without_blend(stored)}
     values = with_overrides(manifest.recipe | unused | changes, overrides)
@@ -47,16 +50,20 @@ def evaluation_recipe(
     if not recipe.data.has(split):
         raise InputError(f"the run had no {split} data. Give some, as in data.{split}=FILE.")
     if not trust_code:
-        _refuse_stored_code(recipe, overrides)
+        _refuse_stored_code(recipe, manifest, overrides)
     size = recipe.train.micro_batch_size
     train = {"train_iters": 1, "micro_batch_size": size, "global_batch_size": size * world_size}
     return Recipe.from_dict(values | {"train": train})
 
 
-def _stored_lora(manifest: Manifest) -> dict[str, Any]:
-    """From the hook's state, since one that was given in Python is not in the recipe."""
-    options = (manifest.hooks.get("lora") or {}).get("built_in_options")
-    return {"lora": {k: v for k, v in options.items() if k != "type"}} if options else {}
+def _built_in_patching_hooks(manifest: Manifest) -> dict[str, Any]:
+    """Entries from the hooks' saved state, since a hook given in Python is not in the recipe."""
+    entries = {}
+    for name, state in manifest.hooks.items():
+        options = (state or {}).get("built_in_options")
+        if options and hasattr(BUILT_IN.get(name), ModelBuilt.handler):
+            entries[name] = {key: value for key, value in options.items() if key != "type"}
+    return entries
 
 
 def _patching_hooks(manifest: Manifest) -> dict[str, Any]:
@@ -73,10 +80,10 @@ def _without_blend(data: DataConfig) -> dict[str, Any]:
     return data.model_copy(update=changes).model_dump(mode="json")
 
 
-def _refuse_stored_code(recipe: Recipe, overrides: Overrides) -> None:
+def _refuse_stored_code(recipe: Recipe, manifest: Manifest, overrides: Overrides) -> None:
     asked = {absolute_reference(text) for text in _texts(with_overrides({}, overrides))}
     sources = (source for each in recipe.data.sources.values() for source in each)
-    named = [recipe.model.family, *_texts(recipe.loss.terms)]
+    named = [recipe.model.family, *_texts([recipe.loss.terms, _built_in_patching_hooks(manifest)])]
     named = [text for text in named if ":" in text and not _OURS.fullmatch(text)]
     named += [source.path for source in sources if source.kind == "code"]
     if code := [text for text in dict.fromkeys(named) if absolute_reference(text) not in asked]:

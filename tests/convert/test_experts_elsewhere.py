@@ -16,7 +16,9 @@ EXPERTS = {"model.moe": {"num_experts": 4}}
 @pytest.mark.parametrize("format", ["huggingface", "peft", "megatron"])
 def test_no_format_takes_experts(workspace, format):
     recipe = workspace.recipe(EXPERTS).to_dict()
-    contents = ModelContents(recipe=recipe, vocab_size=257, shapes={}, trained=(), patches=())
+    contents = ModelContents(
+        recipe=recipe, vocab_size=257, shapes={}, trained=(), patches=(), merges={}
+    )
     with pytest.raises(InputError, match=r"a model with experts \(model.moe\)"):
         contents.check(format, ignore_patches=False)
 

@@ -261,5 +261,5 @@ def test_an_adapter_hides_neither_another_patch_nor_another_formula(workspace, n
     assert "had a patch on decoder.layers.0.mlp.linear_fc2, and this run does not" in notices.text
     with pytest.raises(InputError, match=r"lora_a with the shape \(8, 32\), but this run's is \(2"):
         workspace.fit({"init_from": run["run_dir"]}, hooks=[LoRA(rank=2)])
-    with pytest.raises(InputError, match=r"has no place for .*own_formula"):
+    with pytest.raises(InputError, match=r"has no place for .*lora_a.*declare_merge"):
         workspace.fit({"hooks.export": {}}, hooks=[Squashed()])

@@ -7,7 +7,7 @@ from statistics import mode
 import torch
 
 from megatron_bridge.convert.destination import write_json
-from megatron_bridge.convert.export_checks import LORA, USE_HUGGINGFACE
+from megatron_bridge.convert.export_checks import USE_HUGGINGFACE
 from megatron_bridge.convert.huggingface.reading import PretrainedWeights
 from megatron_bridge.convert.huggingface.writing import write_tensors
 from megatron_bridge.convert.weights import StoredModel
@@ -24,8 +24,8 @@ def write_adapter(stored: StoredModel, weight_map: WeightMap, out: Path) -> None
     tensors: dict[str, torch.Tensor] = {}
     ranks: dict[str, int] = {}
     alphas: dict[str, float] = {}
-    for module in stored.contents.adapted:
-        a, b, scale = (stored.read(f"{module}.{key}") for key in LORA)
+    for module in stored.contents.merges:
+        a, b, scale = map(stored.read, stored.contents.low_rank_names(module))
         alpha = float(scale) * len(a)
         for part in weight_map.parts[f"{module}.weight"]:
             target = part.name.removesuffix(".weight")

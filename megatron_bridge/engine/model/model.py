@@ -15,6 +15,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron_bridge.config.sections.moe import EXPERT
 from megatron_bridge.core.names import matching, unmatched
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, OUTPUT_BIAS
+from megatron_bridge.core.split_linear import Merges, declared_merges
 from megatron_bridge.engine.distributed.shards import Shard, describe
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.choice import Kernels
@@ -50,6 +51,8 @@ class Model:
         self.shards: list[Shard] = []
         self.patches: list[str] = []
         """The names of the modules that hooks have replaced."""
+        self.merges: Merges = {}
+        """How the whole model's adapters merge into their layers."""
         self.uses_all_parameters = True
         """Whether each is known to get a gradient from every microbatch."""
         self.balancing: MoEAuxLoss | None = None
@@ -221,14 +224,16 @@ class Model:
             {shard.name: shard.shape for shard in self.shards},
             [name for name, _ in self.modules()],
             [name for name, _ in self.buffers()],
+            declared_merges(self.modules()),
         )
         is_speaker = self.groups.expt_dp.rank() == self.groups.tp.rank() == 0
         stages = filter(None, self._world.gather_objects(mine if is_speaker else None))
-        shapes, modules, buffers = zip(*stages, strict=True)
+        shapes, modules, buffers, merges = zip(*stages, strict=True)
         whole = ChainMap(*shapes)
         self.shapes = {name: whole[name] for name in sorted(whole, key=model_order)}
         self.module_names = sorted(set().union(*modules), key=model_order)
         self.weight_names = {*self.shapes, *itertools.chain(*buffers)}
+        self.merges = dict(sorted(ChainMap(*merges).items()))
 
 
 def _require_gradient(module: torch.nn.Module, inputs: Any, output: torch.Tensor) -> None:

@@ -174,6 +174,7 @@ class Saver:
             },
             hooks=hooks,
             patches=tuple(engine.model.patches),
+            merges=engine.model.merges,
             kernels=engine.kernels,
             rollbacks=tuple(run.rollbacks),
             feed=StoredFeed(
