@@ -1,4 +1,4 @@
-"""The types of transformers' models that can be imported and exported, one a file."""
+"""The Hugging Face model types that can be imported and exported, one per file."""
 
 from megatron_bridge.families.architecture import Architecture
 from megatron_bridge.families.esm import ESM

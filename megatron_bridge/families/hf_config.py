@@ -1,9 +1,8 @@
-"""From a pretrained model's config.json to our `model` keys, without transformers or torch."""
+"""Translates a pretrained model's config.json to `model` keys, without transformers or torch."""
 
 import json
-import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ WINDOW_LAYERS = ("use_sliding_window", "max_window_layers", "layer_types")
 FREQUENCIES = "_inv_freq"
 
 _ORIGIN = "_origin"
+_STRUCT_CODES = {"F64": "d", "F32": "f", "F16": "e", "BF16": "H"}
 _ROPE_FIELDS = {
     "default": (),
     "linear": ("factor",),
@@ -55,7 +55,9 @@ def read_config(
     config, commit = Repository(name, revision).config()
     architecture = architecture_of(config)
     config = _with_plain_rope(config) if "rope_scaling" in architecture.fields else config
-    kept = ["model_type", *architecture.fields, *WINDOW_LAYERS * architecture.chooses_window_layers]
+    kept = ["model_type", *architecture.fields]
+    if architecture.chooses_window_layers:
+        kept += WINDOW_LAYERS
     others = {field: value for field, value in config.items() if field not in kept}
     problems = [*_field_problems(others, architecture), *_rope_problems(config.get("rope_scaling"))]
     refuse([f"{name}: {problem}" for problem in problems])
@@ -64,10 +66,16 @@ def read_config(
 
 
 def with_frequencies(config: dict[str, Any], name: str, commit: str | None) -> dict[str, Any]:
-    """For a type whose rotary frequencies are stored with its weights, this fetches those."""
+    """Add the RoPE frequencies from the weight files, for a type that stores them there.
+
+    ESM-2 was trained with its frequencies rounded to fp16, and transformers uses the stored ones.
+    """
     if architecture_of(config).frequencies is None or FREQUENCIES in config:
         return config
-    return config | {FREQUENCIES: read_frequencies(Repository(name, commit).weight_files())}
+    for path in Repository(name, commit).weight_files():
+        if frequencies := _read_frequencies(path):
+            return config | {FREQUENCIES: frequencies}
+    return config | {FREQUENCIES: None}
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
@@ -80,13 +88,13 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
 
 
 def model_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What a result of `read_config` says, in our terms."""
+    """The `model` keys that correspond to a result of `read_config`."""
     architecture = architecture_of(config)
     keys = {"family": architecture.family, **architecture.implied}
     keys |= {key.name: config.get(field, key.default) for field, key in architecture.fields.items()}
     if architecture.chooses_window_layers and not config.get("use_sliding_window"):
         keys["sliding_window"] = None
-    # Left unset, these follow a recipe that takes the architecture at another size.
+    # Unset keys are derived again if a recipe changes the number of heads or the hidden size.
     heads, head_size = keys["num_attention_heads"], keys["kv_channels"]
     if keys["num_query_groups"] == heads:
         keys["num_query_groups"] = None
@@ -100,7 +108,7 @@ def _origin(name: str, commit: str | None) -> str:
 
 
 def _with_plain_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers has had several spellings. This makes them `rope_theta` and `rope_scaling`."""
+    """Normalise transformers' several spellings of RoPE to `rope_theta` and `rope_scaling`."""
     config = dict(config)
     newer = config.pop("rope_parameters", None)
     written = config.pop("rope_scaling", None) or newer or {}
@@ -149,35 +157,24 @@ def _field_problems(fields: Mapping[str, Any], architecture: Architecture) -> It
             )
 
 
-_LETTERS = {"F64": "d", "F32": "f", "F16": "e", "BF16": "H"}
+def _read_frequencies(path: Path) -> list[float] | None:
+    """`safe_open` would import torch or NumPy, which checking a recipe must not do."""
+    from huggingface_hub import errors, parse_local_safetensors_file_metadata
 
-
-def read_frequencies(files: Iterable[Path]) -> list[float] | None:
-    for path in files:
-        try:
-            if found := _read(path):
-                return found
-        except (OSError, ValueError, LookupError, TypeError, struct.error) as error:
-            raise InputError(
-                f"cannot read {path} ({error}). Fetch it again; a clone needs `git lfs pull`."
-            ) from None
-    return None
-
-
-def _read(path: Path) -> list[float] | None:
-    """A safetensors file is the length of a JSON header, the header, and the tensors' bytes."""
-    with path.open("rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8))
-        if length > path.stat().st_size:
-            raise ValueError("it is no safetensors file")
-        header = json.loads(file.read(length))
-        if (key := next((key for key in header if key.endswith(".inv_freq")), None)) is None:
+    try:
+        tensors = parse_local_safetensors_file_metadata(path).tensors
+        found = [info for key, info in tensors.items() if key.endswith(".inv_freq")]
+        if not found:
             return None
-        (start, stop), dtype = header[key]["data_offsets"], header[key]["dtype"]
-        file.seek(start, os.SEEK_CUR)
-        values = struct.unpack(
-            f"<{header[key]['shape'][0]}{_LETTERS[dtype]}", file.read(stop - start)
-        )
+        (start, stop), dtype = found[0].data_offsets, found[0].dtype
+        with path.open("rb") as file:  # the offsets count from the end of the header
+            file.seek(8 + int.from_bytes(file.read(8), "little") + start)
+            data = file.read(stop - start)
+        values = struct.unpack(f"<{found[0].shape[0]}{_STRUCT_CODES[dtype]}", data)
+    except (errors.SafetensorsParsingError, OSError, LookupError, struct.error) as error:
+        raise InputError(
+            f"cannot read {path} ({error}). Fetch it again; a clone needs `git lfs pull`."
+        ) from None
     if dtype == "BF16":  # the upper half of an fp32
         return [struct.unpack("<f", struct.pack("<I", each << 16))[0] for each in values]
     return list(values)

@@ -1,4 +1,9 @@
-"""Reading gzip, zstd, bzip2 and xz in bounded memory, with an error for any damage."""
+"""Reads gzip, zstd, bzip2 and xz files in bounded memory, and raises an error for any damage.
+
+The decompressors are the libraries', but the loop over an archive's frames is ours, because
+ready-made readers lose data in silence: fsspec returns a truncated archive without an error, and
+the libraries' own file objects can take a damaged later frame for the end of the file.
+"""
 
 import io
 import zlib
@@ -19,8 +24,6 @@ def decompressed(path: Path, file: BinaryIO) -> io.BufferedReader:
 
 
 class _Decompressed(io.RawIOBase):
-    """An archive's content. The libraries' own readers take a damaged later frame for the end."""
-
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._blocks = _decompress(path, file)
         self._left = memoryview(b"")
@@ -41,10 +44,9 @@ class _Decompressed(io.RawIOBase):
 
 def _decompress(path: Path, file: BinaryIO) -> Iterator[bytes]:
     suffix, data = path.suffix.lower(), b""
-    for_each_frame = _decompressor_factory(suffix)
     while True:
-        frame = for_each_frame()
-        # bzip2 and xz can hold output back. The others are bounded by feeding them little.
+        frame = _new_decompressor(suffix)
+        # bzip2 and xz can limit their output. For the others, small inputs keep it bounded.
         limit = (_BLOCK_BYTES,) if hasattr(frame, "needs_input") else ()
         while not frame.eof:
             if not data and getattr(frame, "needs_input", True) and not (data := file.read(2048)):
@@ -64,18 +66,18 @@ def _decompress(path: Path, file: BinaryIO) -> Iterator[bytes]:
                 return
 
 
-def _decompressor_factory(suffix: str) -> Any:
+def _new_decompressor(suffix: str) -> Any:
     # Imported late, because Python can be built without bz2 and lzma.
     if suffix == ".gz":
-        return lambda: zlib.decompressobj(wbits=31)
+        return zlib.decompressobj(wbits=31)
     if suffix == ".bz2":
         import bz2
 
-        return bz2.BZ2Decompressor
+        return bz2.BZ2Decompressor()
     if suffix == ".xz":
         import lzma
 
-        return lzma.LZMADecompressor
+        return lzma.LZMADecompressor()
     import zstandard
 
-    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj
+    return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()

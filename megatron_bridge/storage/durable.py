@@ -1,4 +1,4 @@
-"""Writes that outlast a crash of the machine."""
+"""Atomic, fsynced writes, which survive a crash of the machine."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ def write_durably(path: Path, content: bytes) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """A new name is durable only once its folder is."""
+    """A created or renamed file survives a crash only after its folder has been synced."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

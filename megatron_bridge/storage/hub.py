@@ -1,4 +1,7 @@
-"""The files of a pretrained model, in a folder or on the Hugging Face hub."""
+"""Fetches files from the Hugging Face hub or a folder, with as few requests as possible.
+
+The local cache is tried first. If it lacks a file, one rank of each node downloads it.
+"""
 
 import hashlib
 import json
@@ -13,7 +16,11 @@ from typing import Any, TypeVar
 
 from megatron_bridge.errors import InputError, first_line
 
-CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+T = TypeVar("T")
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 
 _ADVICE = "Give a Hugging Face id, or a folder that `save_pretrained` wrote."
@@ -21,7 +28,7 @@ _ADVICE = "Give a Hugging Face id, or a folder that `save_pretrained` wrote."
 
 @dataclass(frozen=True)
 class Repository:
-    """The hub is asked only for what its cache lacks, and only if `may_download`."""
+    """A pretrained model's files. Only uncached files are downloaded, and only if allowed."""
 
     name: str
     """A hub id, or an absolute path."""
@@ -60,7 +67,7 @@ class Repository:
         return [self._shard(name) for name in sorted(set(map(str, places.values())))]
 
     def model_folder(self) -> Path:
-        """With the weights and config.json of one commit, for transformers to load."""
+        """A folder with the weights and config.json of one commit, for transformers to load."""
         folder = self.weight_files()[0].parent
         Repository(self.name, None if self.is_folder else folder.name, self.may_download).config()
         return folder
@@ -73,16 +80,17 @@ class Repository:
     def _find(self, *names: str) -> Path | None:
         """The first of these files that exists."""
         if self.is_folder:
-            return next((file for n in names if (file := Path(self.name, n)).is_file()), None)
+            existing = [Path(self.name, name) for name in names if Path(self.name, name).is_file()]
+            return existing[0] if existing else None
         path, unknown = self._look_in_cache(names)
         if path is not None or not unknown or not self.may_download:
             return path
         with node_lock(self.name):
-            path, unknown = self._look_in_cache(names)  # another rank may have had its turn
+            path, unknown = self._look_in_cache(names)  # another rank may have downloaded it
             return path or self._download(unknown)
 
     def _look_in_cache(self, names: Sequence[str]) -> tuple[Path | None, list[str]]:
-        """The first that is cached, or else those that the hub is not known to lack."""
+        """The first of these files that is cached, or else the names that the hub may have."""
         from huggingface_hub import try_to_load_from_cache
 
         unknown = []
@@ -121,12 +129,9 @@ def _read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-T = TypeVar("T")
-
-
 @contextmanager
 def node_lock(subject: str) -> Iterator[None]:
-    """Waits for the other ranks of this node that ask the hub about `subject`."""
+    """Let only one rank of this node at a time ask the hub about `subject`."""
     from filelock import FileLock
 
     name = _digest(json.dumps([socket.gethostname(), os.getuid(), subject]))
@@ -139,33 +144,29 @@ def node_lock(subject: str) -> Iterator[None]:
 def cache_first(
     identity: Sequence[str | None], load: Callable[[bool], T], outline: Callable[[T], str]
 ) -> T:
-    """For a library that asks the hub at every load. `load(True)` reads only the cache.
+    """Load with a library that would otherwise contact the hub every time.
 
-    A cache that is half filled may load without an error, and give something else. So a load with
-    the hub leaves a receipt of its result's `outline`, which a load without it must match.
+    `load(True)` reads only the cache. A half-filled cache may load without an error but give a
+    different result. So an online load stores a digest of its result's `outline` as a receipt,
+    and an offline load is accepted only if it matches the receipt.
     """
     from huggingface_hub import constants
 
     subject = json.dumps(list(identity))
     receipt = Path(constants.HF_ASSETS_CACHE, "megatron-hooks", _digest(subject))
 
-    def read_receipt() -> str | None:
-        with suppress(OSError):
-            return receipt.read_text()
-        return None
-
-    def from_cache(expected: str | None) -> T | None:
-        with suppress(Exception):  # whatever is wrong with the cache, the hub may mend it
-            if expected is not None and _digest(outline(cached := load(True))) == expected:
+    def from_cache() -> T | None:
+        with suppress(Exception):  # whatever is wrong with the cache, a download may repair it
+            if receipt.read_text() == _digest(outline(cached := load(True))):
                 return cached
         return None
 
     if constants.HF_HUB_OFFLINE:
         return load(True)
-    if (found := from_cache(read_receipt())) is not None:
+    if (found := from_cache()) is not None:
         return found
     with node_lock(subject):
-        if (found := from_cache(read_receipt())) is not None:  # another rank had its turn
+        if (found := from_cache()) is not None:  # another rank has downloaded it
             return found
         loaded = load(False)
         with suppress(OSError):  # the cache may be read-only

@@ -1,7 +1,7 @@
-"""Reading text as people save it: UTF-8, -16 or -32, any mark and line ending, any compression."""
+"""Opens users' files, as bytes or as text in UTF-8, UTF-16 or UTF-32, compressed or not."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,19 +13,12 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.storage.compression import COMPRESSIONS, decompressed
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _watcher: ContextVar[Callable[[BinaryIO], None] | None] = ContextVar("watcher", default=None)
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Open a user's text file. Lines end in a plain newline, and no mark is left."""
+    """Open a user's text file. Line endings become newlines, and a byte-order mark is removed."""
     with _open_decompressed(path) as raw:
         encoding = _detect_encoding(path, raw.peek(4096)[:4096])
         try:
@@ -40,7 +33,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Open a user's file as it is stored."""
+    """Open a user's file without decompressing or decoding it."""
     try:
         with path.open("rb") as file:
             if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
@@ -59,7 +52,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
 
 @contextmanager
 def watching_files(watcher: Callable[[BinaryIO], None]) -> Iterator[None]:
-    """Be told of each file that this thread opens, whose position shows how much has been read."""
+    """Pass each file that this thread opens to `watcher`, which can follow its read position."""
     token = _watcher.set(watcher)
     try:
         yield
@@ -70,19 +63,20 @@ def watching_files(watcher: Callable[[BinaryIO], None]) -> Iterator[None]:
 @contextmanager
 def _open_decompressed(path: Path) -> Iterator[io.BufferedReader]:
     with open_bytes(path) as file:
-        if path.suffix.lower() in COMPRESSIONS:
-            yield decompressed(path, file)
-        else:
-            yield file
+        yield decompressed(path, file) if path.suffix.lower() in COMPRESSIONS else file
 
 
 def _detect_encoding(path: Path, start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
+    """json reads the byte-order mark. No library reliably recognises UTF-16 that lacks one.
+
+    json judges by the first character, and silently misreads text that starts with a curly quote
+    or an ideographic space. chardet takes UTF-8 with colour codes for binary data. So the zero
+    bytes are counted here: in UTF-16, each Latin character has one.
+    """
+    if (encoding := json.detect_encoding(start)) in ("utf-16", "utf-32"):
+        return encoding
     if b"\0" not in start:
         return "utf-8-sig"
-    # Without a mark, UTF-16 shows by the zero byte of each Latin character.
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) // 4 and min(even, odd) <= len(start) // 50:
         return "utf-16-le" if odd > even else "utf-16-be"

@@ -1,12 +1,12 @@
-"""Finding users' files, and reading the records of those that hold text, in bounded memory."""
+"""Finds a source's files, and reads the records of each file format in bounded memory."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megatron_bridge.config.sections.sources import Format
 from megatron_bridge.data.formats.base import DataRecord
-from megatron_bridge.data.formats.columnar import read_arrow, read_parquet
-from megatron_bridge.data.formats.csv_tables import read_delimited
+from megatron_bridge.data.formats.columnar import read_columnar
+from megatron_bridge.data.formats.csv_tables import read_csv
 from megatron_bridge.data.formats.fasta import read_fasta
 from megatron_bridge.data.formats.finding import find_files
 from megatron_bridge.data.formats.json_lines import read_json
@@ -16,18 +16,16 @@ __all__ = ["find_files", "read_python_text", "read_records"]
 
 
 def read_records(path: Path, format: Format, wanted: Sequence[str]) -> Iterator[DataRecord]:
-    """A file's records. `wanted` names the fields that may be used, best first."""
+    """A file's records. `wanted` names the fields that may be used, in order of preference."""
     match format:
         case "text":
             return read_plain_text(path)
         case "jsonl":
             return read_json(path, wanted)
         case "csv":
-            return read_delimited(path, wanted)
+            return read_csv(path, wanted)
         case "fasta":
             return read_fasta(path)
-        case "parquet":
-            return read_parquet(path, wanted)
-        case "arrow":
-            return read_arrow(path, wanted)
+        case "parquet" | "arrow":
+            return read_columnar(path, format, wanted)
     raise ValueError(f"{format} files hold arrays of tokens, not records")

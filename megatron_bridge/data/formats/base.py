@@ -1,4 +1,4 @@
-"""What every reader of text yields, whatever the format."""
+"""The records that every format's reader yields, and the checks that the readers share."""
 
 import importlib
 import itertools
@@ -32,7 +32,7 @@ class DataShard(NamedTuple):
 
 
 def rough_size(value: Any) -> int:
-    """About the bytes that a record's content takes in memory."""
+    """Roughly how many bytes a record's content takes in memory."""
     if isinstance(value, str):
         return len(value) + 64
     if isinstance(value, Mapping):
@@ -48,7 +48,7 @@ def too_long(where: str) -> InputError:
 
 
 def numbered_lines(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
-    """Lines without their ends. One that is too long is refused before it is read whole."""
+    """Lines without their newlines. An overlong line is refused before all of it is read."""
     limit = MAX_RECORD_CHARACTERS
     for number in itertools.count(1):
         if not (line := file.readline(limit + 1)):
@@ -84,5 +84,5 @@ def import_optional(module: str, purpose: object) -> Any:
 
 
 def one_line(error: BaseException) -> str:
-    """What a library's error says, fit to quote in a message."""
+    """A library's error message, shortened to one line for quoting."""
     return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

@@ -1,4 +1,4 @@
-"""From pyarrow's batches of columns to records."""
+"""Parquet and Arrow files, read with pyarrow a few rows of the wanted columns at a time."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,13 +17,15 @@ from megatron_bridge.storage.text import open_bytes
 
 BATCH_ROWS = 256
 
+_ARROW_FILE_MAGIC = b"ARROW1"
 
-def batch_records(path: Path, format_name: str, batches: Iterator[Any]) -> Iterator[DataRecord]:
-    """`batches` should open the file when first asked, so that its errors are explained here."""
+
+def read_columnar(path: Path, format: str, wanted: Sequence[str]) -> Iterator[DataRecord]:
     pyarrow = import_optional("pyarrow", path)
+    batches = _parquet_batches if format == "parquet" else _arrow_batches
     number = 1
     try:
-        for batch in batches:
+        for batch in batches(path, wanted):
             for start in range(0, batch.num_rows, BATCH_ROWS):
                 rows = batch.slice(start, BATCH_ROWS)
                 if rows.nbytes > base.MAX_RECORD_CHARACTERS:
@@ -33,7 +35,7 @@ def batch_records(path: Path, format_name: str, batches: Iterator[Any]) -> Itera
                     number += 1
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(
-            f"{path}, record {number}: the file is damaged, cut short or not {format_name} "
+            f"{path}, record {number}: the file is damaged, cut short or not {format.title()} "
             f"({one_line(error)}). Download or write it again."
         ) from None
 
@@ -46,7 +48,7 @@ def _refuse_long_rows(path: Path, rows: Any, first_number: int) -> None:
 
 
 def _length(array: Any) -> int:
-    """Characters, or numbers, counted without making Python objects of them."""
+    """The number of characters or numbers, counted without converting them to Python objects."""
     import pyarrow.compute
 
     if pyarrow.types.is_dictionary(array.type):
@@ -61,10 +63,6 @@ def _length(array: Any) -> int:
     return len(array)
 
 
-def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
-    return batch_records(path, "Parquet", _parquet_batches(path, wanted))
-
-
 def _parquet_batches(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
     parquet = import_optional("pyarrow.parquet", path)
     with open_bytes(path) as file:
@@ -76,17 +74,11 @@ def _parquet_batches(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
         yield from table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
 
 
-_FILE_MARK = b"ARROW1"
-
-
-def read_arrow(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
-    return batch_records(path, "Arrow", _arrow_batches(path, wanted))
-
-
 def _arrow_batches(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
+    """Arrow IPC, in the stream format (which `datasets` writes) or the file format (Feather)."""
     pyarrow = import_optional("pyarrow", path)
     with open_bytes(path) as file:
-        is_stream = file.read(len(_FILE_MARK)) != _FILE_MARK
+        is_stream = file.read(len(_ARROW_FILE_MAGIC)) != _ARROW_FILE_MAGIC
     with pyarrow.memory_map(str(path)) as mapped:
         if is_stream:
             reader = batches = pyarrow.ipc.open_stream(mapped)

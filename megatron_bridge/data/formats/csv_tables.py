@@ -1,11 +1,14 @@
-"""CSV and TSV. The csv module is not used, because its limit on a cell is the whole process's."""
+"""CSV and TSV files: finds the header and the delimiter, and reads the rows with Python's csv."""
 
+import importlib.util
 import itertools
 import re
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_bridge.data.formats import base
 from megatron_bridge.data.formats.base import DataRecord, no_wanted_column, numbered_lines, too_long
@@ -13,14 +16,19 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.storage.text import open_text
 
 _DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\n"  # as a delimiter, since no line holds it
+_ONE_COLUMN = "\ud800"  # a delimiter that decoded text cannot contain
 _HEAD_CHARACTERS = 1 << 20
 _HEAD_LINES = 30
 _ONE_COLUMN_TITLES = 3
-_DECLARATION = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
-_OPENING = re.compile(r' *"')
-_QUOTED = re.compile(r'((?:[^"]++|"")*+)(" *)?')
+_DECLARATION = re.compile(r'"?sep=([^"])"?[,;\s]*', re.IGNORECASE)
 _QUOTING = 'Put the cell in quotes, and write each quote inside it as "".'
+
+# csv limits a cell to 128 KiB, and raising that limit would affect every user of csv in the
+# process. The limit belongs to an instance of the extension module, so we load a second one.
+_spec: Any = importlib.util.find_spec("_csv")
+_csv: Any = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_csv)
+_csv.field_size_limit(sys.maxsize)
 
 
 class _Header(NamedTuple):
@@ -29,24 +37,23 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def read_delimited(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
+def read_csv(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
     with open_text(path) as file:
-        head = file.read(_HEAD_CHARACTERS)
-    if not head.strip():
+        text = file.read(_HEAD_CHARACTERS)
+    if not text.strip():
         return
-    header = _find_header(path, head.split("\n", _HEAD_LINES)[:_HEAD_LINES], wanted)
+    head = text.split("\n", _HEAD_LINES)[:_HEAD_LINES]
+    header = _find_header(path, head, wanted)
     columns = _columns(path, header, wanted)
     width, needed = len(header.names), max(columns.values()) + 1
-    # A header typed as "id, text" shows that the space belongs to the delimiter.
-    typed = head.split("\n", _HEAD_LINES)[header.lines_above].split(header.delimiter)[1:width]
-    padding = " " if typed and all(name.startswith(" ") for name in typed) else ""
+    # A header typed as "id, text" shows that a space follows each delimiter.
+    typed = head[header.lines_above].split(header.delimiter)[1:width]
+    padded = bool(typed) and all(name.startswith(" ") for name in typed)
     with open_text(path) as file:
         lines = itertools.islice(numbered_lines(path, file), header.lines_above, None)
-        rows = _rows(path, lines, header.delimiter, padding)
-        for number, cells in itertools.islice(rows, 1, None):
+        for where, cells in itertools.islice(_rows(path, lines, header.delimiter, padded), 1, None):
             if not _filled(cells) or (width > 1 and _names(cells) == header.names):
-                continue  # joining files repeats their header
-            where = f"{path}, line {number}"
+                continue  # concatenated files repeat their header
             if len(cells) < needed or _filled(cells[width:]):
                 raise InputError(
                     f"{where}: the header has {width} cells and this row has {len(cells)}. "
@@ -55,10 +62,64 @@ def read_delimited(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
             yield DataRecord({name: cells[index] for name, index in columns.items()}, where)
 
 
+def _rows(
+    path: Path, lines: Iterator[tuple[int, str]], delimiter: str, padded: bool = False
+) -> Iterator[tuple[str, list[str]]]:
+    """Each row's location and cells."""
+    where, size = "", 0  # of the row that is being read; the size is 0 between rows
+
+    def feed() -> Iterator[str]:
+        nonlocal where, size
+        for number, line in lines:
+            in_quotes = size > 0
+            if not in_quotes:  # concatenated files have byte-order marks in the middle
+                where, line = f"{path}, line {number}", line.removeprefix("\ufeff")
+            if size + len(line) > base.MAX_RECORD_CHARACTERS:
+                raise InputError(f"{too_long(where)} Or close its quote, if that is open.")
+            size += len(line) + 1
+            yield _normalize(line, delimiter, padded, in_quotes) + "\n"
+        if size:
+            raise InputError(f"{where}: a quote is never closed. {_QUOTING}")
+
+    try:
+        for cells in _csv.reader(feed(), delimiter=delimiter, strict=True):
+            size = 0
+            yield where, cells
+    except _csv.Error:
+        raise InputError(f"{where}: a quote is not closed at its cell's end. {_QUOTING}") from None
+
+
+def _normalize(line: str, delimiter: str, padded: bool, in_quotes: bool) -> str:
+    """Rewrite the hand-typed forms that csv has no option for, and would misread or refuse.
+
+    These are spaces around a quoted cell, one space of padding before a bare cell, and, in TSV or
+    a single column, a bare cell that starts with a quote, as in: "Hello," he said.
+    """
+    bare_quotes = delimiter in ("\t", _ONE_COLUMN)
+    if not (padded or ('"' in line and (bare_quotes or ' "' in line or '" ' in line))):
+        return line
+    start = delimiter + '"' if in_quotes else delimiter
+
+    def rewrite(cell: re.Match[str]) -> str:
+        quoted, bare = cell.groups()
+        if quoted:
+            return delimiter + quoted
+        continued = in_quotes and cell.start() == 0
+        if bare.lstrip(" ").startswith('"') and (continued or not bare_quotes):
+            return delimiter + bare.lstrip(" ")  # for csv to refuse
+        bare = bare.removeprefix(" ") if padded else bare
+        return delimiter + '"' + bare.replace('"', '""') + '"'
+
+    d = re.escape(delimiter)
+    pattern = rf'{d}(?: *("(?:[^"]++|"")*+"?) *(?={d}|$)|([^{d}]*))'
+    return re.sub(pattern, rewrite, start + line)[len(start) :]
+
+
 def _find_header(path: Path, head: list[str], wanted: Sequence[str]) -> _Header:
-    """The first row that has a wanted name, split the way that shows most of them."""
-    declared = _DECLARATION.fullmatch(head[0])
-    start, delimiters = (1, declared[1]) if declared else (0, _DELIMITERS)
+    """The first row with a wanted name, split by the delimiter that finds the most such names."""
+    start, delimiters = 0, _DELIMITERS
+    if declared := _DECLARATION.fullmatch(head[0]):
+        start, delimiters = 1, declared[1]
     keys = {_key(name) for name in wanted}
 
     def merit(row: _Header) -> tuple[int, int]:
@@ -81,7 +142,7 @@ def _find_header(path: Path, head: list[str], wanted: Sequence[str]) -> _Header:
 
 
 def _continues_a_table(row: _Header, above: list[list[str]]) -> bool:
-    """Whether a wanted name is only a value, as in a column of content types."""
+    """Whether the wanted name is a value and not a heading, as in a column of content types."""
     if len(row.names) == 1:
         return sum(_filled(cells) > 0 for cells in above) > _ONE_COLUMN_TITLES
     return bool(above) and _filled(above[-1]) >= max(_filled(row.names), 2)
@@ -102,54 +163,10 @@ def _columns(path: Path, header: _Header, wanted: Sequence[str]) -> dict[str, in
     return columns
 
 
-def _rows(
-    path: Path, lines: Iterator[tuple[int, str]], delimiter: str, padding: str = ""
-) -> Iterator[tuple[int, list[str]]]:
-    for number, line in lines:
-        line = line.removeprefix("\ufeff")  # joining files leaves their marks inside
-        if '"' in line:
-            yield number, _split_quoted(f"{path}, line {number}", line, lines, delimiter, padding)
-        else:
-            yield number, [cell.removeprefix(padding) for cell in line.split(delimiter)]
-
-
-def _split_quoted(
-    where: str, line: str, following: Iterator[tuple[int, str]], delimiter: str, padding: str
-) -> list[str]:
-    cells, at, size = [], 0, len(line)
-    while at <= len(line):
-        if opening := _OPENING.match(line, at):
-            parts = []
-            quoted = _QUOTED.match(line, opening.end())
-            while quoted and not quoted[2]:
-                parts.append(quoted[1])
-                if (numbered := next(following, None)) is None:
-                    break
-                line = numbered[1]
-                if (size := size + 1 + len(line)) > base.MAX_RECORD_CHARACTERS:
-                    raise InputError(f"{too_long(where)} Or close its quote, if that is open.")
-                quoted = _QUOTED.match(line)
-            if not quoted or not quoted[2]:
-                raise InputError(f"{where}: a quote is never closed. {_QUOTING}")
-            if line[quoted.end() : quoted.end() + 1] in ("", delimiter):
-                cells.append("\n".join([*parts, quoted[1]]).replace('""', '"'))
-                at = quoted.end() + 1
-                continue
-            # Tab-separated files and lists are often written without quoting: "Hello," he said.
-            if parts or delimiter not in ("\t", _ONE_COLUMN):
-                raise InputError(f"{where}: a quote is not closed at its cell's end. {_QUOTING}")
-        end = line.find(delimiter, at)
-        end = len(line) if end < 0 else end
-        cells.append(line[at:end].removeprefix(padding))
-        at = end + 1
-    return cells
-
-
 def _first_row(path: Path, lines: list[str], delimiter: str) -> list[str]:
-    try:
+    with suppress(InputError):  # the line is a title, or has another delimiter
         return next(_rows(path, enumerate(lines, 1), delimiter))[1]
-    except InputError:
-        return []  # a title, or another delimiter
+    return []
 
 
 def _names(cells: list[str]) -> list[str]:

@@ -16,7 +16,7 @@ def read_fasta(path: Path) -> Iterator[DataRecord]:
     where, sequence = "", bytearray()
     with open_text(path) as file:
         for number, line in numbered_lines(path, file):
-            line = line.lstrip("\ufeff").strip()  # joining files leaves their marks inside
+            line = line.lstrip("\ufeff").strip()  # concatenated files have byte-order marks inside
             if line.startswith(">"):
                 yield from _unless_empty(sequence, where)
                 where, sequence = f"{path}, line {number}", bytearray()

@@ -1,4 +1,4 @@
-"""From the path in a recipe to files of one format, by their names alone."""
+"""Resolves a source's path (a file, folder, glob or prefix) to files of one format, by name."""
 
 import glob
 import os
@@ -32,6 +32,7 @@ _FORMATS: dict[str, Format | None] = {
     **{suffix: format for format, listed in _EXTENSIONS.items() for suffix in listed.split()},
     **dict.fromkeys(_UNREADABLE.split()),
 }
+# Files and folders that are often found beside data, but hold none.
 _CLUTTER = re.compile(
     r"""
     \..* | ~\$.* | .*~ | \#.*\# | .*\.(bak|orig|swp|tmp|lock|crc|md5|sha1|sha256|fai|gzi)
@@ -41,26 +42,21 @@ _CLUTTER = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_METADATA = (".json", ".txt", ".md", ".yaml", ".yml")
+_FEW_SIDE_FILES = 8
+_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_SAVED_SHARD = re.compile(r"data-\d+-of-(\d+)\.arrow|dataset\.arrow")
 
 
 def extension(name: str) -> str:
-    """In lower case, and before any suffix of compression."""
+    """The extension in lower case, ignoring a compression suffix such as .gz."""
     stem, suffix = os.path.splitext(name.lower())
     return os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix
 
 
 def format_of(name: str) -> Format | None:
-    """None for a kind of file that nothing here reads."""
+    """The format that a file's name implies, or None if such files cannot be read."""
     return "zarr" if name.lower().endswith(".zarr.zip") else _FORMATS.get(extension(name), "text")
-
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is of a kind that lies around data without being any."""
-    return _CLUTTER.fullmatch(name) is not None
-
-
-_METADATA = (".json", ".txt", ".md", ".yaml", ".yml")
-_FEW_SIDE_FILES = 8
 
 
 def find_files(path: str, format: Format | None) -> tuple[Format, list[Path]]:
@@ -160,16 +156,12 @@ def _nothing_at(path: str) -> str:
     return f"there is no file {path}. " + (f"Did you mean {near}?" if near else "Correct the path.")
 
 
-_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
-_SAVED_SHARD = re.compile(r"data-\d+-of-(\d+)\.arrow|dataset\.arrow")
-
-
 def is_glob(path: str) -> bool:
     return any(character in path for character in "*?[")
 
 
 def list_glob(pattern: str) -> Iterator[str]:
-    """A folder that matches stands for its files."""
+    """The files that match, and the files in each folder that matches."""
     root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder))
     rest = Path(pattern).relative_to(root)
     matches = {
@@ -178,7 +170,7 @@ def list_glob(pattern: str) -> Iterator[str]:
     named = {part for part in rest.parts if not is_glob(part)}
     for match in matches:
         parts = match.split(os.sep)
-        if any(is_clutter(part) and part not in named for part in parts):
+        if any(_CLUTTER.fullmatch(part) and part not in named for part in parts):
             continue
         if any(os.sep.join(parts[:depth]) in matches for depth in range(1, len(parts))):
             continue  # listed with its folder
@@ -187,9 +179,9 @@ def list_glob(pattern: str) -> Iterator[str]:
 
 
 def list_folder(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """A Zarr store is given with a final separator, since its name need not show what it is."""
+    """A folder's files, recursively. A Zarr store is one item, marked by a final separator."""
     if (real := os.path.realpath(folder)) in above:
-        return  # a link back up
+        return  # a symbolic link to a parent folder
     if folder.lower().endswith(".zarr") or any(
         os.path.exists(os.path.join(folder, marker)) for marker in _ZARR_MARKERS
     ):
@@ -206,7 +198,7 @@ def list_folder(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         yield from _list_saved_dataset(folder, list(entries))
         return
     for name, entry in entries.items():
-        if is_clutter(name):
+        if _CLUTTER.fullmatch(name):
             continue
         if entry.is_dir():
             yield from list_folder(entry.path, (*above, real))

@@ -1,8 +1,8 @@
-"""Datasets of the `datasets` library: on the hub, in a folder, or made in Python."""
+"""Hugging Face `datasets`: opens one from the hub or a folder, and reads its records."""
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -29,7 +29,7 @@ def open_dataset(
         raise InputError(f"save_to_disk wrote {name}. Give it as a folder of files.")
 
     def load(offline: bool) -> Any:
-        with _without_progress_bars(datasets), _offline(datasets) if offline else nullcontext():
+        with _quietly(datasets, offline):
             return datasets.load_dataset(
                 name, subset, split=split, revision=revision, streaming=streaming
             )
@@ -50,7 +50,7 @@ def open_dataset(
 
 
 def shard_count(dataset: Any) -> int:
-    """How many parts can be read on their own. A dataset that is not streamed is one."""
+    """The number of shards that can be read independently: 1 unless the dataset is streamed."""
     return int(getattr(dataset, "num_shards", 1))
 
 
@@ -75,7 +75,7 @@ def dataset_records(
     except InputError:
         raise
     except Exception as error:
-        # A restart may get past a network's fault, and bad input is never restarted.
+        # A run is restarted after a RuntimeError, which may cure a network fault but not bad input.
         is_network = isinstance(error, ConnectionError | TimeoutError) or "http" in str(type(error))
         raise (RuntimeError if is_network else InputError)(
             f"{name}, record {number}: reading failed here or soon after ({one_line(error)}). "
@@ -93,7 +93,7 @@ def _narrowed(dataset: Any, name: str, wanted: Sequence[str]) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """A user's `map` or transform may give arrays and tensors in any format."""
+    """Convert the arrays and tensors that a user's `map` or transform may return to lists."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple) and value and type(value[0]) is not int:
@@ -110,25 +110,14 @@ def _length(value: Any) -> int:
 
 
 @contextmanager
-def _offline(datasets: Any) -> Iterator[None]:
-    """Without its warning that the hub lacks the dataset."""
-    verbosity = datasets.logging.get_verbosity()
-    datasets.logging.set_verbosity_error()
-    try:
-        with patch.object(datasets.config, "HF_HUB_OFFLINE", True):
-            yield
-    finally:
-        datasets.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _without_progress_bars(datasets: Any) -> Iterator[None]:
-    """Downloads keep theirs, which are huggingface_hub's."""
-    shown = not datasets.are_progress_bars_disabled()
-    if shown:
-        datasets.disable_progress_bars()
-    try:
+def _quietly(datasets: Any, offline: bool) -> Iterator[None]:
+    """Hide the library's progress bars. Downloads keep theirs, which are huggingface_hub's."""
+    with ExitStack() as stack:
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
+        if offline:
+            stack.enter_context(patch.object(datasets.config, "HF_HUB_OFFLINE", True))
+            stack.callback(datasets.logging.set_verbosity, datasets.logging.get_verbosity())
+            datasets.logging.set_verbosity_error()  # or it warns that the hub lacks the dataset
         yield
-    finally:
-        if shown:
-            datasets.enable_progress_bars()

@@ -1,10 +1,15 @@
-"""JSON objects: one a line, or in an array, or pretty-printed one after another."""
+"""JSON Lines, JSON arrays and concatenated pretty-printed objects, parsed by Python's json.
+
+json cannot stream an array, so `_ObjectReader` steps over the brackets and commas between records.
+The streaming libraries cannot replace it. On half a surrogate pair, which is common in scraped
+text, ijson changes the text or fails, and json-stream fails. Neither says which line is at fault.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from megatron_bridge.data.formats import base
 from megatron_bridge.data.formats.base import DataRecord, numbered_lines, too_long
@@ -13,7 +18,7 @@ from megatron_bridge.storage.text import open_text
 
 _BLOCK_CHARACTERS = 1 << 16
 _DECODER = json.JSONDecoder(strict=False)
-_SPACE = re.compile(r"[\s\ufeff]*")  # joining files leaves their marks inside
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # concatenated files have byte-order marks in the middle
 _NOT_BY_LINES = re.compile(r"[\s\ufeff]*(\[|\{[ \t]*\n)")
 
 
@@ -25,7 +30,7 @@ def read_json(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
         if by_lines:
             yield from _read_lines(path, file, f"Each line must be {example}")
         else:
-            yield from _Scanner(path, file, f"Each record must be {example}").read()
+            yield from _ObjectReader(path, file, f"Each record must be {example}").read()
 
 
 def _read_lines(path: Path, file: TextIO, advice: str) -> Iterator[DataRecord]:
@@ -46,41 +51,37 @@ def _read_lines(path: Path, file: TextIO, advice: str) -> Iterator[DataRecord]:
         yield DataRecord(fields, where)
 
 
-class _Scanner:
-    """Reads objects wherever their lines break, and holds little more than one of them."""
+class _ObjectReader:
+    """Gives json one object at a time, and holds little more than that object in memory."""
 
     def __init__(self, path: Path, file: TextIO, advice: str) -> None:
         self._path, self._file, self._advice = path, file, advice
         self._text, self._at = "", 0
-        self._first_line = 1
-        self._records_read = 0
+        self._first_line = self._record_number = 1
 
     def read(self) -> Iterator[DataRecord]:
-        while self._peek():
-            if not self._take("["):
-                yield self._record()
-                continue
-            while not self._take("]"):
-                yield self._record()
-                if not self._take(",") and self._peek() not in ("]", ""):
-                    raise self._error("broken JSON (a comma or ] is missing)", self._at)
-
-    def _record(self) -> DataRecord:
-        if not (first := self._peek()):
+        in_array = needs_comma = False
+        while character := self._peek():
+            if character == ("]" if in_array else "[") or (character == "," and needs_comma):
+                in_array = character != "]"
+                needs_comma = False
+                self._at += 1
+            elif needs_comma:
+                raise self._error("broken JSON (a comma or ] is missing)", self._at)
+            elif character != "{":
+                raise self._error("this is not an object", self._at)
+            else:
+                yield self._record(f"{self._path}, record {self._record_number}")
+                self._record_number += 1
+                needs_comma = in_array
+        if in_array:
             raise self._error("the array is never closed, so the file may be cut short", self._at)
-        if first != "{":
-            raise self._error("this is not an object", self._at)
-        where = f"{self._path}, record {self._records_read + 1}"
-        fields, end = self._decode(where)
-        if end - self._at > base.MAX_RECORD_CHARACTERS:
-            raise too_long(where)
-        self._at, self._records_read = end, self._records_read + 1
-        return DataRecord(fields, where)
 
-    def _decode(self, where: str) -> tuple[Any, int]:
+    def _record(self, where: str) -> DataRecord:
         while True:
             try:
-                return _DECODER.raw_decode(self._text, self._at)
+                fields, end = _DECODER.raw_decode(self._text, self._at)
+                break
             except json.JSONDecodeError as error:
                 # The decoder points at the start of the string, word or escape that ran out.
                 ran_out = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
@@ -90,19 +91,19 @@ class _Scanner:
                     raise self._error(f"broken JSON ({error.msg})", error.pos) from None
             except (RecursionError, ValueError) as error:
                 raise self._error(f"unreadable JSON ({error})", self._at) from None
+        if end - self._at > base.MAX_RECORD_CHARACTERS:
+            raise too_long(where)
+        self._at = end
+        return DataRecord(fields, where)
 
     def _peek(self) -> str:
-        """The next character that is not a space. Empty at the end of the file."""
-        while True:
-            if space := _SPACE.match(self._text, self._at):
-                self._at = space.end()
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
-
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._at += found
-        return found
+        """Skip whitespace and return the next character, or "" at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._read_more():
+                return ""
+        self._at = found.start()
+        return found[0]
 
     def _read_more(self) -> bool:
         # Doubling keeps the retries of a long record linear in its length.
@@ -115,7 +116,5 @@ class _Scanner:
 
     def _error(self, problem: str, position: int) -> InputError:
         line = self._first_line + self._text.count("\n", 0, position)
-        return InputError(
-            f"{self._path}, line {line}: {problem}, at record {self._records_read + 1}. "
-            f"{self._advice}"
-        )
+        where = f"{self._path}, line {line}"
+        return InputError(f"{where}: {problem}, at record {self._record_number}. {self._advice}")

@@ -1,4 +1,4 @@
-"""Plain text: a file is one document."""
+"""Plain text, where a file is one document, and the built-in sample corpus."""
 
 import re
 import sysconfig
@@ -11,25 +11,30 @@ from megatron_bridge.storage.text import open_text
 
 _BLOCK_CHARACTERS = 1 << 20
 # Tokenizers keep a lone line break apart from its neighbours, so a cut there changes no token.
-_CUTS = (re.compile(r".*\S\n(?=\S)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
+_AT_LINE_BREAK = re.compile(r".*\S\n(?=\S)", re.DOTALL)
+_AT_SPACE = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 def read_plain_text(path: Path) -> Iterator[DataRecord]:
-    """Whether an editor ended the file with a newline makes no difference."""
+    """A long file is yielded in several parts. Newlines at the end of the file are dropped."""
     text, started, line = "", False, 1
     with open_text(path) as file:
         while block := file.read(_BLOCK_CHARACTERS):
             if len(text) >= _BLOCK_CHARACTERS // 2:
-                found = (cut.match(text, len(text) * 3 // 4) for cut in _CUTS)
-                end = next((match.end() for match in found if match), len(text))
+                tail = len(text) * 3 // 4
+                cut = _AT_LINE_BREAK.match(text, tail) or _AT_SPACE.match(text, tail)
+                end = cut.end() if cut else len(text)
                 yield DataRecord(text[:end], f"{path}, line {line}", ends_document=False)
-                text, started, line = text[end:], True, line + text.count("\n", 0, end)
+                line += text.count("\n", 0, end)
+                text = text[end:]
+                started = True
             text += block
     if started or text.strip():
         yield DataRecord(text.rstrip("\n"), f"{path}, line {line}")
 
 
 def read_python_text() -> Iterator[DataRecord]:
+    """Real text that every machine has: Python's documentation topics and its library's source."""
     from pydoc_data.topics import topics
 
     for number, name in enumerate(sorted(topics), 1):
