@@ -1,1 +1,1 @@
-"""From users' files to microbatches: sources, tokenizers, the cache and the order. Internal."""
+"""The data pipeline, from users' files through tokens and samples to microbatches. Internal."""

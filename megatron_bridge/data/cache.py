@@ -1,4 +1,4 @@
-"""Work that is done once and kept on disk, however many ranks ask for it at the same time."""
+"""The on-disk cache of tokens and packed samples. Ranks that need an entry build it only once."""
 
 import errno
 import hashlib
@@ -27,7 +27,7 @@ class CacheJob:
     identity: Any
     """JSON values that change whenever the result could."""
     fill: Callable[[Path], dict[str, Any]]
-    """Writes files into a folder, and returns facts about them."""
+    """Writes the entry's files into a folder, and returns the metadata for its index.json."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Cache:
     def entries(self, jobs: Sequence[CacheJob]) -> list[CacheEntry]:
         """A rank first does the jobs that no other has begun, and then waits for the rest."""
         found = [_open(self._place(job)) for job in jobs]
-        for patience in (0, -1):
+        for patience in (0, -1):  # the lock's timeout: first do not wait, then wait for ever
             for index, job in enumerate(jobs):
                 with suppress(Timeout):
                     found[index] = found[index] or self._make(job, patience)
@@ -66,7 +66,7 @@ class Cache:
         except Timeout:
             raise
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENOMEM):  # no fault of the folder
+            if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENOMEM):  # not the folder's fault
                 raise
             raise InputError(
                 f"cannot write the token cache in {self.folder} ({error}). Set data.cache_dir."

@@ -1,4 +1,4 @@
-"""Which sample stands at each position of a run."""
+"""Shuffling: maps each position in a run to a sample's index, without storing a permutation."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,9 +18,9 @@ _BLOCK = 4096
 
 
 class DataOrder:
-    """Each epoch is its own shuffle of all the samples, computed and never stored.
+    """Shuffles all the samples anew in each epoch, with a Feistel network.
 
-    Any position is reached at once, in constant memory. Stored runs rely on this exact order.
+    Any position takes constant time and memory. Stored runs rely on this exact order.
     """
 
     def __init__(self, seed: int, size: int) -> None:
@@ -40,7 +40,7 @@ class DataOrder:
     def at(self, positions: Ids) -> Ids:
         epochs, ids = np.divmod(positions.astype(np.uint64), np.uint64(self._size))
         tweaks = _mix(epochs)
-        # The network permutes a power of four. Repeated until ids are in range, it permutes `size`.
+        # Cycle walking: the network permutes a power of four, so repeat until ids are in range.
         pending = np.arange(len(ids))
         while len(pending):
             ids[pending] = self._feistel(ids[pending], tweaks[pending])
@@ -57,9 +57,9 @@ class DataOrder:
 
 
 class LocalOrder(DataOrder):
-    """Shuffles runs of neighbouring samples, and then the samples within each `window` of those.
+    """Shuffles runs of neighbouring samples, and then shuffles within each `window` of samples.
 
-    A stretch of the run then needs only a few chunks of a store, however large that is.
+    Consecutive steps then read only a few chunks of a store, however large the store is.
     """
 
     _RUNS_PER_WINDOW = 64
@@ -76,7 +76,8 @@ class LocalOrder(DataOrder):
 
     def at(self, positions: Ids) -> Ids:
         epochs, places = np.divmod(positions, self._size)
-        (windows, rest), offsets = divmod(self._size, self._window), places % self._window
+        windows, rest = divmod(self._size, self._window)
+        offsets = places % self._window
         shuffled = np.where(
             places < windows * self._window,
             self._within.at(epochs * windows * self._window + places),
@@ -89,7 +90,7 @@ class LocalOrder(DataOrder):
 
 
 def position_of(samples: int, skipped: Skipped) -> int:
-    """Where the run stands after `samples` samples, if it leaves out these ranges of positions."""
+    """The position in the order after `samples` samples, given the skipped ranges of positions."""
     position, passed = samples, 0
     for start, stop in sorted(skipped):
         start = max(start, passed)
@@ -117,6 +118,6 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def spread_evenly(start: int, stop: int, count: int, size: int) -> Ids:
-    """Places `start` to `stop` in a list of `count` ids spread over `size`, then padding."""
+    """Items `start:stop` of `count` ids spread evenly over `size`, followed by padding."""
     ids = [place * size // count if place < count else PADDING for place in range(start, stop)]
     return np.array(ids, dtype=np.int64)

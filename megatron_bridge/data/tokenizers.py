@@ -1,5 +1,6 @@
-"""Text to token ids: plain bytes, ESM-2's residues, or a Hugging Face tokenizer."""
+"""Tokenizers: UTF-8 bytes, ESM-2's amino acids, or any Hugging Face tokenizer."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -16,7 +17,7 @@ from megatron_bridge.errors import InputError, RecipeError, first_line
 from megatron_bridge.storage.hub import cache_first
 
 _RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
-# As in transformers, a run of them is one <unk>.
+# As in transformers, a run of unknown characters is one <unk>.
 _UNKNOWN_RESIDUES = re.compile(rf"[^\s{re.escape(_RESIDUES + _RESIDUES.lower())}]+")
 
 
@@ -30,43 +31,38 @@ class LocatedTokens(NamedTuple):
 
 class Tokenizer(Protocol):
     vocab_size: int
-    document_start: Sequence[int]
+    document_start: Sequence[int] = ()
     document_end: Sequence[int]
     fingerprint: str
     """Changes whenever the ids of some text would."""
-    chat_templates: Mapping[str, str]
-    """Jinja texts by name. A lone one is named `default`."""
+    chat_templates: Mapping[str, str] = MappingProxyType({})
+    """Jinja sources by name. A tokenizer's only template is named `default`."""
     named_tokens: Mapping[str, str]
-    """What templates refer to, such as `eos_token`."""
-    named_ids: Mapping[str, int]
-    """The ids of those that have one."""
+    """The special tokens that chat templates refer to by name, such as `eos_token`."""
+    named_ids: Mapping[str, int] = MappingProxyType({})
+    """The ids of the named tokens that are in the vocabulary."""
     special_ids: Sequence[int]
-    """Those that stand for no text, and so are never masked."""
-    added_tokens: Sequence[str]
-    """Texts that always make a token of their own."""
+    """The ids that stand for no text, which MLM masking never selects."""
+    added_tokens: Sequence[str] = ()
+    """Strings that are always encoded as a single token."""
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         """The ids of each text, with no special token added."""
 
     def locate(self, texts: list[str]) -> list[LocatedTokens]:
-        """The same ids as `encode`, with their places."""
+        """The same ids as `encode`, with their character offsets."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Text for people to read, which shows special tokens and unknown ids too."""
 
 
-class ByteTokenizer:
+class ByteTokenizer(Tokenizer):
     """UTF-8 bytes are ids 0 to 255, and 256 ends a document."""
 
     vocab_size = 257
-    document_start: Sequence[int] = ()
-    document_end: Sequence[int] = (256,)
+    document_end = special_ids = (256,)
     fingerprint = "bytes"
-    chat_templates: Mapping[str, str] = MappingProxyType({})
-    named_tokens: Mapping[str, str] = MappingProxyType({"bos_token": "", "eos_token": ""})
-    named_ids: Mapping[str, int] = MappingProxyType({})
-    special_ids: Sequence[int] = (256,)
-    added_tokens: Sequence[str] = ()
+    named_tokens = MappingProxyType({"bos_token": "", "eos_token": ""})
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -88,25 +84,21 @@ class ByteTokenizer:
         return "".join(parts)
 
 
-class ProteinTokenizer:
-    """ESM-2's vocabulary, with a token a residue. Unlike transformers' it reads lower case too."""
+class ProteinTokenizer(Tokenizer):
+    """ESM-2's vocabulary: one token per residue. Unlike transformers, it accepts lower case."""
 
     tokens = ("<cls>", "<pad>", "<eos>", "<unk>", *_RESIDUES, "<null_1>", "<mask>")
     vocab_size = len(tokens)
-    document_start: Sequence[int] = (0,)
-    document_end: Sequence[int] = (2,)
+    document_start = (0,)
+    document_end = (2,)
     fingerprint = "esm2"
-    chat_templates: Mapping[str, str] = MappingProxyType({})
-    named_ids: Mapping[str, int] = MappingProxyType(
+    named_ids = MappingProxyType(
         {"cls_token": 0, "pad_token": 1, "eos_token": 2, "unk_token": 3, "mask_token": 32}
     )
-    special_ids: Sequence[int] = tuple(named_ids.values())
-    added_tokens: Sequence[str] = ()
+    special_ids = tuple(named_ids.values())
 
     def __init__(self) -> None:
-        self.named_tokens: Mapping[str, str] = {
-            name: self.tokens[id_] for name, id_ in self.named_ids.items()
-        }
+        self.named_tokens = {name: self.tokens[id_] for name, id_ in self.named_ids.items()}
         self._ids = np.full(128, self.named_ids["unk_token"], np.uint8)
         for letters in _RESIDUES, _RESIDUES.lower():
             self._ids[list(letters.encode())] = [self.tokens.index(each) for each in _RESIDUES]
@@ -122,37 +114,36 @@ class ProteinTokenizer:
         return "".join(self.tokens[n] if 0 <= n < self.vocab_size else f"<id {n}>" for n in ids)
 
 
-class HuggingFaceTokenizer:
+class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, name: str, revision: str | None = None) -> None:
         advice = "Give bytes, esm2, a Hugging Face id, or a folder that `save_pretrained` wrote."
         self._tokenizer = tokenizer = load_pretrained(name, revision, "data.tokenizer", advice)
         vocabulary = tokenizer.get_vocab()
-        self.vocab_size: int = max(vocabulary.values()) + 1
+        self.vocab_size = max(vocabulary.values()) + 1
         first = tokenizer("a")["input_ids"][:1]
-        starts = first[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) if first else False
+        if first and first[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id):
+            self.document_start = first
         ends = [tokenizer.eos_token_id, tokenizer.sep_token_id]
-        self.document_start: Sequence[int] = first if starts else []
-        self.document_end: Sequence[int] = [end for end in ends if end is not None][:1]
+        self.document_end = [end for end in ends if end is not None][:1]
+        self._encode = functools.partial(
+            tokenizer, add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = json.loads(backend.to_str()) if backend is not None else vocabulary
         described = json.dumps([rules, self.document_start, self.document_end], sort_keys=True)
         self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
-        self.chat_templates: Mapping[str, str] = chat_templates_of(tokenizer)
-        self.named_tokens: Mapping[str, str] = dict(tokenizer.special_tokens_map)
-        self.named_ids: Mapping[str, int] = {
+        self.chat_templates = chat_templates_of(tokenizer)
+        self.named_tokens = dict(tokenizer.special_tokens_map)
+        self.named_ids = {
             name: vocabulary[text]
             for name, text in self.named_tokens.items()
             if isinstance(text, str) and text in vocabulary
         }
-        self.special_ids: Sequence[int] = tokenizer.all_special_ids
-        self.added_tokens: Sequence[str] = sorted(tokenizer.get_added_vocab())
+        self.special_ids = tokenizer.all_special_ids
+        self.added_tokens = sorted(tokenizer.get_added_vocab())
 
     def encode(self, texts: list[str]) -> Sequence[ArrayLike]:
-        encoded = self._tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        ids: list[list[int]] = encoded["input_ids"]
-        return ids
+        return list(self._encode(texts)["input_ids"])
 
     def locate(self, texts: list[str]) -> list[LocatedTokens]:
         if not self._tokenizer.is_fast:
@@ -160,16 +151,12 @@ class HuggingFaceTokenizer:
                 "this tokenizer does not tell where its tokens lie, so answers cannot be marked. "
                 "Set data.tokenizer to one that has a tokenizer.json."
             )
-        encoded = self._tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
         located = []
-        for each in encoded.encodings:
+        for each in self._encode(texts).encodings:
             starts, ends = np.array(each.offsets, np.int64).reshape(-1, 2).T
             # Tokenizers that trim spaces from offsets leave a token of spaces an empty range.
-            located.append(
-                LocatedTokens(np.array(each.ids, np.uint32), np.minimum(starts, ends - 1), ends)
-            )
+            starts = np.minimum(starts, ends - 1)
+            located.append(LocatedTokens(np.array(each.ids, np.uint32), starts, ends))
         return located
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -183,10 +170,10 @@ class HuggingFaceTokenizer:
 
 
 def load_pretrained(name: str, revision: str | None, key: str, advice: str) -> Any:
-    """transformers' tokenizer. A failure is blamed on the recipe's `key`."""
+    """Load a tokenizer with transformers. An error names the recipe's `key`."""
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise RecipeError(f"{key}: there is no folder {name}. {advice}")
-    from transformers import AutoTokenizer  # takes seconds, so not before it is needed
+    from transformers import AutoTokenizer  # imported late, because it takes seconds
 
     def load(offline: bool) -> Any:
         return AutoTokenizer.from_pretrained(
@@ -206,7 +193,7 @@ def load_pretrained(name: str, revision: str | None, key: str, advice: str) -> A
 
 
 def _outline(pretrained: Any) -> str:
-    """What a file that is missing from the cache would change, without an error."""
+    """The properties that would silently change if a file were missing from the hub's cache."""
     parts = type(pretrained).__name__, len(pretrained), pretrained.special_tokens_map
     return json.dumps([*parts, chat_templates_of(pretrained)], sort_keys=True)
 

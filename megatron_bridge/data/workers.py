@@ -1,4 +1,4 @@
-"""Processes that work on data beside the main one."""
+"""Worker processes and a background thread, for tokenising and prefetching."""
 
 import gc
 import multiprocessing
@@ -24,8 +24,9 @@ _work: Callable[[Any], Any]
 
 
 def usable_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class _Worker(ForkProcess):
@@ -37,9 +38,9 @@ class _Context(ForkContext):
 
 
 class Workers(Generic[T, R]):
-    """Forks that inherit `work`, so that it need not be pickled and a script needs no main guard.
+    """Forked workers. They inherit `work`, so it is not pickled and a script needs no main guard.
 
-    They sit out the signals that a scheduler sends to a whole job, and end with their parent.
+    They ignore the signals that a scheduler sends to a whole job, and exit with their parent.
     """
 
     def __init__(self, work: Callable[[T], R], count: int) -> None:
@@ -50,7 +51,7 @@ class Workers(Generic[T, R]):
             self._pool.submit(int).result()  # the first task forks them all
 
     def map(self, items: Iterable[T]) -> Iterator[R]:
-        """In order, with only a few items under way."""
+        """The results in order, with only a few items in flight at a time."""
         pending: deque[Future[R]] = deque()
         try:
             for item in items:
@@ -65,7 +66,7 @@ class Workers(Generic[T, R]):
     def close(self) -> None:
         for process in list((self._pool._processes or {}).values()):
             process.kill()  # it may be stuck in a user's code
-        # Or the pool would wait for the rest of a result that a worker had begun to send.
+        # Otherwise the pool would wait for the rest of a result that a worker had begun to send.
         self._pool._result_queue._writer.close()  # type: ignore[attr-defined]
         self._pool.shutdown(cancel_futures=True)
 
@@ -96,19 +97,18 @@ def _do(item: Any) -> Any:
 
 
 class BackgroundThread:
-    """Runs calls in order on one thread. An executor's would keep a failed process alive."""
+    """Runs calls in order on a daemon thread. An executor would keep a failed process alive."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self._calls = queue.SimpleQueue()
+        self._calls = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
         self._thread = threading.Thread(target=self._serve, name="data", daemon=True)
         self._is_closed = False
 
-    def submit(self, call: Callable[[], R]) -> Future[R]:
+    def submit(self, call: Callable[..., R], *arguments: Any) -> Future[R]:
         if self._thread.ident is None:
             self._thread.start()
         done: Future[R] = Future()
-        self._calls.put((done, call))
+        self._calls.put((done, lambda: call(*arguments)))
         return done
 
     def close(self) -> None:

@@ -3,9 +3,12 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from support import command
 
-from megatron_bridge import Recipe, RecipeError
+from megatron_bridge import InputError, Recipe, RecipeError
+from megatron_bridge.families.hf_config import FREQUENCIES, with_frequencies
 
 LLAMA = {
     "model_type": "llama",
@@ -101,3 +104,15 @@ def test_a_refusal_does_not_wait_for_torch(read, workspace):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 2
     assert not imported & {"torch", "transformers", "numpy"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_rotary_frequencies_are_read_from_the_weights(tmp_path, dtype):
+    stored, path = torch.tensor([1, 0.3, 0.01], dtype=dtype), tmp_path / "model.safetensors"
+    save_file({"a.weight": torch.ones(5), "z.inv_freq": stored}, path)
+    config = with_frequencies({"model_type": "esm"}, str(tmp_path), None)
+    assert config[FREQUENCIES] == stored.tolist()
+    for damaged in (path.read_bytes()[:-2], b"version https://git-lfs.github.com/spec/v1", b""):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"cannot read .*git lfs pull"):
+            with_frequencies({"model_type": "esm"}, str(tmp_path), None)

@@ -1,4 +1,4 @@
-"""From samples to microbatches on a device."""
+"""Collates samples into padded microbatches, and copies them to the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.data.sampling.samples import Sample
 from megatron_bridge.errors import InputError
 
-# Attention needs these as Python numbers, which from a GPU would mean a wait in every layer.
+# Attention needs these as Python numbers, and reading them from a GPU would sync in every layer.
 _STAYS_ON_THE_HOST = "document_lengths"
 
 
@@ -26,18 +26,19 @@ class Collator:
     device: torch.device
     has_tokens: bool = True
     filler: Sample | None = None
-    """Gives padding a Python dataset's own fields, even on a rank that has nothing else."""
+    """Supplies a Python dataset's extra fields for padding rows, which may be all a rank has."""
     masking: MLMMasking | None = None
 
     def collate(self, draw: Draw, rows: Sequence[Sample | None]) -> list[Batch]:
-        """On the host, and pinned for CUDA. A row that is None is all padding.
+        """Microbatches on the host, pinned for CUDA. A row that is None is all padding.
 
-        Slices of one tensor would share autograd's version counter, so that editing one
-        microbatch invalidated the pending backward pass of another.
+        Each has its own tensors. Slices of one tensor would share autograd's version counter, so
+        editing one microbatch would invalidate the pending backward pass of another.
         """
         if self.masking:
             rows = self.masking.apply(draw, rows)
-        batches, extras = [], _extras([row or self.filler for row in rows])
+        batches = []
+        extras = _extras([row or self.filler for row in rows])
         if "loss_mask" in extras:
             extras["loss_mask"][[row is None for row in rows]] = 0
         for start in range(0, len(rows), self.micro_batch_size):
@@ -49,9 +50,10 @@ class Collator:
         return batches
 
     def to_device(self, batches: list[Batch]) -> list[Batch]:
-        for batch in batches if self.device.type != "cpu" else ():
-            for name in batch.keys() - {_STAYS_ON_THE_HOST}:
-                batch[name] = batch[name].to(self.device, non_blocking=True)
+        if self.device.type != "cpu":
+            for batch in batches:
+                for name in batch.keys() - {_STAYS_ON_THE_HOST}:
+                    batch[name] = batch[name].to(self.device, non_blocking=True)
         return batches
 
     def _tensor(self, array: NDArray[Any]) -> torch.Tensor:
@@ -65,8 +67,8 @@ class Collator:
         shape = len(rows), self.seq_length
         tokens = np.full(shape, self.masking.pad_id if self.masking else 0, np.int64)
         labels = np.zeros(shape, np.int64)
-        mask, positions = np.zeros(shape, np.float32), np.empty(shape, np.int64)
-        positions[:] = np.arange(self.seq_length)
+        mask = np.zeros(shape, np.float32)
+        positions = np.tile(np.arange(self.seq_length, dtype=np.int64), (len(rows), 1))
         for row, sample in enumerate(rows):
             if sample is not None:
                 filled = row, slice(len(sample.tokens))
@@ -88,10 +90,12 @@ class Collator:
 
 
 def _extras(rows: Sequence[Sample | None]) -> dict[str, NDArray[Any]]:
-    """A Python dataset's own fields. A row that lacks one has zeros."""
+    """Stack a Python dataset's extra fields. A row that lacks a field gets zeros."""
     stacked: dict[str, NDArray[Any]] = {}
     for row, sample in enumerate(rows):
-        for name, value in (sample.extras if sample and sample.extras else {}).items():
+        if sample is None or not sample.extras:
+            continue
+        for name, value in sample.extras.items():
             if name not in stacked:
                 stacked[name] = np.zeros((len(rows), *value.shape), value.dtype)
             if value.shape != stacked[name].shape[1:]:

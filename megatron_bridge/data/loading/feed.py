@@ -1,6 +1,6 @@
-"""The training samples in their order, and the little state that they have. Needs no torch."""
+"""The training split's samples in order, and the data state that a checkpoint saves. No torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,12 @@ from megatron_bridge.data.workers import BackgroundThread
 Rows = list[Sample | None]
 
 
-def read_rows(
-    parts: Sequence[SourceSplit], draw: Draw, only: Callable[[Samples], bool] = lambda samples: True
-) -> Rows:
-    """With one read a source. Padding, streams and what `only` leaves out stay None."""
+def read_rows(parts: Sequence[SourceSplit], draw: Draw, in_background: bool | None = None) -> Rows:
+    """Rows of padding and of streams are None. `in_background` selects the sources to read."""
     rows: Rows = [None] * len(draw.sources)
     for source in set(draw.sources.tolist()) - {PADDING}:
-        if isinstance(content := parts[source].content, Samples) and only(content):
+        content = parts[source].content
+        if isinstance(content, Samples) and in_background in (None, content.reads_in_background):
             places = np.flatnonzero(draw.sources == source)
             samples = content.read(draw.indices[places], draw.turns[places])
             for place, sample in zip(places.tolist(), samples, strict=True):
@@ -59,17 +58,12 @@ class Feed:
         return rows
 
     def sources(self) -> tuple[Source, ...]:
-        return tuple(
-            Source(
-                name=part.name,
-                size=part.size,
-                samples=given,
-                epochs=given / part.size if part.size else float(self._cursors[index].epoch),
-            )
-            for index, (part, given) in enumerate(
-                zip(self.parts, self._given.tolist(), strict=True)
-            )
-        )
+        sources = []
+        for index, part in enumerate(self.parts):
+            taken = int(self._given[index])
+            epochs = taken / part.size if part.size else float(self._cursors[index].epoch)
+            sources.append(Source(name=part.name, size=part.size, samples=taken, epochs=epochs))
+        return tuple(sources)
 
     def stream_states(self) -> dict[int, Any]:
         return {index: cursor.state() for index, cursor in self._cursors.items()}

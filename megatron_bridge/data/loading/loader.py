@@ -1,6 +1,5 @@
-"""This rank's microbatches for each step, read ahead on a thread and many steps at a time."""
+"""The data loader: this rank's microbatches for each step, prefetched on a thread."""
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +12,6 @@ from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import Feed, Rows, read_rows
 from megatron_bridge.data.order import Skipped
 from megatron_bridge.data.sampling.sampler import Draw
-from megatron_bridge.data.sampling.samples import Samples
 from megatron_bridge.data.workers import BackgroundThread
 
 # Two such reads are in memory at most, at 28 bytes a token.
@@ -23,7 +21,7 @@ _TOKENS_PER_READ = 1 << 22
 @dataclass
 class _Step:
     samples: int
-    """How many the run has taken before it."""
+    """The number of samples that the run has consumed before this step."""
     count: int
     rows_a_rank: int
     draw: Draw = field(init=False)
@@ -32,7 +30,7 @@ class _Step:
     read: Future[None] = field(init=False)
     rows: Rows | None = None
     batches: list[Batch] | None = None
-    """Ready only if no row has to be read on the main thread."""
+    """Collated ahead of time, unless a row has to be read on the main thread."""
 
 
 class Loader:
@@ -81,7 +79,7 @@ class Loader:
         else:
             self._read([step])
         if step.batches is None:
-            late = read_rows(self._feed.parts, step.mine, lambda each: not _in_background(each))
+            late = read_rows(self._feed.parts, step.mine, in_background=False)
             choices = itertools.zip_longest(step.rows or (), late, streamed[: len(late)])
             step.batches = self._collator.collate(step.mine, [a or b or c for a, b, c in choices])
         return self._collator.to_device(step.batches)
@@ -94,17 +92,14 @@ class Loader:
         size, ranks = self._collator.micro_batch_size, self._ranks
         while samples < total_samples and len(steps) < self._steps_per_read:
             count = self._batch_size(samples)
-            # A run that came back on other ranks keeps its batch size; masked rows fill the rest.
+            # A run resumed on another number of ranks keeps its batch size, and pads the rest.
             rows = size * max(-(-count // (size * ranks.dp_size)), self._fewest)
             steps.append(_Step(samples, count, rows))
             samples += count
         if steps:
-            drawn = self._background.submit(functools.partial(self._draw, steps, self._skipped))
-            read = (
-                self._background.submit(functools.partial(self._read, steps))
-                if self._prefetch
-                else drawn
-            )
+            drawn = read = self._background.submit(self._draw, steps, self._skipped)
+            if self._prefetch:
+                read = self._background.submit(self._read, steps)
             for step in steps:
                 step.drawn, step.read = drawn, read
         self._ahead += steps
@@ -116,14 +111,10 @@ class Loader:
 
     def _read(self, steps: list[_Step]) -> None:
         draw = Draw.join([step.mine for step in steps])
-        rows = iter(read_rows(self._feed.parts, draw, _in_background))
+        rows = iter(read_rows(self._feed.parts, draw, in_background=True))
         for step in steps:
             mine = list(itertools.islice(rows, len(step.mine.sources)))
             if sum(row is not None for row in mine) == (step.mine.sources >= 0).sum():
                 step.batches = self._collator.collate(step.mine, mine)
             else:
                 step.rows = mine
-
-
-def _in_background(samples: Samples) -> bool:
-    return samples.reads_in_background

@@ -1,10 +1,9 @@
-"""A run's place in a stream. Each reader runs on one rank, which hands its samples to the others.
+"""A run's resumable position in a stream. Each reader runs on one rank and broadcasts its samples.
 
-The readers take turns, a sample each, and one that has finished its shards sits out until all have.
-So the order does not depend on the ranks, or on how many turns make a round.
+The readers' samples are interleaved round-robin, and a reader that has finished its shards is
+skipped until the epoch ends. So the order depends on neither the ranks nor the length of a round.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,7 +18,9 @@ from megatron_bridge.data.sampling.streams import ReaderPosition, Stream, Stream
 from megatron_bridge.data.workers import BackgroundThread
 from megatron_bridge.errors import InputError
 
-_STEPS_PER_ROUND, _FEWEST_TURNS, _MOST_TOKENS = 8, 4, 1 << 22
+_STEPS_PER_ROUND = 8
+_FEWEST_TURNS = 4
+_MOST_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Peers:
 
 @dataclass(frozen=True)
 class _State:
-    """Where a round starts."""
+    """Where a round of reading starts. Checkpoints store these fields by name."""
 
     given: int
     epoch: int
@@ -67,13 +68,14 @@ class StreamCursor:
         return TypeAdapter(_State).dump_python(self._state, mode="json")
 
     def load_state(self, state: Any) -> None:
-        """None is the beginning."""
+        """Continue from a saved state, or from the beginning if it is None."""
         self._state = TypeAdapter(_State).validate_python(state) if state else self._beginning
-        self._next, self._round = self._state, list[Sample]()
+        self._next = self._state
+        self._round: list[Sample] = []
         self._ahead: tuple[int, Future[_Reading]] | None = None
 
     def take(self, turns: Ids) -> list[Sample]:
-        """The samples with these rising numbers. A collective, when a round is used up."""
+        """The samples with these ascending numbers. A collective whenever a round is used up."""
         wanted = max(len(turns), min(len(turns) * _STEPS_PER_ROUND, self._most_samples))
         length = max(_FEWEST_TURNS, -(-wanted // len(self._owners)))
         samples = []
@@ -106,7 +108,7 @@ class StreamCursor:
         self._ahead = self._begin_reading(self._next, next_length)
 
     def _begin_reading(self, state: _State, length: int) -> tuple[int, Future[_Reading]]:
-        return length, self._background.submit(functools.partial(self._read, state, length))
+        return length, self._background.submit(self._read, state, length)
 
     def _read(self, state: _State, length: int) -> _Reading:
         try:

@@ -1,7 +1,7 @@
-"""Finding the assistant's turns in a rendered chat.
+"""The loss mask for SFT: finds the assistant's turns in a rendered chat.
 
 Searching for an answer's text would also find it in a question or a header. So the chat is rendered
-again with a placeholder for the answer, and what surrounds that must match the real text.
+again with a placeholder for the answer, and the text around the placeholder locates the answer.
 """
 
 import re
@@ -20,9 +20,9 @@ _PLACEHOLDER = "90417356280193746582"  # digits pass through every filter unchan
 class Rendered(NamedTuple):
     text: str
     answers: list[CharRange]
-    """Characters of each answer, with its end of turn."""
+    """The character range of each answer, including its end-of-turn token."""
     left_open: bool
-    """The text ends in an answer that only the end of the document closes."""
+    """Whether the last answer has no end-of-turn token, so that the EOS token must close it."""
 
 
 class _Ending(NamedTuple):
@@ -71,7 +71,7 @@ class AssistantMasker:
                 )
 
     def _find_verbatim(self, chat: Chat, turns: list[int], text: str) -> list[CharRange] | None:
-        """All answers from one more rendering, if the template at most trims them."""
+        """Locate all answers with one rendering, if the template only trims them or copies them."""
         frames = self._frames(chat, turns, text)
         if len(frames) != len(turns) + 1 or not text.startswith(frames[0]):
             return None
@@ -79,11 +79,11 @@ class AssistantMasker:
         for turn, frame in zip(turns, frames[1:], strict=True):
             content = chat.messages[turn].get("content", "")
             forms = (content, content.strip(), content.lstrip(), content.rstrip())
-            shown = next((form for form in forms if text.startswith(form + frame, start)), None)
-            if shown is None:
+            shown = [form for form in forms if text.startswith(form + frame, start)]
+            if not shown:
                 return None
-            spans.append((start, start + len(shown)))
-            start += len(shown) + len(frame)
+            spans.append((start, start + len(shown[0])))
+            start += len(shown[0]) + len(frame)
         return spans if start == len(text) else None
 
     def _find_reworded(self, chat: Chat, turn: int, text: str) -> CharRange:
@@ -92,7 +92,10 @@ class AssistantMasker:
         start = end = None
         if len(frames) == 2:
             before, after = frames
-            start = next((len(x) for x in (before, before.rstrip()) if text.startswith(x)), None)
+            if text.startswith(before):
+                start = len(before)
+            elif text.startswith(before.rstrip()):
+                start = len(before.rstrip())
             end = len(text) - len(after) if text.endswith(after) else None
         if not frames or len(frames) == 2:  # else the template drops the answer, or repeats it
             start = self._end_of_header(chat, turn, text) if start is None else start
@@ -105,7 +108,7 @@ class AssistantMasker:
         return start, end
 
     def _end_of_header(self, chat: Chat, turn: int, text: str) -> int | None:
-        prompt = self._try_render(chat, chat.messages[:turn], add_generation_prompt=True)
+        prompt = self._try_render(chat, chat.messages[:turn], open_answer=True)
         # A template that ignores the request for a header would have its header trained.
         has_header = prompt != self._try_render(chat, chat.messages[:turn])
         return len(prompt) if prompt and has_header and text.startswith(prompt) else None
@@ -116,7 +119,7 @@ class AssistantMasker:
         return len(through) if through and text.startswith(through) else None
 
     def _frames(self, chat: Chat, turns: list[int], text: str) -> list[str]:
-        """The text around the given turns' content. Nothing, if the template refuses."""
+        """The text around the given turns' content. Empty if the template raises an error."""
         placeholder = _PLACEHOLDER
         while placeholder in text:
             placeholder += placeholder
@@ -128,19 +131,19 @@ class AssistantMasker:
         return [] if rendered is None else rendered.split(placeholder)
 
     def _try_render(
-        self, chat: Chat, messages: list[Message], add_generation_prompt: bool = False
+        self, chat: Chat, messages: list[Message], open_answer: bool = False
     ) -> str | None:
         """The record is not at fault if the template refuses a variation of it."""
         with suppress(InputError):
-            return self._template.render(
-                messages, chat.tools, add_generation_prompt=add_generation_prompt
-            )
+            return self._template.render(messages, chat.tools, open_answer=open_answer)
         return None
 
     def _with_closing(self, text: str, span: CharRange) -> CharRange:
         start, end = span
-        # Some templates close only the last answer with its own token, and the rest as questions.
-        for closing in filter(None, (self._answer_ending.closing, self._question_ending.closing)):
+        # Some templates close the last answer with one token, and earlier ones like user turns.
+        for closing in (self._answer_ending.closing, self._question_ending.closing):
+            if not closing:
+                break
             if text.startswith(closing, end):
                 return start, end + len(closing)
             if text[start:end].rstrip().endswith(closing):
@@ -154,7 +157,7 @@ class AssistantMasker:
 
     @cached_property
     def _question_ending(self) -> _Ending:
-        """Counts only where answers are closed too, or else it may be the answer's header."""
+        """A user turn's ending. If answers have none, this may be a header, and is ignored."""
         if not self._answer_ending.closing:
             return _Ending("", "")
         return self._ending([{"role": "user", "content": _PLACEHOLDER}])
@@ -165,7 +168,7 @@ class AssistantMasker:
         tokens = [token for token in self._added_tokens if token.strip() and token in rest]
         first = re.search("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))), rest)
         end = first.end() if tokens and first else len(rest.rstrip())
-        # A closing that is no token of this tokenizer ends with its line.
+        # A closing that is not one of the tokenizer's added tokens ends with its line.
         line = re.match(r"\s*.*", rest[:end])
         closing = line.group().rstrip() if line else ""
         return _Ending(closing, rest[len(closing) :])

@@ -76,23 +76,15 @@ class ChatTemplate:
     """Some tokenizers have a second template, for chats that offer tools."""
 
     def render(
-        self,
-        messages: Sequence[Message],
-        tools: Tools = None,
-        *,
-        add_generation_prompt: bool = False,
+        self, messages: Sequence[Message], tools: Tools = None, *, open_answer: bool = False
     ) -> str:
-        """The text of `apply_chat_template`."""
-        return self.render_marked(messages, tools, add_generation_prompt=add_generation_prompt)[0]
+        """The text of `apply_chat_template`. `open_answer` is its `add_generation_prompt`."""
+        return self.render_marked(messages, tools, open_answer=open_answer)[0]
 
     def render_marked(
-        self,
-        messages: Sequence[Message],
-        tools: Tools = None,
-        *,
-        add_generation_prompt: bool = False,
+        self, messages: Sequence[Message], tools: Tools = None, *, open_answer: bool = False
     ) -> tuple[str, list[CharRange] | None]:
-        """The text, and its `{% generation %}` spans if the template has that tag."""
+        """The text, and its `{% generation %}` spans if it has any."""
         source = self.tool_source if tools and self.tool_source else self.source
         marks = "endgeneration" in source and bool(_GENERATION_TAG.search(source))
         try:
@@ -100,7 +92,7 @@ class ChatTemplate:
                 _FIXED_CLOCK + source if "strftime_now" in source else source,
                 [messages],
                 tools=tools,
-                add_generation_prompt=add_generation_prompt,
+                add_generation_prompt=open_answer,
                 return_assistant_tokens_mask=marks,
                 **self.named_tokens,
             )
@@ -122,9 +114,10 @@ def load_chat_template(setting: str | None, tokenizer: Tokenizer) -> ChatTemplat
     if template is None:
         raise RecipeError(f"{_KEY}: {setting} holds no chat template. {_ADVICE}")
     try:
-        for source in filter(None, (template.source, template.tool_source)):
-            _render(source, [])
-    except Exception as error:  # Jinja's kinds, which only transformers imports
+        _render(template.source, [])
+        if template.tool_source:
+            _render(template.tool_source, [])
+    except Exception as error:  # Jinja's error classes, which only transformers imports
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise RecipeError(f"{_KEY}: {setting}{line}: {error} Correct the template.") from None
     return template
@@ -150,7 +143,7 @@ def _choose(templates: Mapping[str, str], tokenizer: Tokenizer) -> ChatTemplate 
 
 
 def _render(source: str, chats: list[Any], **options: Any) -> Any:
-    # Takes seconds, so not before it is needed.
+    # Imported late, because it takes seconds.
     from transformers.utils.chat_template_utils import render_jinja_template
 
     return render_jinja_template(chats, chat_template=source, **options)

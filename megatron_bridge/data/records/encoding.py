@@ -1,4 +1,4 @@
-"""Records to token ids, with the tokens that are trained."""
+"""Tokenises records, and computes their loss masks."""
 
 import hashlib
 import json
@@ -22,13 +22,13 @@ from megatron_bridge.data.tokenizers import ByteTokenizer, LocatedTokens, Tokeni
 from megatron_bridge.errors import InputError
 
 RULES = 2
-"""Raise this when a change of the code changes some record's ids or trained tokens."""
+"""Raise this when a change of the code changes some record's token ids or loss mask."""
 
 
 class Encoded(NamedTuple):
     ids: NDArray[np.uint32]
     trained: NDArray[np.bool_] | None
-    """For each token, whether it counts when it is the label. None if all do."""
+    """For each token, whether it counts towards the loss as a label. None if all do."""
     ends_document: bool
     where: str
 
@@ -66,7 +66,7 @@ class Encoder:
             template = load_chat_template("chatml", tokenizer)
         self._masker = AssistantMasker(template, tokenizer.added_tokens) if template else None
         self.wanted: tuple[str, ...] = self._parser.wanted
-        """The fields that may be read, best first."""
+        """The fields that may be read, in order of preference."""
         chats = [self._pairs_are_chats, astuple(template) if template else None]
         described = [RULES, tokenizer.fingerprint, astuple(self._parser), chats]
         self.fingerprint = hashlib.sha256(
@@ -75,7 +75,7 @@ class Encoder:
         """Changes whenever the output could."""
 
     def encode(self, records: Sequence[DataRecord], continues: bool = False) -> list[Encoded]:
-        """Empty documents are left out. With `continues`, the first is not a beginning."""
+        """Empty documents are left out. With `continues`, the first record starts mid-document."""
         prepared = []
         for record in records:
             try:

@@ -1,4 +1,4 @@
-"""Telling what a record holds: text, a chat, a prompt with its completion, or token ids."""
+"""Parses a record's fields as text, a chat, a prompt with its completion, or token ids."""
 
 import itertools
 import json
@@ -20,6 +20,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} |
     role: role for role in ("system", "user", "assistant", "tool")
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_CHAT_FIELDS = ("messages", "conversations")
+_IGNORE_INDEX = -100
 
 
 def replace_surrogates(text: str) -> str:
@@ -108,15 +110,11 @@ def _plain(value: Any) -> Any:
     return [_plain(each) for each in value] if is_list(value) else value
 
 
-_CHAT_FIELDS = ("messages", "conversations")
-_UNTRAINED_LABEL = -100
-
-
 class Chat(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     prompt_length: int = 0
-    """How many of the first messages are never trained, whoever speaks."""
+    """How many of the first messages are masked from the loss, whatever their role."""
 
 
 class PromptCompletion(NamedTuple):
@@ -165,8 +163,8 @@ class RecordParser:
         if self.prompt_field or self.completion_field:
             return self._read_pair(content)
         if content.get("input_ids") is not None and is_list(content.get("labels")):
-            return self._read_ids(content, "input_ids")  # any text beside them lacks their mask
-        # Where a table mixes shapes, each row has the others' fields as nulls.
+            return self._read_ids(content, "input_ids")  # a text field would lose the labels' mask
+        # In a table that mixes kinds of record, the fields of the other kinds are null.
         if content.get(self.text_field) is not None:
             return self._read_text_field(content)
         for field in _CHAT_FIELDS:
@@ -248,7 +246,7 @@ class RecordParser:
         if field != "input_ids" or row.get("labels") is None:
             return TokenIds(ids[real].astype(np.uint32), None)
         labels = _read_integers(row["labels"], "labels")
-        trained = labels != _UNTRAINED_LABEL
+        trained = labels != _IGNORE_INDEX
         if len(labels) != len(ids) or (labels != ids)[trained].any():
             raise InputError(
                 "'labels' does not match 'input_ids'. "
@@ -263,11 +261,9 @@ def _read_chat(row: Mapping[str, Any], field: str) -> ParsedRecord:
 
 
 def _read_turns(value: Any, field: str, role: str) -> list[Message]:
-    return (
-        [_turn(role, replace_surrogates(value))]
-        if isinstance(value, str)
-        else read_messages(value, field)
-    )
+    if isinstance(value, str):
+        return [_turn(role, replace_surrogates(value))]
+    return read_messages(value, field)
 
 
 def _turn(role: str, content: str) -> Message:

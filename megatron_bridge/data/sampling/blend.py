@@ -1,8 +1,8 @@
-"""Which source stands at each position of a run: computed, never stored.
+"""Data blending: the sources' weights, and which source supplies each position of a run.
 
-A stage's period holds a known number of samples from each source. Halving it again and again, each
-time rounding the sources' counts so that they still add up, reaches any position in a few dozen
-steps and keeps each count within a sample of its exact share.
+The order is computed, never stored. A stage's period holds a known number of samples from each
+source. Bisecting the period, and rounding the sources' counts each time so that they still add up,
+reaches any position in a few dozen steps and keeps each count within a sample of its exact share.
 """
 
 import bisect
@@ -33,14 +33,14 @@ _LONGEST_PERIOD = 1 << 44
 
 @dataclass(frozen=True)
 class _Stage:
-    """From `start` on, the same pattern over and over."""
+    """A span of constant weights: from `start` on, one pattern of sources repeats."""
 
     start: int
     before: Ids
-    """How many samples each source has given by `start`."""
+    """How many samples each source has supplied before `start`."""
     per_period: Ids
     owed: NDArray[np.float64]
-    """What rounding has cost each source so far, so that it does not add up over stages."""
+    """Each source's rounding error so far, carried over so that errors do not add up."""
 
     @property
     def period(self) -> int:
@@ -64,8 +64,8 @@ class _Stage:
             known, counts = np.insert(known, gaps, middles), np.insert(counts, gaps, rounded, 0)
 
     def _round(self, exact: NDArray[np.float64], totals: Ids, least: Ids, most: Ids) -> Ids:
-        """Each row to whole numbers that have its total and lie within its bounds."""
-        # A frequent source that is rounded the far way is soon due, and may then find no room.
+        """Round each row to integers that sum to its total and lie within its bounds."""
+        # Frequent sources are rounded to the nearest first: they are soon due another sample.
         frequency = np.sqrt(self.per_period / self.period)
         counts: Ids = np.clip(np.floor(exact).astype(np.int64), least, most)
         while (missing := (totals - counts.sum(1))[:, None]).any():
@@ -89,7 +89,7 @@ def apportion(shares: Shares, total: int) -> list[int]:
 
 
 def _shortest_period(shares: Shares) -> int:
-    """After it every source has had exactly its share: by size, that is one epoch."""
+    """The fewest samples that give every source exactly its share: by size, one epoch."""
     whole = sum(shares)
     return min(math.lcm(*((share / whole).denominator for share in shares)), _LONGEST_PERIOD)
 
@@ -111,19 +111,19 @@ class Blend:
                 last = self._stages[-1]
                 before = last.counts(start, start)[0]
                 exact = last.owed + last.per_period * ((start - last.start) / last.period)
-                if period is None:  # a source that now sits out is owed nothing
+                if period is None:  # a source whose weight is now 0 carries no error over
                     owed = (exact - (before - last.before)) * (per_period > 0)
                     owed -= math.fsum(owed) * (per_period / length)
             self._stages.append(_Stage(start, before, per_period, owed))
         self._starts = [stage.start for stage in self._stages]
 
     def counts(self, position: int) -> list[int]:
-        """How many samples each source has given before `position`."""
+        """How many samples each source has supplied before `position`."""
         counts: list[int] = self._stage_at(position).counts(position, position)[0].tolist()
         return counts
 
     def take(self, position: int, count: int) -> tuple[Ids, Ids]:
-        """The source of each position from this one on, and how many it has given before."""
+        """The source at each of `count` positions, and how many samples it has supplied before."""
         stop = position + count
         edges = [position, *(start for start in self._starts if position < start < stop), stop]
         sources, given = [], []
@@ -152,7 +152,7 @@ def make_blend(
 
 
 def _weights(config: DataConfig, sources: Sequence[Source]) -> list[dict[int, Fraction]]:
-    """A source's own weight multiplies what the strategy gives it."""
+    """A source's own weight multiplies the weight from the `data.blend` strategy."""
     strategy = config.strategy
     factors: Sequence[Weight] = [1] * len(sources)
     if ":" in strategy:
@@ -166,10 +166,9 @@ def _weights(config: DataConfig, sources: Sequence[Source]) -> list[dict[int, Fr
         factors = [_tempered(source.size or 0, config.temperature or 1) for source in sources]
     weights = []
     for factor, source in zip(factors, config.train, strict=True):
-        both = _schedule(factor), _schedule(1 if source.weight is None else source.weight)
-        starts = both[0].keys() | both[1].keys()
-        weights.append({start: math.prod(_at(each, start) for each in both) for start in starts})
-    return [{start: Fraction(weight) for start, weight in each.items()} for each in weights]
+        given, own = _schedule(factor), _schedule(1 if source.weight is None else source.weight)
+        weights.append({start: _at(given, start) * _at(own, start) for start in given | own})
+    return weights
 
 
 def _tempered(size: int, temperature: float) -> Any:
@@ -191,7 +190,7 @@ def _ask(reference: str, sources: Sequence[Source]) -> list[Weight]:
 
 
 def _schedule(weight: Any) -> dict[int, Fraction]:
-    """By way of text, so that 0.1 is a tenth."""
+    """Weights by start position. They are parsed from text, so that 0.1 is exactly a tenth."""
     pairs = weight.items() if isinstance(weight, dict) else [(0, weight)]
     return {start: Fraction(str(value)) for start, value in pairs}
 
@@ -202,7 +201,8 @@ def _at(schedule: Mapping[int, Fraction], position: int) -> Fraction:
 
 def _stages(weights: list[dict[int, Fraction]]) -> dict[int, Shares]:
     stages: dict[int, Shares] = {}
-    shares, last = [Fraction(0)] * len(weights), None
+    shares = [Fraction(0)] * len(weights)
+    last = None
     for start in sorted(set[int]().union(*weights)):
         shares = [each.get(start, share) for each, share in zip(weights, shares, strict=True)]
         if not any(shares):

@@ -1,4 +1,4 @@
-"""Hides tokens for a masked language model, as BERT and ESM-2 do."""
+"""Dynamic masking for masked language modelling (MLM), as in BERT and ESM-2."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,23 +14,20 @@ from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import RecipeError
 from megatron_bridge.seeds import derive_seed
 
-# Of the chosen tokens. The rest stay as they are.
+# The shares of the selected tokens that become the mask token or a random one. The rest are kept.
 _HIDDEN, _REPLACED = 0.8, 0.1
 
 
 @dataclass(frozen=True)
 class MLMMasking:
-    """A pure function of the seed and a sample's turn, so it has no state to save.
-
-    A turn counts on through the epochs. In an evaluation it is the sample's index.
-    """
+    """A sample's mask depends only on the seed and its `Draw.turns`, so no state is saved."""
 
     seed: int
     probability: float
     mask_id: int
     pad_id: int
     is_special: NDArray[np.bool_]
-    """By id."""
+    """Indexed by token id."""
     replacements: NDArray[np.int64]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Arranges whole documents in samples. The result grows with the data, and not with the run."""
+"""Sequence packing: places whole documents in samples, once for the data and not per epoch."""
 
 import bisect
 import functools
@@ -17,7 +17,7 @@ from megatron_bridge.data.order import Ids
 from megatron_bridge.data.sampling.samples import WholeDocuments
 from megatron_bridge.data.stores.base import Range, TokenStore, kept_open
 
-# Documents share a sample only within a stretch of this many samples, which bounds the memory.
+# Documents are packed in groups of about this many samples, which bounds the memory.
 _SAMPLES_AT_ONCE = 4096
 _SECONDS_BETWEEN_LINES = 30.0
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class PackingRules(NamedTuple):
     """How far a label lies after its token: 0 for an encoder."""
 
     def with_defaults_for(self, store: TokenStore) -> "PackingRules":
-        """The rest of a chat would teach answers without their questions."""
+        """Chats are truncated, since a chat's later pieces would be answers without questions."""
         return self._replace(too_long=self.too_long or ("truncate" if store.has_mask else "divide"))
 
 
@@ -51,7 +51,7 @@ def arrange_in_memory(store: TokenStore, rules: PackingRules) -> WholeDocuments:
 def arrange_in_cache(
     store: TokenStore, part: Range, rules: PackingRules, cache: Cache
 ) -> tuple[WholeDocuments, int]:
-    """With the number of documents that are longer than a sample."""
+    """The samples, and the number of documents that are longer than a sample."""
     rules = rules.with_defaults_for(store)
     fill = functools.partial(_write, store, part, rules)
     (entry,) = cache.entries([CacheJob(["rows", store.version, part, rules], fill)])
@@ -59,10 +59,8 @@ def arrange_in_cache(
     def open_files() -> tuple[Ids, Ids]:
         return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")
 
-    samples = WholeDocuments(
-        store, lambda: kept_open(open_files), entry.facts["samples"], rules.shift
-    )
-    return samples, entry.facts["long_documents"]
+    size, long_documents = entry.facts["samples"], entry.facts["long_documents"]
+    return WholeDocuments(store, lambda: kept_open(open_files), size, rules.shift), long_documents
 
 
 def _write(store: TokenStore, part: Range, rules: PackingRules, folder: Path) -> dict[str, Any]:
@@ -76,7 +74,8 @@ def _write(store: TokenStore, part: Range, rules: PackingRules, folder: Path) ->
             samples, count = samples + len(rows), count + sum(sizes)
             long_documents += long
             if rows and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                last_line, done = time.monotonic(), (rows[0][0][0] - part[0]) / (part[1] - part[0])
+                last_line = time.monotonic()
+                done = (rows[0][0][0] - part[0]) / (part[1] - part[0])
                 _log.info("Arranging whole documents in samples: %.0f%%", 100 * done)
     return {"samples": samples, "long_documents": long_documents}
 
@@ -84,12 +83,17 @@ def _write(store: TokenStore, part: Range, rules: PackingRules, folder: Path) ->
 def _arrange(
     store: TokenStore, part: Range, rules: PackingRules
 ) -> Iterator[tuple[list[list[Range]], int]]:
-    (begun, stop), length = part, rules.seq_length
+    begun, stop = part
+    length = rules.seq_length
     for first in range(begun, stop, _SAMPLES_AT_ONCE * length):
-        end, pieces, long = min(first + _SAMPLES_AT_ONCE * length, stop), [], 0
-        ends = store.document_starts(first, min(end + 1, stop)).tolist() + [stop] * (end == stop)
+        end = min(first + _SAMPLES_AT_ONCE * length, stop)
+        ends = store.document_starts(first, min(end + 1, stop)).tolist()
+        if end == stop:
+            ends.append(stop)
+        pieces, long = [], 0
         for ended in ends:
-            long += ended - begun - rules.shift > length
+            if ended - begun - rules.shift > length:
+                long += 1
             pieces += _pieces(begun, ended, rules)
             begun = ended
         rows = _best_fit(pieces, length, rules.shift) if rules.packing else [[p] for p in pieces]
@@ -101,15 +105,15 @@ def _pieces(begun: int, ended: int, rules: PackingRules) -> list[Range]:
     length, shift = rules.seq_length, rules.shift
     starts = range(begun, ended - shift, length)
     if len(starts) > 1 and rules.too_long != "divide":
-        starts = starts[: rules.too_long != "drop"]
-    elif len(starts) > 1 and not shift:  # even pieces, since a short rest would have no context
+        starts = range(0) if rules.too_long == "drop" else starts[:1]
+    elif len(starts) > 1 and not shift:  # equal pieces, since a short last one would lack context
         edges = [begun + (ended - begun) * n // len(starts) for n in range(len(starts) + 1)]
         return list(itertools.pairwise(edges))
     return [(start, min(start + length + shift, ended)) for start in starts]
 
 
 def _best_fit(pieces: list[Range], seq_length: int, shift: int) -> list[list[Range]]:
-    """Longest first, each into the fullest sample that still has room."""
+    """Best-fit decreasing: the longest piece first, into the fullest sample that has room."""
     rows: list[list[Range]] = []
     rooms: list[tuple[int, int]] = []
     for start, stop in sorted(pieces, key=lambda piece: piece[0] - piece[1]):

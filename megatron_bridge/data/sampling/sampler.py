@@ -1,4 +1,4 @@
-"""Which sample of which source stands at each position of a run, or of an evaluation."""
+"""Combines the blend with each source's shuffle, to name the sample at each position of a run."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,15 +14,15 @@ _BLOCK = 1024
 
 
 class Draw(NamedTuple):
-    """Some rows. Padding has -1 throughout."""
+    """Identifies the sample in each row of a batch. A padding row has -1 in every field."""
 
     sources: Ids
     turns: Ids
-    """How many samples the source has given before this one."""
+    """How many samples the source has supplied before, in all epochs. In evaluation, the index."""
     indices: Ids
-    """Within the source. In a stream, the turn."""
+    """The sample's index in its source. For a stream, the same as `turns`."""
     sample_ids: Ids
-    """Within the split: the sources of known size in a row, and then the streams in turns."""
+    """Unique in the split: the sources of known size end to end, then the streams interleaved."""
 
     @classmethod
     def join(cls, draws: Sequence["Draw"]) -> "Draw":
@@ -36,7 +36,7 @@ class Draw(NamedTuple):
         return cls(sources, indices, indices, sample_ids)
 
     def rows(self, start: int, count: int) -> "Draw":
-        """Padded, where there are too few."""
+        """`count` rows from `start` on, padded if there are too few."""
         parts = (each[start : start + count] for each in self)
         return Draw(*(np.append(part, np.full(count - len(part), PADDING)) for part in parts))
 

@@ -1,4 +1,4 @@
-"""Samples, and the two ways to cut them from tokens."""
+"""Samples, cut from a token store as fixed-length windows or as whole documents."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     """Where it came from, if that cannot be looked up later."""
     extras: Mapping[str, NDArray[Any]] | None = None
     is_masked: bool = False
-    """For an encoder, whether its tokens have been hidden already."""
+    """For an encoder, whether MLM masking has been applied already."""
 
 
 class Samples(ABC):
@@ -38,7 +38,7 @@ class Samples(ABC):
 
     @abstractmethod
     def read(self, indices: Ids, turns: Ids) -> list[Sample]:
-        """`turns` say how many samples the source has given before each, to seed any randomness."""
+        """The samples at `indices`. `turns`, as in `Draw`, seed any randomness."""
 
     @abstractmethod
     def origins(self, index: int) -> list[str]:
@@ -50,7 +50,7 @@ class Samples(ABC):
 
 
 class Windows(Samples):
-    """Sample `i` is the `seq_length` tokens from `i * seq_length` on, each with its successor."""
+    """Sample `i` is the `seq_length` tokens from `i * seq_length` on, with shifted labels."""
 
     def __init__(
         self,
@@ -60,10 +60,11 @@ class Windows(Samples):
         packing: bool,
         keep_rest: bool = False,
     ) -> None:
-        self._store, (self._start, self._stop) = store, part
+        self._store = store
+        self._start, self._stop = part
         self._seq_length, self._packing = seq_length, packing
         whole, rest = divmod(max(0, self._stop - self._start - 1), seq_length)
-        self._size = whole + (keep_rest and rest > 0)
+        self._size = whole + 1 if keep_rest and rest else whole
 
     def __len__(self) -> int:
         return self._size
@@ -82,7 +83,8 @@ class Windows(Samples):
         return start, min(start + self._seq_length + 1, self._stop)
 
     def _sample(self, where: Range, span: TokenSpan) -> Sample:
-        count, mask = len(span.ids) - 1, None if span.trained is None else span.trained[1:]
+        count = len(span.ids) - 1
+        mask = None if span.trained is None else span.trained[1:]
         edges = [0, count]
         if self._packing and len(starts := self._store.document_starts(*where, span.ids)):
             mask = np.ones(count, bool) if mask is None else mask.copy()
@@ -92,7 +94,7 @@ class Windows(Samples):
 
 
 class WholeDocuments(Samples):
-    """Each sample is some documents, as `packing` has arranged them."""
+    """Each sample holds one or more documents, as `packing` has arranged them."""
 
     def __init__(
         self, store: TokenStore, rows: Callable[[], tuple[Ids, Ids]], size: int, shift: int
@@ -116,9 +118,7 @@ class WholeDocuments(Samples):
 
 
 def _packed(spans: list[TokenSpan], shift: int) -> Sample:
-    labels = concatenate(
-        [TokenSpan(ids[shift:], None if mask is None else mask[shift:]) for ids, mask in spans]
-    )
+    labels = concatenate([span.cut(shift, None) for span in spans])
     lengths = [len(span.ids) - shift for span in spans]
     tokens = np.concatenate([span.ids[:n] for span, n in zip(spans, lengths, strict=True)])
     return Sample(tokens, labels.ids, labels.trained, lengths)

@@ -1,7 +1,7 @@
-"""A source of unknown length, and one logical reader's way through it.
+"""Streaming: a source of unknown length, and a resumable reader of some of its shards.
 
-A reader takes its shards' records a block at a time, shuffles them, and cuts the block into
-samples. Its state is where the block starts and how many of those it has given: four numbers.
+A reader takes records a block at a time, shuffles them, and cuts the block into samples. Its whole
+state is a `ReaderPosition`.
 """
 
 import itertools
@@ -41,7 +41,7 @@ class Stream:
 
 
 class ReaderPosition(NamedTuple):
-    """Of a reader, within an epoch."""
+    """Where the current block starts in the epoch, and how many of its samples have been read."""
 
     shard: int = 0
     record: int = 0
@@ -49,8 +49,12 @@ class ReaderPosition(NamedTuple):
     given: int = 0
 
 
+_Item = tuple[DataRecord, bool, ReaderPosition]
+"""A record, whether it continues a document, and the position after it."""
+
+
 class StreamReader:
-    """`read` is a pure function. It is quick when it goes on where the last call ended."""
+    """`read` is a pure function. It is fast when it continues where the last call ended."""
 
     def __init__(self, stream: Stream, seed: int, index: int) -> None:
         self._stream, self._seed, self._index = stream, seed, index
@@ -60,7 +64,7 @@ class StreamReader:
     def read(
         self, epoch: int, place: ReaderPosition, count: int
     ) -> tuple[list[Sample], ReaderPosition]:
-        """Fewer than `count` samples means that its part of the epoch is over."""
+        """Fewer than `count` samples means that this reader has finished the epoch."""
         if self._ended_at != (epoch, place):
             self._samples = self._from(epoch, place)
         self._ended_at = None
@@ -84,10 +88,7 @@ class StreamReader:
                 yield sample, place._replace(given=given + 1)
             place = block[-1][2]._replace(block=place.block + 1)
 
-    def _records(
-        self, epoch: int, start: ReaderPosition
-    ) -> Iterator[tuple[DataRecord, bool, ReaderPosition]]:
-        """Each with whether it continues a document, and the place after it."""
+    def _records(self, epoch: int, start: ReaderPosition) -> Iterator[_Item]:
         shards, seed = self._stream.shards, derive_seed(self._seed, "shards", epoch)
         mine = _shuffle(seed, len(shards))[self._index :: self._stream.readers]
         for shard in range(start.shard, len(mine)):
@@ -97,9 +98,7 @@ class StreamReader:
                     yield record, continues, ReaderPosition(shard, number)
                 continues = not record.ends_document
 
-    def _next_block(
-        self, records: Iterator[tuple[DataRecord, bool, ReaderPosition]]
-    ) -> list[tuple[DataRecord, bool, ReaderPosition]]:
+    def _next_block(self, records: Iterator[_Item]) -> list[_Item]:
         block, size = [], 0
         for each in itertools.islice(records, self._stream.shuffle_buffer):
             block.append(each)
@@ -108,22 +107,22 @@ class StreamReader:
         return block
 
     def _cut(self, records: list[DataRecord], continues: bool, seed: int) -> Samples:
-        stream, documents = self._stream, list[list[Encoded]]()
+        stream = self._stream
+        documents: list[list[Encoded]] = []
         for each in stream.encoder.encode(records, continues):
             if not documents or documents[-1][-1].ends_document:
                 documents.append([])
             documents[-1].append(each)
-        if documents:  # one that the block cuts off must not run into its new neighbour
+        if documents:  # a document that the block cuts off must not run into the next one
             documents[-1][-1] = documents[-1][-1]._replace(ends_document=True)
-        block = TokenBlock([each for i in _shuffle(seed, len(documents)) for each in documents[i]])
+        order = _shuffle(seed, len(documents))
+        block = TokenBlock([each for index in order for each in documents[index]])
         if keeps_documents_whole(block, stream.whole_documents, stream.packing):
-            return arrange_in_memory(
-                block,
-                PackingRules(stream.seq_length, stream.packing, stream.too_long, stream.shift),
-            )
+            rules = PackingRules(stream.seq_length, stream.packing, stream.too_long, stream.shift)
+            return arrange_in_memory(block, rules)
         return Windows(block, (0, block.length), stream.seq_length, stream.packing, keep_rest=True)
 
 
 def _shuffle(seed: int, size: int) -> Ids:
-    """Ours, since NumPy does not promise the same permutations in every release."""
+    """A permutation of our own, since NumPy does not promise the same permutations in every release."""
     return DataOrder(seed, size).take(0, size) if size else np.empty(0, np.int64)

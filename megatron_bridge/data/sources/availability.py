@@ -1,4 +1,4 @@
-"""Whether a recipe's data can be opened at once: on this machine, and prepared or small."""
+"""Checks whether a recipe's data can be opened quickly: it is local, and cached or small."""
 
 import functools
 from contextlib import suppress
@@ -33,9 +33,11 @@ class _ReadOnlyCache(Cache):
 
 
 def obstacles(recipe: Recipe, tokenizer: Tokenizer) -> list[str]:
-    """A sentence for each source that is not at hand. Tokenises nothing, and writes nothing."""
-    config, found = recipe.data, []
-    cache, find_files = _ReadOnlyCache(config.cache_dir), functools.cache(formats.find_files)
+    """A sentence for each source that would be slow to open. Tokenises and writes nothing."""
+    config = recipe.data
+    cache = _ReadOnlyCache(config.cache_dir)
+    find_files = functools.cache(formats.find_files)
+    found = []
     in_run_folder = cache.folder.is_relative_to(recipe.run_dir)
     allowance = 0 if in_run_folder else SMALL_BYTES
     for split, sources in config.sources.items():
@@ -66,7 +68,7 @@ def _bytes_of(source: SourceConfig, find_files: FindFiles) -> int:
     format, files = find_files(source.path, source.format)
     if format == "megatron":
         raise InputError(f"{source.path} is read by Megatron, which takes a while to import.")
-    # An array of Zarr's is a folder, of any size.
+    # A Zarr array is a folder, and is assumed to be large.
     return sum(SMALL_BYTES + 1 if file.is_dir() else file.stat().st_size for file in files)
 
 

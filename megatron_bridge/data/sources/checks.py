@@ -1,4 +1,4 @@
-"""What is wrong with a recipe's sources, as far as that shows without reading them."""
+"""Finds the problems with a recipe's sources that show without reading their data."""
 
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A run's splits, each made of sources that are cut into samples."""
+"""Opens all of a recipe's sources, as the train, validation and test splits of a run."""
 
 import functools
 import itertools
@@ -35,28 +35,28 @@ class Corpus:
     blend: Blend
     tokenizer: Tokenizer
     vocab_size: int
-    """The model's."""
+    """The model's vocabulary size, which may exceed the tokenizer's."""
     shuffle_window: int | None
     notes: list[str]
-    """What its user should be told, once."""
+    """Warnings to show the user once."""
     masking: MLMMasking | None = None
-    """For an encoder."""
 
     def size(self, split: Split) -> int | None:
-        """In samples. With a stream it is unknown."""
+        """The number of samples, or None if the split has a stream."""
         sizes = [part.size for part in self.splits[split]]
-        return None if None in sizes else sum(filter(None, sizes))
+        return None if None in sizes else sum(size for size in sizes if size)
 
     @property
     def fingerprints(self) -> dict[Split, str]:
-        shuffled = f", shuffled by {self.shuffle_window}" if self.shuffle_window else ""
-        return {
-            split: "; ".join(part.fingerprint + shuffled * (split == "train") for part in parts)
-            for split, parts in self.splits.items()
-        }
+        fingerprints = {}
+        for split, parts in self.splits.items():
+            is_windowed = split == "train" and self.shuffle_window
+            suffix = f", shuffled by {self.shuffle_window}" if is_windowed else ""
+            fingerprints[split] = "; ".join(part.fingerprint + suffix for part in parts)
+        return fingerprints
 
     def first_sample(self) -> Sample | None:
-        """Of a Python dataset, if there is one: it shows which fields a batch has."""
+        """The first sample of a Python dataset, if any, which shows the fields that a batch has."""
         for part in itertools.chain(*self.splits.values()):
             if isinstance(part.content, Samples) and part.store is None:
                 return part.content.read(*np.zeros((2, 1), np.int64))[0]
@@ -66,8 +66,8 @@ class Corpus:
     def read_by_workers(self, count: int) -> Iterator[None]:
         """Enter this before there are threads or a CUDA context, which forks cannot inherit."""
         with ExitStack() as stack:
-            for part in itertools.chain(*self.splits.values()) if count else ():
-                if isinstance(part.content, Samples):
+            for part in itertools.chain(*self.splits.values()):
+                if count and isinstance(part.content, Samples):
                     stack.enter_context(part.content.read_by_workers(count))
             yield
 
@@ -76,8 +76,9 @@ def open_corpus(
     recipe: Recipe, datasets: Mapping[str, Any] | None = None, workers: int | None = None
 ) -> Corpus:
     """Tokenise what is not cached yet, and check that every source holds a sample."""
-    config, datasets = recipe.data, datasets or {}
-    # All are found before any is tokenised, and only once: a folder may hold a million files.
+    config = recipe.data
+    datasets = datasets or {}
+    # Files are listed before any is tokenised, and only once: a folder may hold a million files.
     find_files = functools.cache(formats.find_files)
     if problems := list(source_problems(config, datasets, find_files)):
         raise RecipeError(*problems)

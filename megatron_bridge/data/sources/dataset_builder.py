@@ -1,4 +1,4 @@
-"""Divides one source among the splits, and into samples."""
+"""Divides one source among the splits, and cuts each split's part into samples."""
 
 import hashlib
 import itertools
@@ -24,14 +24,14 @@ from megatron_bridge.seeds import derive_seed
 
 @dataclass(frozen=True)
 class SourceSplit:
-    """What one source gives to one split."""
+    """The samples that one source contributes to one split."""
 
     name: str
     content: Samples | Stream
     fingerprint: str
-    """Of its samples, wherever its files now lie."""
+    """Identifies the samples for a resume, even if the files have moved."""
     store: TokenStore | None = None
-    """All the source's tokens, if it has them in a row."""
+    """All the source's tokens. None for a stream, or a dataset whose items are samples."""
 
     @property
     def size(self) -> int | None:
@@ -65,12 +65,9 @@ class DatasetBuilder:
             yield from self._tokens(opened)
 
     def _items(self, dataset: Any) -> Iterator[tuple[Split, SourceSplit]]:
-        from megatron_bridge.data.sources.python_datasets import (  # and torch
-            ArraySamples,
-            DatasetSamples,
-        )
+        from megatron_bridge.data.sources import python_datasets as python  # imports torch
 
-        kind = DatasetSamples if self._recipe.model.reads_tokens else ArraySamples
+        kind = python.DatasetSamples if self._recipe.model.reads_tokens else python.ArraySamples
         size = min(len(dataset), self._source.max_records or len(dataset))
         for split, (start, stop) in self._ranges(self._edges(size)):
             if start == stop:
@@ -85,9 +82,8 @@ class DatasetBuilder:
         whole = not self._shift or keeps_documents_whole(
             store, config.whole_documents, config.packing
         )
-        rules = PackingRules(
-            length, config.packing, config.too_long, self._shift
-        ).with_defaults_for(store)
+        rules = PackingRules(length, config.packing, config.too_long, self._shift)
+        rules = rules.with_defaults_for(store)
         edges = self._edges(store.length)
         if whole:
             edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
@@ -111,41 +107,45 @@ class DatasetBuilder:
                     f"{2 if whole else length + 1}. Give more text, or lower model.seq_length."
                 )
             described = f"tokens {start} to {stop} of {store.digest[:16]}"
-            described += ", packed" * config.packing + f", whole in {len(samples)} samples" * whole
-            described += f", {rules.too_long}" * (long > 0)
+            if config.packing:
+                described += ", packed"
+            if whole:
+                described += f", whole in {len(samples)} samples"
+            if long:
+                described += f", {rules.too_long}"
             yield split, SourceSplit(self._name, samples, described, store)
 
     def _edges(self, size: int) -> list[int]:
-        totals = list(
-            itertools.accumulate(Fraction(str(each)) for each in self._fractions.values())
-        )
+        fractions = [Fraction(str(each)) for each in self._fractions.values()]
+        totals = list(itertools.accumulate(fractions))
         return [0, *(size * total // totals[-1] for total in totals)]
 
     def _ranges(self, edges: list[int]) -> Iterator[tuple[Split, Range]]:
         return zip(self._fractions, itertools.pairwise(edges), strict=True)
 
     def _label(self, split: Split) -> str:
-        return (
-            f"the {split} share (data.split) of " * (len(self._fractions) > 1) + self._source.path
-        )
+        if len(self._fractions) == 1:
+            return self._source.path
+        return f"the {split} share (data.split) of {self._source.path}"
 
 
 def _document_start_near(store: TokenStore, offset: int, seq_length: int) -> int:
-    """Any document that fits in a sample then lies in one split."""
+    """Move a split's edge back, so that it divides no document that fits in a sample."""
     starts = store.document_starts(max(0, offset - seq_length - 1), offset + 1)
     return int(starts[-1]) if len(starts) else offset
 
 
 def _describe(stream: Stream) -> str:
-    """A changed middle of a file shows by its size, if at all."""
+    """A stream's fingerprint. It covers only the shards' sizes and the first 16 records."""
     first = stream.encoder.encode(list(itertools.islice(stream.shards[0].records(), 16)))
     digest = hashlib.sha256(str([shard.size for shard in stream.shards]).encode())
     for each in first:
         digest.update(each.ids.astype("<u4").tobytes())
         digest.update(b"" if each.trained is None else each.trained.tobytes())
+    packed = ", packed" if stream.packing else ""
     whole = {None: "", True: ", whole", False: ", cut"}[stream.whole_documents]
     whole += f", {stream.too_long}" if stream.too_long else ""
     return (
         f"a stream of {len(stream.shards)} shards of {digest.hexdigest()[:16]}, {stream.readers} "
-        f"readers, a buffer of {stream.shuffle_buffer}{', packed' * stream.packing}{whole}"
+        f"readers, a buffer of {stream.shuffle_buffer}{packed}{whole}"
     )

@@ -1,4 +1,4 @@
-"""A Python or Hugging Face dataset whose items are documents, read as files' records are."""
+"""Presents a Python or Hugging Face dataset of documents as shards of records, like files."""
 
 import functools
 import hashlib
@@ -18,12 +18,13 @@ _ITEMS_PER_SEED = 256
 
 def is_hugging_face(dataset: Any) -> bool:
     library = sys.modules.get("datasets")
-    kinds = tuple(filter(None, (getattr(library, n, None) for n in ("Dataset", "IterableDataset"))))
-    return isinstance(dataset, kinds)
+    # A user's own module may be named `datasets` too.
+    names = ("Dataset", "IterableDataset")
+    return any(isinstance(dataset, getattr(library, name, ())) for name in names)
 
 
 def holds_documents(dataset: Any) -> bool:
-    """Text and chats are tokenised ahead, as a file is, and so is any Hugging Face table."""
+    """Whether the items are tokenised into the cache: text, chats or any Hugging Face dataset."""
     if is_hugging_face(dataset):
         return True
     item = dataset[0]
@@ -43,7 +44,7 @@ def dataset_shards(
     read = functools.partial(hugging_face.dataset_records, dataset, source.path, encoder.wanted)
     if not is_stream:
         return [DataShard(read, dataset._fingerprint)]
-    # Nothing cheap tells a stream's version, so its first records stand for it.
+    # A stream has no cheap version number, so a digest of its first records serves as one.
     first = _digest(itertools.islice(read(0), 16))
     if source.kind != "hub" and first != _digest(itertools.islice(read(0), 16)):
         raise InputError(

@@ -1,4 +1,4 @@
-"""A map-style PyTorch dataset whose items are samples."""
+"""Reads a map-style PyTorch dataset in which each item is one sample."""
 
 import functools
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""From one source of a recipe to tokens, a stream or a Python dataset."""
+"""Opens one source of a recipe, as a token store, a stream or a Python dataset."""
 
 import functools
 import sys
@@ -60,8 +60,9 @@ class SourceLoader:
         self._template = load_chat_template(recipe.data.chat_template, tokenizer)
 
     def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Items:
-        """What may not stream is read once and kept, since an evaluation must repeat."""
-        encoder, is_stream, whole = self._encoder(source), source.streaming, False
+        """Without `may_stream`, a stream is cached whole, so that evaluations are repeatable."""
+        encoder = self._encoder(source)
+        is_stream, whole = source.streaming, False
         if source.kind == "files":
             format, files = self._find_files(source.path, source.format)
             if format in _TOKEN_FORMATS:
@@ -119,7 +120,7 @@ class SourceLoader:
                 f"{source.path} holds tokens, which are read where they lie. "
                 "Remove streaming and max_records."
             )
-        end = next(iter(self._tokenizer.document_end), None)
+        end = self._tokenizer.document_end[0] if self._tokenizer.document_end else None
         if format == "numpy":
             return NumpyTokens(path, self.vocab_size, end)
         if format == "zarr":

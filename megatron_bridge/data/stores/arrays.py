@@ -1,4 +1,4 @@
-"""Token ids in a NumPy or Zarr array: one long row, or a row a document."""
+"""Pre-tokenised NumPy and Zarr arrays: one long row of token ids, or one row per document."""
 
 import math
 import os
@@ -41,7 +41,7 @@ class _ArrayTokens(PretokenizedStore):
         return f"{self._path}, row {offset // self._width}"
 
     def _rows(self, start: int, stop: int) -> Range:
-        """The places on the first axis that hold these tokens."""
+        """The range on the array's first axis that holds these tokens."""
         return start // (self._width or 1), -(-stop // (self._width or 1))
 
     def _trim(self, rows: NDArray[Any], start: int, stop: int) -> NDArray[Any]:
@@ -68,7 +68,7 @@ class NumpyTokens(_ArrayTokens):
 
 
 class ZarrTokens(_ArrayTokens):
-    """Any read decompresses whole chunks, so the ranges of a call share theirs."""
+    """A read decompresses whole chunks, so each chunk is read once for all of a call's ranges."""
 
     _TOKENS_AT_ONCE = 1 << 24
 
@@ -93,8 +93,9 @@ class ZarrTokens(_ArrayTokens):
         return [self._trim(np.concatenate(p), *each) for p, each in zip(parts, ranges, strict=True)]
 
     def _runs(self, chunks: list[int], size: int) -> list[list[int]]:
-        """Neighbours go in one call, which Zarr spreads over its threads."""
-        longest, runs = self._TOKENS_AT_ONCE // (size * (self._width or 1)), list[list[int]]()
+        """Group adjacent chunks into one read, which Zarr spreads over its threads."""
+        longest = self._TOKENS_AT_ONCE // (size * (self._width or 1))
+        runs: list[list[int]] = []
         for chunk in chunks:
             if runs and runs[-1][1] == chunk and chunk - runs[-1][0] < longest:
                 runs[-1][1] += 1
@@ -132,5 +133,5 @@ class ZarrTokens(_ArrayTokens):
 
 
 def _newest_change(path: Path) -> str:
-    """Zarr writes a chunk by renaming, which marks its folder."""
+    """Zarr writes a chunk by renaming, which updates its folder's modification time."""
     return str(max((os.stat(folder).st_mtime_ns for folder, _, _ in os.walk(path)), default=0))

@@ -1,4 +1,4 @@
-"""What every store of tokens offers."""
+"""The interface of a token store, and the helpers that its implementations share."""
 
 import bisect
 import functools
@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,39 +20,45 @@ from megatron_bridge.errors import InputError
 T = TypeVar("T")
 Range = tuple[int, int]
 
-_READ_WHOLE_UP_TO, _PROBE, _SCAN_BLOCK = 1 << 20, 1 << 10, 1 << 22
+_READ_WHOLE_UP_TO = 1 << 20
+_PROBE = 1 << 10
+_SCAN_BLOCK = 1 << 22
 
 
 class TokenSpan(NamedTuple):
     ids: NDArray[Any]
     trained: NDArray[np.bool_] | None = None
-    """Whether each token counts when it is the label. None means all."""
+    """Whether each token counts towards the loss as a label. None if all do."""
+
+    def cut(self, start: int, stop: int | None) -> "TokenSpan":
+        mask = None if self.trained is None else self.trained[start:stop]
+        return TokenSpan(self.ids[start:stop], mask)
 
 
 class TokenStore(ABC):
-    """Documents, end to end."""
+    """The tokens of all documents end to end, which can be read at any offset."""
 
     length: int
     digest: str
-    """Of the tokens, so that it outlives a move or a new copy of the file."""
+    """A hash of the tokens, which stays the same when the file is moved or copied."""
     version: str
     """Changes whenever the files may have."""
     prefers_whole_documents = has_mask = False
 
     @abstractmethod
     def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
-        """Many at a time, so that a store with chunks reads each of them once."""
+        """Takes many ranges at a time, so that a chunked store reads each chunk once."""
 
     @abstractmethod
     def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
-        """Those strictly between the two offsets. `ids` are those tokens, if they are at hand."""
+        """The starts strictly between two offsets. `ids` are that range's tokens, if known."""
 
     @abstractmethod
     def locate(self, offset: int) -> str:
-        """A token's place, as its owner would look for it."""
+        """Where a token came from, for messages: the file, and the line or index in it."""
 
     def scan(self) -> Iterator[tuple[int, TokenSpan]]:
-        """Every token, a block at a time, each block after its offset."""
+        """All the tokens in blocks, as pairs of an offset and a block."""
         for start in range(0, self.length, _SCAN_BLOCK):
             yield start, self.read([(start, min(start + _SCAN_BLOCK, self.length))])[0]
 
@@ -86,17 +92,15 @@ class PretokenizedStore(TokenStore):
 
 
 class ConcatenatedStore(TokenStore):
-    """Several stores as one. Each begins a document."""
+    """Several stores end to end. Each store starts a new document."""
 
     def __init__(self, parts: Sequence[TokenStore]) -> None:
         self._parts = [part for part in parts if part.length]
         *self._offsets, self.length = itertools.accumulate(
             (part.length for part in self._parts), initial=0
         )
-        self.digest, self.version = (
-            hashlib.sha256(" ".join(getattr(part, name) for part in parts).encode()).hexdigest()
-            for name in ("digest", "version")
-        )
+        self.digest = hashlib.sha256(" ".join(p.digest for p in parts).encode()).hexdigest()
+        self.version = hashlib.sha256(" ".join(p.version for p in parts).encode()).hexdigest()
         self.prefers_whole_documents = any(part.prefers_whole_documents for part in parts)
         self.has_mask = any(part.has_mask for part in parts)
 
@@ -113,7 +117,8 @@ class ConcatenatedStore(TokenStore):
         for part, first, end in self._cut(start, stop):
             offset = self._offsets[part]
             known = None if ids is None else ids[offset + first - start : offset + end - start]
-            found += [offset], offset + self._parts[part].document_starts(first, end, known)
+            found.append([offset])
+            found.append(offset + self._parts[part].document_starts(first, end, known))
         return np.concatenate(found)[1:]
 
     def locate(self, offset: int) -> str:
@@ -146,16 +151,12 @@ def file_version(path: Path) -> list[object]:
     return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def kept_open(open_files: Callable[[], T]) -> T:
-    """What a store's own method opens, shared between calls.
-
-    A corpus may have more files than a process may hold open, so the least used are let go.
-    """
-    opened: T = _recently_opened(open_files)
-    return opened
-
-
 _OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def kept_open(open_files: Callable[[], T]) -> T:
+    """Call `open_files` through an LRU cache: a corpus may have more files than can stay open."""
+    return cast(T, _recently_opened(open_files))
 
 
 @functools.lru_cache(_OPEN_FILES // 8 if 0 < _OPEN_FILES < 1 << 16 else 1 << 13)

@@ -1,4 +1,4 @@
-"""Megatron's indexed .bin and .idx, through Megatron-Core's own classes."""
+"""Reads and writes Megatron's indexed datasets (.bin and .idx) with Megatron-Core's classes."""
 
 import bisect
 import importlib
@@ -28,7 +28,7 @@ _LONGEST_SEQUENCE = 1 << 30
 
 
 class IndexedTokens(PretokenizedStore):
-    """Megatron unmaps its files when its reader goes, so no view of them may leave this class."""
+    """Returns only copies, because Megatron unmaps its files when its reader is freed."""
 
     def __init__(self, path: Path, vocab_size: int) -> None:
         self._idx, self._bin = path.with_suffix(".idx"), path.with_suffix(".bin")
@@ -88,7 +88,7 @@ class IndexedTokens(PretokenizedStore):
 
 @contextmanager
 def _without_noise_from_destructors() -> Iterator[None]:
-    """Those of Megatron's readers raise if their constructor did."""
+    """The destructors of Megatron's readers raise an error if their constructors failed."""
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
         yield
@@ -128,6 +128,6 @@ def write_indexed(store: TokenStore, prefix: Path, vocab_size: int) -> None:
 
 
 def _end_document(builder: Any, lengths: list[int]) -> None:
-    """Its tokens are written already, since one document may not fit in memory."""
+    """Add only the index entry. The tokens were written in parts, as they may not fit in memory."""
     builder.add_document(np.empty(0, builder.dtype), lengths)
     lengths.clear()

@@ -23,12 +23,16 @@ from megatron_bridge.data.workers import Workers
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.storage.text import watching_files
 
+# A cache entry holds whole files, about this many bytes of them. So ranks share the work on a
+# large source, an interrupted job keeps most of its work, and a changed file costs little.
+_ENTRY_BYTES = 1 << 28
+_BATCH_CHARACTERS = 1 << 19
 _SECONDS_BETWEEN_LINES = 30.0
 _log = logging.getLogger(__name__)
 
 
 class ProgressBar:
-    """Silent until there is work to do. It has no thread, so it is safe to fork beside."""
+    """A bar on a terminal, and log lines elsewhere. It has no thread, so forking stays safe."""
 
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = name, size
@@ -62,7 +66,8 @@ class ProgressBar:
         self._file = file
 
     def _show(self) -> None:
-        done, now, tokens = self._done, time.monotonic(), f"{self._tokens:,} tokens"
+        done, now = self._done, time.monotonic()
+        tokens = f"{self._tokens:,} tokens"
         with suppress(ValueError):  # it has been closed
             done += self._file.tell() if self._file else 0
         if self._last_line is None:
@@ -83,15 +88,11 @@ class ProgressBar:
         self._bar = rich.progress.Progress(console=console, auto_refresh=False, transient=True)
         self._bar.add_task("", total=self._size or None)
         self._bar.start()
-        console.show_cursor()  # a process that is killed could not give it back
+        console.show_cursor()  # a process that is killed could not restore the cursor
 
-
-# An entry of the cache holds whole files, about this much of them. So ranks share the work of a
-# large source, an interrupted job keeps most of its own, and a changed file costs little.
-_ENTRY_BYTES = 1 << 28
-_BATCH_CHARACTERS = 1 << 19
 
 _Batch = tuple[list[DataRecord], bool]
+"""Records, and whether the first of them continues a document."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class Preparer:
         with ExitStack() as stack:
             batches = itertools.chain(first, batches)
             blocks: Iterable[TokenBlock] = map(self._encode, batches)
-            if self.workers > 1 and len(first) == 3:  # a small file is done before forks would be
+            if self.workers > 1 and len(first) == 3:  # forking is not worth it for a small file
                 workers = stack.enter_context(closing(Workers(self._encode, self.workers)))
                 blocks = workers.map(batches)
             return write_tokens(bar.counting(blocks), self.vocab_size, folder)
@@ -132,7 +133,7 @@ class Preparer:
 
 
 def _groups(shards: Sequence[DataShard]) -> Iterator[list[DataShard]]:
-    """Whether a file ends a group depends on it alone, so a new file changes only its own."""
+    """Whether a file ends a group depends only on that file, so a new file changes one group."""
     group: list[DataShard] = []
     is_large = sum(shard.size for shard in shards) > _ENTRY_BYTES
     for shard in shards:
@@ -148,18 +149,20 @@ def _first(count: int | None, records: Iterable[DataRecord]) -> Iterator[DataRec
     documents = 0
     for record in records:
         yield record
-        if (documents := documents + record.ends_document) == count:
+        if record.ends_document:
+            documents += 1
+        if documents == count:
             return
 
 
 def _batches(records: Iterable[DataRecord]) -> Iterator[_Batch]:
-    """Each with whether it continues a document."""
     batch: list[DataRecord] = []
     size, continues = 0, False
     for record in records:
         batch.append(record)
         if (size := size + rough_size(record.content)) >= _BATCH_CHARACTERS:
             yield batch, continues
-            batch, size, continues = [], 0, not record.ends_document
+            batch, size = [], 0
+            continues = not record.ends_document
     if batch:
         yield batch, continues

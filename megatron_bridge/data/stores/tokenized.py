@@ -1,10 +1,11 @@
-"""Tokens that we made from text: a block of them in memory, and an entry of the cache."""
+"""Stores of the text that we tokenised: a block in memory, and an entry of the token cache."""
 
 import bisect
 import functools
 import hashlib
 import json
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,31 +23,29 @@ _NUMBERED = re.compile(r"(.*, (?:line|record) )(\d+)", re.DOTALL)
 
 
 class _TokenizedStore(TokenStore):
+    @abstractmethod
+    def _arrays(self) -> tuple[TokenSpan, Ids]:
+        """All the tokens, and the offsets at which documents start."""
+
     def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
-        ids, trained = self._tokens()
-        return [TokenSpan(ids[a:b], None if trained is None else trained[a:b]) for a, b in ranges]
+        tokens, _ = self._arrays()
+        return [tokens.cut(start, stop) for start, stop in ranges]
 
     def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
-        starts = self._starts()
+        _, starts = self._arrays()
         return starts[starts.searchsorted(start, "right") : starts.searchsorted(stop)]
 
     def _document_at(self, offset: int) -> int:
-        return int(self._starts().searchsorted(offset, "right")) - 1
-
-    def _tokens(self) -> TokenSpan:
-        raise NotImplementedError
-
-    def _starts(self) -> Ids:
-        raise NotImplementedError
+        _, starts = self._arrays()
+        return int(starts.searchsorted(offset, "right")) - 1
 
 
 class TokenBlock(_TokenizedStore):
-    """If it `continues` a document, its first tokens come before any start."""
+    """Tokens in memory. With `continues`, the first ones belong to an earlier document."""
 
     def __init__(self, encoded: Sequence[Encoded], continues: bool = False) -> None:
-        self.span = concatenate(
-            [TokenSpan(each.ids, each.trained) for each in encoded] or [_NOTHING]
-        )
+        spans = [TokenSpan(each.ids, each.trained) for each in encoded]
+        self.span = concatenate(spans) if spans else TokenSpan(np.empty(0, np.uint32))
         self.length = len(self.span.ids)
         begins = [not continues, *(each.ends_document for each in encoded)][:-1]
         offsets = np.cumsum([0, *(len(each.ids) for each in encoded)])[:-1]
@@ -57,14 +56,8 @@ class TokenBlock(_TokenizedStore):
     def locate(self, offset: int) -> str:
         return self.places[self._document_at(offset)]
 
-    def _tokens(self) -> TokenSpan:
-        return self.span
-
-    def _starts(self) -> Ids:
-        return self.starts
-
-
-_NOTHING = TokenSpan(np.empty(0, np.uint32))
+    def _arrays(self) -> tuple[TokenSpan, Ids]:
+        return self.span, self.starts
 
 
 class CachedTokens(_TokenizedStore):
@@ -87,11 +80,8 @@ class CachedTokens(_TokenizedStore):
     def _names(self) -> list[tuple[int, str]]:
         return list(map(json.loads, (self._entry.folder / "files.jsonl").read_text().splitlines()))
 
-    def _tokens(self) -> TokenSpan:
-        return kept_open(self._open)[0]
-
-    def _starts(self) -> Ids:
-        return kept_open(self._open)[1]
+    def _arrays(self) -> tuple[TokenSpan, Ids]:
+        return kept_open(self._open)
 
     def _open(self) -> tuple[TokenSpan, Ids]:
         entry = self._entry
@@ -101,15 +91,16 @@ class CachedTokens(_TokenizedStore):
 
 
 def write_tokens(blocks: Iterable[TokenBlock], vocab_size: int, folder: Path) -> dict[str, Any]:
-    """Fill an entry for `CachedTokens`, and return its facts."""
+    """Fill an entry for `CachedTokens`, and return its metadata."""
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-    digest, tokens, documents, last_name = hashlib.sha256(), 0, 0, None
+    digest, mask_digest = hashlib.sha256(), hashlib.sha256()
+    tokens = documents = 0
+    last_name = None
     with ExitStack() as stack:
         ids, starts, lines, trained, names = (
             stack.enter_context((folder / name).open("wb"))
             for name in ("tokens.bin", "starts.bin", "lines.bin", "trained.bin", "files.jsonl")
         )
-        mask_digest = hashlib.sha256()
         for block in blocks:
             ids.write(content := block.span.ids.astype(dtype).tobytes())
             digest.update(content)
@@ -124,7 +115,8 @@ def write_tokens(blocks: Iterable[TokenBlock], vocab_size: int, folder: Path) ->
                 match = _NUMBERED.fullmatch(place)
                 name, number = match.groups() if match else (place, 0)
                 if name != last_name:
-                    names.write(json.dumps([documents, last_name := name]).encode() + b"\n")
+                    names.write(json.dumps([documents, name]).encode() + b"\n")
+                    last_name = name
                 numbers.append(int(number))
                 documents += 1
             lines.write(np.array(numbers, "<i8").tobytes())

@@ -143,6 +143,11 @@ def test_python_text():
         ("a.csv", "text,Text,note\na,b\n", ["a"]),
         ("a.csv", "id,text\n1," + "a" * 200_000, ["a" * 200_000]),
         ("a.tsv", 'id\ttext\n1\t"Hello," he said\n', ['"Hello," he said']),
+        ("a.tsv", 'id\ttext\n"1\t2"\t"Hi," he said\n"3" x\t"a\nb"\n', ['"Hi," he said', "a\nb"]),
+        ("a.csv", 'id,text\n1, "a, ""b"" ,\n ""c"" " \n', ['a, "b" ,\n "c" ']),
+        ("a.csv", "id, text\n1,   a\n", ["  a"]),
+        ("a.json", '[{"text": "half \\ud83d\tpair", "score": NaN}]', ["half \ud83d\tpair"]),
+        ("a.txt", "“Hello,” he said".encode("utf-16-le"), ["“Hello,” he said"]),
         ("a.fa", "; note\n>a\nac gt\n\n;x\nN-n*\n>empty\n>stop\n*\n>b\nM*K\n>", ["ACGTN-N", "M*K"]),
     ],
     ids=lambda value: str(value)[:30],
@@ -150,6 +155,13 @@ def test_python_text():
 def test_untidy_files(tmp_path, name, content, expected):
     found = contents(write(tmp_path / name, content))
     assert [each if isinstance(each, str) else each["text"] for each in found] == expected
+
+
+def test_a_huge_cell_leaves_the_limit_of_other_csv_readers_alone(tmp_path):
+    limit = csv.field_size_limit()
+    cell = "a" * 2**18
+    assert contents(write(tmp_path / "a.csv", f"text\n{cell}")) == [{"text": cell}]
+    assert csv.field_size_limit() == limit != sys.maxsize
 
 
 def test_records_say_where_they_are(tmp_path):
