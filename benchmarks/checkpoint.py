@@ -1,4 +1,4 @@
-"""How long a background save holds up training, and how much memory it takes. Linux only.
+"""How long an asynchronous checkpoint save stalls training, and its memory cost. Linux only.
 
 python benchmarks/checkpoint.py [key=value ...]
 """
@@ -29,10 +29,10 @@ def memory(field: str) -> int:
 
 
 class TimesSaves(Hook):
-    """Alternates three quiet steps with a save, and notes what each took."""
+    """Alternates three steps without a save with one save, and times the steps and the saves."""
 
     _stalls: list[float] = []  # noqa: RUF012
-    _landings: list[float] = []  # noqa: RUF012
+    _commit_times: list[float] = []  # noqa: RUF012
     _steps: dict[bool, list[float]] = {False: [], True: []}  # noqa: RUF012
     _quiet_steps: int = -2
     _is_saving: bool = False
@@ -46,7 +46,8 @@ class TimesSaves(Hook):
     def on_step_end(self, event: events.StepEnd) -> None:
         self._steps[self._is_saving].append(time.perf_counter() - self._step_began)
         self._peak = memory("VmHWM")
-        self._quiet_steps += not self._is_saving
+        if not self._is_saving:
+            self._quiet_steps += 1
         if self._quiet_steps == 3:
             self._quiet_steps, self._is_saving = 0, True
             event.run.request_save()
@@ -60,7 +61,7 @@ class TimesSaves(Hook):
             self._stalls.append(time.perf_counter() - self._save_began)
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
-        self._landings.append(time.perf_counter() - self._save_began)
+        self._commit_times.append(time.perf_counter() - self._save_began)
         self._is_saving = False
         event.run.request_delete(event.run.checkpoints[-1])
         if len(self._stalls) == SAVES:
@@ -70,8 +71,9 @@ class TimesSaves(Hook):
 
 
 def plain_copy(size: int, device: torch.device) -> float:
-    """One flat copy of the state into host memory that is in use already."""
-    source, times = torch.ones(size // 4, device=device), []
+    """The seconds for one flat copy of `size` bytes into host memory that is already paged in."""
+    times = []
+    source = torch.ones(size // 4, device=device)
     target = torch.zeros(size // 4, pin_memory=source.is_cuda)
     for _ in range(9):
         began = time.perf_counter()
@@ -97,7 +99,8 @@ def with_saves(_: Placement) -> tuple[TimesSaves, float]:
 
 
 def main() -> None:
-    (peak,), ((timer, copy),) = run_local(peak_without_saves, 1), run_local(with_saves, 1)
+    peak = run_local(peak_without_saves, 1)[0]
+    timer, copy = run_local(with_saves, 1)[0]
     first, later = timer._stalls[0], statistics.median(timer._stalls[1:])
     quiet, busy = (statistics.median(timer._steps[saving]) for saving in (False, True))
     print(f"state        {timer._size / 12e6:.0f}M parameters, {timer._size / 1e6:.0f} MB")

@@ -1,4 +1,4 @@
-"""Shuffled Zarr reads, the wait for data in a step, a far seek, and how `prepare` scales.
+"""Times shuffled Zarr reads, a step's wait for data, a seek far into a run, and `prepare`.
 
 python benchmarks/data.py [zarr] [wait] [seek] [prepare]
 """
@@ -87,14 +87,16 @@ def write_tokenizer(folder: Path) -> Path:
 
 
 def zarr_reads(folder: Path) -> None:
-    """Batches of 32 samples, and the default prefetch of 64 steps, as one read."""
+    """Compares reading samples singly with one fused read of 64 prefetched batches of 32."""
     for chunks, window in [(16, None), (128, None), (1024, None), (1024, 64 * 512)]:
         path = write_zarr(folder, chunks)
         settings = recipe(folder, train=path, shuffle_window=window)
         feed, array = Feed(open_corpus(settings), 0, Peers()), zarr.open_array(path)
-        count, single, fused = 32 * settings.data.prefetch, [], []
+        count = 32 * settings.data.prefetch
+        single, fused = [], []
         for turn in range(3):
-            draw, started = feed.draw(turn * count, count, []), time.perf_counter()
+            draw = feed.draw(turn * count, count, [])
+            started = time.perf_counter()
             expected = [array[index * 512 : index * 512 + 513] for index in draw.indices]
             middle = time.perf_counter()
             rows = read_rows(feed.parts, draw)
@@ -110,8 +112,8 @@ def zarr_reads(folder: Path) -> None:
 
 def waiting(folder: Path) -> None:
     text, store = write_text(folder / "a.jsonl", 5), write_zarr(folder, 128)
-    indexed, stream = write_indexed(folder / "a", 5000), {"path": text, "streaming": True}
-    blend = [{"path": indexed}, {"path": store}, stream]
+    indexed = write_indexed(folder / "a", 5000)
+    blend = [{"path": indexed}, {"path": store}, {"path": text, "streaming": True}]
     tokenizer = write_tokenizer(folder)
     for name, data in {
         "prepared text": {"train": text},
@@ -142,7 +144,8 @@ def seeking(folder: Path) -> None:
         with closing(Feed(corpus, settings.seed, Peers())) as feed:
             feed.go_to(10**9, {})
             read_rows(feed.parts, feed.draw(10**9, 1024, []))
-        seek, written = time.perf_counter() - opened, len(list(folder.glob("cache/*")))
+        seek = time.perf_counter() - opened
+        written = len(list(folder.glob("cache/*")))
         print(
             f"{count} sources: open {opened - started:.2f} s, seek and read 1,024 samples "
             f"{seek:.3f} s, {written} index files"
@@ -151,7 +154,7 @@ def seeking(folder: Path) -> None:
 
 def preparing(folder: Path) -> None:
     tokenizer = write_tokenizer(folder)
-    # A child inherits the peak of the process that starts it, so a small one stands between.
+    # A child inherits its parent's peak memory, so a small intermediate process starts it.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -169,7 +172,8 @@ def preparing(folder: Path) -> None:
         command += [f"data.tokenizer={tokenizer}", f"data.cache_dir={folder / 'cache'}"]
         started = time.perf_counter()
         output = subprocess.check_output([sys.executable, "-c", measure, *command], text=True)
-        seconds, peak = time.perf_counter() - started, int(output.split()[-1]) / 1024
+        seconds = time.perf_counter() - started
+        peak = int(output.split()[-1]) / 1024
         print(f"{megabytes} MB, {workers} workers: {seconds:.1f} s, largest process {peak:.0f} MiB")
 
 

@@ -1,4 +1,4 @@
-"""How far 20 steps on compiled kernels are from the same steps on eager ones, in each layout.
+"""Compares 20 steps on compiled kernels with the same steps on eager kernels, in each layout.
 
 python benchmarks/kernels.py data.train=tinyshakespeare.txt [key=value ...]
 """

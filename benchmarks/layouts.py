@@ -1,4 +1,4 @@
-"""How far 20 steps of `tiny` in each parallel layout are from the same steps on one rank.
+"""Compares 20 steps of `tiny` in each parallel layout with the same steps on one rank.
 
 python benchmarks/layouts.py [key=value ...]
 """

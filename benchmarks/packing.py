@@ -1,9 +1,9 @@
-"""Real tokens a second of esm2-8m on one thread, with proteins packed and padded to 1,024.
+"""Non-padding tokens per second of esm2-8m on one thread, with sequence packing and with padding.
 
 python benchmarks/packing.py PROTEINS [key=value ...]
 
-The two take turns, and the clock is the process's CPU time, so other work on the machine counts
-little. On a GPU, where that clock means nothing, it is the wall's.
+Rows have 1,024 tokens, and the two settings alternate. On a CPU the clock is the process's CPU
+time, so other work on the machine has little effect. On a GPU it is wall time.
 """
 
 import sys

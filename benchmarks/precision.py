@@ -1,4 +1,4 @@
-"""The loss of the `tiny` recipe under some emulated low-precision plans.
+"""The loss of the `tiny` recipe with emulated FP8 and FP4 training.
 
 python benchmarks/precision.py [key=value ...]
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from megatron_bridge import Recipe, Trainer
 
-# At the recipe's own rate, so short a run amplifies any difference and hides the formats'.
+# At the recipe's own learning rate, so short a run is noisy enough to hide the formats' effect.
 SHORT = ["train.train_iters=100", "train.global_batch_size=4", "optimizer.lr=5e-4"]
 PLANS = [
     "",
@@ -25,13 +25,12 @@ PLANS = [
 
 def last_metrics(plan: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        overrides = [
-            *SHORT,
-            "hooks.console=false",
-            f"run_dir={folder}",
-            f"hooks.mixed_precision={{backend: emulated, dtype: fp32{', ' * bool(plan)}{plan}}}",
-            *["hooks.quantization_statistics.every=100"] * bool(plan),
-        ]
+        overrides = [*SHORT, "hooks.console=false", f"run_dir={folder}"]
+        settings = "backend: emulated, dtype: fp32"
+        if plan:
+            settings += f", {plan}"
+            overrides.append("hooks.quantization_statistics.every=100")
+        overrides.append(f"hooks.mixed_precision={{{settings}}}")
         Trainer(Recipe.load("tiny", [*overrides, *sys.argv[1:]])).fit()
         return json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
 

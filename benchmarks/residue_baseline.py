@@ -1,8 +1,8 @@
-"""A finished ESM-2 run's held-out loss, beside that of knowing only how common each residue is.
+"""Compares a finished ESM-2 run's validation loss with baselines of residue frequencies.
 
 python benchmarks/residue_baseline.py RUN_DIR
 
-The model is the run's export, in transformers, on the masks of the run's own evaluation.
+It evaluates the run's export in transformers, with the same masks as the run's own evaluation.
 """
 
 import sys
@@ -34,11 +34,12 @@ def main(run_dir: Path) -> None:
     corpus = open_corpus(Recipe.load(run_dir / "recipe.yaml"))
     model = EsmForMaskedLM.from_pretrained(run_dir / "export")
     train, valid = masked(corpus, "train"), masked(corpus, "valid")
-    given, labels, logits = chosen(valid, "tokens"), chosen(valid, "labels"), []
+    given, labels = chosen(valid, "tokens"), chosen(valid, "labels")
+    logits = []
     for sample in valid:
         documents = torch.tensor(sample.tokens).split(list(sample.document_lengths))
         logits.append(torch.cat([model(d[None]).logits[0] for d in documents])[sample.loss_mask])
-    # How often each residue was the answer, by the token that the model was given in its place.
+    # How often each residue was the label, for each input token.
     counts = torch.full((corpus.vocab_size,) * 2, 0.01, dtype=torch.float64)
     counts.index_put_((chosen(train, "tokens"), chosen(train, "labels")), counts.new_ones(()), True)
     predictors = {

@@ -1,4 +1,4 @@
-"""From a killed rank to the end of the first step after the restart, for `tiny` on 2 ranks.
+"""The time from killing a rank to the end of the next step, for `tiny` on 2 ranks with restarts.
 
 python benchmarks/restart.py
 """
@@ -18,7 +18,7 @@ KILLS = 5
 
 
 class KillsAndTimes(Hook):
-    """Kills rank 1 at the fourth step of each job, and notes in the next how long ago it was."""
+    """Kills rank 1 at each job's fourth step. The next job records the time since the kill."""
 
     _steps: int = 0
 

@@ -1,4 +1,4 @@
-"""The peak memory of a rank under each level of `parallel.shard`, from its start to its end.
+"""A rank's peak memory over a whole run, at each level of `parallel.shard` (DDP, ZeRO-1/2/3).
 
 python benchmarks/sharding.py [RANKS]
 """

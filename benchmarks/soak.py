@@ -31,27 +31,32 @@ CHANGING = [
     (2, ["parallel={pp: 2, vpp: 2}"]),
     (4, ["parallel.pp=2"]),
 ]
-STEPS_A_KILL = 6
+STEPS_PER_KILL = 6
 Layout = tuple[int, list[str]]
 
 
-class Assassin(Hook):
-    """Lights a fuse on one rank at the `count`-th start of a phase, and never lets the run end."""
+class KillsARank(Hook):
+    """Kills one rank `delay` seconds after a phase starts for the `count`-th time.
+
+    If the run reaches its last step first, every rank is killed there.
+    """
 
     rank: int
     phase: str
     count: int
-    fuse: float
+    delay: float
 
     def on_phase_start(self, event: events.PhaseStart) -> None:
-        self.count -= event.name == self.phase
-        if event.name == self.phase and self.count == 0 and event.run.ranks.rank == self.rank:
-            threading.Timer(self.fuse, self.strike).start()
+        if event.name != self.phase:
+            return
+        self.count -= 1
+        if self.count == 0 and event.run.ranks.rank == self.rank:
+            threading.Timer(self.delay, self.kill).start()
 
     def on_last_step(self, event: events.LastStep) -> None:
-        self.strike()
+        self.kill()
 
-    def strike(self) -> None:
+    def kill(self) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -64,24 +69,26 @@ def train(folder: Path, steps: int, layout: Layout, hooks: list[Hook]) -> None:
     run_local(functools.partial(fit, Recipe.load("tiny", overrides), hooks), layout[0], timeout=600)
 
 
-def soak(folder: Path, kills: int, layouts: list[Layout], chance: random.Random) -> int:
+def soak(folder: Path, kills: int, layouts: list[Layout], rng: random.Random) -> int:
     """Returns how many of the kills left a save half written."""
     torn = 0
     for _ in range(kills):
-        layout, phase = chance.choice(layouts), chance.choice(["data", "update", "save", "save"])
-        count = chance.randint(1, 3 if phase == "save" else 6)
-        assassin = Assassin(
-            rank=chance.randrange(layout[0]), phase=phase, count=count, fuse=chance.uniform(0, 0.15)
+        layout = rng.choice(layouts)
+        phase = rng.choice(["data", "update", "save", "save"])
+        count = rng.randint(1, 3 if phase == "save" else 6)
+        killer = KillsARank(
+            rank=rng.randrange(layout[0]), phase=phase, count=count, delay=rng.uniform(0, 0.15)
         )
         try:
-            train(folder, kills * STEPS_A_KILL, layout, [assassin])
+            train(folder, kills * STEPS_PER_KILL, layout, [killer])
         except RankError as error:
             if error.killed_by != signal.SIGKILL:
                 raise
         else:
             raise SystemExit("a run outlived its kill")
-        torn += any(folder.glob("checkpoints/*.partial"))
-    train(folder, kills * STEPS_A_KILL, layouts[-1], [])
+        if any(folder.glob("checkpoints/*.partial")):
+            torn += 1
+    train(folder, kills * STEPS_PER_KILL, layouts[-1], [])
     return torn
 
 
@@ -101,12 +108,13 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance, steps = random.Random(options.seed), options.kills * STEPS_A_KILL
+    rng = random.Random(options.seed)
+    steps = options.kills * STEPS_PER_KILL
     for name, layouts in (("a fixed layout", [FIXED]), ("changing layouts", CHANGING)):
         with tempfile.TemporaryDirectory() as scratch:
             unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
             train(unbroken, steps, layouts[0], [])
-            torn = soak(broken, options.kills, layouts, chance)
+            torn = soak(broken, options.kills, layouts, rng)
             pairs = zip(losses(broken, steps), losses(unbroken, steps), strict=True)
             worst = max(abs(ours / theirs - 1) for ours, theirs in pairs)
             same_bits = final_bytes(broken) == final_bytes(unbroken)

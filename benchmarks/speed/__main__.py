@@ -1,7 +1,7 @@
-"""The trainer's speed, beside what a user would pick instead.
+"""Compares the trainer's throughput with transformers, Lightning and plain Megatron-Core.
 
-A part is a model or a measurement. Without any, all run that suit the device. The exit status is 1
-if a contender fails or computes something else, or if `counts` misses a target.
+A part is a model or a measurement. By default, all parts that suit the device run. The exit status
+is 1 if a trainer fails or computes different results, or if `counts` misses a target.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from peers import PEERS
-from processes import CHECKOUT, Starter
+from processes import CHECKOUT, ContenderPool
 from workloads import WORKLOADS
 
 MEASUREMENTS = {
@@ -46,46 +46,53 @@ def positive(text):
 
 def parse():
     parser = argparse.ArgumentParser("python benchmarks/speed", description=__doc__)
-    add, parts = parser.add_argument, [*WORKLOADS, *MEASUREMENTS]
+    add = parser.add_argument
+    parts = [*WORKLOADS, *MEASUREMENTS]
     overrides = {"nargs": "+", "default": [], "metavar": "KEY=VALUE"}
     add("parts", nargs="*", metavar="PART", help=", ".join(parts))
     add("--device", choices=DEFAULTS, default="cpu")
-    add("--peers", nargs="*", choices=PEERS, help="in place of each model's own")
+    add(
+        "--peers", nargs="*", choices=PEERS, help="the trainers to compare with; default: per model"
+    )
     add("--set", action="extend", **overrides, help="overrides of our recipe")
     add("--variant", action="append", **overrides, help="also time ours with these overrides")
-    add("--checkout", action="append", default=[], type=checkout, help="also time its trainer")
+    add("--checkout", action="append", default=[], type=checkout, help="also time this checkout")
     add("--turns", type=positive, help="how many steps are timed")
-    add("--limit", type=positive, metavar="SECONDS", help="for any step, with the start")
-    add("--one-at-a-time", action="store_true", help="not in turns. Always so on CUDA")
+    add("--limit", type=positive, metavar="SECONDS", help="timeout of a step, including start-up")
+    add("--one-at-a-time", action="store_true", help="do not alternate steps; implied on CUDA")
     add("--tiny", action="store_true", help="shrink the models, to see that everything runs")
-    add("--no-onednn", action="store_true", help="every product by torch.mm")
-    add("--profiled", choices=WORKLOADS, default="reference", help="the model of `profile`")
+    add("--no-onednn", action="store_true", help="use torch.mm for every matmul")
+    add("--profiled", choices=WORKLOADS, default="reference", help="the model for `profile`")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}. There are {', '.join(parts)}")
     if options.device == "cuda" and not import_module("torch").cuda.is_available():
         parser.error("--device cuda, but torch finds no GPU")
-    options.one_at_a_time |= options.device == "cuda"
+    if options.device == "cuda":
+        options.one_at_a_time = True
     return options
 
 
 def main():
     options = parse()
-    parts, is_sound = options.parts or DEFAULTS[options.device], True
+    parts = options.parts or DEFAULTS[options.device]
+    passed = True
     spares = 2 if options.one_at_a_time and set(parts) & set(WORKLOADS) else 0
-    with closing(Starter(spares, options.limit)) as starter:
+    with closing(ContenderPool(spares, options.limit)) as pool:
         for part in parts:
             print(f"\n## {part}", flush=True)
             if part in WORKLOADS:
                 workload = WORKLOADS[part].shrunk() if options.tiny else WORKLOADS[part]
                 workload = replace(workload, turns=options.turns or workload.turns)
-                is_sound &= import_module("comparison").compare(workload, options, starter)
+                if not import_module("comparison").compare(workload, options, pool):
+                    passed = False
             elif part == "dispatch" and not find_spec("lightning"):
                 print("not run: lightning is not installed")
             else:
                 module, function = MEASUREMENTS[part]
-                is_sound &= getattr(import_module(module), function)(options) is not False
-    return 0 if is_sound else 1
+                if getattr(import_module(module), function)(options) is False:
+                    passed = False
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

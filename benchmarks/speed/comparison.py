@@ -1,7 +1,7 @@
-"""The whole trainer beside its peers and other settings of itself, each in a process of its own.
+"""Times our trainer against peers, variants and other checkouts, each in its own process.
 
-A CPU's speed drifts, so there ours and each rival take steps in turns. A GPU would not hold both,
-so there they run one at a time.
+A CPU's speed drifts, so on a CPU our trainer and each rival alternate steps. A GPU cannot hold
+both, so on a GPU they run one after the other.
 """
 
 import statistics
@@ -23,8 +23,8 @@ NORM_TOLERANCE = 2e-2  # on a CPU, torch's norm of a large tensor is itself off 
 COLUMNS = {"tokens/s": 10, "ours": 10, "ratio": 8, "peak MiB": 10, "loss off by": 13, "MFU": 8}
 
 
-def compare(workload, options, starter):
-    """Prints a row as soon as it is known. Returns whether all ran and computed the same."""
+def compare(workload, options, pool):
+    """Prints each row as soon as it is known. Returns whether all ran with matching results."""
     table = Table(workload, options.device)
     peers = {}
     for name in workload.peers if options.peers is None else options.peers:
@@ -41,20 +41,20 @@ def compare(workload, options, starter):
             rivals.append((" ".join(overrides), CHECKOUT, variant))
         rivals += [(name, CHECKOUT, replace(plain, peer=peer)) for name, peer in peers.items()]
         try:
-            with closing(starter.start(CHECKOUT)) as ours:
+            with closing(pool.start(CHECKOUT)) as ours:
                 first = ours.begin(replace(job, shares_weights=bool(peers)))
                 race = one_at_a_time if options.one_at_a_time else in_turns
-                race(table, starter, ours, first, rivals)
+                race(table, pool, ours, first, rivals)
         except ContenderFailed as failure:
             table.fail("ours", failure)
-    return table.is_sound
+    return table.passed
 
 
-def in_turns(table, starter, ours, first, rivals):
+def in_turns(table, pool, ours, first, rivals):
     all_ours = []
     for name, checkout, job in rivals:
         try:
-            with closing(starter.start(checkout)) as rival:
+            with closing(pool.start(checkout)) as rival:
                 checked = rival.begin(with_batches(job, first))
                 pairs = [(ours.step(), rival.step()) for _ in range(job.workload.turns)]
         except ContenderFailed as failure:
@@ -69,13 +69,13 @@ def in_turns(table, starter, ours, first, rivals):
         print(f"{table.flops(all_ours) / flops:.0%} of {name}: {flops / 1e9:,.0f} GFLOP/s")
 
 
-def one_at_a_time(table, starter, ours, first, rivals):
+def one_at_a_time(table, pool, ours, first, rivals):
     mine = [ours.step() for _ in range(table.workload.turns)]
     ours.close()
     table.ours(mine)
     for name, checkout, job in rivals:
         try:
-            with closing(starter.start(checkout)) as rival:
+            with closing(pool.start(checkout)) as rival:
                 checked = rival.begin(with_batches(job, first))
                 table.rival(name, [rival.step() for _ in mine], mine, checked, first)
         except ContenderFailed as failure:
@@ -88,7 +88,7 @@ def with_batches(job, steps):
 
 class Table:
     def __init__(self, workload, device):
-        self.workload, self.is_sound = workload, True
+        self.workload, self.passed = workload, True
         self._tolerance = LOSS_TOLERANCE["bf16" if device == "cuda" or workload.fp8 else "fp32"]
         self._peak = known_peak_tflops(torch.cuda.get_device_name()) if device == "cuda" else None
         self._row("", *(name for name in COLUMNS if name != "MFU" or self._peak))
@@ -104,7 +104,7 @@ class Table:
         self._row("ours", rate, "", "", self._memory(steps), "", self._mfu(steps))
 
     def rival(self, name, theirs, mine, their_first, my_first):
-        """At first any model's loss is about log(vocabulary), so the norms are compared too."""
+        """Any untrained model's loss is about log(vocabulary), so compare gradient norms too."""
         pairs = list(zip(their_first, my_first, strict=True))
         losses = [abs(a.loss / b.loss - 1) for a, b in pairs]
         norms = [abs(a.norm / b.norm - 1) for a, b in pairs]
@@ -120,7 +120,7 @@ class Table:
         print(f"{name:<20}{text}", flush=True)
 
     def fail(self, name, reason):
-        self.is_sound = False
+        self.passed = False
         self.note(name, f"failed: {reason}")
 
     def _memory(self, steps):
@@ -135,7 +135,7 @@ class Table:
 
 
 def matmul_rates(size=2048):
-    """A CPU's FLOP/s, at best, in a large square product."""
+    """The CPU's peak FLOP/s in a large square matmul."""
     matrix = torch.randn(size, size)
     ways = {"torch.mm": lambda: matrix @ matrix}
     if torch.backends.mkldnn.is_available():

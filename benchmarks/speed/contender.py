@@ -1,6 +1,6 @@
 """A contender's process. It takes a step whenever it is told to, and reports how long that took.
 
-It may import the package of another checkout, so our trainer is run by its public API alone.
+It may import the package of another checkout, so it runs our trainer through the public API only.
 """
 
 import importlib
@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import warnings
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from megatron_bridge import Hook, Trainer
 
 
-def most_resident():
+def peak_resident_bytes():
     """Not `ru_maxrss`, which a new process inherits."""
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
@@ -30,13 +31,15 @@ class Turns:
     """Reports a step, and waits to be told to take another."""
 
     def __init__(self, pipe, device):
-        self._pipe, self._is_cuda, self._started = pipe, device == "cuda", time.perf_counter()
+        self._pipe = pipe
+        self._is_cuda = device == "cuda"
+        self._started = time.perf_counter()
 
     def __call__(self, loss, norm, batches=()):
         if self._is_cuda:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self._started
-        peak = torch.cuda.max_memory_allocated() if self._is_cuda else most_resident()
+        peak = torch.cuda.max_memory_allocated() if self._is_cuda else peak_resident_bytes()
         try:
             self._pipe.send(Step(seconds, loss, norm, peak, batches))
             self._pipe.recv()
@@ -46,7 +49,7 @@ class Turns:
 
 
 class TakeTurns(Hook):
-    """From one step's start to the next, so that all of the loop and its hooks is timed."""
+    """Times from one step's start to the next, which includes the whole loop and its hooks."""
 
     weights_file: Path | None = None
 
@@ -77,22 +80,24 @@ class TakeTurns(Hook):
 
 
 def contend(job, turns):
-    from megatron_bridge.engine.compat.cpu_tuning import freed_memory_kept
-
     torch.backends.mkldnn.enabled = job.onednn
     recipe = job.workload.recipe(job.folder, job.device, job.overrides)
     weights_file = job.folder / "weights.safetensors"
-    with freed_memory_kept():  # the same allocator settings for all
-        if job.peer is None:
-            hook = TakeTurns(weights_file=weights_file if job.shares_weights else None)
-            hook._turns = turns
-            Trainer(recipe, hooks=[hook]).fit()
-            return
-        steps = [
-            [{key: torch.from_numpy(value) for key, value in batch.items()} for batch in step]
-            for step in job.batches
-        ]
-        train = getattr(importlib.import_module(job.peer.module), job.peer.function)
+    if job.peer is None:
+        hook = TakeTurns(weights_file=weights_file if job.shares_weights else None)
+        hook._turns = turns
+        Trainer(recipe, hooks=[hook]).fit()
+        return
+    # Peers always run with this checkout, so they may import its internals.
+    from megatron_bridge.engine.compat.cpu_tuning import freed_memory_kept
+
+    steps = [
+        [{key: torch.from_numpy(value) for key, value in batch.items()} for batch in step]
+        for step in job.batches
+    ]
+    train = getattr(importlib.import_module(job.peer.module), job.peer.function)
+    # The same malloc settings as our trainer, which tunes them on a CPU only.
+    with freed_memory_kept() if job.device == "cpu" else nullcontext():
         train(recipe, lambda: load_file(weights_file, job.device), steps, turns)
 
 

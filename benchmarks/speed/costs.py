@@ -20,7 +20,7 @@ WARM_UP = 10
 
 
 def train(workload, options, steps, hooks, overrides=()):
-    """With the default hooks too."""
+    """Train with `hooks` and the default hooks."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         overrides = [*overrides, *options.set, f"train.train_iters={steps}"]
         Trainer(workload.recipe(Path(folder), options.device, overrides), hooks=hooks).fit()
@@ -35,7 +35,7 @@ class BarePasses(Passes):
 
 
 class BareSteps(Hook):
-    """Before each of the loop's steps, takes one on the engine alone, with a batch at hand."""
+    """Before each of the loop's steps, takes a step on the bare engine with a fixed batch."""
 
     _bare: list = []  # noqa: RUF012
     _whole: list = []  # noqa: RUF012
@@ -53,7 +53,8 @@ class BareSteps(Hook):
         self._batches = [batch] * (recipe.train.global_batch_size // shape[0])
 
     def on_step_start(self, event):
-        started, engine, batches = time.perf_counter(), event.run.engine, self._batches
+        started = time.perf_counter()
+        engine, batches = event.run.engine, self._batches
         tokens = sum(batch.tokens.numel() for batch in batches)
         engine.pipeline.train(iter(batches), len(batches), BarePasses(engine.model), tokens)
         engine.optimizer.collect_gradients()
@@ -71,10 +72,12 @@ def loop_overhead(options):
     bare = statistics.median(hook._bare)
     extras = [a - b for a, b in zip(hook._whole, hook._bare, strict=True)]
     more, mean = statistics.median(extras), statistics.mean(extras)
-    doubt = statistics.stdev(extras) / len(extras) ** 0.5
+    standard_error = statistics.stdev(extras) / len(extras) ** 0.5
     print(f"a bare step takes {bare * 1e3:.1f} ms; the loop, its data and the default hooks add")
     print(f"{more * 1e3:.2f} ms: {more / bare:.1%} of it, and {more / 0.05:.1%} of a 50 ms step")
-    print(f"the mean, which includes rare costs, is {mean * 1e3:.2f} +- {doubt * 1e3:.2f} ms")
+    print(
+        f"the mean, which includes rare costs, is {mean * 1e3:.2f} +- {standard_error * 1e3:.2f} ms"
+    )
 
 
 class Idle(Hook):

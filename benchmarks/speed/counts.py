@@ -1,4 +1,4 @@
-"""Two costs that are counted in a step of the real trainer, and so are the same on any machine."""
+"""Counts the loss's memory traffic and an MoE step's operators, independently of machine speed."""
 
 import contextlib
 import functools
@@ -18,9 +18,9 @@ from workloads import Workload, llama, with_experts
 
 from megatron_bridge import Hook
 
-MOST_BYTES, MOST_GROWTH = 10, 0.2
-# The prime factor marks tensors over the vocabulary. Of those, only logits have more than HIDDEN
-# values for each word.
+MAX_BYTES, MAX_GROWTH = 10, 0.2
+# The prime factor identifies tensors with a vocabulary dimension. Among those, only the logits have
+# more than HIDDEN values per vocabulary entry.
 VOCABULARY, HIDDEN = 64 * 67, 32
 DENSE = Workload(llama(1, HIDDEN, 64, 2, 2, VOCABULARY), 56, 2, 1)
 BF16 = "hooks.mixed_precision.dtype=bf16"
@@ -31,7 +31,7 @@ LOSSES = {
         "loss.terms.cross_entropy.label_smoothing=0.1",
     ],
 }
-_PRODUCT = re.compile(r"mm_?$|linear")
+_MATMUL = re.compile(r"mm_?$|linear")
 _TOUCHES_FEW = re.compile(r"gather|scatter\w*_$|index(_put_|_add_|_select)?$|empty|view|resize")
 _ONLY_WRITES = ("copy_", "fill_", "zero_")
 
@@ -58,7 +58,7 @@ class Tally(TorchDispatchMode):
         name = operator.__name__.partition(".")[0]
         self.calls[name] += 1
         is_view = getattr(operator, "is_view", False)
-        if not (is_view or _PRODUCT.search(name) or _TOUCHES_FEW.search(name)):
+        if not (is_view or _MATMUL.search(name) or _TOUCHES_FEW.search(name)):
             read = arguments[1:] if name in _ONLY_WRITES else arguments
             for each in tree_leaves((read, result)):
                 if isinstance(each, torch.Tensor) and is_logits(each.numel()):
@@ -67,15 +67,17 @@ class Tally(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching_kernels(self):
-        """Generated kernels pass no dispatcher, so each is wrapped in the module that calls it."""
+        """Generated kernels bypass the dispatcher, so wrap each in the module that calls it."""
         with contextlib.ExitStack() as stack:
             for module in set(PyCodeCache.modules):
                 for name, source in kernels_in(Path(module.__file__).read_text()).items():
                     kernel = getattr(module, name)
                     launch = getattr(kernel, "run", kernel)  # Triton's, or C++'s
                     counted = functools.partial(self._launch, name, source, launch)
-                    stand_in = SimpleNamespace(run=counted) if hasattr(kernel, "run") else counted
-                    stack.enter_context(patch.object(module, name, stand_in))
+                    replacement = (
+                        SimpleNamespace(run=counted) if hasattr(kernel, "run") else counted
+                    )
+                    stack.enter_context(patch.object(module, name, replacement))
             # A kernel that was generated from here on would be missed.
             stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             yield
@@ -89,7 +91,7 @@ class Tally(TorchDispatchMode):
 
 
 def logit_bytes(source, arguments):
-    """Picking each row's target touches too few to count."""
+    """The bytes of logits that a kernel moves. Gathering each row's label is too small to count."""
     total = 0
     for tensor, elements, size in accesses(source, arguments):
         if tensor is None:
@@ -100,7 +102,7 @@ def logit_bytes(source, arguments):
 
 
 class TallyPasses(Hook):
-    """The forward and backward passes of the second step. The first compiles."""
+    """Counts the second step's forward and backward passes. The first step compiles."""
 
     _tally: Tally
     _stack: contextlib.ExitStack
@@ -131,22 +133,23 @@ def bytes_a_logit(options, overrides):
 
 
 def operators(options, experts):
-    """There are tokens enough for every expert to get some."""
+    """The number of operator calls, with enough tokens for every expert to get some."""
     workload = Workload(with_experts(llama(2, HIDDEN, 32, 2, 2, 512), experts, top=2), 256, 2, 1)
     return tally(workload, options, ["model.moe.aux_loss_coeff=0.01"]).calls.total()
 
 
 def report(options):
-    """Returns whether both are within their targets."""
-    print(f"bytes a logit outside the products, in bf16 (compiled: at most {MOST_BYTES})")
+    """Prints both counts, and returns whether they meet their targets."""
+    print(f"bytes a logit outside the products, in bf16 (compiled: at most {MAX_BYTES})")
     is_met = True
     for kernels in ("eager", "compiled"):
         for label, overrides in LOSSES.items():
             parts = bytes_a_logit(options, [f"kernels={kernels}", *overrides])
             listed = ", ".join(f"{name[:40]} {each:g}" for name, each in parts.items())
             print(f"{sum(parts.values()):>8g}  {kernels}, {label}: {listed}", flush=True)
-            is_met &= kernels == "eager" or sum(parts.values()) <= MOST_BYTES
+            if kernels == "compiled" and sum(parts.values()) > MAX_BYTES:
+                is_met = False
     few, many = operators(options, 4), operators(options, 64)
-    print(f"operators in the forward and backward passes (within {MOST_GROWTH:.0%} of each other)")
+    print(f"operators in the forward and backward passes (within {MAX_GROWTH:.0%} of each other)")
     print(f"{few:>8,}  4 experts\n{many:>8,}  64 experts: {many / few - 1:+.1%}")
-    return is_met and abs(many / few - 1) <= MOST_GROWTH
+    return is_met and abs(many / few - 1) <= MAX_GROWTH

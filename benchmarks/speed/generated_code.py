@@ -20,7 +20,7 @@ class Access(NamedTuple):
     tensor: object
     """The argument that it touches, or None for a buffer of the kernel's own."""
     elements: int
-    """Over all the loops that its index moves with."""
+    """The number of elements, over all the loops that its index depends on."""
     element_size: int
 
 
@@ -100,8 +100,8 @@ def _evaluate(expression, given):
 
 
 def _bracketed(text, start, opened=False):
-    """From `start` to the end of the first bracket, or of the one that is `opened` already."""
-    depth = int(opened)
+    """The text from `start` until the first bracket closes, or the already `opened` one does."""
+    depth = 1 if opened else 0
     for at in range(start, len(text)):
         if text[at] in "([":
             depth += 1

@@ -1,4 +1,4 @@
-"""What a user would pick instead.
+"""The peers: other trainers to compare with.
 
 A peer is a function of `(recipe, read_weights, steps, between)`. It trains on `steps`, each a list
 of microbatches, over and over, and calls `between(loss, gradient norm)` after each.
@@ -13,12 +13,12 @@ class Peer:
     module: str
     function: str
     package: str | None = None
-    """One that the project does not depend on."""
+    """A package that the peer needs, and that this project does not depend on."""
     needs_gpu: bool = False
     has_encoder: bool = True
 
     def obstacle(self, workload, device):
-        """Why it cannot run this, or None."""
+        """The reason why this peer cannot run the workload, or None."""
         if self.package and not find_spec(self.package):
             return f"{self.package} is not installed"
         if self.needs_gpu and device != "cuda":
@@ -48,6 +48,6 @@ PEERS = {
 
 
 def masked_labels(step):
-    """Each microbatch's labels, with -100 for what does not count, and how many count in all."""
+    """Each microbatch's labels, with -100 where the loss mask is 0, and the unmasked count."""
     count = sum(batch["loss_mask"].sum().item() for batch in step)
     return [batch["labels"].where(batch["loss_mask"] != 0, -100) for batch in step], count

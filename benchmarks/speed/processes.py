@@ -1,4 +1,4 @@
-"""Starts contenders' processes, and has them take steps."""
+"""Starts a process for each contender (a trainer being timed), and tells it when to step."""
 
 import multiprocessing
 import os
@@ -25,13 +25,16 @@ class ContenderFailed(Exception):
 
 
 class Contender:
-    """A process with the package of `checkout`. It may take `limit` seconds for any one step."""
+    """A process that imports the package from `checkout`. Each step times out after `limit`."""
 
     def __init__(self, checkout, limit, early_imports=()):
         self._limit = limit
         self._pipe, theirs = multiprocessing.Pipe()
-        script, descriptor = Path(__file__).with_name("contender.py"), theirs.fileno()
-        paths = filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
+        script = Path(__file__).with_name("contender.py")
+        descriptor = theirs.fileno()
+        paths = [str(checkout)]
+        if inherited := os.environ.get("PYTHONPATH"):
+            paths.append(inherited)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, script, str(descriptor), *early_imports],
@@ -42,7 +45,7 @@ class Contender:
 
     def begin(self, job):
         """Takes the checked steps, and returns them."""
-        self._pause = 0.25 if job.device == "cpu" else 0  # for the other's threads to stop spinning
+        self._pause = 0.25 if job.device == "cpu" else 0  # lets the rival's threads go idle
         return [self._ask(job), *(self.step() for _ in range(CHECKED_STEPS - 1))]
 
     def step(self):
@@ -67,8 +70,8 @@ class Contender:
         self._process.wait()
 
 
-class Starter:
-    """Keeps `spares` processes that have done their imports, which take as long as a GPU's run."""
+class ContenderPool:
+    """Starts `spares` processes in advance, since imports take as long as a whole run on a GPU."""
 
     def __init__(self, spares, limit):
         self._limit = limit

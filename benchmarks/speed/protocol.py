@@ -1,4 +1,4 @@
-"""What the comparison and a contender's process tell each other."""
+"""The messages between the benchmark's main process and a contender's process."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from peers import Peer
 from workloads import Workload
 
 CHECKED_STEPS = 3
-"""These come first, and are compared but not timed."""
+"""The first steps, whose losses and gradient norms are compared. They are not timed."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Job:
     shares_weights: bool = False
     """Whether our trainer writes its initial weights into the folder, for the peers."""
     peer: Peer | None = None
-    """Without one, our trainer runs."""
+    """The other trainer to run, or None for ours."""
     batches: tuple = ()
     """For a peer: our trainer's microbatches in each of the checked steps."""
 

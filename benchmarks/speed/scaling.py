@@ -28,24 +28,24 @@ LAYOUTS = {
 }
 
 
-class Watch(Hook):
+class StepTimer(Hook):
     _marks: list = []  # noqa: RUF012
 
     def on_step_start(self, event):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         started = time.perf_counter()
-        for _ in range(20):  # a fixed piece of work, which shows how fast the machine is just now
+        for _ in range(20):  # fixed work, to measure the machine's current speed
             torch.ones(128, 128) @ torch.ones(128, 128)
         self._marks.append((started, time.perf_counter(), peak))
 
 
 def watch(recipe, threads, placement):
-    """Each step's seconds, the most MiB that the process had gained, and the fixed work's time."""
+    """For each step: its seconds, the growth of peak memory in MiB, and the fixed work's time."""
     torch.set_num_threads(threads)
     logging.disable(logging.INFO)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    Trainer(recipe, hooks=[hook := Watch()], placement=placement).fit()
+    Trainer(recipe, hooks=[hook := StepTimer()], placement=placement).fit()
     return [(b[0] - a[1], b[2] - before, b[1] - b[0]) for a, b in itertools.pairwise(hook._marks)]
 
 
@@ -61,7 +61,7 @@ def seconds(steps):
 
 
 def over_ranks(options):
-    """The reference model on one batch of 16 microbatches, with a thread a rank."""
+    """The reference model on one batch of 16 microbatches, with one thread per rank."""
     workload = replace(WORKLOADS["reference"], micro_batch_size=1, microbatches=16)
     steps = {name: [] for name in LAYOUTS}
     with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
 """Megatron-Core's own layers, loss, DDP, schedule and optimizer in a bare loop.
 
-Of this project it uses only what starts Megatron, on a CPU too.
+From this project it uses only `connect`, which initialises Megatron, on a CPU too.
 """
 
 import itertools
@@ -33,7 +33,7 @@ FUSIONS = {
     "cross_entropy_fusion_impl": "te",
 }
 MOE_FUSIONS = {"moe_grouped_gemm": True, "moe_permute_fusion": True}
-# Current scaling, as ours. Delayed scaling would lose the first microbatch's small gradients.
+# Current scaling, like ours. Delayed scaling would lose the first microbatch's small gradients.
 FP8 = {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
 OUR_NAMES = {
     r"self_attention\.linear_qkv\.layer_norm_weight": "input_layernorm.weight",
@@ -50,9 +50,11 @@ def with_local_layers(recipe, read_weights, steps, between):
             num_experts=config.num_moe_experts, normalization="RMSNorm"
         )
         length = recipe.model.seq_length
-        unseen = torch.ones(1, 1, length, length, dtype=torch.bool, device=world.device).triu(1)
+        causal_mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=world.device).triu(
+            1
+        )
         model = build(recipe, world, config, spec, read_weights())
-        train(model, world, [microbatches(step, world, unseen) for step in steps], between)
+        train(model, world, [microbatches(step, world, causal_mask) for step in steps], between)
 
 
 def with_te_layers(recipe, read_weights, steps, between):
@@ -125,7 +127,7 @@ def our_name(name):
 
 
 def microbatches(step, world, attention_mask):
-    """For each: the model's arguments, and the count of the step's labels."""
+    """For each microbatch: the model's arguments, and the number of labels in the step."""
     every_labels, count = masked_labels(step)
     result = []
     for batch, labels in zip(step, every_labels, strict=True):
@@ -164,7 +166,8 @@ def train(model, world, steps, between):
             params_dtype=model.config.params_dtype,
         )
         optimizer = get_megatron_optimizer(settings, [replica], use_gloo_process_groups=False)
-    accumulated, (rows, length) = len(steps[0]), steps[0][0][0]["input_ids"].shape
+    accumulated = len(steps[0])
+    rows, length = steps[0][0][0]["input_ids"].shape
 
     def forward(microbatches, replica):
         arguments, count = next(microbatches)

@@ -15,7 +15,7 @@ from megatron_bridge.models.weight_map import WeightMap
 
 
 def build(recipe, read_weights, experts="grouped_mm"):
-    """With our initial weights. Our MoE is a Mixtral."""
+    """The transformers model, with our initial weights. Our MoE corresponds to Mixtral."""
     settings, moe = recipe.model, recipe.model.moe
     dense = WeightMap(settings.model_copy(update={"moe": None}), settings.vocab_size)
     keys = dense.config() | {"use_cache": False, "architectures": None}
@@ -45,7 +45,7 @@ class ToBf16(torch.nn.Module):
 
 
 def cast_experts(model):
-    """transformers multiplies groups in the weights' type, under autocast too."""
+    """transformers' grouped matmul uses the weights' dtype, even under autocast."""
     for layer in model.model.layers:
         for name in ("gate_up_proj", "down_proj"):
             register_parametrization(layer.mlp.experts, name, ToBf16(), unsafe=True)
@@ -63,7 +63,8 @@ def _in_mixtral(model, name):
 
 
 def adamw(model):
-    matrices, vectors = ([p for p in model.parameters() if (p.dim() > 1) == m] for m in (1, 0))
+    matrices = [p for p in model.parameters() if p.dim() > 1]
+    vectors = [p for p in model.parameters() if p.dim() <= 1]
     groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, LR, BETAS, weight_decay=WEIGHT_DECAY, fused=True)
 
@@ -73,7 +74,7 @@ def cross_entropy_sum(model, hidden, labels):
 
 
 def microbatches(recipe, step):
-    """For each: the model's inputs, the labels, and the count of the step's labels."""
+    """For each microbatch: the model's inputs, its labels, and the number of labels in the step."""
     keys = {"input_ids": "tokens"}
     if recipe.data.packing:  # transformers finds the documents by their positions
         keys["position_ids"] = "position_ids"
@@ -87,7 +88,8 @@ def loss_of(model, head, inputs, labels, count):
 
 
 def loop(model, recipe, steps, between, head=None):
-    optimizer, head = adamw(model), head or functools.partial(cross_entropy_sum, model)
+    optimizer = adamw(model)
+    head = head or functools.partial(cross_entropy_sum, model)
     for step in itertools.cycle([microbatches(recipe, step) for step in steps]):
         total = 0.0
         for microbatch in step:
@@ -106,12 +108,12 @@ def plain(recipe, read_weights, steps, between):
 
 
 def with_expert_loop(recipe, read_weights, steps, between):
-    """The third setting, `batched_mm`, copies an expert for each token, and is for generation."""
+    """Loops over experts. The third option, `batched_mm`, copies an expert for each token."""
     loop(build(recipe, read_weights, experts="eager"), recipe, steps, between)
 
 
 def compiled(recipe, read_weights, steps, between):
-    """Each layer, and the output layer with the loss."""
+    """Compiles each layer, and the output layer together with the loss."""
     model = build(recipe, read_weights)
     for layer in model.esm.encoder.layer if recipe.model.is_encoder else model.model.layers:
         layer.compile()
@@ -120,7 +122,7 @@ def compiled(recipe, read_weights, steps, between):
 
 
 def with_liger(recipe, read_weights, steps, between):
-    """Its norms, rotation and SwiGLU, and its output layer with the loss."""
+    """Uses Liger's RMSNorm, RoPE, SwiGLU and fused linear cross-entropy."""
     from liger_kernel import transformers as liger
 
     model = build(recipe, read_weights)

@@ -15,14 +15,14 @@ CPU_PEERS = ("transformers", "compiled", "lightning", "megatron")
 @dataclass(frozen=True)
 class Workload:
     model: dict
-    """The recipe's section."""
+    """The recipe's `model` section."""
     seq_length: int
     micro_batch_size: int
     microbatches: int
     turns: int = 3
     """How many steps are timed against each peer."""
     peers: tuple[str, ...] = CPU_PEERS
-    """Those that run unless others are named."""
+    """The peers that run unless `--peers` is given."""
     packed: bool = False
     fp8: bool = False
 
@@ -36,7 +36,7 @@ class Workload:
 
     @property
     def flops_per_token(self):
-        """6 for each weight in a product, and attention's, of which a causal mask saves half.
+        """6 FLOPs per matmul weight, plus attention's FLOPs, which a causal mask halves.
 
         The router is left out. A packed row counts as one document, and FP8 as bf16.
         """
@@ -51,7 +51,7 @@ class Workload:
         return 6 * weights + (12 if self.is_encoder else 6) * layers * hidden * self.seq_length
 
     def shrunk(self):
-        """Enough to show that every contender runs, and computes the same."""
+        """A tiny version, to check that every contender runs and computes the same results."""
         sizes = {"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 64}
         sizes |= {"num_attention_heads": 4}
         if not self.is_encoder:
@@ -60,7 +60,7 @@ class Workload:
         return replace(self, model=self.model | sizes, turns=1, **batch)
 
     def recipe(self, folder: Path, device: str, overrides=()):
-        """Each has a new run folder. Writes the data into `folder`, the first time."""
+        """A recipe with a new run folder. Writes the data into `folder`, the first time."""
         from megatron_bridge import Recipe
 
         number = len(list(folder.glob("recipe-*")))
@@ -109,12 +109,12 @@ class Workload:
         np.save(path, draw.integers(self.model["vocab_size"], size=TOKENS, dtype=np.int32))
 
     def _write_proteins(self, path, draw):
-        """Each fills its row, so that nobody gains by skipping padding."""
+        """Each protein fills its row, so that nobody gains by skipping padding."""
         residues = draw.choice(list("ACDEFGHIKLMNPQRSTVWY"), (256, self.seq_length - 2))
         path.write_text("".join(f">p\n{''.join(each)}\n" for each in residues))
 
     def _write_documents(self, path, draw):
-        """Each takes from a quarter of a row to all of it."""
+        """Each document's length is between a quarter of a row and a whole row."""
         letters = np.frombuffer(string.ascii_letters.encode(), np.uint8)
         lengths = draw.integers(self.seq_length // 4, self.seq_length, 400)
         texts = [draw.choice(letters, length).tobytes().decode() for length in lengths]
@@ -135,7 +135,7 @@ def llama(layers, hidden, ffn, heads, groups, vocabulary):
 
 
 def with_experts(model, experts=64, top=8):
-    """Nobody trains on a balancing loss, since transformers' formula is not Megatron's."""
+    """The MoE auxiliary loss is off, since transformers' formula differs from Megatron's."""
     return model | {"moe": {"num_experts": experts, "router_topk": top, "aux_loss_coeff": 0}}
 
 
