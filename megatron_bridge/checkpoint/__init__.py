@@ -1,1 +1,1 @@
-"""Our own stored formats: checkpoints, their resharding, and the run folder. Internal."""
+"""Our own checkpoint format: writing, committing, listing and resharding, and the run folder."""

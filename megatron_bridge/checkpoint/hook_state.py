@@ -1,4 +1,4 @@
-"""A hook's state as JSON, with its tensors taken out. What is loaded equals what was saved."""
+"""Encodes a hook's `state_dict` as JSON plus tensors, and decodes it to an equal value."""
 
 import math
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from megatron_bridge.errors import InputError
 
 
 def encode(name: str, state: object, device: torch.device) -> tuple[Any, dict[str, torch.Tensor]]:
-    """What JSON lacks becomes an object with one key that starts with `$`."""
+    """A value that JSON cannot represent becomes an object with one key, which starts with `$`."""
     tensors: dict[str, torch.Tensor] = {}
 
     def visit(value: object, where: str) -> Any:

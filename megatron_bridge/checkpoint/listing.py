@@ -1,4 +1,4 @@
-"""The checkpoints in a run's folder, and the names that mark their stage of life."""
+"""Finds the checkpoints in a run's folder. A suffix marks a folder that does not count as one."""
 
 import re
 from collections.abc import Iterator
@@ -17,8 +17,11 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
 def with_suffix(run_dir: Path, suffix: str) -> list[Path]:
     """The checkpoint folders whose names end in `suffix`, oldest first."""
     name = re.compile(rf"step_(\d+)(?:-\d+)?{re.escape(suffix)}" if suffix else r"step_(\d+)")
-    found = [(name.fullmatch(path.name), path) for path in (run_dir / "checkpoints").glob("step_*")]
-    return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
+    found = []
+    for path in (run_dir / "checkpoints").glob("step_*"):
+        if match := name.fullmatch(path.name):
+            found.append((int(match[1]), path))
+    return [path for _, path in sorted(found)]
 
 
 def committed(run_dir: Path) -> list[Path]:
@@ -26,7 +29,7 @@ def committed(run_dir: Path) -> list[Path]:
 
 
 def manifests_newest_first(run_dir: Path) -> Iterator[Manifest]:
-    """Those that are damaged are left out."""
+    """Damaged manifests are skipped."""
     for path in reversed(committed(run_dir)):
         try:
             yield read_manifest(path)
@@ -34,13 +37,9 @@ def manifests_newest_first(run_dir: Path) -> Iterator[Manifest]:
             continue
 
 
-def is_checkpoint(path: Path) -> bool:
-    return (path / MANIFEST).exists() or (path / INDEX).exists()
-
-
 def checkpoints_at(path: Path) -> list[Path]:
     """The checkpoint at `path`, or those of the run there, oldest first."""
-    if is_checkpoint(path):
+    if (path / MANIFEST).exists() or (path / INDEX).exists():
         return [path]
     if found := committed(path.parent if path.name == "checkpoints" else path):
         return found
@@ -51,7 +50,7 @@ def checkpoints_at(path: Path) -> list[Path]:
 
 
 def open_newest(path: Path) -> tuple[Path, Manifest]:
-    """For a checkpoint that the user names, where falling back would not be what they asked."""
+    """For a path that the user gave. Damage is an error, with no fallback to an older step."""
     newest = checkpoints_at(path)[-1]
     try:
         return newest, read_manifest(newest)

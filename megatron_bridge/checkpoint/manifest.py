@@ -1,4 +1,4 @@
-"""A checkpoint's two JSON files, and the bytes that they describe. Needs no torch."""
+"""A checkpoint's manifest.json and index.json, and the checksums of its data. Needs no torch."""
 
 import errno
 import json
@@ -30,7 +30,7 @@ class _StoredSection(BaseModel):
 
 
 class StoredChunk(_StoredSection):
-    """A box of a tensor, as raw bytes in one of the data files."""
+    """A rectangular block of a tensor, as raw bytes in one of the data files."""
 
     offset: tuple[int, ...]
     shape: tuple[int, ...]
@@ -50,7 +50,7 @@ Index = dict[str, StoredTensor]
 
 
 class StoredState(_StoredSection):
-    """How a `run.parameter_state` was asked for."""
+    """The options that a `run.parameter_state` was created with."""
 
     owner: str | None
     initial: Initial
@@ -59,18 +59,18 @@ class StoredState(_StoredSection):
 
 class StoredOptimizer(_StoredSection):
     updated_samples: int
-    """The samples of the steps whose update was applied: the rate schedule's position."""
+    """The learning-rate schedule's position: the samples of all steps that were not skipped."""
     late_starts: dict[str, int]
-    """For a parameter that was thawed at a resume, the updates that it sat out."""
+    """For each parameter that was unfrozen at a resume, the number of updates before that."""
     loss_scaler: dict[str, float] | None
 
 
 class StoredFeed(_StoredSection):
-    """Where the run stands in its data."""
+    """The data loader's state."""
 
     position: int
     source_samples: tuple[int, ...]
-    """What the blend had taken from each source by then, to notice weights that were changed."""
+    """The number of samples taken from each source, to detect changed blend weights."""
     streams: dict[int, Any]
 
 
@@ -95,12 +95,12 @@ class Manifest(_StoredSection):
     rollbacks: tuple[Rollback, ...] = ()
     feed: StoredFeed | None = None
     kernels: dict[str, str] = {}
-    """As `run.kernels`. The first release, which had only eager ones, wrote none."""
+    """`run.kernels`. The first release had only eager kernels, and did not write this field."""
     index_crc32: int = 0
 
     @field_serializer("precision")
     def _without_unused_options(self, precision: Precision) -> dict[str, Any]:
-        """A reader takes an option that it does not know for damage."""
+        """An earlier release would report an option that it does not know as damage."""
         fields = LowPrecision.model_fields
         unused = {key for key, field in fields.items() if getattr(precision, key) == field.default}
         return precision.model_dump(mode="json", exclude=unused)
@@ -118,7 +118,9 @@ def read_manifest(folder: Path) -> Manifest:
         if values.pop("crc32") != _checksum(values):
             raise Damaged(f"{MANIFEST} fails its checksum")
         if values["format"] <= FORMAT:
-            return _named_for_its_step(folder, Manifest.model_validate(values))
+            manifest = Manifest.model_validate(values)
+            _check_step(folder, manifest.progress.step)
+            return manifest
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Damaged(f"{MANIFEST} is not readable") from None
     raise InputError(
@@ -127,13 +129,10 @@ def read_manifest(folder: Path) -> Manifest:
     )
 
 
-def _named_for_its_step(folder: Path, manifest: Manifest) -> Manifest:
-    named = (
-        re.fullmatch(r"step_(\d+)", folder.name) if folder.parent.name == "checkpoints" else None
-    )
-    if named and int(named[1]) != manifest.progress.step:
-        raise Damaged(f"it holds step {manifest.progress.step}")
-    return manifest
+def _check_step(folder: Path, step: int) -> None:
+    named = re.fullmatch(r"step_(\d+)", folder.name)
+    if named and folder.parent.name == "checkpoints" and int(named[1]) != step:
+        raise Damaged(f"it holds step {step}")
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -175,7 +174,7 @@ def read_chunk(folder: Path, key: str, chunk: StoredChunk) -> bytearray:
 
 
 def verify(folder: Path, index: Index) -> None:
-    """Read every byte."""
+    """Read every chunk, and check its checksum."""
     for key, tensor in index.items():
         if sum(math.prod(chunk.shape) for chunk in tensor.chunks) != math.prod(tensor.shape):
             raise Damaged(f"part of {key} is missing")
@@ -195,7 +194,7 @@ def _read(path: Path) -> bytes:
 
 
 def _unreadable(path: Path, error: OSError) -> Exception:
-    """A fault that may pass, or that the user can mend, must not cost a checkpoint."""
+    """An error that is transient, or that the user can fix, must not count as damage."""
     if error.errno == errno.ENOENT:
         return Damaged(f"{path.name} is missing")
     if error.errno in (errno.EIO, errno.EISDIR, errno.ENOTDIR):

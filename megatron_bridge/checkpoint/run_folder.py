@@ -1,4 +1,4 @@
-"""The files that every run keeps in its folder, whatever its hooks."""
+"""The run folder's other files: the lock, status.json, recipe.yaml, failures and rollbacks."""
 
 import errno
 import fcntl
@@ -43,10 +43,10 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 
 def note_lost_rank(folder: Path, reason: str) -> None:
-    """For a launcher, which knows what a rank that was killed could not write."""
-    status, run = read_status(folder), RunFolder(folder)
+    """Record a failure from the launcher, since a rank that was killed could not record it."""
+    status = read_status(folder)
     if status.get("state") == "running" or status.get("reason") == LOST_CONNECTION:
-        with closing(run):
+        with closing(RunFolder(folder)) as run:
             if run.claim() is None:
                 run.write("status.json", _status_text("failed", status["step"], reason))
 
@@ -63,7 +63,7 @@ class RunFolder:
         self.has_begun = False
 
     def claim(self) -> str | None:
-        """On the main rank: make the folder and lock it, or say who holds it.
+        """On the main rank: create and lock the folder, or return who holds the lock.
 
         The system frees the lock when its process ends, however that happens.
         """
@@ -96,7 +96,7 @@ class RunFolder:
             self.write("status.json", _status_text(state, step, reason))
 
     def record_failure(self, job: str, step: int, reason: str, details: str) -> bool:
-        """Whether this is the job's first, which is then the one to report. From any rank."""
+        """From any rank. Returns whether this is the job's first failure, the one to report."""
         with suppress(OSError):
             (self.path / "failures").mkdir(exist_ok=True)
             try:
@@ -129,7 +129,7 @@ class RunFolder:
 
 
 def read_metrics(directory: Path) -> list[dict[str, Any]]:
-    """As far as the lines are whole."""
+    """The lines of metrics.jsonl, up to the first incomplete one."""
     lines = []
     with suppress(OSError, ValueError), (directory / "metrics.jsonl").open("rb") as file:
         for line in file:

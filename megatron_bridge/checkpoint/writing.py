@@ -1,11 +1,11 @@
-"""Saves through torch.distributed.checkpoint: each rank writes its own pieces, and none gathers.
+"""Writes a sharded checkpoint, and stages tensors in host memory for an asynchronous save.
 
-Its own file writer pickles every record and the index, and keeps no checksums. Ours stores raw
-bytes and JSON.
+torch.distributed.checkpoint plans the writes: each rank writes its own pieces, with no gather. Its
+file writer pickles every record and keeps no checksums, so ours stores raw bytes and JSON instead.
 """
 
-import dataclasses
 import itertools
+import math
 import os
 import threading
 import zlib
@@ -37,20 +37,18 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from megatron_bridge.checkpoint.commit import commit, partial_folder
-from megatron_bridge.checkpoint.manifest import (
-    Manifest,
-    StoredChunk,
-    StoredTensor,
-)
+from megatron_bridge.checkpoint.manifest import Manifest, StoredChunk, StoredTensor
 from megatron_bridge.engine.distributed.spans import Span, split_piece
 from megatron_bridge.errors import SaveError
 
-# A reader checks a whole chunk to use any of it, so this bounds its memory and its waste.
+# A reader must checksum a whole chunk to use any of it, so this bounds its memory and wasted reads.
 _LARGEST_CHUNK = 32 << 20
+_ALIGNMENT = 64
+_ROOM_TO_GROW = 1 << 20  # in the staging buffer, for hooks' tensors
 
 
 def write_checkpoint(path: Path, spans: Iterable[Span], manifest: Manifest, group: Any) -> None:
-    """A collective of `group`. It ends on all ranks alike: committed, or with a `SaveError`."""
+    """A collective of `group`. Either the checkpoint is committed, or all raise `SaveError`."""
     try:
         save(
             {},
@@ -105,8 +103,7 @@ class _RawWriter(StorageWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         return [
-            dataclasses.replace(plan, storage_data=f"rank_{rank:05d}.bin")
-            for rank, plan in enumerate(plans)
+            replace(plan, storage_data=f"rank_{rank:05d}.bin") for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -135,14 +132,12 @@ class _RawWriter(StorageWriter):
         """On the main rank, once every rank's file is on disk."""
         index = {
             key: StoredTensor(
-                dtype=dtype_name(tensor.properties.dtype),
-                shape=tuple(tensor.size),
-                chunks=[],
+                dtype=dtype_name(tensor.properties.dtype), shape=tuple(tensor.size), chunks=[]
             )
             for key, tensor in sorted(metadata.state_dict_metadata.items())
             if isinstance(tensor, TensorStorageMetadata)
         }
-        for result in (result for rank in results for result in rank):
+        for result in itertools.chain(*results):
             index[result.index.fqn].chunks.append(result.storage_data)
         commit(self._path, index, self._manifest)
 
@@ -157,12 +152,8 @@ class _RawWriter(StorageWriter):
         return False
 
 
-_ALIGNMENT = 64
-_ROOM_TO_GROW = 1 << 20  # for hooks' tensors
-
-
 class StagingBuffer:
-    """Keeps its host memory between saves: touching new pages costs many times the copy itself."""
+    """Host memory for a snapshot, kept between saves: page faults cost more than the copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -171,7 +162,7 @@ class StagingBuffer:
         self._preparation: threading.Thread | None = None
 
     def reserve(self, spans: list[Span]) -> None:
-        """Get the memory for spans like these ready, while training goes on."""
+        """Allocate enough memory for these spans in a thread, while training continues."""
         self._wait()
         if (size := sum(_sizes(spans))) > len(self._memory):
             self.release()
@@ -179,12 +170,13 @@ class StagingBuffer:
             self._preparation.start()
 
     def copy(self, spans: list[Span]) -> list[Span]:
-        """The same spans over a snapshot, which lasts until the next call."""
+        """Copies of the spans in this buffer. They are valid until the next call."""
         self._wait()
-        sizes, copies = _sizes(spans), []
+        sizes = _sizes(spans)
         if sum(sizes) > len(self._memory):
             self.release()
             self._allocate(sum(sizes))
+        copies = []
         for span, start in zip(spans, itertools.accumulate(sizes, initial=0), strict=False):
             values = self._memory[start : start + span.values.nbytes].view(span.values.dtype)
             copies.append(replace(span, values=values.copy_(span.values, non_blocking=True)))
@@ -196,11 +188,12 @@ class StagingBuffer:
         self._wait()
         if self._is_pinned:
             torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
-        self._memory, self._is_pinned = torch.empty(0, dtype=torch.uint8), False
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._is_pinned = False
 
     def _allocate(self, size: int) -> None:
         array = np.empty(size + _ROOM_TO_GROW, np.uint8)
-        array[::4096] = 0  # touches each page, and NumPy lets go of the GIL meanwhile
+        array[::4096] = 0  # touches each page, and NumPy releases the GIL meanwhile
         memory = torch.from_numpy(array)
         if self._device.type == "cuda":
             # Not `pin_memory`, whose allocator rounds the size up to a power of two.
@@ -217,4 +210,4 @@ class StagingBuffer:
 
 
 def _sizes(spans: list[Span]) -> list[int]:
-    return [-(-span.values.nbytes // _ALIGNMENT) * _ALIGNMENT for span in spans]
+    return [math.ceil(span.values.nbytes / _ALIGNMENT) * _ALIGNMENT for span in spans]

@@ -1,1 +1,1 @@
-"""From a checkpoint to what other programs load. All of it runs in one process."""
+"""Import from and export to Hugging Face's and Megatron's formats, and text generation."""

@@ -1,4 +1,4 @@
-"""An export's folder appears whole or not at all, and takes the place of nobody's files."""
+"""Creates an export's folder atomically, and never overwrites the user's files."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _BYTES_TO_CHECK = 1 << 20
 
 
 def check_destination(out: Path, run_dir: Path | None = None) -> None:
-    """It must be new or empty, or an untouched export that the run in `run_dir` made."""
+    """`out` must be new, empty, or an unchanged export that the run in `run_dir` wrote."""
     out = out.resolve()
     nearest = next(path for path in (out, *out.parents) if path.exists())
     if not nearest.is_dir():
@@ -35,7 +35,7 @@ def check_destination(out: Path, run_dir: Path | None = None) -> None:
 
 @contextmanager
 def new_folder(out: Path, run_dir: Path | None = None) -> Iterator[Path]:
-    """Gives a folder to fill, which then becomes `out`."""
+    """Yields a temporary folder to fill, and then renames it to `out`."""
     out = out.resolve()
     partial = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -65,11 +65,12 @@ def _make_durable(folder: Path) -> None:
 
 
 def _move_in(partial: Path, out: Path) -> None:
-    earlier = out.rename(partial.with_suffix(".replaced")) if (out / _RECEIPT).exists() else None
-    partial.rename(out)  # which the system refuses if a file has appeared there
+    earlier = partial.with_suffix(".replaced")
+    if (out / _RECEIPT).exists():
+        out.rename(earlier)
+    partial.rename(out)  # fails if a file has appeared in `out` since the check
     sync_folder(out.parent)
-    if earlier is not None:
-        shutil.rmtree(earlier, ignore_errors=True)
+    shutil.rmtree(earlier, ignore_errors=True)
 
 
 def _is_untouched(out: Path, run_dir: Path) -> bool:
@@ -79,7 +80,7 @@ def _is_untouched(out: Path, run_dir: Path) -> bool:
 
 
 def _receipt(folder: Path, run_dir: Path) -> dict[str, object]:
-    """The run is named from the folder, so that the two can move together."""
+    """Identifies an export's files and run. The run's path is relative, so both can be moved."""
     files = {}
     for path in filter(Path.is_file, folder.rglob("*")):
         if path != folder / _RECEIPT:

@@ -1,4 +1,4 @@
-"""Exports a checkpoint. Bad input is answered before torch is imported."""
+"""Exports a checkpoint. Bad input is refused before torch is imported."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ from typing import get_args
 
 from megatron_bridge.checkpoint.listing import open_newest
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.convert.destination import check_destination, new_folder
+from megatron_bridge.convert.destination import check_destination, new_folder, write_json
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
 from megatron_bridge.errors import InputError, suggest
+from megatron_bridge.storage.hub import GENERATION_CONFIG
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class ExportRequest:
     ignore_patches: bool
     tokenizer: str | Path | None = None
     run_dir: Path | None = None
-    """For a run's own export, which may replace the one that it made before."""
+    """Set for an export at the end of a run, which may replace that run's earlier export."""
 
     def check(self, states: Collection[str]) -> None:
         check_weights(self.weights, states)
@@ -45,13 +46,13 @@ def export_checkpoint(
     tokenizer: str | Path | None = None,
     ignore_patches: bool = False,
 ) -> Path:
-    """Write a checkpoint, or a run's newest, to the new folder `out`. Returns that folder.
+    """Convert a checkpoint, or a run's newest, into the new folder `out`. Returns that folder.
 
-    `huggingface` is the whole model, with any LoRA merged in, and `peft` the adapter alone.
-    `megatron` is the whole model as a distributed checkpoint of Megatron's.
-    `weights` is `live` or a parameter state's name, such as `ema`. `dtype` is by default the
-    run's precision. `tokenizer` says where the run's tokenizer is, if it has moved.
-    `ignore_patches` vouches that patched modules compute what the plain ones do.
+    The format `huggingface` is the whole model for transformers, with its adapters merged in.
+    `peft` is the LoRA adapter alone. `megatron` is the whole model as a `torch_dist` checkpoint.
+    `weights` is `live` or a parameter state's name, such as `ema`. `dtype` defaults to the run's
+    precision. `tokenizer` is the path of the run's tokenizer, if it has moved. Set `ignore_patches`
+    if patched modules compute the same as the unpatched ones.
     """
     export = ExportRequest(
         out=Path(out).expanduser().absolute(),
@@ -88,14 +89,13 @@ def write_export(
     weight_map = stored.contents.weight_map(export.ignore_patches)
     tokenizer = RunTokenizer(manifest, export.tokenizer)
     with new_folder(export.out, export.run_dir) as out:
-        match export.format:
-            case "huggingface":
-                write_model(stored.plain_weights(), weight_map, tokenizer.token_ids(), out)
-            case "peft":
-                write_adapter(stored, weight_map, out)
+        if export.format == "peft":
+            write_adapter(stored, weight_map, out)
+        else:
+            write_model(stored.plain_weights(), weight_map, tokenizer.token_ids(), out)
         tokenizer.write(out)
         if not weight_map.model.is_encoder:
-            tokenizer.write_generation_config(out)
+            write_json(out / GENERATION_CONFIG, tokenizer.generation_config())
 
 
 def check_weights(weights: str, states: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Samples text from a checkpoint, through the transformers model that an export would give."""
+"""Samples text from a checkpoint, with the transformers model that an export would write."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,9 +28,10 @@ def generate_text(
     tokenizer: str | Path | None = None,
     ignore_patches: bool = False,
 ) -> str:
-    """What a checkpoint, or a run's newest, writes after `prompt`; with `chat`, its answer to it.
+    """Sample a continuation of `prompt` from a checkpoint, or from a run's newest.
 
-    At `temperature` 0 it takes the likeliest token. The other options are `export_checkpoint`'s.
+    With `chat`, the prompt is a user's message and the result is the answer. A `temperature` of 0
+    is greedy decoding. `weights`, `tokenizer` and `ignore_patches` are as in `export_checkpoint`.
     """
     if not (max_tokens >= 1 and 0 <= temperature < float("inf") and 0 < top_p <= 1):
         raise InputError(
@@ -43,7 +44,7 @@ def generate_text(
             f"the family {settings.family} fills in masked tokens, and cannot continue a text. "
             "Export it, and use transformers' fill-mask pipeline."
         )
-    import torch  # bad input need not wait for these
+    import torch  # imported late, so that bad input is refused quickly
 
     from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
     from megatron_bridge.convert.weights import StoredModel
@@ -56,7 +57,8 @@ def generate_text(
     text = RunTokenizer(manifest, tokenizer)
     ids = _prompt_ids(prompt, text, chat)
     ends = text.generation_config()["eos_token_id"]
-    ends = ends if isinstance(ends, list) else [ends] * (ends is not None)
+    if not isinstance(ends, list):
+        ends = [] if ends is None else [ends]
     end_of_turn = text.end_of_turn if chat else None
 
     def has_answered(sequences: torch.Tensor, scores: object) -> torch.Tensor:
@@ -65,16 +67,16 @@ def generate_text(
 
     sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
     with fork_rng(device):
-        room = _room(len(ids), max_tokens, weight_map)
-        model = _in_transformers(stored, weight_map, text).to(device)
+        max_new_tokens = _max_new_tokens(len(ids), max_tokens, weight_map)
+        model = _transformers_model(stored, weight_map, text).to(device)
         torch.manual_seed(seed)
         inputs = torch.tensor([ids], device=device)
         sequence = model.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
-            max_new_tokens=room,
+            max_new_tokens=max_new_tokens,
             eos_token_id=ends or None,
-            pad_token_id=next(iter(ends), None),
+            pad_token_id=ends[0] if ends else None,
             suppress_tokens=list(range(text.ours.vocab_size, manifest.vocab_size)) or None,
             stopping_criteria=[has_answered],
             **(sampling if temperature else {"do_sample": False}),
@@ -87,7 +89,7 @@ def generate_text(
 
 
 def _prompt_ids(prompt: str, text: "RunTokenizer", chat: bool) -> list[int]:
-    """As training would have seen it."""
+    """Tokenised as in training."""
     import numpy as np
 
     start = list(text.ours.document_start)
@@ -101,12 +103,13 @@ def _prompt_ids(prompt: str, text: "RunTokenizer", chat: bool) -> list[int]:
     except UnicodeEncodeError:
         raise InputError("the prompt is not valid UTF-8. Convert it.") from None
     ids = [*start, *np.asarray(text.ours.encode([prompt])[0]).tolist()]
-    if not (ids := ids or list(text.ours.document_end)):
+    ids = ids or list(text.ours.document_end)
+    if not ids:
         raise InputError("this tokenizer has no token to begin a text with. Give a prompt.")
     return ids
 
 
-def _room(prompt_length: int, max_tokens: int, weight_map: "WeightMap") -> int:
+def _max_new_tokens(prompt_length: int, max_tokens: int, weight_map: "WeightMap") -> int:
     model = weight_map.model
     if model.family != "gpt":
         return max_tokens
@@ -118,19 +121,23 @@ def _room(prompt_length: int, max_tokens: int, weight_map: "WeightMap") -> int:
     return min(max_tokens, model.positions + 1 - prompt_length)
 
 
-def _in_transformers(stored: "StoredModel", weight_map: "WeightMap", text: "RunTokenizer") -> Any:
+def _transformers_model(
+    stored: "StoredModel", weight_map: "WeightMap", text: "RunTokenizer"
+) -> Any:
     import transformers
     from transformers.utils import logging
 
-    from megatron_bridge.convert.huggingface.writing import their_tensors
+    from megatron_bridge.convert.huggingface.writing import hf_tensors
 
     config = transformers.AutoConfig.for_model(**weight_map.config(), **text.token_ids())
-    tensors = dict(their_tensors(stored.plain_weights(), weight_map))
-    kind = getattr(transformers, weight_map.architecture.model_class)
+    tensors = dict(hf_tensors(stored.plain_weights(), weight_map))
+    model_class = getattr(transformers, weight_map.architecture.model_class)
     had_bar = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        return kind.from_pretrained(None, config=config, state_dict=tensors, dtype=stored.dtype)
+        return model_class.from_pretrained(
+            None, config=config, state_dict=tensors, dtype=stored.dtype
+        )
     finally:
         if had_bar:
             logging.enable_progress_bar()

@@ -1,4 +1,4 @@
-"""A run's LoRA weights as an adapter that peft loads."""
+"""Writes a run's LoRA weights as an adapter for Hugging Face's peft library."""
 
 import logging
 from pathlib import Path
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def write_adapter(stored: StoredModel, weight_map: WeightMap, out: Path) -> None:
-    """Each part of a fused module gets its own rows of B, and a copy of A."""
+    """Each projection of a fused layer gets its own rows of B, and a copy of A."""
     _check_base_is_unchanged(stored, weight_map)
     tensors: dict[str, torch.Tensor] = {}
     ranks: dict[str, int] = {}
@@ -32,7 +32,8 @@ def write_adapter(stored: StoredModel, weight_map: WeightMap, out: Path) -> None
             prefix = f"base_model.model.{target}"
             tensors[f"{prefix}.lora_A.weight"] = stored.cast(module, a).clone()
             tensors[f"{prefix}.lora_B.weight"] = stored.cast(module, part.take_rows(b))
-            ranks[target], alphas[target] = len(a), int(alpha) if alpha.is_integer() else alpha
+            ranks[target] = len(a)
+            alphas[target] = int(alpha) if alpha.is_integer() else alpha
     write_tensors(tensors, out / "adapter_model.safetensors")
     usual_rank, usual_alpha = mode(ranks.values()), mode(alphas.values())
     config = {
@@ -54,13 +55,13 @@ def write_adapter(stored: StoredModel, weight_map: WeightMap, out: Path) -> None
 
 
 def _check_base_is_unchanged(stored: StoredModel, weight_map: WeightMap) -> None:
-    """A checkpoint does not record a hook's edits, nor training before a weight was frozen."""
+    """Compares values: a hook may have edited a weight, or it was trained and later frozen."""
     model = weight_map.model
     base = Repository(str(model.pretrained), model.pretrained_revision, may_download=False)
     try:
         files = base.weight_files()
     except InputError:
-        _log.warning("%s is not at hand, so the frozen weights are taken to be its.", base.name)
+        _log.warning("%s is not on this machine, so the frozen weights are not checked.", base.name)
         return
     pretrained = PretrainedWeights(files, weight_map)
     for name in weight_map.parts:
@@ -75,5 +76,5 @@ def _check_base_is_unchanged(stored: StoredModel, weight_map: WeightMap) -> None
 
 
 def _is_rounding_of(original: torch.Tensor, ours: torch.Tensor) -> bool:
-    """As after a 16-bit run that was resumed in fp32."""
+    """True of the frozen weights of a 16-bit run that was resumed in fp32."""
     return any(original.to(kind).to(ours).equal(ours) for kind in (torch.bfloat16, torch.float16))

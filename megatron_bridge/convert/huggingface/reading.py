@@ -1,4 +1,4 @@
-"""Reads any box of our parameters from a pretrained model's safetensors, and no more than that."""
+"""Reads any block of our parameters from a pretrained model's safetensors, and only that block."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ _ROWS_TO_COMPARE = 4096
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-class _Stored(NamedTuple):
+class _TensorHeader(NamedTuple):
     file: Path
     key: str
     shape: tuple[int, ...]
@@ -25,14 +25,15 @@ class _Stored(NamedTuple):
 
 
 class PretrainedWeights:
-    """Making one reads the files' headers, and checks them against the whole model."""
+    """The constructor reads the files' headers, and checks them against the whole model."""
 
     def __init__(self, files: Sequence[Path], weight_map: WeightMap) -> None:
         self._weight_map = weight_map
-        architecture, found = weight_map.architecture, dict(self._read_headers(files))
+        architecture = weight_map.architecture
+        found = dict(self._read_headers(files))
         self._unused = {k: v for k, v in found.items() if k.endswith(architecture.buffers)}
         self._stored = {k: v for k, v in found.items() if k not in self._unused}
-        self._second_copy: _Stored | None = None
+        self._second_copy: _TensorHeader | None = None
         if weight_map.model.tie_embeddings and architecture.head[OUTPUT] in self._stored:
             # Writers keep either name of a tied weight, or both.
             self._second_copy = self._stored.pop(architecture.head[OUTPUT])
@@ -44,20 +45,20 @@ class PretrainedWeights:
                 "transformers."
             )
 
-    def fill(self, name: str, offset: tuple[int, ...], box: torch.Tensor) -> None:
-        """Set `box`, which starts at `offset` in our parameter `name`."""
-        columns = [slice(at, at + n) for at, n in zip(offset[1:], box.shape[1:], strict=True)]
+    def fill(self, name: str, offset: tuple[int, ...], block: torch.Tensor) -> None:
+        """Set `block`, which starts at `offset` in our parameter `name`."""
+        columns = [slice(at, at + n) for at, n in zip(offset[1:], block.shape[1:], strict=True)]
         for part in self._weight_map.parts[name]:
             stored = self._stored[part.name]
-            # Opened for each tensor, so that the pages that were read do not add up.
+            # Reopened for each tensor, so that mapped pages do not accumulate in memory.
             with _open(stored.file) as file:
                 tensor = file.get_slice(stored.key)
-                for ours, theirs in _overlaps(part, offset[0], len(box)):
+                for ours, theirs in _overlaps(part, offset[0], len(block)):
                     index = (theirs, *columns)
-                    box[ours].copy_(tensor[index[::-1]].T if part.transposed else tensor[index])
+                    block[ours].copy_(tensor[index[::-1]].T if part.transposed else tensor[index])
 
     def unused_tensors(self) -> dict[str, torch.Tensor]:
-        """What the files hold beside our weights."""
+        """The tensors in the files that are not parameters of our model."""
         tensors = {}
         for name, stored in self._unused.items():
             with _open(stored.file) as file:
@@ -65,7 +66,7 @@ class PretrainedWeights:
         return tensors
 
     def check_tie(self) -> None:
-        """Where the files hold a tied weight twice, this reads both."""
+        """If the files hold a tied weight twice, check that the copies are equal."""
         first = self._stored[self._weight_map.parts[EMBEDDING][0].name]
         if (second := self._second_copy) is None or second == first:
             return
@@ -79,7 +80,7 @@ class PretrainedWeights:
                     "but they differ. Set tie_word_embeddings to false in its config.json."
                 )
 
-    def _read_headers(self, files: Sequence[Path]) -> Iterator[tuple[str, _Stored]]:
+    def _read_headers(self, files: Sequence[Path]) -> Iterator[tuple[str, _TensorHeader]]:
         architecture = self._weight_map.architecture
         head = architecture.head.values()
         for path in files:
@@ -87,7 +88,7 @@ class PretrainedWeights:
                 for key in file.keys():  # noqa: SIM118
                     is_whole = key in head or key.startswith(f"{architecture.body}.")
                     tensor = file.get_slice(key)
-                    stored = _Stored(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
+                    stored = _TensorHeader(path, key, tuple(tensor.get_shape()), tensor.get_dtype())
                     name = key if is_whole else f"{architecture.body}.{key}"
                     for old, new in _OLD_NAMES.items():
                         name = name.replace(old, new)
@@ -107,7 +108,7 @@ class PretrainedWeights:
 
 
 def _overlaps(part: HFTensor, top: int, height: int) -> Iterator[tuple[slice, slice]]:
-    """The rows that a box of ours shares with their tensor: in the box, and in that tensor."""
+    """The rows that our block shares with their tensor, as slices of the one and the other."""
     position = 0
     for rows in part.rows:
         first, last = max(rows.start, top), min(rows.stop, top + height)

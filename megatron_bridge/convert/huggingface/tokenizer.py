@@ -1,4 +1,4 @@
-"""A run's tokenizer, chat template and stop tokens, as transformers has them."""
+"""Converts a run's tokenizer, chat template and stop tokens for transformers."""
 
 import logging
 import tempfile
@@ -11,11 +11,10 @@ from transformers import EsmTokenizer, PreTrainedTokenizerFast
 
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.sections.data import BUILT_IN_TOKENIZERS, DataConfig
-from megatron_bridge.convert.destination import write_json
 from megatron_bridge.data.records.chat_template import load_chat_template
 from megatron_bridge.data.tokenizers import ProteinTokenizer, load_pretrained, load_tokenizer
 from megatron_bridge.errors import InputError
-from megatron_bridge.storage.hub import GENERATION_CONFIG, Repository
+from megatron_bridge.storage.hub import Repository
 
 _END_OF_DOCUMENT = "<eod>"
 _ANSWER = "ANSWER"
@@ -26,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 
 class RunTokenizer:
-    """`moved_to` is where the run's tokenizer is now, if not where the recipe says."""
+    """`moved_to` is the tokenizer's path, if it is not where the stored recipe says."""
 
     def __init__(self, manifest: Manifest, moved_to: str | Path | None = None) -> None:
         stored = manifest.recipe["data"]
@@ -52,18 +51,19 @@ class RunTokenizer:
 
     @property
     def end_of_turn(self) -> str | None:
-        """What the chat template writes after an answer."""
+        """The marker that the chat template writes after an assistant's turn."""
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
         with suppress(InputError):
             if self.template and _ANSWER in (text := self.template.render(chat)):
-                return next(iter(text.rpartition(_ANSWER)[2].split()), None)
+                words = text.rpartition(_ANSWER)[2].split()
+                return words[0] if words else None
         return None
 
     def token_ids(self) -> dict[str, Any]:
-        """For config.json, where a field that is absent would get another model's id."""
+        """For config.json. A missing field would default to the id of another model's token."""
         return {
             "bos_token_id": self.theirs.bos_token_id,
-            "eos_token_id": next(iter(self.ours.document_end), None),
+            "eos_token_id": self.ours.document_end[0] if self.ours.document_end else None,
             "pad_token_id": self.theirs.pad_token_id,
         }
 
@@ -79,11 +79,13 @@ class RunTokenizer:
         if self.end_of_turn in self.ours.added_tokens:
             ends.append(self.theirs.convert_tokens_to_ids(self.end_of_turn))
         ends = [each for each in dict.fromkeys(ends) if each is not None]
-        sampling = {key: published[key] for key in _SAMPLING if key in published}
-        return sampling | self.token_ids() | ({"eos_token_id": ends} if len(ends) > 1 else {})
+        config = {key: published[key] for key in _SAMPLING if key in published} | self.token_ids()
+        if len(ends) > 1:
+            config["eos_token_id"] = ends
+        return config
 
     def write(self, out: Path) -> None:
-        """After config.json: for some types of model AutoTokenizer insists on their own class."""
+        """Call after config.json is written: its `model_type` can decide AutoTokenizer's class."""
         self.theirs.save_pretrained(out)
         loaded = load_pretrained(str(out), None, "the exported tokenizer", "")
         if loaded.encode(_PROBE) != self.theirs.encode(_PROBE):
@@ -92,9 +94,6 @@ class RunTokenizer:
                 "had. Load the export's tokenizer with PreTrainedTokenizerFast.from_pretrained.",
                 type(loaded).__name__,
             )
-
-    def write_generation_config(self, out: Path) -> None:
-        write_json(out / GENERATION_CONFIG, self.generation_config())
 
     def _for_transformers(self) -> Any:
         data, template = self._data, self.template
@@ -107,26 +106,27 @@ class RunTokenizer:
         if template is None:
             theirs.chat_template = None
         elif self._is_bytes or data.chat_template is not None:
-            # In training, bytes have no text for these tokens.
-            unnamed = "{% set bos_token, eos_token = '', '' %}" * self._is_bytes
-            theirs.chat_template = unnamed + template.source
+            # In training, the byte tokenizer renders these tokens as empty text.
+            prefix = "{% set bos_token, eos_token = '', '' %}" if self._is_bytes else ""
+            theirs.chat_template = prefix + template.source
             if template.tool_source is not None:
-                tool_use = unnamed + template.tool_source
+                tool_use = prefix + template.tool_source
                 theirs.chat_template = {"default": theirs.chat_template, "tool_use": tool_use}
         return theirs
 
 
 def _protein_tokenizer() -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        (vocabulary := Path(folder, "vocab.txt")).write_text("\n".join(ProteinTokenizer.tokens))
+        vocabulary = Path(folder, "vocab.txt")
+        vocabulary.write_text("\n".join(ProteinTokenizer.tokens))
         return EsmTokenizer(str(vocabulary))
 
 
 def _byte_tokenizer() -> Any:
-    """Byte-level BPE without merges. It spells a byte as itself, or by a letter from U+0100 on."""
+    """Byte-level BPE without merges. An unprintable byte is a character from U+0100 on."""
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
-    vocabulary = {chr(n) if chr(n) in alphabet else next(stand_ins): n for n in range(256)}
+    substitutes = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    vocabulary = {chr(n) if chr(n) in alphabet else next(substitutes): n for n in range(256)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=False

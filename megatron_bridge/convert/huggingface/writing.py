@@ -1,4 +1,4 @@
-"""A whole model as transformers stores it."""
+"""Writes a whole model for transformers: sharded safetensors and config.json."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -18,11 +18,11 @@ from megatron_bridge.storage.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX, Reposito
 
 Weights = Mapping[str, Callable[[], torch.Tensor]]
 
-# A file is written from memory in one go, so this bounds what an export needs.
+# A shard is written from memory in one call, so this bounds the memory that an export needs.
 _LARGEST_SHARD = 2 << 30
 
 
-def their_tensors(weights: Weights, weight_map: WeightMap) -> Iterator[tuple[str, torch.Tensor]]:
+def hf_tensors(weights: Weights, weight_map: WeightMap) -> Iterator[tuple[str, torch.Tensor]]:
     for name, parts in weight_map.parts.items():
         ours = weights[name]()
         for part in parts:
@@ -33,19 +33,20 @@ def write_model(
     weights: Weights, weight_map: WeightMap, token_ids: Mapping[str, Any], out: Path
 ) -> None:
     shards: list[list[str]] = []
-    held = other_tensors(weight_map) if weight_map.model.family == "esm2" else {}
+    held = _esm_extra_tensors(weight_map) if weight_map.model.family == "esm2" else {}
     held_bytes = total_bytes = sum(tensor.nbytes for tensor in held.values())
 
     def write_shard() -> None:
-        write_tensors(held, out / str(len(shards)))  # its name needs the count of all
+        write_tensors(held, out / str(len(shards)))  # renamed once the number of shards is known
         shards.append(list(held))
         held.clear()
 
-    for name, tensor in their_tensors(weights, weight_map):
+    for name, tensor in hf_tensors(weights, weight_map):
         if held and held_bytes + tensor.nbytes > _LARGEST_SHARD:
             write_shard()
             held_bytes = 0
-        held[name], dtype = tensor, dtype_name(tensor.dtype)
+        held[name] = tensor
+        dtype = dtype_name(tensor.dtype)
         held_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
     write_shard()
@@ -57,7 +58,7 @@ def write_model(
 def write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     try:
         save_file(tensors, path, metadata={"format": "pt"})
-    except SafetensorError as error:  # which is how it reports a full disk
+    except SafetensorError as error:  # safetensors reports a full disk this way
         raise OSError(str(error)) from error
 
 
@@ -78,10 +79,10 @@ _CONTACTS = "esm.contact_head.regression"
 _log = logging.getLogger(__name__)
 
 
-def other_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:
-    """The rotary frequencies, and the contact head, which masked pretraining does not train.
+def _esm_extra_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:
+    """The RoPE frequencies and the contact head, which ESM-2 stores and a run does not train.
 
-    That head and the unused position table are the pretrained model's, if there is one.
+    The contact head and the unused position table come from the pretrained model, if there is one.
     """
     model, architecture = weight_map.model, weight_map.architecture
     tensors = {
@@ -93,7 +94,9 @@ def other_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:
         try:
             unused = PretrainedWeights(base.weight_files(), weight_map).unused_tensors()
         except InputError:
-            _log.warning("%s is not at hand, so the export's contact head is zero.", base.name)
+            _log.warning(
+                "%s is not on this machine, so the export's contact head is zero.", base.name
+            )
         else:
             tensors |= {
                 name: tensor

@@ -1,1 +1,1 @@
-"""Megatron's own distributed checkpoints, in its `torch_dist` format: weights in and out."""
+"""Import and export of weights in Megatron's distributed checkpoint format, `torch_dist`."""

@@ -1,4 +1,8 @@
-"""Which weights a checkpoint of Megatron's holds, under our names, and where. Needs no torch."""
+"""Megatron's checkpoint files and keys, and an index of the weights in one. Needs no torch.
+
+Only the keys differ from our parameter names. Inside a tensor, both use the same order for query,
+key and value, and for gate and up.
+"""
 
 import json
 import pickle
@@ -16,7 +20,7 @@ LATEST = "latest_checkpointed_iteration.txt"
 BACKEND = "torch_dist"
 LAYERS = "decoder.layers."
 
-# Transformer Engine fuses each norm into the next linear layer, and every spec stores it so.
+# Transformer Engine fuses each norm into the next linear layer, and every spec uses those keys.
 _NORMS = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
@@ -24,7 +28,7 @@ _NORMS = {
 
 
 def split_layer(name: str) -> tuple[int | None, str]:
-    """A layer's number, and the name without it: Megatron stacks all layers under that."""
+    """The layer number, and the name without it, under which Megatron stacks all layers."""
     if found := re.fullmatch(rf"{re.escape(LAYERS)}(\d+)\.(.+)", name):
         return int(found[1]), LAYERS + found[2]
     return None, name
@@ -52,7 +56,7 @@ _MOST_PROBLEMS_SHOWN = 8
 
 @dataclass(frozen=True)
 class MegatronChunk:
-    """A box of a weight, as `torch.save` wrote it into one of the data files."""
+    """A block of a weight, which `torch.save` wrote into one of the data files."""
 
     offset: tuple[int, ...]
     shape: tuple[int, ...]
@@ -60,13 +64,13 @@ class MegatronChunk:
     start: int
     length: int
     layer: int | None = None
-    """For a record of stacked layers, the index of this one within it."""
+    """If the stored block stacks several layers, the index of this layer in it."""
 
 
 @dataclass(frozen=True)
 class MegatronWeight:
     shape: tuple[int, ...]
-    records: list[MegatronChunk]
+    chunks: list[MegatronChunk]
 
 
 @dataclass(frozen=True)
@@ -83,14 +87,14 @@ class MegatronIndex:
         return replace(self, weights=self.weights | cut)
 
     def check_holds(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Every parameter of a model must be there. Patches may yet want what else is."""
-        problems = [
-            f"{name} has the shape {self.weights[name].shape}, and this model's {shape}"
-            if name in self.weights
-            else f"{name} is missing" + " (set model.tie_embeddings=true)" * (name == OUTPUT)
-            for name, shape in shapes.items()
-            if name not in self.weights or self.weights[name].shape != shape
-        ]
+        """Every parameter must be there. Extra weights are allowed, since patches may add them."""
+        problems = []
+        for name, shape in shapes.items():
+            if name not in self.weights:
+                advice = " (set model.tie_embeddings=true)" if name == OUTPUT else ""
+                problems.append(f"{name} is missing{advice}")
+            elif (stored := self.weights[name].shape) != shape:
+                problems.append(f"{name} has the shape {stored}, and this model's {shape}")
         if (more := len(problems) - _MOST_PROBLEMS_SHOWN) > 0:
             problems[_MOST_PROBLEMS_SHOWN:] = [f"and {more} more"]
         if problems:
@@ -125,7 +129,7 @@ def read_megatron_index(path: Path) -> MegatronIndex:
 
 
 def checkpoint_at(path: Path) -> Path:
-    """`path` itself or, if Megatron-LM has noted its latest checkpoint there, that one."""
+    """The latest checkpoint, if `path` is Megatron-LM's --save folder, and otherwise `path`."""
     if not (path / LATEST).is_file():
         return path
     latest = (path / LATEST).read_text().strip()
@@ -151,7 +155,7 @@ def _check_backend(path: Path) -> None:
 
 
 class _Inert:
-    """Stands for any class or function that a pickle names, and only keeps its attributes."""
+    """A stub for any class or function that a pickle names. It only stores attributes."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -162,7 +166,7 @@ class _Inert:
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Imports nothing, and so runs nothing."""
+    """Imports nothing, so the pickle cannot run code."""
 
     def find_class(self, module: str, name: str) -> type:
         plain = {("torch", "Size"): tuple, ("collections", "OrderedDict"): dict}
@@ -176,27 +180,27 @@ def _weights(metadata: Any) -> Iterator[tuple[str, MegatronWeight]]:
         if hasattr(stored, "chunks") and not any(word in key for word in _NOT_WEIGHTS)
     }
     prefixes = [key.removesuffix(EMBEDDING) for key in tensors if key.endswith(EMBEDDING)]
-    prefix = min(prefixes, key=len, default=None)
+    if not prefixes:
+        return
+    prefix = min(prefixes, key=len)
     places = {
         (index.fqn, getattr(index, "offset", None)): (at.relative_path, at.offset, at.length)
         for index, at in metadata.storage_data.items()
     }
     for key, stored in tensors.items():
-        if prefix is None or not key.startswith(prefix):
+        if not key.startswith(prefix):
             continue
         name = with_separate_norms(key.removeprefix(prefix))
-        records = [
-            MegatronChunk(c.offsets, c.sizes, *places[key, c.offsets]) for c in stored.chunks
-        ]
+        chunks = [MegatronChunk(c.offsets, c.sizes, *places[key, c.offsets]) for c in stored.chunks]
         if name.startswith(LAYERS) and split_layer(name)[0] is None:
             for number in range(stored.size[0]):
-                layer = MegatronWeight(stored.size[1:], list(_of_layer(records, number)))
+                layer = MegatronWeight(stored.size[1:], list(_of_layer(chunks, number)))
                 yield in_layer(number, name), layer
         else:
-            yield name, MegatronWeight(stored.size, records)
+            yield name, MegatronWeight(stored.size, chunks)
 
 
 def _of_layer(stacked: list[MegatronChunk], number: int) -> Iterator[MegatronChunk]:
-    for record in stacked:
-        if 0 <= (layer := number - record.offset[0]) < record.shape[0]:
-            yield replace(record, offset=record.offset[1:], shape=record.shape[1:], layer=layer)
+    for chunk in stacked:
+        if 0 <= (layer := number - chunk.offset[0]) < chunk.shape[0]:
+            yield replace(chunk, offset=chunk.offset[1:], shape=chunk.shape[1:], layer=layer)

@@ -1,7 +1,7 @@
 """Writes weights as a checkpoint that `megatron.core.dist_checkpointing.load` reads.
 
-`torch.distributed.checkpoint.save` needs every shape before it writes the first tensor, so the
-records are written here, and described with its classes.
+`torch.distributed.checkpoint.save` needs every shape before it writes the first tensor, so this
+module writes the chunks itself, and describes them with torch's metadata classes.
 """
 
 import io
@@ -25,24 +25,16 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.convert.megatron.index import (
-    BACKEND,
-    COMMON,
-    CONFIG,
-    LAYERS,
-    METADATA,
-    split_layer,
-    with_fused_norms,
-)
+from megatron_bridge.convert.megatron import index
 from megatron_bridge.engine.distributed.spans import Piece, split_piece
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
 
 _DATA = "__0_0.distcp"
-# A rank reads a record whole, however little of it that rank needs.
-_RECORD_BYTES = 1 << 25
+# A rank reads a whole chunk, however little of it the rank needs.
+_LARGEST_CHUNK = 1 << 25
 _CONFIG = {
-    "sharded_backend": BACKEND,
+    "sharded_backend": index.BACKEND,
     "sharded_backend_version": 1,
     "common_backend": "torch",
     "common_backend_version": 1,
@@ -52,36 +44,37 @@ _CONFIG = {
 def write_megatron_checkpoint(
     weights: Mapping[str, Callable[[], torch.Tensor]], model: ModelConfig, out: Path
 ) -> None:
-    """`weights` loads whole tensors by our names. Each is loaded once, and keeps its type.
+    """`weights` has a loader for each parameter name. Each is called once, and its dtype is kept.
 
     The vocabulary stays unpadded: Megatron pads it as it loads.
     """
     out.mkdir(exist_ok=True)
     layers = model.num_layers
-    copies = Counter(split_layer(name)[1] for name in weights)
+    copies = Counter(index.split_layer(name)[1] for name in weights)
     with (out / _DATA).open("wb") as file:
-        records = _DataFile(file)
+        data = _DataFile(file)
         for name, load in weights.items():
-            number, stacked = split_layer(name)
+            number, stacked = index.split_layer(name)
             if number is not None and copies[stacked] == layers:
-                records.add_tensor(with_fused_norms(stacked), load(), (number,), (layers,))
+                data.add_tensor(index.with_fused_norms(stacked), load(), (number,), (layers,))
             else:
-                records.add_tensor(with_fused_norms(name), load(), (), ())
-        for key in list(_extra_states(list(records.contents), layers)):
-            records.add_object(key, [None])
+                data.add_tensor(index.with_fused_norms(name), load(), (), ())
+        for key in list(_extra_states(list(data.contents), layers)):
+            data.add_object(key, [None])
         file.flush()
         os.fsync(file.fileno())
-    write_durably(out / METADATA, pickle.dumps(records.metadata()))
-    torch.save({}, common := io.BytesIO())
-    write_durably(out / COMMON, common.getvalue())
-    write_durably(out / CONFIG, json.dumps(_CONFIG).encode())  # marks it as complete
+    write_durably(out / index.METADATA, pickle.dumps(data.metadata()))
+    common = io.BytesIO()
+    torch.save({}, common)
+    write_durably(out / index.COMMON, common.getvalue())
+    write_durably(out / index.CONFIG, json.dumps(_CONFIG).encode())  # marks it as complete
 
 
 def _extra_states(keys: list[str], layers: int) -> Iterator[str]:
-    """Where Transformer Engine keeps its FP8 scales. Megatron asks for them under any spec."""
+    """The keys of Transformer Engine's FP8 scales. Megatron asks for them with any layer spec."""
     modules = {key.rpartition(".")[0] for key in keys if key.startswith("decoder.")}
-    for module in sorted({*modules, f"{LAYERS}self_attention.core_attention"}):
-        is_stacked = module.startswith(LAYERS) and split_layer(module)[0] is None
+    for module in sorted({*modules, f"{index.LAYERS}self_attention.core_attention"}):
+        is_stacked = module.startswith(index.LAYERS) and index.split_layer(module)[0] is None
         count = layers if is_stacked else 1
         yield from (f"{module}._extra_state/shard_{number}_{count}" for number in range(count))
 
@@ -95,7 +88,7 @@ class _DataFile:
     def add_tensor(
         self, key: str, tensor: torch.Tensor, at: tuple[int, ...], stack: tuple[int, ...]
     ) -> None:
-        """`tensor` lies `at` that index of leading axes whose shape is `stack`."""
+        """Store `tensor` at the index `at` of a stack of tensors, whose shape is `stack`."""
         size = torch.Size([*stack, *tensor.shape])
         described = TensorStorageMetadata(TensorProperties(dtype=tensor.dtype), size, [])
         stored = self.contents.setdefault(key, described)
@@ -106,7 +99,7 @@ class _DataFile:
                 "Export a model whose layers are alike."
             )
         whole = Piece(key, tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach().cpu())
-        for piece in split_piece(whole, _RECORD_BYTES):
+        for piece in split_piece(whole, _LARGEST_CHUNK):
             # A copy, since saving a view would save all of its storage.
             values = piece.view[(None,) * len(at)].clone(memory_format=torch.contiguous_format)
             offset = torch.Size([*at, *piece.offset])
@@ -120,7 +113,7 @@ class _DataFile:
     def metadata(self) -> Metadata:
         return Metadata(self.contents, storage_data=self._places)
 
-    def _append(self, index: MetadataIndex, value: object) -> None:
+    def _append(self, place: MetadataIndex, value: object) -> None:
         start = self._file.tell()
         torch.save(value, self._file)
-        self._places[index] = _StorageInfo(_DATA, start, self._file.tell() - start)
+        self._places[place] = _StorageInfo(_DATA, start, self._file.tell() - start)
