@@ -18,7 +18,7 @@ Merges = dict[str, tuple[Merge, ...]]
 """By the name of the layer, in the order of their declaration."""
 
 WHOLE_GRADIENT = "has_whole_gradient"
-"""Marks an unsplit parameter inside a split layer whose maker sees to its gradient."""
+"""Marks a replicated parameter of a tensor-parallel layer whose gradient needs no reduction."""
 
 _MERGES = "declared_merges"
 _OPERATORS: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
@@ -32,11 +32,11 @@ _METHODS = ("unsqueeze", "norm", "exp", "sigmoid", "tanh")
 
 
 class SplitLinear:
-    """A view of one of Megatron's linear layers, or of a `torch.nn.Linear`.
+    """Helps to write an adapter for a tensor-parallel linear layer, or for a `torch.nn.Linear`.
 
-    Tensor parallelism gives a rank some of the layer's output features (`linear_qkv`,
-    `linear_fc1`) or some of its input features (`linear_proj`, `linear_fc2`). Each method does
-    nothing where its side is whole, so an adapter is written once for all three cases.
+    A column-parallel layer (`linear_qkv`, `linear_fc1`) shards its output features, and a
+    row-parallel layer (`linear_proj`, `linear_fc2`) its input features. A method communicates only
+    if its dimension is sharded, so the same adapter code works in all three cases.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -59,15 +59,15 @@ class SplitLinear:
             )
         self._splits_sequence = self._ranks > 1 and module.sequence_parallel
         self.out_features: int = weight.shape[0] * (self._ranks if self._splits_outputs else 1)
-        """Of the whole layer, like `in_features`."""
+        """Of the unsharded layer, like `in_features`."""
         self.in_features: int = weight.shape[1] * (self._ranks if self._splits_inputs else 1)
 
     def parameter(
         self, whole: Tensor, *, out_axis: int | None = None, in_axis: int | None = None
     ) -> torch.nn.Parameter:
-        """This rank's part of `whole`, as a parameter that is saved whole and resharded.
+        """This rank's shard of the tensor `whole`, as a parameter that checkpoints can reshard.
 
-        `out_axis` runs along the layer's output features, and `in_axis` along its input features.
+        `out_axis` is its axis of output features, and `in_axis` its axis of input features.
         """
         for axis, size in (out_axis, self.out_features), (in_axis, self.in_features):
             if axis is not None and whole.shape[axis] != size:
@@ -75,7 +75,11 @@ class SplitLinear:
                     f"axis {axis} of a tensor shaped {tuple(whole.shape)} must have the whole "
                     f"layer's {size} features. Size it by out_features and in_features."
                 )
-        axis = out_axis if self._splits_outputs else in_axis if self._splits_inputs else None
+        axis = None
+        if self._splits_outputs:
+            axis = out_axis
+        elif self._splits_inputs:
+            axis = in_axis
         marks: dict[str, Any] = {WHOLE_GRADIENT: True}
         if axis is not None:
             axis %= whole.dim()
@@ -93,17 +97,18 @@ class SplitLinear:
         return parameter
 
     def adapt(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """Have the layer return `change(input, output)`. The output includes any bias.
+        """Make the layer return `change(input, output)`. The output includes any bias.
 
-        Both have the whole sequence, also where sequence parallelism leaves a rank only a part.
+        Both tensors cover the whole sequence, even with sequence parallelism.
         """
 
         def on_whole_sequence(inputs: Tensor, output: Tensor) -> Tensor:
             if not self._splits_sequence:
                 return change(inputs, output)
             if self._splits_outputs:
-                return change(_resize(inputs, self._group, True), output)
-            return _resize(change(inputs, _resize(output, self._group, True)), self._group, False)
+                return change(_gather_or_split(inputs, self._group, True), output)
+            changed = change(inputs, _gather_or_split(output, self._group, True))
+            return _gather_or_split(changed, self._group, False)
 
         def after_forward(module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
             if isinstance(output, Tensor):
@@ -128,15 +133,21 @@ class SplitLinear:
         vars(self.module)[_MERGES] = (*earlier, merge)
 
     def sum_over_inputs(self, partial: Tensor) -> Tensor:
-        """Complete a sum over the input features, of which this rank may have only some."""
+        """Complete a partial sum over the input features: an all-reduce in a row-parallel layer."""
         return _sum(partial, self._group) if self._splits_inputs else partial
 
     def share_with_outputs(self, whole: Tensor) -> Tensor:
-        """Pass a value that all ranks have through this, before it meets output features."""
+        """Wrap a replicated value before combining it with output features.
+
+        In a column-parallel layer, this all-reduces the value's gradient.
+        """
         return _share(whole, self._group) if self._splits_outputs else whole
 
     def share_with_inputs(self, whole: Tensor) -> Tensor:
-        """Pass a value that all ranks have through this, before it meets input features."""
+        """Wrap a replicated value before combining it with input features.
+
+        In a row-parallel layer, this all-reduces the value's gradient.
+        """
         return _share(whole, self._group) if self._splits_inputs else whole
 
     def dropout(self, inputs: Tensor, probability: float) -> Tensor:
@@ -144,13 +155,13 @@ class SplitLinear:
         if not (probability and self.module.training):
             return inputs
         if self._splits_sequence and self._splits_outputs:
-            # Each rank has a random stream of its own then, and all need one mask.
+            # With sequence parallelism each rank has its own RNG, but all need the same mask.
             mask = F.dropout(torch.ones_like(inputs), probability).contiguous()
             dist.broadcast(mask, group=self._group, group_src=0)
             return inputs * mask
         if not self._splits_inputs:
             return F.dropout(inputs, probability)
-        # The ranks share one random stream, so masks of their own slices would all be alike.
+        # The ranks share one RNG state, so masks drawn for their own shards would be identical.
         mask = F.dropout(inputs.new_ones(*inputs.shape[:-1], self.in_features), probability)
         mine: Tensor = mask.chunk(self._ranks, -1)[self._group.rank()]
         return inputs * mine.contiguous()  # a view would keep the whole mask alive
@@ -227,7 +238,7 @@ def _all_reduced(tensor: Tensor, group: Any) -> Tensor:
     return total
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, group: Any) -> Tensor:
         return _all_reduced(partial, group)
@@ -237,7 +248,7 @@ class _Sum(torch.autograd.Function):
         return gradient, None
 
 
-class _Share(torch.autograd.Function):
+class _AllReduceGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: Any) -> Tensor:
         ctx.group = group
@@ -248,8 +259,8 @@ class _Share(torch.autograd.Function):
         return _all_reduced(gradient, ctx.group), None
 
 
-def _joined_or_split(tensor: Tensor, group: Any, joins: bool) -> Tensor:
-    if not joins:
+def _gathered_or_split(tensor: Tensor, group: Any, gathers: bool) -> Tensor:
+    if not gathers:
         mine: Tensor = tensor.chunk(group.size())[group.rank()]
         return mine.clone()
     parts = tensor.new_empty(group.size(), *tensor.shape)
@@ -257,19 +268,19 @@ def _joined_or_split(tensor: Tensor, group: Any, joins: bool) -> Tensor:
     return parts.flatten(0, 1).detach()
 
 
-class _Resize(torch.autograd.Function):
-    """Between a rank's part of the sequence and the whole, which all ranks treat alike."""
+class _GatherOrSplitSequence(torch.autograd.Function):
+    """All-gathers the sequence or takes this rank's shard. The backward pass does the opposite."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any, joins: bool) -> Tensor:
-        ctx.group, ctx.joins = group, joins
-        return _joined_or_split(tensor, group, joins)
+    def forward(ctx: Any, tensor: Tensor, group: Any, gathers: bool) -> Tensor:
+        ctx.group, ctx.gathers = group, gathers
+        return _gathered_or_split(tensor, group, gathers)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _joined_or_split(gradient, ctx.group, not ctx.joins), None, None
+        return _gathered_or_split(gradient, ctx.group, not ctx.gathers), None, None
 
 
-_resize: Callable[[Tensor, Any, bool], Tensor] = _Resize.apply
-_sum: Callable[[Tensor, Any], Tensor] = _Sum.apply
-_share: Callable[[Tensor, Any], Tensor] = _Share.apply
+_gather_or_split: Callable[[Tensor, Any, bool], Tensor] = _GatherOrSplitSequence.apply
+_sum: Callable[[Tensor, Any], Tensor] = _AllReduce.apply
+_share: Callable[[Tensor, Any], Tensor] = _AllReduceGradient.apply

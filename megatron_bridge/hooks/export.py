@@ -1,4 +1,4 @@
-"""The final model, in a form that other programs load."""
+"""Exports the final model for transformers, peft or Megatron-LM."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,13 +19,13 @@ class Export(Hook):
     weights: str = LIVE
     """`live`, or a parameter state such as `ema`, whose hook must run before this one."""
     format: ExportFormat = "huggingface"
-    """`huggingface` is the whole model, with any LoRA merged in. `peft` is the adapter alone, and
-    `megatron` a checkpoint for Megatron.
+    """`huggingface` is the whole model, with its adapters merged in. `peft` is the LoRA adapter
+    alone, and `megatron` a `torch_dist` checkpoint for Megatron-LM.
     """
     dtype: DType | None = None
     """By default the run's precision. `fp32` keeps the master weights exactly."""
     ignore_patches: bool = False
-    """Vouches that patched modules compute what the plain ones do."""
+    """Export despite patches. Set it only if patched modules compute the same as unpatched ones."""
 
     after: Names = ("ema",)
 

@@ -1,4 +1,4 @@
-"""Choose which parameters to train, and change the model's modules."""
+"""Fine-tuning: freeze parameters, and replace or add modules."""
 
 from __future__ import annotations
 
@@ -19,20 +19,18 @@ if TYPE_CHECKING:
 
 
 class Patch(Section):
-    """Puts `build(module, **options)` in the place of a module, or under it."""
+    """Replaces a module by `build(module, **options)`, or adds that as the module's child."""
 
     replace: str | None = None
-    """A glob of modules. What `build` returns takes the place of each."""
+    """A glob of modules. Each is replaced by the module that `build` returns."""
     add: str | None = None
-    """A glob of modules, a dot and a new name: `*.mlp.adapter`. What `build` returns becomes a
-    child of each, and `build` must see to it that the child is called.
+    """A glob of modules, a dot and a new name: `*.mlp.adapter`. The module that `build` returns
+    becomes a child of each match. `build` must arrange for it to be called, as by a forward hook.
     """
     build: Code
-    """A function or class, called as `build(module, **options)` with the module that is replaced or
-    joined.
-    """
+    """A function or class, called as `build(module, **options)` with each matching module."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Its keyword arguments."""
+    """Keyword arguments for `build`."""
 
     @model_validator(mode="after")
     def _can_be_applied(self) -> Self:
@@ -56,7 +54,7 @@ class Patch(Section):
 
     @property
     def _pattern(self) -> str:
-        """Of the modules that `build` is given."""
+        """The glob of the modules that are passed to `build`."""
         return (self.add or "").rpartition(".")[0] if self.replace is None else self.replace
 
     @property
@@ -64,7 +62,7 @@ class Patch(Section):
         return (self.add or "").rpartition(".")[2]
 
     def _apply(self, module: Module) -> Module:
-        """What stands in the module's place from now on."""
+        """Returns the module that takes the place of `module`."""
         import torch
 
         if self._child and hasattr(module, self._child):
@@ -86,14 +84,14 @@ class Patch(Section):
 class FineTune(Hook):
     """Freeze parameters, and replace or add modules.
 
-    It applies `patches` in order, then `freeze` and `train`, all of it or none. Each pattern sees
-    the names that the patches before it have made.
+    It applies `patches` in order, then `freeze` and `train`. A pattern can match the names that
+    earlier patches created. If anything fails, all patches are undone.
     """
 
     freeze: Names = ()
-    """Globs of the parameters to leave untrained."""
+    """Globs of the parameters to freeze."""
     train: Names = ()
-    """Globs of the parameters to train, whatever is frozen. Without `freeze`, only these."""
+    """Globs of the parameters to train even if frozen. Without `freeze`, all others are frozen."""
     patches: tuple[Patch, ...] = ()
     """Changes to the model's modules, each with `replace` or `add`, `build` and `options`."""
 
@@ -110,7 +108,9 @@ class FineTune(Hook):
                 problems += [f"{key}: {each}" for each in unmatched(patterns, names, "parameter")]
             if problems:
                 raise RecipeError(*problems)
-        for pattern in self.freeze or (["*"] if self.train else []):
+        if self.train and not self.freeze:
+            event.freeze("*")
+        for pattern in self.freeze:
             event.freeze(pattern)
         for pattern in self.train:
             event.train(pattern)

@@ -1,4 +1,4 @@
-"""Low-rank adaptation (Hu et al., 2021): train two thin matrices beside each frozen one."""
+"""LoRA, low-rank adaptation (Hu et al., 2021), for parameter-efficient fine-tuning (PEFT)."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 
 
 class LoRA(Hook):
-    """Freeze the model, and train low-rank adapters beside its linear layers.
+    """Freeze the model, and train low-rank adapters (LoRA) on its linear layers.
 
-    Each target computes `base(x) + scale * x @ lora_a.T @ lora_b.T`. The new tensors sit beside the
-    target's `weight`, so no name changes.
+    Each target computes `base(x) + scale * x @ lora_a.T @ lora_b.T`. The new tensors are added to
+    the target layer itself, so the existing parameters keep their names.
     """
 
     rank: PositiveCount = 8
-    """The adapters' inner size."""
+    """The rank of the low-rank update, which peft calls `r`."""
     alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 16.0
-    """The scale is `alpha / rank`."""
+    """The update is scaled by `alpha / rank`. peft calls this `lora_alpha`."""
     dropout: Probability = 0.0
     """The probability of dropout on an adapter's input."""
     targets: Annotated[Names, Field(min_length=1)] = (
@@ -45,17 +45,17 @@ class LoRA(Hook):
     embedding or the output layer.
     """
     train: Names = ()
-    """Globs of the model's own parameters that go on training."""
+    """Globs of the base model's parameters to train as well."""
     after: Names = ("finetune",)
 
     _unchecked: list[Module] | None = None
 
     def scale(self) -> float:
-        """What an adapter's output is multiplied by."""
+        """The factor that multiplies an adapter's output."""
         return self.alpha / self.rank
 
     def initial_factors(self, linear: SplitLinear) -> tuple[Tensor, Tensor]:
-        """The whole `lora_a`, drawn as peft does, and the whole `lora_b`."""
+        """The initial, unsharded `lora_a` (drawn as in peft) and `lora_b` (zero)."""
         import torch
 
         bound = linear.in_features**-0.5
@@ -63,20 +63,24 @@ class LoRA(Hook):
         return lora_a, torch.zeros(linear.out_features, self.rank)
 
     def add_parameters(self, linear: SplitLinear) -> None:
-        """Give a target its new tensors."""
+        """Add the adapter's tensors to a target layer."""
         import torch
 
-        module, (lora_a, lora_b) = linear.module, self.initial_factors(linear)
+        module = linear.module
+        lora_a, lora_b = self.initial_factors(linear)
         module.lora_a = linear.parameter(lora_a, in_axis=1)
         module.lora_b = linear.parameter(lora_b, out_axis=0)
         module.register_buffer("lora_scale", torch.tensor(self.scale(), dtype=torch.float32))
 
     def adapted_output(self, linear: SplitLinear, inputs: Tensor, output: Tensor) -> Tensor:
-        """What a target returns. Use all its new parameters, for gradient overlap's sake."""
+        """The adapted layer's output. It must use every new parameter, for `overlap_grad_reduce`.
+
+        To be exported, a subclass that overrides this calls `declare_merge` in `add_parameters`.
+        """
         module = linear.module
-        # Only these `rank` numbers a token cross between ranks, in either kind of layer.
+        # Only `rank` values per token are all-reduced, in column- and row-parallel layers alike.
         narrow = linear.sum_over_inputs(linear.dropout(inputs, self.dropout) @ module.lora_a.T)
-        # Not by the buffer, which CUDA would round to the activations' precision.
+        # Scaled by a Python float: CUDA would round the buffer to the activations' precision.
         update: Tensor = linear.share_with_outputs(narrow * self.scale()) @ module.lora_b.T
         return output + update
 
@@ -106,12 +110,12 @@ class LoRA(Hook):
         self._check_loaded_scale(event.run)
 
     def state_dict(self) -> dict[str, Any]:
-        """The options from which an evaluation makes this hook again, unless it is a subclass."""
+        """The options from which `eval` rebuilds this hook. A subclass needs its own code."""
         options = {"rank": self.rank, "alpha": self.alpha, "targets": list(self.targets)}
         return {"built_in_options": options} if type(self) is LoRA else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The recipe's options hold, and the stored tensors must fit them."""
+        """The recipe's options apply, and the stored tensors must fit them."""
 
     def _adapt(self, module: Module) -> Module:
         from megatron_bridge.core.split_linear import SplitLinear
@@ -129,13 +133,13 @@ class LoRA(Hook):
         return module
 
     def _check_loaded_scale(self, run: Run) -> None:
-        """A collective. Under another scale, trained adapters would be another model."""
+        """A collective. Trained adapters would compute something else at another scale."""
         import torch
 
-        modules, self._unchecked = self._unchecked, None
-        if modules is None:
+        if self._unchecked is None:
             return
-        mine = {float(module.get_buffer("lora_scale")) for module in modules}
+        mine = {float(module.get_buffer("lora_scale")) for module in self._unchecked}
+        self._unchecked = None
         wanted = float(torch.tensor(self.scale(), dtype=torch.float32))
         if others := set[float]().union(*run.gather(mine)) - {wanted}:
             stored = min(others)

@@ -1,1 +1,1 @@
-"""From a recipe to a checked plan, before any rank starts and without torch. Internal."""
+"""Turns a recipe into a checked plan, before any rank starts and without torch."""

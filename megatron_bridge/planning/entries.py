@@ -1,4 +1,4 @@
-"""From the entries under a recipe's `hooks` or `loss.terms` to the objects that they describe."""
+"""Builds the objects that the entries under a recipe's `hooks` or `loss.terms` describe."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,21 +14,23 @@ T = TypeVar("T", bound=Options)
 
 @dataclass(frozen=True, kw_only=True)
 class EntryReader(Generic[T]):
-    """An entry's class is its `type`, a name or `file.py:Name`, and without one its key."""
+    """An entry's `type` is a class's name or `file.py:Name`. It defaults to the entry's key."""
 
     key: str
     base: type[T]
     by_name: Mapping[str, type[T]]
     advice: str
-    """For a name that is unknown."""
+    """Added to the error for an unknown name."""
 
     def build(self, entries: Mapping[str, Any]) -> tuple[dict[str, T], list[str]]:
-        """What could be built, and what is wrong with the rest."""
+        """The objects that could be built, and the problems of the other entries."""
         entries = {name: entry for name, entry in entries.items() if entry is not False}
-        kinds, built, problems = {}, {}, []
-        for name, entry in entries.items():  # a later hook's file may define an earlier one's event
+        # Import all classes first: a later hook's file may define an earlier hook's event.
+        kinds = {}
+        for name, entry in entries.items():
             with suppress(InputError):
                 kinds[name] = self._class_of(name, entry)
+        built, problems = {}, []
         for name, entry in entries.items():
             try:
                 built[name] = _make(kinds.get(name) or self._class_of(name, entry), entry)
@@ -42,7 +44,8 @@ class EntryReader(Generic[T]):
         """The class of a name, of `file.py:Name` or of `package.module:Name`."""
         if ":" not in reference:
             return self._named(reference)
-        kind, base = import_reference(reference), self.base.__name__
+        kind = import_reference(reference)
+        base = self.base.__name__
         if not (isinstance(kind, type) and issubclass(kind, self.base)):
             raise InputError(f"{reference} is not a {base.lower()}. Make it a subclass of {base}.")
         return kind

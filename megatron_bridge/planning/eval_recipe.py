@@ -1,4 +1,4 @@
-"""A checkpoint's recipe, made fit for an evaluation. What it names is imported only if trusted."""
+"""Derives the recipe for `eval` from a checkpoint. Stored code is imported only if trusted."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
 from megatron_bridge.planning.hook_setup import hooks_from_entries
 from megatron_bridge.planning.plan import Datasets, with_datasets
 
-_OURS = re.compile(r"megatron_bridge\.losses:\w+")
+_BUILT_IN_LOSS = re.compile(r"megatron_bridge\.losses:\w+")
 _log = logging.getLogger(__name__)
 
 
@@ -41,12 +41,11 @@ def evaluation_recipe(
     values = with_overrides(manifest.recipe | unused | changes, overrides)
     data = with_datasets(Recipe.from_dict(values), datasets).data.model_dump(mode="json")
     if data[split] is not None and split != "train":
-        # The training data is not needed then, and may be far away.
-        data |= dict.fromkeys(["valid", "test", "split"]) | {
-            "train": data[split],
-            split: data[split],
-        }
-    recipe = Recipe.from_dict(values := values | {"data": data})
+        # The training data is not needed then, and may not be on this machine.
+        data |= {"train": data[split], "valid": None, "test": None, "split": None}
+        data[split] = data["train"]
+    values |= {"data": data}
+    recipe = Recipe.from_dict(values)
     if not recipe.data.has(split):
         raise InputError(f"the run had no {split} data. Give some, as in data.{split}=FILE.")
     if not trust_code:
@@ -69,7 +68,7 @@ def _built_in_patching_hooks(manifest: Manifest) -> dict[str, Any]:
 def _patching_hooks(manifest: Manifest) -> dict[str, Any]:
     entries = manifest.recipe["hooks"]
     built, problems = hooks_from_entries(entries, HookCatalog())
-    for problem in problems:  # it may have patched the model, or may have been a mere logger
+    for problem in problems:  # not an error, since the hook may not patch the model
         _log.warning("Left out of the evaluation: %s", problem)
     return {name: entries[name] for name in built if hasattr(built[name], ModelBuilt.handler)}
 
@@ -84,7 +83,7 @@ def _refuse_stored_code(recipe: Recipe, manifest: Manifest, overrides: Overrides
     asked = {absolute_reference(text) for text in _texts(with_overrides({}, overrides))}
     sources = (source for each in recipe.data.sources.values() for source in each)
     named = [recipe.model.family, *_texts([recipe.loss.terms, _built_in_patching_hooks(manifest)])]
-    named = [text for text in named if ":" in text and not _OURS.fullmatch(text)]
+    named = [text for text in named if ":" in text and not _BUILT_IN_LOSS.fullmatch(text)]
     named += [source.path for source in sources if source.kind == "code"]
     if code := [text for text in dict.fromkeys(named) if absolute_reference(text) not in asked]:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The hooks that a recipe may name without a `type`: ours, and those that packages add."""
+"""The hooks that a recipe may name without a `type`: built-ins, and packages' entry points."""
 
 import importlib.metadata
 import re
@@ -26,7 +26,7 @@ ON_BY_DEFAULT: Mapping[str, str] = {
     "preemption": "",
     "exit_conditions": "",
 }
-"""In their order, each with its condition."""
+"""In running order. The text says when a hook is on, unless it always is."""
 
 
 def default_hooks(data: DataConfig) -> list[str]:
@@ -38,7 +38,7 @@ def default_hooks(data: DataConfig) -> list[str]:
 
 
 class HookCatalog(Mapping[str, type[Hook]]):
-    """Only looking a class up imports its package, and raises `InputError` if that is faulty."""
+    """A package is imported only when its hook is looked up. A failure is an `InputError`."""
 
     def __contains__(self, name: object) -> bool:
         return name in BUILT_IN or name in self._installed
@@ -52,13 +52,13 @@ class HookCatalog(Mapping[str, type[Hook]]):
     def __getitem__(self, name: str) -> type[Hook]:
         if name in BUILT_IN:
             return BUILT_IN[name]
-        first, *others = entries = self._installed[name]
-        if others:
+        entries = self._installed[name]
+        if len(entries) > 1:
             raise InputError(
                 f"{' and '.join(map(_package, entries))} each add a hook called {name}. Choose "
                 f"one by its `type`: {' or '.join(each.value for each in entries)}."
             )
-        return _load(first)
+        return _load(entries[0])
 
     def origin(self, name: str) -> str:
         return "built in" if name in BUILT_IN else f"from {_package(self._installed[name][0])}"
@@ -78,7 +78,7 @@ class HookCatalog(Mapping[str, type[Hook]]):
         return kinds, problems
 
     def name_of(self, kind: type[Hook]) -> str | None:
-        """Of the nearest class in its hierarchy that has one. Imports no other package."""
+        """The name of the class, or of its nearest named base. Imports no other package."""
         for base in kind.__mro__:
             for name in self._candidates(base):
                 with suppress(InputError):
@@ -87,8 +87,10 @@ class HookCatalog(Mapping[str, type[Hook]]):
         return None
 
     def clashes(self, names: Iterable[str]) -> Iterator[str]:
-        """Where a package claims one of these names, which a built-in hook has and keeps."""
-        for name in filter(BUILT_IN.__contains__, names):
+        """Warnings for those `names` that both a package and a built-in hook use."""
+        for name in names:
+            if name not in BUILT_IN:
+                continue
             for entry in self._installed.get(name, ()):
                 yield (
                     f"{_package(entry)} adds a hook called {name}, but that name stays the "
@@ -105,7 +107,7 @@ class HookCatalog(Mapping[str, type[Hook]]):
 
     @cached_property
     def _installed(self) -> dict[str, list[EntryPoint]]:
-        """Not by `entry_points()`, which any package's malformed metadata would stop."""
+        """Avoids `entry_points()`, which fails if any package has malformed metadata."""
         by_package: dict[str, Iterable[EntryPoint]] = {}
         for package in importlib.metadata.distributions():
             with suppress(OSError, TypeError, ValueError):

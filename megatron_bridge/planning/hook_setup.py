@@ -1,4 +1,4 @@
-"""From a recipe's `hooks` and the caller's own to one ordered set of named hooks."""
+"""Builds, names and orders a run's hooks, from the recipe and from the caller."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -17,14 +17,15 @@ GivenHooks = Iterable[Hook] | Mapping[str, Hook]
 
 
 def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
-    """The defaults that the recipe leaves unmentioned, then its own hooks, then the caller's."""
-    catalog, defaults = HookCatalog(), default_hooks(recipe.data)
+    """The defaults that the recipe does not name, then the recipe's hooks, then the caller's."""
+    catalog = HookCatalog()
+    defaults = default_hooks(recipe.data)
     entries: dict[str, Any] = {name: {} for name in defaults if name not in recipe.hooks}
     entries |= recipe.hooks
     hooks, problems = hooks_from_entries(entries, catalog)
     hooks |= _name_given(collect_hooks(given), hooks, catalog)
     for name, hook in hooks.items():
-        problems += [f"hooks.{name}: {problem}" for problem in _objections(hook, recipe)]
+        problems += [f"hooks.{name}: {problem}" for problem in _recipe_problems(hook, recipe)]
         problems += [
             f"hooks.{name}: `after` or `before` names {other}, which is no hook of this run. "
             + suggest(other, hooks)
@@ -59,7 +60,7 @@ def hooks_from_entries(
 
 
 def collect_hooks(given: GivenHooks) -> list[Hook] | dict[str, Hook]:
-    """The caller's hooks, checked, in a form that can be read twice."""
+    """The caller's hooks, checked, in a list or dict, which can be iterated twice."""
     if isinstance(given, Hook) or not isinstance(given, Iterable):
         raise InputError("give hooks in a list, as in hooks=[MyHook()], or by name in a dict.")
     hooks = dict(given) if isinstance(given, Mapping) else list(given)
@@ -70,7 +71,7 @@ def collect_hooks(given: GivenHooks) -> list[Hook] | dict[str, Hook]:
     return hooks
 
 
-def self_contained(recipe: Recipe, hooks: Mapping[str, Hook]) -> Recipe:
+def with_absolute_paths(recipe: Recipe, hooks: Mapping[str, Hook]) -> Recipe:
     """The recipe with its hooks' paths made absolute, so that it means the same in any folder."""
     entries = dict(recipe.hooks)
     for name, entry in recipe.hooks.items():
@@ -98,13 +99,13 @@ def _with_paths(written: Any, value: Any) -> Any:
 
 
 def _misspelt_switches(entries: Mapping[str, Any], catalog: HookCatalog) -> Iterator[str]:
-    """Any other name may be that of a hook in a base, or of one whose package is gone."""
+    """Only near misses: another name may be a hook of a base recipe, or of a removed package."""
     for name, entry in entries.items():
         if entry is False and name not in catalog and (meant := closest(name, catalog, cutoff=0.8)):
             yield f"hooks.{name}: there is no such hook to switch off. Did you mean {meant}?"
 
 
-def _objections(hook: Hook, recipe: Recipe) -> list[str]:
+def _recipe_problems(hook: Hook, recipe: Recipe) -> list[str]:
     found = hook.recipe_problems(recipe) or ()
     return [found] if isinstance(found, str) else list(found)
 
@@ -112,7 +113,7 @@ def _objections(hook: Hook, recipe: Recipe) -> list[str]:
 def _name_given(
     given: list[Hook] | dict[str, Hook], taken: Mapping[str, Hook], catalog: HookCatalog
 ) -> dict[str, Hook]:
-    """An instance of a hook that has a name takes its place. Others are named after their class."""
+    """An instance of a catalogued hook takes that name. Others are named after their class."""
     if isinstance(given, dict):
         return given
     named: dict[str, Hook] = {}

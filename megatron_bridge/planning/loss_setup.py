@@ -1,4 +1,4 @@
-"""From a recipe's `loss`, or the caller's own, to the terms that a run computes."""
+"""Builds a run's loss terms, from the recipe's `loss` section or from the caller."""
 
 from contextlib import suppress
 from typing import Any
@@ -23,13 +23,13 @@ _TERMS = EntryReader(
 
 
 def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
-    """With the section that describes it from any folder, as far as one can."""
+    """Also returns the `loss` section to store in the recipe, with absolute paths."""
     if given is None:
         loss, section = _from_section(recipe)
     else:
         loss = as_loss(given)
         section = LossConfig(terms={name: {"type": GIVEN_LOSS} for name in loss.terms})
-        with suppress(ValueError):  # a class from a notebook, say
+        with suppress(ValueError):  # a class from a notebook has no name to import
             section = LossConfig.model_validate(loss)
     if not loss.terms:
         raise RecipeError(f"loss.terms: there are none. {suggest('', BUILT_IN)}")
@@ -39,10 +39,9 @@ def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
             raise RecipeError(f"loss.terms.{name}: {type(term).__name__} must define per_token.")
         if problems := [f"loss.terms.{name}: {each}" for each in term.recipe_problems(recipe)]:
             raise RecipeError(*problems)
-        inherits = isinstance(term, RegressionTerm) and term.dtype_policy is None
-        terms[name] = (
-            term.model_copy(update={"dtype_policy": loss.dtype_policy}) if inherits else term
-        )
+        if isinstance(term, RegressionTerm) and term.dtype_policy is None:
+            term = term.model_copy(update={"dtype_policy": loss.dtype_policy})
+        terms[name] = term
     return loss.model_copy(update={"terms": terms}), section
 
 
@@ -59,14 +58,14 @@ def _from_section(recipe: Recipe) -> tuple[Loss, LossConfig]:
     if problems:
         raise RecipeError(*problems)
     entries = {
-        name: entry and _from_any_folder(entry, terms[name])
+        name: _with_absolute_paths(entry, terms[name]) if entry else entry
         for name, entry in section.terms.items()
     }
     loss = Loss.model_validate(vars(section) | {"terms": terms})
     return loss, section.model_copy(update={"terms": entries})
 
 
-def _from_any_folder(entry: dict[Any, Any], term: Term) -> dict[Any, Any]:
+def _with_absolute_paths(entry: dict[Any, Any], term: Term) -> dict[Any, Any]:
     if entry.get("type"):
         entry = entry | {"type": absolute_reference(entry["type"])}
     with suppress(InputError):

@@ -1,4 +1,4 @@
-"""An estimate of the tensors that one rank holds at the peak of a step."""
+"""Estimates a rank's peak memory in a step: weights, optimizer state and activations."""
 
 import math
 import re
@@ -31,7 +31,7 @@ class Memory:
     averages: int
     activations: int
     workspace: int
-    """What exists for a moment: a chunk of logits, a recomputed layer, or fresh gradients."""
+    """Temporary tensors: a chunk of logits, a recomputed layer, or new gradients."""
 
     @property
     def total(self) -> int:
@@ -53,17 +53,19 @@ class MemoryEstimate:
         return max(range(self.recipe.parallel.pp), key=lambda stage: self.of_stage(stage).total)
 
     def of_stage(self, stage: int) -> Memory:
-        parallel, count = self.recipe.parallel, self.parameters(stage)
+        parallel = self.recipe.parallel
+        count = self.parameters(stage)
         experts = sum(size for name, size in self._sizes(stage).items() if EXPERT.search(name))
-        share = math.ceil((count + experts * (parallel.ep - 1)) / (self.dp * parallel.cp))
-        sharded = _FP32 * (count if parallel.shard == "none" else share)
-        weights, gradients = count, share if parallel.uses_fsdp else count
-        if parallel.shard == "parameters":  # what lies outside the layers stays whole in a step
-            weights = share + count - self._in_layers(stage) + 2 * self._a_layer(stage)
+        shard = math.ceil((count + experts * (parallel.ep - 1)) / (self.dp * parallel.cp))
+        sharded = _FP32 * (count if parallel.shard == "none" else shard)
+        weights = count
+        gradients = shard if parallel.uses_fsdp else count
+        if parallel.shard == "parameters":  # ZeRO-3 keeps the embeddings and two layers gathered
+            weights = shard + count - self._in_layers(stage) + 2 * self._one_layer(stage)
         return Memory(
-            weights=self._width * weights,
-            gradients=self._gradient_width * gradients,
-            masters=sharded * (self.is_half or parallel.uses_fsdp),
+            weights=self._itemsize * weights,
+            gradients=self._gradient_itemsize * gradients,
+            masters=sharded if self.is_half or parallel.uses_fsdp else 0,
             moments=2 * sharded,
             averages=self.averages * sharded,
             activations=self._activations(stage),
@@ -71,11 +73,11 @@ class MemoryEstimate:
         )
 
     def parameters(self, stage: int) -> int:
-        """On one of its ranks, with the vocabulary's padding and a tied weight's second copy."""
+        """On one rank of the stage, including vocabulary padding and a tied weight's copy."""
         return sum(self._sizes(stage).values())
 
     def chunks_in_flight(self, stage: int) -> int:
-        """The most forward passes of a chunk that wait for their backward pass."""
+        """The most forward passes, of one model chunk each, that await their backward pass."""
         train, pp, vpp = self.recipe.train, self.recipe.parallel.pp, self.recipe.parallel.vpp
         microbatches = math.ceil(max(train.batch_sizes.values()) / train.micro_batch_size / self.dp)
         later = pp - stage - 1
@@ -83,7 +85,7 @@ class MemoryEstimate:
         return min(warmup + 1, microbatches * vpp)
 
     @property
-    def _width(self) -> int:
+    def _itemsize(self) -> int:
         return 2 if self.is_half else _FP32
 
     @property
@@ -92,8 +94,8 @@ class MemoryEstimate:
         return recipe.train.micro_batch_size * recipe.model.seq_length // recipe.parallel.cp
 
     @property
-    def _between_layers(self) -> int:
-        """Values a token, on average, of a tensor that sequence parallelism splits."""
+    def _local_hidden(self) -> int:
+        """Hidden values per token on one rank. Sequence parallelism shards them."""
         parallel = self.recipe.parallel
         return self.recipe.model.hidden_size // (parallel.tp if parallel.sequence_parallel else 1)
 
@@ -107,8 +109,8 @@ class MemoryEstimate:
         return self.recipe.parallel.chunk_layers(self.recipe.model.num_layers)
 
     @property
-    def _gradient_width(self) -> int:
-        return _FP32 if self.recipe.parallel.grad_reduce_in_fp32 else self._width
+    def _gradient_itemsize(self) -> int:
+        return _FP32 if self.recipe.parallel.grad_reduce_in_fp32 else self._itemsize
 
     def _sizes(self, stage: int) -> dict[str, int]:
         model, parallel = self.recipe.model, self.recipe.parallel
@@ -126,7 +128,7 @@ class MemoryEstimate:
     def _in_layers(self, stage: int) -> int:
         return sum(size for name, size in self._sizes(stage).items() if ".layers." in name)
 
-    def _a_layer(self, stage: int) -> int:
+    def _one_layer(self, stage: int) -> int:
         return self._in_layers(stage) * self.recipe.parallel.pp // self.recipe.model.num_layers
 
     def _stage_of(self, name: str) -> int:
@@ -147,66 +149,71 @@ class MemoryEstimate:
     @property
     def _layer_bytes(self) -> int:
         """Fused attention keeps no scores, so recomputing `core_attn` saves next to nothing."""
-        model, hidden = self.recipe.model, self._between_layers
+        model = self.recipe.model
+        hidden = self._local_hidden
         recomputed = model.recompute_modules or ()
         is_eager_rms = model.family == "llama" and (self._device, self._kernels) == ("cpu", "eager")
         # Each norm's input and output. The eager RMSNorm's output is always recomputed.
         drops_outputs = "layernorm" in recomputed or (is_eager_rms and not self.is_half)
-        size = self._width * ((2 if drops_outputs else 4) * hidden)
-        size += self._width * _kept_by_attention(model, self.recipe.parallel)
-        size += 2 * hidden * (model.dropout > 0)  # the masks
+        size = self._itemsize * ((2 if drops_outputs else 4) * hidden)
+        size += self._itemsize * _kept_by_attention(model, self.recipe.parallel)
+        if model.dropout > 0:
+            size += 2 * hidden  # the dropout masks
         if is_eager_rms and self.is_half:
-            size += 2 * hidden * (2 * _FP32 - self._width)  # unfused, it keeps its steps in fp32
+            size += 2 * hidden * (2 * _FP32 - self._itemsize)  # it saves intermediates in fp32
         return self._tokens * size + (0 if "mlp" in recomputed else self._mlp_bytes)
 
     @property
     def _mlp_bytes(self) -> int:
         values = _kept_by_the_mlp(self.recipe.model, self._kernels) // self.recipe.parallel.tp
-        return self._tokens * self._width * values
+        return self._tokens * self._itemsize * values
 
     def _activations(self, stage: int) -> int:
         model = self.recipe.model
-        hidden = self._tokens * self._width * self._between_layers
+        hidden = self._tokens * self._itemsize * self._local_hidden
         layer = hidden if model.recompute_granularity == "full" else self._layer_bytes
-        # Into and out of the final norm or the next stage, and the gradient that comes back.
         depth = max(map(len, self._chunks[stage :: self.recipe.parallel.pp]))
+        # Plus the input and output of the final norm or the next stage, and the returned gradient.
         return depth * self.chunks_in_flight(stage) * layer + 3 * hidden
 
     def _workspace(self, stage: int) -> int:
         """The most that a layer's backward pass, the embedding's or the loss needs."""
-        model, parallel, rows = self.recipe.model, self.recipe.parallel, self._local_vocabulary
-        table = self._width * rows * model.hidden_size
-        mlp = self._width * 2 * (self._tokens + model.hidden_size) * model.ffn_size // parallel.tp
-        recomputed = self._layer_bytes * (model.recompute_granularity == "full")
+        model, parallel = self.recipe.model, self.recipe.parallel
+        rows = self._local_vocabulary
+        table = self._itemsize * rows * model.hidden_size
+        mlp = (
+            self._itemsize * 2 * (self._tokens + model.hidden_size) * model.ffn_size // parallel.tp
+        )
+        recomputed = self._layer_bytes if model.recompute_granularity == "full" else 0
         if "mlp" in (model.recompute_modules or ()):
             recomputed = self._mlp_bytes
         # On one stage, the output layer's gradient waits for that of the tied embedding.
-        waiting = table * (model.tie_embeddings and parallel.pp == 1)
-        needs = [waiting + mlp + recomputed, waiting + table * (stage == 0)]
+        waiting = table if model.tie_embeddings and parallel.pp == 1 else 0
+        needs = [waiting + mlp + recomputed, waiting + (table if stage == 0 else 0)]
         if stage == parallel.pp - 1:
             logits = rows * min(self._tokens, rows_per_chunk(rows, self._device, self._kernels))
-            # Both are formed in the model's type, and kept in fp32. Compiled, the logits are not,
-            # and have their gradient beside them.
-            in_both = _FP32 + 2 * self.is_half
-            per_logit = 2 * self._width if self._kernels == "compiled" else in_both
+            # The logits and the weight gradient are computed in the model's dtype, and copied to
+            # fp32. A compiled kernel holds the logits and their gradient in the model's dtype.
+            in_both = _FP32 + 2 if self.is_half else _FP32
+            per_logit = 2 * self._itemsize if self._kernels == "compiled" else in_both
             needs.append(per_logit * logits + in_both * rows * model.hidden_size)
-        if parallel.uses_fsdp:  # whole gradients, on their way to being summed
+        if parallel.uses_fsdp:  # unsharded gradients that await their reduce-scatter
             outside = self.parameters(stage) - self._in_layers(stage)
-            return max(needs) + self._gradient_width * max(outside, 3 * self._a_layer(stage))
+            return max(needs) + self._gradient_itemsize * max(outside, 3 * self._one_layer(stage))
         return max(needs)
 
 
 def _kept_by_attention(model: ModelConfig, parallel: ParallelConfig) -> int:
-    """Values a token, for the backward pass."""
+    """Values per token that attention saves for the backward pass."""
     context = model.head_size * model.num_attention_heads
     keys_and_values = 2 * model.head_size * model.query_groups
-    # The keys and values of whole rows: both slices' documents, which is up to twice that.
-    gathered = keys_and_values * 2 * parallel.cp * (parallel.cp > 1)
+    # Context parallelism gathers the whole sequence's keys and values, once for each of two slices.
+    gathered = keys_and_values * 2 * parallel.cp if parallel.cp > 1 else 0
     return (3 * context + keys_and_values + gathered) // parallel.tp
 
 
 def _kept_by_the_mlp(model: ModelConfig, kernels: str) -> int:
-    """Values a token: what goes into the activation, and what comes out."""
+    """Values per token that the MLP saves: the activation function's input and output."""
     if model.is_like_gpt2:
         return 2 * model.ffn_size
     gated = 3 if kernels == "compiled" else 2  # the eager SwiGLU's output is recomputed

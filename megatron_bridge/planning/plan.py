@@ -22,7 +22,7 @@ from megatron_bridge.planning.hook_setup import (
     build_hooks,
     collect_hooks,
     hooks_from_entries,
-    self_contained,
+    with_absolute_paths,
 )
 from megatron_bridge.planning.loss_setup import GivenLoss, build_loss
 from megatron_bridge.planning.recipe_checks import section_problems
@@ -36,7 +36,7 @@ Datasets = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Plan:
-    """A recipe that is known to work, with all that follows from it."""
+    """A checked recipe, with the hooks, loss, data and timeline that were built from it."""
 
     recipe: Recipe
     hooks: dict[str, Hook]
@@ -44,7 +44,7 @@ class Plan:
     corpus: "Corpus"
     timeline: Timeline
     given_hooks: tuple[str, ...]
-    """The names of those that the caller gave, which the recipe does not hold."""
+    """The names of the hooks that were passed in Python, and so are not in the recipe."""
 
     @property
     def vocab_size(self) -> int:
@@ -52,13 +52,15 @@ class Plan:
 
     def recipe_file(self) -> str:
         """The text of the run's `recipe.yaml`."""
+        if not self.given_hooks:
+            return self.recipe.to_yaml()
         given = ", ".join(f"{n} ({type(self.hooks[n]).__name__})" for n in self.given_hooks)
         note = " ".join(f"# These hooks were given in Python, and are not here: {given}".split())
-        return f"{note}\n" * bool(given) + self.recipe.to_yaml()
+        return f"{note}\n{self.recipe.to_yaml()}"
 
 
 def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Recipe:
-    """Like `Recipe.load`, but a faulty recipe's error also holds all else that is wrong with it."""
+    """Like `Recipe.load`, but its error also lists the problems of the sections that did load."""
     values = read_values(source, overrides)
     try:
         return Recipe.from_dict(values)
@@ -73,7 +75,7 @@ def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Re
 def open_data(
     source: str | Path, overrides: Overrides, workers: int | None = None
 ) -> tuple[Recipe, "Corpus"]:
-    """A recipe's data alone, whatever its layout and hooks."""
+    """Open a recipe's data, without checking its layout or its hooks."""
     recipe = Recipe.load(source, overrides)
     from megatron_bridge.data.sources.corpus import open_corpus
 
@@ -89,36 +91,35 @@ def make_plan(
     loss: GivenLoss = None,
     to_train: bool = True,
 ) -> Plan:
-    """Tokenises the data if that is still to do. Writes nothing in the run's folder."""
-    recipe = with_datasets(recipe, datasets := datasets or {})
+    """Tokenises the data if it is not cached. Writes nothing in the run's folder."""
+    datasets = datasets or {}
+    recipe = with_datasets(recipe, datasets)
     problems = list(section_problems(dict(recipe), world_size))
     if to_train:
         problems += folder_problems(recipe.run_dir)
     given = collect_hooks(given_hooks)
     try:
         hooks, terms, loss_section = _build(recipe, given, loss, problems)
-    except RecipeError as error:  # otherwise, opening the corpus looks for its files
+    except RecipeError as error:  # the corpus will not be opened, so report missing files here
         raise RecipeError(*source_problems(recipe.data, datasets), *error.problems) from None
-    from megatron_bridge.data.sources.corpus import (
-        open_corpus,  # a bad recipe need not wait for NumPy
-    )
+    # Imported late, so that a faulty recipe is refused before NumPy loads.
+    from megatron_bridge.data.sources.corpus import open_corpus
 
     corpus = open_corpus(recipe, datasets)
     timeline = Timeline(recipe.train, recipe.model.seq_length, corpus.size("train"))
     if timeline.epoch_size is None and (problems := list(_intervals_in_epochs(hooks))):
         raise RecipeError(*problems)
-    timeline.lr_schedule_lengths(recipe.scheduler, timeline.end()[0])  # for its checks
+    timeline.lr_schedule_lengths(recipe.scheduler, timeline.end()[0])  # raises if they do not fit
     callers = set(map(id, given.values() if isinstance(given, dict) else given))
     own = {name: hook for name, hook in hooks.items() if id(hook) not in callers}
-    recipe = self_contained(recipe, own).model_copy(update={"loss": loss_section})
-    plan = Plan(recipe, hooks, terms, corpus, timeline, tuple(n for n in hooks if n not in own))
+    recipe = with_absolute_paths(recipe, own).model_copy(update={"loss": loss_section})
     if to_train:
         check_resume_or_start(recipe, corpus)
-    return plan
+    return Plan(recipe, hooks, terms, corpus, timeline, tuple(n for n in hooks if n not in own))
 
 
 def check_apart_from_data(recipe: Recipe, world_size: int) -> dict[str, Hook]:
-    """Those checks of `make_plan` that hold on any machine. Returns the hooks, in order."""
+    """The checks of `make_plan` that need no data. Returns the hooks, in order."""
     problems = list(section_problems(dict(recipe), world_size))
     return _build(recipe, (), None, problems)[0]
 
@@ -126,7 +127,7 @@ def check_apart_from_data(recipe: Recipe, world_size: int) -> dict[str, Hook]:
 def _build(
     recipe: Recipe, given_hooks: GivenHooks, given_loss: GivenLoss, found: list[str]
 ) -> tuple[dict[str, Hook], Loss, LossConfig]:
-    """Raises their problems together with those `found` before."""
+    """Build the hooks and the loss. Their problems are raised together with those in `found`."""
     problems = list(found)
     try:
         hooks = build_hooks(recipe, given_hooks)
@@ -149,7 +150,7 @@ def _intervals_in_epochs(hooks: Mapping[str, Hook]) -> Iterator[str]:
 
 
 def with_datasets(recipe: Recipe, datasets: Datasets) -> Recipe:
-    """A name that the recipe has as `python:NAME` stands there. Any other replaces a split."""
+    """Put datasets from Python in the recipe: as its source `python:NAME`, or as a split."""
     if not isinstance(datasets, Mapping):
         raise InputError('give datasets by name, as in datasets={"train": my_dataset}.')
     named = {source.path for sources in recipe.data.sources.values() for source in sources}
@@ -162,7 +163,7 @@ def with_datasets(recipe: Recipe, datasets: Datasets) -> Recipe:
     if not splits:
         return recipe
     values = recipe.to_dict()
-    if shares := values["data"]["split"]:  # a split that is given is no longer cut from train
+    if shares := values["data"]["split"]:  # a split that is given is not cut from train
         pairs = zip(("", "valid", "test"), shares, strict=False)
         values["data"]["split"] = [0 if name in splits else share for name, share in pairs]
     data = Recipe.from_dict(values | {"data": values["data"] | splits}).data

@@ -1,4 +1,4 @@
-"""As much of a run's plan as can be known here and now, without ranks or torch."""
+"""The dry run behind `check`: as much of a plan as this machine can make, without torch."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class Preview:
     plan: Plan | None
     """None if the data was left out."""
     left_out: list[str]
-    """Why it was."""
+    """The reasons why the data was left out."""
 
     @property
     def dp(self) -> int:
@@ -43,10 +43,10 @@ def fewest_ranks(source: str, overrides: Overrides) -> int:
 
 
 def preview(recipe: Recipe, world_size: int, read_data: bool | None = None) -> Preview:
-    """By default the data is read if it is at hand. Writes nothing in the run's folder."""
+    """By default the data is read if it is available. Writes nothing in the run's folder."""
     if not read_data:
         hooks = check_apart_from_data(recipe, world_size)
-        vocab_size, left_out = _look_around(recipe, wants_data=read_data is None)
+        vocab_size, left_out = _probe_data(recipe, wants_data=read_data is None)
         if left_out:
             return Preview(recipe, world_size, hooks, vocab_size, None, left_out)
     plan = make_plan(recipe, (), world_size)
@@ -59,14 +59,14 @@ def preview(recipe: Recipe, world_size: int, read_data: bool | None = None) -> P
     return Preview(plan.recipe, world_size, plan.hooks, plan.vocab_size, plan, [])
 
 
-def _look_around(recipe: Recipe, wants_data: bool) -> tuple[int | None, list[str]]:
+def _probe_data(recipe: Recipe, wants_data: bool) -> tuple[int | None, list[str]]:
     """The size of the vocabulary, and the reasons to leave the data out."""
-    from megatron_bridge.data.sources.availability import (
-        obstacles,  # a bad recipe need not wait for NumPy
-    )
+    # Imported late, so that a faulty recipe is refused before NumPy loads.
+    from megatron_bridge.data.sources.availability import obstacles
     from megatron_bridge.data.tokenizers import load_tokenizer
 
-    stated, reasons = recipe.model.vocab_size, [] if wants_data else ["--no-data was given."]
+    stated = recipe.model.vocab_size
+    reasons = [] if wants_data else ["--no-data was given."]
     if stated and not wants_data:
         return stated, reasons
     try:

@@ -1,4 +1,4 @@
-"""What is wrong between a recipe's sections, or between them and the job."""
+"""Checks across a recipe's sections: the schedule, the parallel layout and the batch size."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,10 +18,9 @@ from megatron_bridge.errors import InputError, RecipeError
 
 
 def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
-    """Sections that are faulty in themselves are absent."""
-    model, train, scheduler, parallel = map(
-        sections.get, ("model", "train", "scheduler", "parallel")
-    )
+    """`sections` lacks any section that failed its own validation."""
+    model, parallel = sections.get("model"), sections.get("parallel")
+    train, scheduler = sections.get("train"), sections.get("scheduler")
     mixed = list(unit_problems(train, scheduler)) if train and scheduler else []
     yield from mixed
     if train and scheduler and model and not train.train_epochs and not mixed:
@@ -48,16 +47,16 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
 
 
 def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: ParallelConfig) -> bool:
-    """A run that comes back on another number of ranks keeps its batch, divisible or not."""
+    """A run that resumes on another number of ranks keeps its batch size, divisible or not."""
 
-    def cut(train: TrainConfig, parallel: ParallelConfig) -> tuple[object, ...]:
+    def batch_layout(train: TrainConfig, parallel: ParallelConfig) -> tuple[object, ...]:
         sizes = parallel.tp, parallel.cp, parallel.pp, parallel.vpp
         return train.batch_sizes, train.micro_batch_size, *sizes
 
     with suppress(InputError):
         if run_dir is not None and read_status(run_dir):
             before = Recipe.load(run_dir / "recipe.yaml")
-            return cut(before.train, before.parallel) == cut(train, parallel)
+            return batch_layout(before.train, before.parallel) == batch_layout(train, parallel)
     return False
 
 
@@ -91,7 +90,7 @@ def _model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[st
 
 
 def _feature_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
-    """Of what only the built-in models, or only some of them, can do."""
+    """Features that only the built-in families, or only some of them, support."""
     if isinstance(model, CustomModelConfig):
         asked = {
             "parallel.cp": parallel.cp > 1,
@@ -100,8 +99,9 @@ def _feature_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[
             "parallel.shard": parallel.uses_fsdp,
             "parallel.overlap_param_gather": parallel.overlap_param_gather,
         }
-        for key in filter(asked.get, asked):
-            yield f"{key}: this setting is for the built-in families. Remove it."
+        for key, is_set in asked.items():
+            if is_set:
+                yield f"{key}: this setting is for the built-in families. Remove it."
     if model.moe is not None and model.family != "llama":
         yield "model.moe: experts are for the llama family. Remove it, or change model.family."
     if model.moe is None and parallel.ep > 1:
@@ -119,8 +119,11 @@ def _sequence_problems(length: int, parallel: ParallelConfig) -> Iterator[str]:
     tp = parallel.tp if parallel.sequence_parallel else 1
     multiple = parallel.cp * math.lcm(2 if parallel.cp > 1 else 1, tp)
     if length % multiple:
-        ways = [f"parallel.cp ({parallel.cp}) ranks, two slices each"] * (parallel.cp > 1)
-        ways += [f"parallel.tp ({tp}) ranks, for sequence_parallel"] * (tp > 1)
+        ways = []
+        if parallel.cp > 1:
+            ways.append(f"parallel.cp ({parallel.cp}) ranks, two slices each")
+        if tp > 1:
+            ways.append(f"parallel.tp ({tp}) ranks, for sequence_parallel")
         yield (
             f"model.seq_length: {length} does not divide among {', and '.join(ways)}. "
             f"Use a multiple of {multiple}."

@@ -1,4 +1,4 @@
-"""Works out what a step trained on, or will, without a model or ranks."""
+"""Reconstructs the samples of any step, past or future, without a model or ranks."""
 
 import itertools
 from contextlib import closing
@@ -24,7 +24,7 @@ from megatron_bridge.errors import InputError
 class SeenDocument:
     origins: list[str]
     passages: list[tuple[str, bool]]
-    """Its text, in stretches that are trained or not."""
+    """Its text in pieces, each with whether the loss mask includes it."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ class SeenSample:
 
 
 def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSample]:
-    """If the run's folder exists, its changes of batch size and its rollbacks count."""
-    manifest, path = _checkpoint_before(recipe, step), recipe.run_dir / ROLLBACKS
+    """Follows the batch-size changes and rollbacks that the run's folder records, if any."""
+    manifest = _checkpoint_before(recipe, step)
+    path = recipe.run_dir / ROLLBACKS
     rollbacks = parse_rollbacks(path, path.read_bytes() if path.exists() else None)
     samples, count = _batch_of(step, recipe, corpus, manifest)
     with closing(Feed(corpus, recipe.seed, Peers())) as feed:
@@ -95,13 +96,15 @@ def _batch_of(
 def _decode(sample: Sample, sample_id: int, source: str, tokenizer: Tokenizer) -> SeenSample:
     tokens, labels = sample.tokens.tolist(), sample.labels.tolist()
     weights = np.ones(len(tokens)) if sample.loss_mask is None else sample.loss_mask
-    mask, origins, documents = weights.astype(float).tolist(), list(sample.origins), []
+    mask = weights.astype(float).tolist()
+    origins = list(sample.origins)
+    documents = []
     edges = list(itertools.accumulate(sample.document_lengths, initial=0))
     for number, (start, stop) in enumerate(itertools.pairwise(edges)):
-        # The first token is no label. It is shown like the second, to keep a word in one piece.
+        # The first token is not a label. It is marked like the second, so as not to split a word.
         marked = list(zip(labels[start:stop], map(bool, mask[start:stop]), strict=True))
-        if not sample.is_masked:
-            marked[:0] = [(tokens[start], trained) for _, trained in marked[:1]]
+        if marked and not sample.is_masked:
+            marked.insert(0, (tokens[start], marked[0][1]))
         passages = [
             (tokenizer.decode([token for token, _ in stretch]), trained)
             for trained, stretch in itertools.groupby(marked, key=lambda each: each[1])

@@ -1,4 +1,4 @@
-"""What a recipe may change about a run that exists, or about the weights that it starts from."""
+"""Checks that a recipe fits the checkpoint that it resumes, or the weights it starts from."""
 
 import itertools
 import math
@@ -21,37 +21,37 @@ from megatron_bridge.storage.hub import Repository
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus
 
-# These leave the meaning of a weight as it is.
-_FREE_IN_A_BRANCH = (
+# `init_from` allows these to differ, since they do not change the meaning of a weight.
+_FREE_WITH_INIT_FROM = (
     *("dropout", "rotary_base", "rope_scaling", "sliding_window", "norm_epsilon"),
     *("init_method_std", "pretrained", "pretrained_revision", "load_weights"),
 )
 
 
 def check_resume_or_start(recipe: Recipe, corpus: "Corpus") -> None:
-    """Against the run's own newest checkpoint or, if it has none, against its first weights."""
-    own = listing.committed(recipe.run_dir)
-    if manifest := next(listing.manifests_newest_first(recipe.run_dir), None):
-        if refused := list(_changes_refused_at_resume(recipe, corpus, manifest)):
-            raise RecipeError(
-                f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
-                + "".join(f"\n  - {change}" for change in refused)
-                + "\nUndo that, or choose another run_dir. There, init_from can start a new run "
-                "from this one's weights."
-            )
+    """Check against the run's newest checkpoint or, if it has none, its initial weights."""
+    manifest = next(listing.manifests_newest_first(recipe.run_dir), None)
+    if manifest and (refused := list(_changes_refused_at_resume(recipe, corpus, manifest))):
+        raise RecipeError(
+            f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
+            + "".join(f"\n  - {change}" for change in refused)
+            + "\nUndo that, or choose another run_dir. There, init_from can start a new run "
+            "from this one's weights."
+        )
+    if listing.committed(recipe.run_dir):
         return
-    if not own and (damaged := listing.with_suffix(recipe.run_dir, listing.DAMAGED)):
+    if damaged := listing.with_suffix(recipe.run_dir, listing.DAMAGED):
         raise RecipeError(
             f"run_dir: all that is left of this run's checkpoints is {damaged[-1]}. "
             "Restore one from a copy, or choose another run_dir to start again."
         )
-    if not own and recipe.init_from is not None:
+    if recipe.init_from is not None:
         try:
             _check_init_from(recipe, corpus, recipe.init_from)
         except InputError as error:
             raise RecipeError(f"init_from: {error}") from None
-    elif not own and recipe.model.pretrained and recipe.model.load_weights:
-        try:  # this downloads them now, when no watchdog runs and no rank waits
+    elif recipe.model.pretrained and recipe.model.load_weights:
+        try:  # download now, while no watchdog runs and no rank waits
             Repository(recipe.model.pretrained, recipe.model.pretrained_revision).weight_files()
         except InputError as error:
             raise RecipeError(f"model.pretrained: {error}") from None
@@ -71,7 +71,7 @@ def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Path | MegatronFo
 
 def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Path, manifest: Manifest) -> None:
     model, stored = recipe.model, read_model(manifest.recipe["model"])
-    free = [*_FREE_IN_A_BRANCH, "options"]  # of an own model, whose shapes then decide
+    free = [*_FREE_WITH_INIT_FROM, "options"]  # a custom model's; its shapes are checked later
     if model.family in ("llama", "esm2") or model.positions == stored.positions:
         free += ["seq_length", "max_position_embeddings"]
     if refused := list(_model_changes(recipe, corpus, manifest, free)):
@@ -83,23 +83,20 @@ def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Path, manifest: Ma
 def applied_changes(
     recipe: Recipe, hooks: Collection[str], manifest: Manifest, world_size: int
 ) -> list[str]:
-    """What a resumed run does differently, to announce."""
+    """The settings that differ from the checkpoint's, for the log of a resumed run."""
 
     def settings(recipe: dict[str, Any], ranks: int) -> dict[str, Any]:
         return {"ranks": ranks} | _flatten(recipe | {"run_dir": None, "init_from": None})
 
-    before, now = (
-        settings(manifest.recipe, manifest.world_size),
-        settings(recipe.to_dict(), world_size),
-    )
-    added = [name for name in hooks if name not in manifest.hooks]
-    removed = [name for name in manifest.hooks if name not in hooks]
-    # That hook only stands for the recipe's section, whose keys speak for themselves.
-    added, removed = ([n for n in names if n != "numeric_checks"] for names in (added, removed))
-    told = tuple(f"hooks.{name}." for name in added + removed)
+    before = settings(manifest.recipe, manifest.world_size)
+    now = settings(recipe.to_dict(), world_size)
+    # The hook numeric_checks mirrors a section of the recipe, whose keys are listed anyway.
+    added = [name for name in hooks if name not in (*manifest.hooks, "numeric_checks")]
+    removed = [name for name in manifest.hooks if name not in (*hooks, "numeric_checks")]
+    announced = tuple(f"hooks.{name}." for name in added + removed)
     # A key that the stored recipe lacks is new in this release, unless it is a hook's option.
     keys = [key for key in before | now if key in before or key.startswith("hooks.")]
-    keys = [key for key in keys if not f"{key}.".startswith(told)]
+    keys = [key for key in keys if not f"{key}.".startswith(announced)]
     return [
         *_differences({key: before.get(key) for key in keys}, now),
         *(f"hook {name}: added" for name in added),
@@ -108,7 +105,7 @@ def applied_changes(
 
 
 def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
-    """Another kernel rounds differently, so the resumed run is then the same only that far."""
+    """Kernels round differently, so after a change the resumed run is not bitwise identical."""
     first_release = {"compiled": "eager", "grouped": "sequential"}
     before = manifest.kernels or {p: first_release.get(name, name) for p, name in kernels.items()}
     return [
@@ -123,7 +120,7 @@ def _changes_refused_at_resume(
 ) -> Iterator[str]:
     yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": recipe.seed})
     yield from _model_changes(recipe, corpus, manifest, free=[])
-    if manifest.tokenizer == corpus.tokenizer.fingerprint:  # or of course the tokens differ
+    if manifest.tokenizer == corpus.tokenizer.fingerprint:  # otherwise all tokens differ
         yield from list(_data_changes(recipe, corpus, manifest)) or _blend_changes(
             recipe, corpus, manifest
         )
@@ -144,7 +141,7 @@ def _data_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Itera
 
 
 def _blend_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
-    """Other weights are fine if they lead to the same place: no sample is repeated or lost."""
+    """Blend weights may change only if no sample would be repeated or skipped."""
     feed = manifest.feed
     if feed and (now := corpus.blend.counts(feed.position)) != list(feed.source_samples):
         advice = f"To change weights from here on, use a schedule: {{0: OLD, {feed.position}: NEW}}"
@@ -162,19 +159,20 @@ def _model_changes(
 ) -> Iterator[str]:
     def settings(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
         values = model.explicit() | {"vocab_size": vocab_size}
-        if model.moe is not None:  # a loss's weight is no part of the model
+        if model.moe is not None:  # the auxiliary loss's weight is not part of the model
             values["moe"] = model.moe.model_dump(exclude={"aux_loss_coeff"})
         return {f"model.{k}": v for k, v in values.items() if k not in ignored}
 
     stored = read_model(manifest.recipe["model"])
     ignored = [*free, "recompute_granularity", "recompute_modules", "pretrained_config"]
     if stored.kv_channels is None and recipe.model.kv_channels is None:
-        ignored.append("kv_channels")  # it only follows the other sizes
+        ignored.append("kv_channels")  # it is derived from the other sizes
     before = settings(stored, manifest.vocab_size)
     yield from _differences(before, settings(recipe.model, corpus.vocab_size))
     if manifest.tokenizer != corpus.tokenizer.fingerprint:
         was, now = manifest.recipe["data"]["tokenizer"], recipe.data.tokenizer
-        yield f"data.tokenizer: {was} -> {now}" + ", whose files have changed" * (was == now)
+        note = ", whose files have changed" if was == now else ""
+        yield f"data.tokenizer: {was} -> {now}{note}"
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
