@@ -120,7 +120,7 @@ def trained(shared_workspace):
         whole = read_tensors(outcome.checkpoint(), "weights/")
         out = shared_workspace.folder / f"exported-{family}"
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(writing, "_RECORD_BYTES", 5000)  # several chunks a matrix
+            patch.setattr(writing, "_LARGEST_CHUNK", 5000)  # several chunks a matrix
             write_megatron_checkpoint(loaders(whole), shared_workspace.recipe(settings).model, out)
         found[family] = whole, out
     return found
