@@ -1,5 +1,7 @@
 import logging
 import os
+import shutil
+import subprocess
 
 import pytest
 import shared_gpus
@@ -7,6 +9,7 @@ import torch
 import torch._inductor.config
 from forks import start_fork_server
 from hypothesis import settings
+from jobs import ROOT, Job, environment, wait_until
 
 pytest.register_assert_rewrite("support")
 from support import Workspace  # noqa: E402
@@ -25,7 +28,7 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 # A worker takes a whole file, so a long one must not start last.
 LONGEST_FILES = ["clusters", "failures", "resume", "verify", "layouts", "sharding", "trackers"]
-LONGEST_FILES += ["kernels", "compile", "doctor", "benchmark"]
+LONGEST_FILES += ["compiled_runs", "compile", "doctor", "benchmark"]
 MOST_WORKERS = 8
 
 
@@ -68,6 +71,33 @@ def notices(caplog):
     """What the trainer logs in this process."""
     caplog.set_level(logging.INFO, "megatron_bridge")
     return caplog
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    """Runs a command against a real one-node SLURM on loopback."""
+    if missing := [
+        each for each in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(each)
+    ]:
+        pytest.skip(
+            f"needs SLURM (Debian: slurmctld slurmd slurm-client munge); no {missing[0]} here"
+        )
+    if os.geteuid() != 0:
+        pytest.skip("a private SLURM's node daemon needs root")
+    folder = tmp_path_factory.mktemp("slurm")
+    variables = {k: v for k, v in environment().items() if not k.startswith("SLURM")}
+
+    def run(*arguments, cwd=folder, **more):
+        env = variables | {"SLURM_CONF": str(folder / "slurm.conf")} | more
+        options = {"capture_output": True, "text": True, "timeout": 200}
+        return subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, **options)
+
+    with Job([ROOT / "scripts/local-slurm", folder], folder) as cluster:
+        wait_until((folder / "slurm.conf").exists)
+        wait_until(lambda: "idle" in run("sinfo", "--noheader").stdout, 60)
+        yield run
+        cluster.process.terminate()
+        cluster.wait()
 
 
 def pytest_runtest_setup(item):

@@ -1,3 +1,5 @@
+"""The checkpoint format: resharding, detection of damage, and hooks' state."""
+
 import json
 import math
 from types import SimpleNamespace
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import read_tensors
 
-from megatron_bridge import InputError, export_checkpoint, generate_text
+from megatron_bridge import InputError
 from megatron_bridge.checkpoint import hook_state, writing
 from megatron_bridge.checkpoint.manifest import (
     Damaged,
@@ -142,10 +144,3 @@ def test_a_hooks_state_comes_back_as_it_was(tmp_path_factory, manifest, state):
     assert repr(
         hook_state.decode(stored.hooks["mine"], StoredTensors(path, stored).whole, CPU)
     ) == repr(state)
-
-
-@pytest.mark.parametrize("function", [export_checkpoint, generate_text])
-def test_a_tilde_in_a_runs_path_is_the_home_folder(function, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    with pytest.raises(InputError, match=f"^{tmp_path}/run does not exist"):
-        function("~/run", "out")

@@ -287,3 +287,13 @@ def test_the_schema_describes_each_hook_and_its_options(validator):
         assert definitions[kind.__name__]["properties"].keys() == kind.model_fields.keys()
     assert definitions["EMA"]["properties"]["on_host"]["description"].startswith("Keep it in host")
     assert "fixed scale" in definitions["MixedPrecision"]["properties"]["loss_scale"]["description"]
+
+
+def test_check_does_not_take_numeric_checks_for_a_removed_hook(workspace):
+    checks = {"numeric_checks.params_norm": True, "run_dir": workspace.folder / "run"}
+    Trainer(workspace.recipe(checks)).fit()
+    same = ["numeric_checks.params_norm=true", "train.train_iters=5"]
+    told = CliRunner().invoke(app, ["check", str(workspace.file), *same]).stdout
+    assert [line.strip() for line in told.partition("from step 4\n")[2].splitlines()] == [
+        "train.train_iters: 4 -> 5"
+    ]

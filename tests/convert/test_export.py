@@ -261,3 +261,10 @@ def test_a_chat_is_answered_up_to_the_end_of_the_turn(workspace):
 def test_generated_text_cannot_command_the_terminal(monkeypatch):
     monkeypatch.setattr(generation, "generate_text", lambda *_, **__: "\x1b[2J\nb")
     assert invoke("generate", "run", "a").stdout == "a\\x1b[2J\nb\n"
+
+
+@pytest.mark.parametrize("function", [export_checkpoint, generate_text])
+def test_a_tilde_in_a_runs_path_is_the_home_folder(function, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(InputError, match=f"^{tmp_path}/run does not exist"):
+        function("~/run", "out")

@@ -10,7 +10,6 @@ import pytest
 import torch
 from forks import run_forked, start_fork_server
 from jobs import reserved_port
-from launch.test_clusters import slurm  # noqa: F401
 from support import command
 
 PROMISES = ["layouts", "resume", "hooks"]
@@ -76,7 +75,7 @@ def test_two_ranks_pass_and_leave_a_run_as_it_was(workspace, monkeypatch):
         assert all(line in finished.stdout for line in check["detail"].splitlines())
 
 
-def test_it_passes_under_srun(slurm, tmp_path):  # noqa: F811
+def test_it_passes_under_srun(slurm, tmp_path):
     srun = ["srun", "--ntasks=2", "--overcommit", "--time=5"]
     finished = slurm(*srun, "megatron-hooks", "doctor", "--device=cpu", cwd=tmp_path, CXX="absent")
     assert finished.returncode == 0, finished.stdout + finished.stderr

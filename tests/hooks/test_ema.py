@@ -1,3 +1,5 @@
+"""The exponential moving average of the weights, in any layout and precision."""
+
 import pytest
 import torch
 from support import (
@@ -7,10 +9,7 @@ from support import (
     PP2_VPP2,
     TP2,
     Probe,
-    Weights,
     read_tensors,
-    same_weights,
-    weights_at,
 )
 
 from megatron_bridge import Hook, InputError
@@ -20,38 +19,6 @@ from megatron_bridge.testing import EventRecorder
 pytestmark = pytest.mark.engine
 
 SMALL = {"model.num_layers": 1, "train.micro_batch_size": 8}
-
-
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_sixteen_bits_follow_fp32_in_any_layout(workspace, dtype):
-    (expected,) = workspace.fit()
-    for layout in (ONE_RANK, (4, {"parallel": {"tp": 2, "pp": 2, "vpp": 2}})):
-        outcomes = workspace.fit(
-            {"hooks.mixed_precision.dtype": dtype}, layout=layout, hooks=[Weights()]
-        )
-        assert outcomes[0].column("loss") == pytest.approx(expected.column("loss"), rel=2e-3)
-        assert outcomes[0].column("grad_norm") == pytest.approx(
-            expected.column("grad_norm"), rel=2e-2
-        )
-        assert outcomes[0].column("loss_scale") == [65536] * 4 * (dtype == "fp16")
-        masters = read_tensors(outcomes[0].checkpoint(), "weights/")
-        rounded = {
-            k: v.to({"bf16": torch.bfloat16, "fp16": torch.half}[dtype]).float()
-            for k, v in masters.items()
-        }
-        assert same_weights(weights_at(4, outcomes), rounded)
-        assert not same_weights(masters, rounded)
-
-
-def test_an_overflow_skips_the_update_and_lowers_the_scale(workspace):
-    scaling = {"dtype": "fp16", "initial_loss_scale": 2**24, "hysteresis": 1}
-    outcomes = workspace.fit(
-        {"hooks.mixed_precision": scaling, "train.train_iters": 10}, layout=PP2_DP2
-    )
-    skipped, scales = outcomes[0].column("skipped"), outcomes[0].column("loss_scale")
-    assert skipped[0]
-    assert not all(skipped)
-    assert scales == [2**24 / 2 ** sum(skipped[:step]) for step in range(10)]
 
 
 class SetsWeights(Hook):
@@ -174,19 +141,6 @@ def test_the_average_costs_four_bytes_a_parameter_over_the_data_parallel_size(wo
     for outcome in workspace.fit(settings, layout=(4, {}), hooks=[MeasuresTheAverage()]):
         ((held, parameters),) = outcome.seen
         assert held == pytest.approx(4 * parameters / 4, rel=0.1)
-
-
-def test_an_edit_of_bf16_weights_outlives_the_next_update(workspace):
-    class Edits(Hook):
-        def on_train_start(self, event):
-            event.run.parameters("*final_layernorm*")["decoder.final_layernorm.weight"].data.fill_(
-                5
-            )
-
-    outcomes = workspace.fit(SMALL, {"hooks.mixed_precision": True}, hooks=[Edits(), Weights()])
-    assert weights_at(4, outcomes)["decoder.final_layernorm.weight"].tolist() == pytest.approx(
-        [5] * 32, abs=0.04
-    )
 
 
 def test_parameter_state_too_early_or_unknown_says_what_to_do(workspace):

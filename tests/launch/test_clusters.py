@@ -1,13 +1,10 @@
 """A real one-node SLURM, and real torchrun agents, all on loopback."""
 
 import json
-import os
-import shutil
 import signal
-import subprocess
 
 import pytest
-from jobs import ROOT, Job, environment, paced, reserved_port, state_of, steps_done, wait_until
+from jobs import ROOT, Job, paced, reserved_port, state_of, steps_done, wait_until
 from support import DP2, read_metrics, saved_steps
 
 STEPS = 150
@@ -25,32 +22,6 @@ def losses(run_dir):
     lines = read_metrics(run_dir)
     assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
     return [line["loss"] for line in lines]
-
-
-@pytest.fixture(scope="module")
-def slurm(tmp_path_factory):
-    if missing := [
-        each for each in ("slurmctld", "slurmd", "sbatch", "munged") if not shutil.which(each)
-    ]:
-        pytest.skip(
-            f"needs SLURM (Debian: slurmctld slurmd slurm-client munge); no {missing[0]} here"
-        )
-    if os.geteuid() != 0:
-        pytest.skip("a private SLURM's node daemon needs root")
-    folder = tmp_path_factory.mktemp("slurm")
-    variables = {k: v for k, v in environment().items() if not k.startswith("SLURM")}
-
-    def run(*arguments, cwd=folder, **more):
-        env = variables | {"SLURM_CONF": str(folder / "slurm.conf")} | more
-        options = {"capture_output": True, "text": True, "timeout": 200}
-        return subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, **options)
-
-    with Job([ROOT / "scripts/local-slurm", folder], folder) as cluster:
-        wait_until((folder / "slurm.conf").exists)
-        wait_until(lambda: "idle" in run("sinfo", "--noheader").stdout, 60)
-        yield run
-        cluster.process.terminate()
-        cluster.wait()
 
 
 @pytest.mark.parametrize("file", ["one-node.sbatch", "many-nodes.sbatch"])

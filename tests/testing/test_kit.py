@@ -1,4 +1,4 @@
-"""The recorder, the kit's refusals and its reading of tracebacks, without a run."""
+"""The event recorder, the kit's refusals and its reading of tracebacks."""
 
 import json
 from dataclasses import dataclass
@@ -7,9 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_bridge import InputError, events
+from megatron_bridge import Hook, InputError, events
 from megatron_bridge.launch.local import RankError
-from megatron_bridge.testing import EventRecorder, fit_on_ranks, tiny_recipe, verify
+from megatron_bridge.testing import (
+    EventRecorder,
+    Interrupt,
+    fit_on_ranks,
+    tiny_recipe,
+    verify,
+)
 from megatron_bridge.testing.verification.attribution import explain_failure
 
 
@@ -56,3 +62,26 @@ def test_a_failure_is_put_at_the_users_line_installed_or_not(
     frames += [f'  File "{file}", line 7, in g' for file in inner_frames]
     error = RankError("\n".join([*caught, header, *frames, "OSError: no"]))
     assert explain_failure(error, tmp_path, 2).detail == f"OSError: no ({named}, line 7)"
+
+
+def test_the_recorder_comes_back_from_each_rank_with_events_defined_after_it(tmp_path):
+    recorder = EventRecorder()
+
+    @dataclass(frozen=True)
+    class RankSpoke(events.Event):
+        rank: int
+
+    class Speaker(Hook):
+        def on_train_start(self, event):
+            event.run.emit(RankSpoke, rank=event.run.ranks.rank)
+
+    recipe = tiny_recipe(tmp_path / "run")
+    stopped = fit_on_ranks(recipe, [recorder, Speaker(), Interrupt(at=3)], nproc=2)
+    assert [each.hooks[0].values(RankSpoke, "rank") for each in stopped] == [[0], [1]]
+    assert stopped[1].hooks[0].values("TrainEnd", "state") == ["interrupted"]
+    assert not recorder.recorded
+
+    (resumed,) = fit_on_ranks(recipe, [recorder])
+    assert recorder.names(events.CheckpointLoaded, "StepEnd") == ["CheckpointLoaded", "StepEnd"]
+    assert recorder.values(events.StepEnd, "step", "loss") == [(4, resumed.column("loss")[-1])]
+    assert resumed.column("step") == [1, 2, 3, 4]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import DP2, ONE_RANK, PP2_DP2, TP2, Probe, fit, read_status
 
-from megatron_bridge import Hook, HookError, InputError
+from megatron_bridge import Hook, HookError, InputError, Trainer
 from megatron_bridge.launch.local import RankError
 
 
@@ -166,3 +166,17 @@ def test_a_hooks_metrics_and_an_evaluations_stay_apart(workspace):
     line = workspace.fit(hooks=[Logs()])[0].metrics[0]
     assert (line["train/loss"], line["train_eval/accuracy"]) == (1, 2)
     assert line["train_eval/loss"] > 5
+
+
+def test_one_hook_outside_a_list_is_refused(workspace):
+    with pytest.raises(InputError, match="give hooks in a list"):
+        Trainer(workspace.recipe(), Hook())
+
+
+def test_a_value_in_place_of_a_metrics_name_is_refused(workspace):
+    class Swaps(Hook):
+        def on_step_end(self, event):
+            event.run.log(event.loss, 1)
+
+    with pytest.raises(InputError, match=r"hook 'swaps', in on_step_end: log takes a name"):
+        Trainer(workspace.recipe(), [Swaps()]).fit()

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from megatron.core.transformer.enums import AttnMaskType
+from reference_models import HEADS, Tape, gpt2, llama
 from support import PP2, PP2_VPP2, TP2, Probe
 from torch.profiler import profile
-from training.test_against_transformers import HEADS, Tape, gpt2, llama
 
 from megatron_bridge import Hook, InputError
 from megatron_bridge.engine.model.layers import attention

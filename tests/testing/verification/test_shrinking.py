@@ -1,4 +1,4 @@
-"""What `verify` does without starting ranks: shrinking recipes, and comparing traces."""
+"""How `verify` shrinks a recipe and its hooks."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,7 @@ from megatron_bridge import Interval, Recipe, hooks
 from megatron_bridge.config.loading import bundled_recipes
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.planning.plan import check_apart_from_data
-from megatron_bridge.testing.verification.comparing import TraceComparer
 from megatron_bridge.testing.verification.shrinking import omitted_hooks, shrink, shrink_hook
-from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 from megatron_bridge.testing.verification.trials import trials_of
 
 
@@ -69,41 +67,3 @@ def test_hooks_are_fitted_to_a_few_steps_on_a_cpu():
     given["e"] = hooks.QuantizationStatistics()
     assert omitted_hooks(given, keep=["hooks.d"]) == ["a", "c"]
     assert omitted_hooks(given, keep=(), in_fp32=True) == ["a", "c", "d", "e"]
-
-
-def trace(loss=2.0, norm=1.0, weight=0.02, average=0.02, count=3, metric=0.5, row=7):
-    step = StepTrace(1, (0,), {"tokens": [(0, row)]}, loss, {"w": norm}, metrics={"m": metric})
-    step.tensors = {(None, "w"): np.full(4, weight), ("ema", "w"): np.full(4, average)}
-    step.hooks = [Snapshot(saved={("guard", "state_dict()['count']"): count})]
-    return Trace([step])
-
-
-@pytest.mark.parametrize(
-    ("rounding", "fault", "place", "hook"),
-    [
-        ({}, {"row": 8, "loss": 3.0}, "data", None),
-        ({"loss": 2.0001}, {"loss": 2.001, "norm": 2.0}, "loss", None),
-        ({"norm": 1.0001}, {"norm": 1.01, "weight": 1.0}, "gradients", None),
-        ({"weight": 0.020001}, {"weight": 0.0201, "average": 1.0}, "weights", None),
-        ({"weight": 0.020001}, {"weight": float("nan")}, "weights", None),
-        ({"average": 0.020001}, {"average": 0.021}, "state", "ema"),
-        ({}, {"count": 4, "metric": 1.0}, "state", "guard"),
-        ({"metric": 0.50001}, {"metric": 0.51}, "metrics", None),
-    ],
-)
-def test_the_earliest_place_is_reported_and_rounding_only_when_exact(rounding, fault, place, hook):
-    first = TraceComparer(ignore=()).first
-    found = first(trace(), trace(**fault), exact=False)
-    assert (found.place, found.hook, found.step) == (place, hook, 1)
-    assert first(trace(), trace(**rounding), exact=False) is None
-    assert bool(first(trace(), trace(**rounding), exact=True)) == bool(rounding)
-
-
-def test_ignored_values_and_those_that_vary_by_themselves_are_passed_over():
-    odd = trace(count=4, metric=1.0)
-    assert TraceComparer(ignore=("guard.c*", "m")).first(trace(), odd, exact=True) is None
-    comparer = TraceComparer(ignore=())
-    comparer.learn_nondeterministic(trace(), odd)
-    assert comparer.nondeterministic == {"guard.count", "m"}
-    assert comparer.first(trace(), odd, exact=True) is None
-    assert comparer.first(trace(), trace(loss=2.1), exact=True).place == "loss"

@@ -2,20 +2,16 @@
 
 import sys
 import time
-from dataclasses import dataclass
 
 import pytest
 import torch
 from jobs import Job, wait_until
 from support import command
 
-from megatron_bridge import Hook, InputError, events
+from megatron_bridge import Hook, InputError
 from megatron_bridge.testing import (
-    EventRecorder,
     Interrupt,
     assert_verified,
-    fit_on_ranks,
-    tiny_recipe,
     verify,
 )
 
@@ -240,26 +236,3 @@ def test_bad_arguments_are_refused_at_once(workspace):
         verify(workspace.recipe(), steps=2)
     with pytest.raises(InputError, match=r"Recipe\.load"):
         verify("tiny")
-
-
-def test_the_recorder_comes_back_from_each_rank_with_events_defined_after_it(tmp_path):
-    recorder = EventRecorder()
-
-    @dataclass(frozen=True)
-    class RankSpoke(events.Event):
-        rank: int
-
-    class Speaker(Hook):
-        def on_train_start(self, event):
-            event.run.emit(RankSpoke, rank=event.run.ranks.rank)
-
-    recipe = tiny_recipe(tmp_path / "run")
-    stopped = fit_on_ranks(recipe, [recorder, Speaker(), Interrupt(at=3)], nproc=2)
-    assert [each.hooks[0].values(RankSpoke, "rank") for each in stopped] == [[0], [1]]
-    assert stopped[1].hooks[0].values("TrainEnd", "state") == ["interrupted"]
-    assert not recorder.recorded
-
-    (resumed,) = fit_on_ranks(recipe, [recorder])
-    assert recorder.names(events.CheckpointLoaded, "StepEnd") == ["CheckpointLoaded", "StepEnd"]
-    assert recorder.values(events.StepEnd, "step", "loss") == [(4, resumed.column("loss")[-1])]
-    assert resumed.column("step") == [1, 2, 3, 4]

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import ONE_RANK, PP2_VPP2, TP2, Probe
 
+from megatron_bridge import Hook, HookError, Trainer, evaluate_checkpoint
 from megatron_bridge.testing import EventRecorder
 
 AT_START = {
@@ -59,3 +60,36 @@ def test_validation_follows_its_interval_and_the_test_comes_last(workspace, ever
     assert [line["step"] for line in outcome.metrics if "val/loss" in line] == steps
     assert [line["step"] for line in outcome.metrics if "test/loss" in line] == [5]
     assert recorder.values("EvalStart", "split") == ["valid"] * len(steps) + ["test"]
+
+
+class Ends(Hook):
+    fails: bool = False
+    _seen: list = []  # noqa: RUF012
+
+    def on_eval_end(self, event):
+        if self.fails:
+            raise RuntimeError("planted")
+
+    def on_failure(self, event):
+        self._seen.append("failure")
+
+    def on_train_end(self, event):
+        self._seen.append(event.state)
+
+
+def test_an_evaluation_ends_for_its_hooks_as_a_run_does(workspace):
+    directory = Trainer(workspace.recipe({"data.split": [9, 1]})).fit().directory
+    good, bad = Ends(), Ends(fails=True)
+    evaluate_checkpoint(directory, hooks=iter([good]))  # which can be read only once
+    with pytest.raises(HookError, match="planted"):
+        evaluate_checkpoint(directory, hooks=[bad])
+    assert (good._seen, bad._seen) == (["finished"], ["failure", "failed"])
+
+
+def test_each_source_is_reported_for_each_set_of_weights(workspace):
+    valid = [workspace.text_of(3, "a.txt"), workspace.text_of(5, "b.txt")]
+    metrics = Trainer(workspace.recipe({"data.valid": valid, "hooks.ema": {}})).fit().metrics
+    assert metrics["val/loss"] != pytest.approx(metrics["val/ema/loss"])
+    for prefix in ("val/", "val/ema/"):
+        a, b = (metrics[f"{prefix}source/{name}/loss"] for name in "ab")
+        assert (3 * a + 5 * b) / 8 == pytest.approx(metrics[f"{prefix}loss"], rel=1e-6)

@@ -1,13 +1,15 @@
 """Rollbacks, and the guard that asks for them."""
 
 import json
+import math
 import re
 
 import pytest
 from support import PP2_DP2, Probe, prose, read_tensors, same_weights, saved_steps
 
-from megatron_bridge import Hook, HookError
+from megatron_bridge import Hook, HookError, Trainer
 from megatron_bridge.data.order import DataOrder
+from megatron_bridge.hooks import SpikeGuard
 from megatron_bridge.testing import EventRecorder, Interrupt
 
 
@@ -171,3 +173,14 @@ def test_fp16_finding_its_range_is_no_reason_to_roll_back(workspace):
     guard, fixed = {"patience": 2, "max_rollbacks": 0}, {"dtype": "fp16", "loss_scale": 2**30}
     (outcome,) = workspace.fit({"hooks": {"spike_guard": guard, "mixed_precision": fixed}})
     assert (outcome.result.state, outcome.result.step) == ("stopped", 2)
+
+
+def test_the_spike_guard_knows_a_fixed_scale_from_any_hook(workspace):
+    class Overflows(Hook):
+        def on_setup(self, event):
+            event.set_precision("fp16", loss_scale=2.0**60)
+
+    guard = SpikeGuard(patience=2, max_rollbacks=0)
+    result = Trainer(workspace.recipe(), [Overflows(), guard]).fit()
+    assert not math.isfinite(result.metrics["grad_norm"])
+    assert (result.state, result.step) == ("stopped", 2)
