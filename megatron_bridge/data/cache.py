@@ -33,7 +33,7 @@ class CacheJob:
 @dataclass(frozen=True)
 class CacheEntry:
     folder: Path
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
     def map(self, name: str, dtype: str) -> NDArray[Any]:
         return np.asarray(np.memmap(self.folder / name, dtype, mode="r"))
@@ -47,21 +47,21 @@ class Cache:
     def entries(self, jobs: Sequence[CacheJob]) -> list[CacheEntry]:
         """A rank first does the jobs that no other has begun, and then waits for the rest."""
         found = [_open(self._place(job)) for job in jobs]
-        for patience in (0, -1):  # the lock's timeout: first do not wait, then wait for ever
+        for timeout in (0, -1):  # first without waiting for a lock, then waiting as long as needed
             for index, job in enumerate(jobs):
                 with suppress(Timeout):
-                    found[index] = found[index] or self._make(job, patience)
+                    found[index] = found[index] or self._make(job, timeout)
         return [entry for entry in found if entry is not None]
 
     def _place(self, job: CacheJob) -> Path:
         identity = json.dumps([FORMAT, job.identity]).encode()
         return self.folder / hashlib.sha256(identity).hexdigest()[:32]
 
-    def _make(self, job: CacheJob, patience: float) -> CacheEntry:
+    def _make(self, job: CacheJob, timeout: float) -> CacheEntry:
         place = self._place(job)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(place.with_suffix(".lock"), timeout=patience):
+            with FileLock(place.with_suffix(".lock"), timeout=timeout):
                 return _open(place) or _write(place, job)
         except Timeout:
             raise
@@ -76,9 +76,9 @@ class Cache:
 def _open(place: Path) -> CacheEntry | None:
     """None if the entry is absent or damaged."""
     with suppress(OSError, ValueError, KeyError):
-        facts = json.loads((place / _INDEX).read_text())
-        if all((place / name).stat().st_size == size for name, size in facts["sizes"].items()):
-            return CacheEntry(place, facts)
+        metadata = json.loads((place / _INDEX).read_text())
+        if all((place / name).stat().st_size == size for name, size in metadata["sizes"].items()):
+            return CacheEntry(place, metadata)
     return None
 
 
@@ -88,13 +88,13 @@ def _write(place: Path, job: CacheJob) -> CacheEntry:
         shutil.rmtree(left_over, ignore_errors=True)
     try:
         partial.mkdir()
-        facts = {"format": FORMAT} | job.fill(partial)
-        facts["sizes"] = {path.name: path.stat().st_size for path in partial.iterdir()}
-        (partial / _INDEX).write_text(json.dumps(facts))
+        metadata = {"format": FORMAT} | job.fill(partial)
+        metadata["sizes"] = {path.name: path.stat().st_size for path in partial.iterdir()}
+        (partial / _INDEX).write_text(json.dumps(metadata))
         for path in partial.iterdir():
             with path.open("ab") as file:
                 os.fsync(file.fileno())
         partial.rename(place)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return CacheEntry(place, facts)
+    return CacheEntry(place, metadata)

@@ -45,7 +45,7 @@ class Workers(Generic[T, R]):
 
     def __init__(self, work: Callable[[T], R], count: int) -> None:
         self.count = count
-        self._pool = ProcessPoolExecutor(count, _Context(), _begin, (work,))
+        self._pool = ProcessPoolExecutor(count, _Context(), _init_worker, (work,))
         with warnings.catch_warnings(), collector_paused():
             warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
             self._pool.submit(int).result()  # the first task forks them all
@@ -55,7 +55,7 @@ class Workers(Generic[T, R]):
         pending: deque[Future[R]] = deque()
         try:
             for item in items:
-                pending.append(self._pool.submit(_do, item))
+                pending.append(self._pool.submit(_run_in_worker, item))
                 if len(pending) > 2 * self.count:
                     yield pending.popleft().result()
             while pending:
@@ -71,7 +71,7 @@ class Workers(Generic[T, R]):
         self._pool.shutdown(cancel_futures=True)
 
 
-def _begin(work: Callable[[Any], Any]) -> None:
+def _init_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     gc.freeze()  # the parent's garbage may own threads, and freeing it here would wait for them
@@ -82,17 +82,17 @@ def _begin(work: Callable[[Any], Any]) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-    threading.Thread(target=_follow_the_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _follow_the_parent() -> None:
+def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
     os._exit(1)
 
 
-def _do(item: Any) -> Any:
+def _run_in_worker(item: Any) -> Any:
     return _work(item)
 
 

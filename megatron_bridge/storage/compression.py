@@ -38,12 +38,14 @@ class _Decompressed(io.RawIOBase):
             if not (count := min(len(self._left), len(buffer) - filled)):
                 break
             buffer[filled : filled + count] = self._left[:count]
-            self._left, filled = self._left[count:], filled + count
+            self._left = self._left[count:]
+            filled += count
         return filled
 
 
 def _decompress(path: Path, file: BinaryIO) -> Iterator[bytes]:
-    suffix, data = path.suffix.lower(), b""
+    suffix = path.suffix.lower()
+    data = b""
     while True:
         frame = _new_decompressor(suffix)
         # bzip2 and xz can limit their output. For the others, small inputs keep it bounded.
@@ -52,7 +54,8 @@ def _decompress(path: Path, file: BinaryIO) -> Iterator[bytes]:
             if not data and getattr(frame, "needs_input", True) and not (data := file.read(2048)):
                 raise InputError(f"{path} is cut short. Download or compress it again.")
             try:
-                block, data = frame.decompress(data, *limit), b""
+                block = frame.decompress(data, *limit)
+                data = b""
             except Exception as error:  # each library has its own
                 raise InputError(
                     f"{path} is damaged, or not a {suffix} file ({error}). "

@@ -45,7 +45,8 @@ def read_csv(path: Path, wanted: Sequence[str]) -> Iterator[DataRecord]:
     head = text.split("\n", _HEAD_LINES)[:_HEAD_LINES]
     header = _find_header(path, head, wanted)
     columns = _columns(path, header, wanted)
-    width, needed = len(header.names), max(columns.values()) + 1
+    width = len(header.names)
+    needed = max(columns.values()) + 1
     # A header typed as "id, text" shows that a space follows each delimiter.
     typed = head[header.lines_above].split(header.delimiter)[1:width]
     padded = bool(typed) and all(name.startswith(" ") for name in typed)
@@ -73,7 +74,8 @@ def _rows(
         for number, line in lines:
             in_quotes = size > 0
             if not in_quotes:  # concatenated files have byte-order marks in the middle
-                where, line = f"{path}, line {number}", line.removeprefix("\ufeff")
+                where = f"{path}, line {number}"
+                line = line.removeprefix("\ufeff")
             if size + len(line) > base.MAX_RECORD_CHARACTERS:
                 raise InputError(f"{too_long(where)} Or close its quote, if that is open.")
             size += len(line) + 1

@@ -61,7 +61,8 @@ def dataset_records(
     if shard is not None and not 0 <= shard < shards:
         raise ValueError(f"{name} has {shards} shards, so there is no shard {shard}")
     if shard is not None and shards > 1:
-        dataset, name = dataset.shard(shards, shard), f"{name}, shard {shard}"
+        dataset = dataset.shard(shards, shard)
+        name = f"{name}, shard {shard}"
     number = 1
     try:
         for batch in _narrowed(dataset, name, wanted).iter(BATCH_ROWS):

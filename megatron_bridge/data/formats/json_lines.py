@@ -55,7 +55,9 @@ class _ObjectReader:
     """Gives json one object at a time, and holds little more than that object in memory."""
 
     def __init__(self, path: Path, file: TextIO, advice: str) -> None:
-        self._path, self._file, self._advice = path, file, advice
+        self._path = path
+        self._file = file
+        self._advice = advice
         self._text, self._at = "", 0
         self._first_line = self._record_number = 1
 

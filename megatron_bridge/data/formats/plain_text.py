@@ -17,7 +17,9 @@ _AT_SPACE = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 def read_plain_text(path: Path) -> Iterator[DataRecord]:
     """A long file is yielded in several parts. Newlines at the end of the file are dropped."""
-    text, started, line = "", False, 1
+    text = ""
+    started = False
+    line = 1
     with open_text(path) as file:
         while block := file.read(_BLOCK_CHARACTERS):
             if len(text) >= _BLOCK_CHARACTERS // 2:

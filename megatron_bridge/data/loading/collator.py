@@ -15,7 +15,7 @@ from megatron_bridge.data.sampling.samples import Sample
 from megatron_bridge.errors import InputError
 
 # Attention needs these as Python numbers, and reading them from a GPU would sync in every layer.
-_STAYS_ON_THE_HOST = "document_lengths"
+_HOST_FIELD = "document_lengths"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Collator:
     def to_device(self, batches: list[Batch]) -> list[Batch]:
         if self.device.type != "cpu":
             for batch in batches:
-                for name in batch.keys() - {_STAYS_ON_THE_HOST}:
+                for name in batch.keys() - {_HOST_FIELD}:
                     batch[name] = batch[name].to(self.device, non_blocking=True)
         return batches
 
@@ -86,7 +86,7 @@ class Collator:
         for row, each in enumerate(documents):
             lengths[row, : len(each)] = each
         positions -= np.repeat(lengths.cumsum(1) - lengths, lengths.ravel()).reshape(shape)
-        return arrays | {_STAYS_ON_THE_HOST: lengths}
+        return arrays | {_HOST_FIELD: lengths}
 
 
 def _extras(rows: Sequence[Sample | None]) -> dict[str, NDArray[Any]]:

@@ -33,7 +33,8 @@ def read_rows(parts: Sequence[SourceSplit], draw: Draw, in_background: bool | No
 
 class Feed:
     def __init__(self, corpus: Corpus, seed: int, peers: Peers) -> None:
-        self.parts, self._blend = corpus.splits["train"], corpus.blend
+        self.parts = corpus.splits["train"]
+        self._blend = corpus.blend
         sizes = [part.size for part in self.parts]
         self._sampler = Sampler(seed, sizes, corpus.blend, corpus.shuffle_window)
         self._background = BackgroundThread()
@@ -42,14 +43,14 @@ class Feed:
             for index, (part, seed) in enumerate(zip(self.parts, self._sampler.seeds, strict=True))
             if isinstance(part.content, Stream)
         }
-        self._given = np.zeros(len(self.parts), np.int64)
+        self._consumed = np.zeros(len(self.parts), np.int64)
 
     def draw(self, samples: int, count: int, skipped: Skipped) -> Draw:
         return self._sampler.draw(samples, count, skipped)
 
     def consume(self, draw: Draw) -> Rows:
         """Move past a global batch, and return its rows that come from streams. A collective."""
-        np.maximum.at(self._given, draw.sources, draw.turns + 1)
+        np.maximum.at(self._consumed, draw.sources, draw.turns + 1)
         rows: Rows = [None] * len(draw.sources)
         for source, cursor in self._cursors.items():
             places = np.flatnonzero(draw.sources == source)
@@ -60,7 +61,7 @@ class Feed:
     def sources(self) -> tuple[Source, ...]:
         sources = []
         for index, part in enumerate(self.parts):
-            taken = int(self._given[index])
+            taken = int(self._consumed[index])
             epochs = taken / part.size if part.size else float(self._cursors[index].epoch)
             sources.append(Source(name=part.name, size=part.size, samples=taken, epochs=epochs))
         return tuple(sources)
@@ -69,7 +70,7 @@ class Feed:
         return {index: cursor.state() for index, cursor in self._cursors.items()}
 
     def go_to(self, position: int, stream_states: Mapping[int, Any]) -> None:
-        self._given = np.array(self._blend.counts(position))
+        self._consumed = np.array(self._blend.counts(position))
         for index, cursor in self._cursors.items():
             cursor.load_state(stream_states.get(index))
 

@@ -23,7 +23,7 @@ class _Step:
     samples: int
     """The number of samples that the run has consumed before this step."""
     count: int
-    rows_a_rank: int
+    rows_per_rank: int
     draw: Draw = field(init=False)
     mine: Draw = field(init=False)
     drawn: Future[None] = field(init=False)
@@ -33,21 +33,18 @@ class _Step:
     """Collated ahead of time, unless a row has to be read on the main thread."""
 
 
+@dataclass
 class Loader:
     """Data-parallel ranks take consecutive slices of each global batch."""
 
-    def __init__(
-        self,
-        feed: Feed,
-        collator: Collator,
-        ranks: Ranks,
-        *,
-        batch_size: Callable[[int], int],
-        fewest_microbatches: int,
-        prefetch: int,
-    ) -> None:
-        self._feed, self._collator, self._ranks = feed, collator, ranks
-        self._batch_size, self._fewest, self._prefetch = batch_size, fewest_microbatches, prefetch
+    feed: Feed
+    collator: Collator
+    ranks: Ranks
+    batch_size: Callable[[int], int]
+    fewest_microbatches: int
+    prefetch: int
+
+    def __post_init__(self) -> None:
         self._background = BackgroundThread()
         self._ahead: deque[_Step] = deque()
         self._skipped: Skipped = []
@@ -59,13 +56,14 @@ class Loader:
             for step in self._ahead:
                 step.read.cancel()
             self._ahead.clear()
-            self._skipped, self._steps_per_read = list(skipped), 1
+            self._skipped = list(skipped)
+            self._steps_per_read = 1
             self._plan(samples, samples + 1)
-        if self._prefetch and len(self._ahead) <= self._steps_per_read:
+        if self.prefetch and len(self._ahead) <= self._steps_per_read:
             last = self._ahead[-1]
             # Reads start small, so that the first step need not wait for many.
-            room = _TOKENS_PER_READ // (last.rows_a_rank * self._collator.seq_length)
-            self._steps_per_read = max(1, min(2 * self._steps_per_read, self._prefetch, room))
+            room = _TOKENS_PER_READ // (last.rows_per_rank * self.collator.seq_length)
+            self._steps_per_read = max(1, min(2 * self._steps_per_read, self.prefetch, room))
             self._plan(last.samples + last.count, total_samples)
         self._ahead[0].drawn.result()
         return self._ahead[0].draw
@@ -73,32 +71,32 @@ class Loader:
     def load(self) -> list[Batch]:
         """The microbatches of the step that was drawn. With a stream, a collective."""
         step = self._ahead.popleft()
-        streamed = self._feed.consume(step.draw)[self._ranks.dp_rank * step.rows_a_rank :]
-        if self._prefetch:
+        streamed = self.feed.consume(step.draw)[self.ranks.dp_rank * step.rows_per_rank :]
+        if self.prefetch:
             step.read.result()
         else:
             self._read([step])
         if step.batches is None:
-            late = read_rows(self._feed.parts, step.mine, in_background=False)
+            late = read_rows(self.feed.parts, step.mine, in_background=False)
             choices = itertools.zip_longest(step.rows or (), late, streamed[: len(late)])
-            step.batches = self._collator.collate(step.mine, [a or b or c for a, b, c in choices])
-        return self._collator.to_device(step.batches)
+            step.batches = self.collator.collate(step.mine, [a or b or c for a, b, c in choices])
+        return self.collator.to_device(step.batches)
 
     def close(self) -> None:
         self._background.close()
 
     def _plan(self, samples: int, total_samples: int) -> None:
         steps: list[_Step] = []
-        size, ranks = self._collator.micro_batch_size, self._ranks
+        size = self.collator.micro_batch_size
         while samples < total_samples and len(steps) < self._steps_per_read:
-            count = self._batch_size(samples)
+            count = self.batch_size(samples)
             # A run resumed on another number of ranks keeps its batch size, and pads the rest.
-            rows = size * max(-(-count // (size * ranks.dp_size)), self._fewest)
+            rows = size * max(-(-count // (size * self.ranks.dp_size)), self.fewest_microbatches)
             steps.append(_Step(samples, count, rows))
             samples += count
         if steps:
             drawn = read = self._background.submit(self._draw, steps, self._skipped)
-            if self._prefetch:
+            if self.prefetch:
                 read = self._background.submit(self._read, steps)
             for step in steps:
                 step.drawn, step.read = drawn, read
@@ -106,15 +104,15 @@ class Loader:
 
     def _draw(self, steps: list[_Step], skipped: Skipped) -> None:
         for step in steps:
-            step.draw = self._feed.draw(step.samples, step.count, skipped)
-            step.mine = step.draw.rows(self._ranks.dp_rank * step.rows_a_rank, step.rows_a_rank)
+            step.draw = self.feed.draw(step.samples, step.count, skipped)
+            step.mine = step.draw.rows(self.ranks.dp_rank * step.rows_per_rank, step.rows_per_rank)
 
     def _read(self, steps: list[_Step]) -> None:
         draw = Draw.join([step.mine for step in steps])
-        rows = iter(read_rows(self._feed.parts, draw, in_background=True))
+        rows = iter(read_rows(self.feed.parts, draw, in_background=True))
         for step in steps:
             mine = list(itertools.islice(rows, len(step.mine.sources)))
             if sum(row is not None for row in mine) == (step.mine.sources >= 0).sum():
-                step.batches = self._collator.collate(step.mine, mine)
+                step.batches = self.collator.collate(step.mine, mine)
             else:
                 step.rows = mine

@@ -19,8 +19,8 @@ from megatron_bridge.data.workers import BackgroundThread
 from megatron_bridge.errors import InputError
 
 _STEPS_PER_ROUND = 8
-_FEWEST_TURNS = 4
-_MOST_TOKENS = 1 << 22
+_MIN_TURNS = 4
+_MAX_TOKENS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,9 @@ class StreamCursor:
     def __init__(
         self, name: str, stream: Stream, seed: int, peers: Peers, background: BackgroundThread
     ) -> None:
-        self._name, self._peers, self._background = name, peers, background
+        self._name = name
+        self._peers = peers
+        self._background = background
         count, ranks = stream.readers, peers.world_size
         self._owners = [(index * ranks // count + seed) % ranks for index in range(count)]
         self._readers = {
@@ -56,7 +58,7 @@ class StreamCursor:
             for index, owner in enumerate(self._owners)
             if owner == peers.rank
         }
-        self._most_samples = _MOST_TOKENS // stream.seq_length
+        self._max_samples = _MAX_TOKENS // stream.seq_length
         self._beginning = _State(0, 0, (ReaderPosition(),) * count)
         self.load_state(None)
 
@@ -76,8 +78,8 @@ class StreamCursor:
 
     def take(self, turns: Ids) -> list[Sample]:
         """The samples with these ascending numbers. A collective whenever a round is used up."""
-        wanted = max(len(turns), min(len(turns) * _STEPS_PER_ROUND, self._most_samples))
-        length = max(_FEWEST_TURNS, -(-wanted // len(self._owners)))
+        wanted = max(len(turns), min(len(turns) * _STEPS_PER_ROUND, self._max_samples))
+        length = max(_MIN_TURNS, -(-wanted // len(self._owners)))
         samples = []
         for turn in turns.tolist():
             if turn < self._state.given:

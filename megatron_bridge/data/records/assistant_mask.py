@@ -38,15 +38,15 @@ class AssistantMasker:
         self._added_tokens = added_tokens
 
     def render(self, chat: Chat) -> Rendered:
-        spoken = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        turns = [turn for turn in spoken if turn >= chat.prompt_length]
+        answers = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        turns = [turn for turn in answers if turn >= chat.prompt_length]
         if not turns:
             raise InputError("there is no answer to train on. Add an assistant's message.")
         text, marked = self._template.render_marked(chat.messages, chat.tools)
         self._check_tool_calls_show(chat, text)
-        if marked and turns == spoken:
+        if marked and turns == answers:
             spans = marked
-        elif marked and len(marked) == len(spoken):
+        elif marked and len(marked) == len(answers):
             spans = marked[-len(turns) :]
         else:
             spans = self._find_verbatim(chat, turns, text) or [
@@ -75,7 +75,8 @@ class AssistantMasker:
         frames = self._frames(chat, turns, text)
         if len(frames) != len(turns) + 1 or not text.startswith(frames[0]):
             return None
-        spans, start = [], len(frames[0])
+        spans = []
+        start = len(frames[0])
         for turn, frame in zip(turns, frames[1:], strict=True):
             content = chat.messages[turn].get("content", "")
             forms = (content, content.strip(), content.lstrip(), content.rstrip())

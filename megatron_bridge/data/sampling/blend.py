@@ -156,7 +156,7 @@ def _weights(config: DataConfig, sources: Sequence[Source]) -> list[dict[int, Fr
     strategy = config.strategy
     factors: Sequence[Weight] = [1] * len(sources)
     if ":" in strategy:
-        factors = _ask(strategy, sources)
+        factors = _custom_weights(strategy, sources)
     elif strategy in ("size", "temperature") and len(sources) > 1:
         if streams := [source.name for source in sources if source.size is None]:
             raise InputError(
@@ -176,7 +176,7 @@ def _tempered(size: int, temperature: float) -> Any:
     return Context(prec=30).power(size, Context(prec=30).divide(1, Decimal(str(temperature))))
 
 
-def _ask(reference: str, sources: Sequence[Source]) -> list[Weight]:
+def _custom_weights(reference: str, sources: Sequence[Source]) -> list[Weight]:
     function = import_reference(reference)
     shape = "Return a weight for each source, in order: a number, or a schedule by samples."
     if not callable(function):

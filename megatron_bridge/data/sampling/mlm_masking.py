@@ -15,7 +15,7 @@ from megatron_bridge.errors import RecipeError
 from megatron_bridge.seeds import derive_seed
 
 # The shares of the selected tokens that become the mask token or a random one. The rest are kept.
-_HIDDEN, _REPLACED = 0.8, 0.1
+_MASKED, _REPLACED = 0.8, 0.1
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class MLMMasking:
         chosen = (choice < self.probability) & ~self.is_special[tokens]
         if sample.loss_mask is not None:
             chosen &= sample.loss_mask != 0
-        replaced = chosen & (action < _HIDDEN + _REPLACED)
+        replaced = chosen & (action < _MASKED + _REPLACED)
         tokens[replaced] = self.replacements[(pick[replaced] * len(self.replacements)).astype(int)]
-        tokens[chosen & (action < _HIDDEN)] = self.mask_id
+        tokens[chosen & (action < _MASKED)] = self.mask_id
         weights = chosen if sample.loss_mask is None else chosen * sample.loss_mask
         return sample._replace(tokens=tokens, loss_mask=weights, is_masked=True)

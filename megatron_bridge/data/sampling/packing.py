@@ -59,7 +59,7 @@ def arrange_in_cache(
     def open_files() -> tuple[Ids, Ids]:
         return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")
 
-    size, long_documents = entry.facts["samples"], entry.facts["long_documents"]
+    size, long_documents = entry.metadata["samples"], entry.metadata["long_documents"]
     return WholeDocuments(store, lambda: kept_open(open_files), size, rules.shift), long_documents
 
 
@@ -71,7 +71,8 @@ def _write(store: TokenStore, part: Range, rules: PackingRules, folder: Path) ->
             pieces.write(np.array([piece for row in rows for piece in row], "<i8").tobytes())
             sizes = [len(row) for row in rows]
             ends.write((count + np.cumsum(sizes)).astype("<i8").tobytes())
-            samples, count = samples + len(rows), count + sum(sizes)
+            samples += len(rows)
+            count += sum(sizes)
             long_documents += long
             if rows and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()

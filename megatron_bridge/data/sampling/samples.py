@@ -4,6 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,71 +50,66 @@ class Samples(ABC):
         return nullcontext()
 
 
+@dataclass(eq=False)
 class Windows(Samples):
     """Sample `i` is the `seq_length` tokens from `i * seq_length` on, with shifted labels."""
 
-    def __init__(
-        self,
-        store: TokenStore,
-        part: Range,
-        seq_length: int,
-        packing: bool,
-        keep_rest: bool = False,
-    ) -> None:
-        self._store = store
-        self._start, self._stop = part
-        self._seq_length, self._packing = seq_length, packing
-        whole, rest = divmod(max(0, self._stop - self._start - 1), seq_length)
-        self._size = whole + 1 if keep_rest and rest else whole
+    store: TokenStore
+    part: Range
+    seq_length: int
+    packing: bool
+    keep_rest: bool = False
 
     def __len__(self) -> int:
-        return self._size
+        whole, rest = divmod(max(0, self.part[1] - self.part[0] - 1), self.seq_length)
+        return whole + 1 if self.keep_rest and rest else whole
 
     def read(self, indices: Ids, turns: Ids) -> list[Sample]:
         ranges = [self._range(index) for index in indices.tolist()]
-        return list(map(self._sample, ranges, self._store.read(ranges)))
+        return list(map(self._sample, ranges, self.store.read(ranges)))
 
     def origins(self, index: int) -> list[str]:
         start, stop = self._range(index)
-        starts = [start, *self._store.document_starts(start, stop - 1).tolist()]
-        return list(map(self._store.locate, starts))
+        starts = [start, *self.store.document_starts(start, stop - 1).tolist()]
+        return list(map(self.store.locate, starts))
 
     def _range(self, index: int) -> Range:
-        start = self._start + index * self._seq_length
-        return start, min(start + self._seq_length + 1, self._stop)
+        start = self.part[0] + index * self.seq_length
+        return start, min(start + self.seq_length + 1, self.part[1])
 
     def _sample(self, where: Range, span: TokenSpan) -> Sample:
         count = len(span.ids) - 1
         mask = None if span.trained is None else span.trained[1:]
         edges = [0, count]
-        if self._packing and len(starts := self._store.document_starts(*where, span.ids)):
+        if self.packing and len(starts := self.store.document_starts(*where, span.ids)):
             mask = np.ones(count, bool) if mask is None else mask.copy()
             mask[starts - where[0] - 1] = False  # nothing predicts a document's first token
             edges = sorted({0, count, *(starts - where[0]).tolist()})
         return Sample(span.ids[:-1], span.ids[1:], mask, np.diff(edges).tolist())
 
 
+@dataclass(eq=False)
 class WholeDocuments(Samples):
     """Each sample holds one or more documents, as `packing` has arranged them."""
 
-    def __init__(
-        self, store: TokenStore, rows: Callable[[], tuple[Ids, Ids]], size: int, shift: int
-    ) -> None:
-        self._store, self._rows, self._size, self._shift = store, rows, size, shift
+    store: TokenStore
+    rows: Callable[[], tuple[Ids, Ids]]
+    size: int
+    shift: int
 
     def __len__(self) -> int:
-        return self._size
+        return self.size
 
     def read(self, indices: Ids, turns: Ids) -> list[Sample]:
         rows = [self._ranges(index) for index in indices.tolist()]
-        spans = iter(self._store.read(list(itertools.chain(*rows))))
-        return [_packed(list(itertools.islice(spans, len(row))), self._shift) for row in rows]
+        spans = iter(self.store.read(list(itertools.chain(*rows))))
+        return [_packed(list(itertools.islice(spans, len(row))), self.shift) for row in rows]
 
     def origins(self, index: int) -> list[str]:
-        return [self._store.locate(start) for start, _ in self._ranges(index)]
+        return [self.store.locate(start) for start, _ in self._ranges(index)]
 
     def _ranges(self, index: int) -> list[Range]:
-        pieces, ends = self._rows()
+        pieces, ends = self.rows()
         return [(a, b) for a, b in pieces[ends[index - 1] if index else 0 : ends[index]].tolist()]
 
 

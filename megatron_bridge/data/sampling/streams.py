@@ -57,7 +57,9 @@ class StreamReader:
     """`read` is a pure function. It is fast when it continues where the last call ended."""
 
     def __init__(self, stream: Stream, seed: int, index: int) -> None:
-        self._stream, self._seed, self._index = stream, seed, index
+        self._stream = stream
+        self._seed = seed
+        self._index = index
         self._ended_at: tuple[int, ReaderPosition] | None = None
         self._samples: Iterator[tuple[Sample, ReaderPosition]] = iter(())
 
@@ -89,8 +91,9 @@ class StreamReader:
             place = block[-1][2]._replace(block=place.block + 1)
 
     def _records(self, epoch: int, start: ReaderPosition) -> Iterator[_Item]:
-        shards, seed = self._stream.shards, derive_seed(self._seed, "shards", epoch)
-        mine = _shuffle(seed, len(shards))[self._index :: self._stream.readers]
+        shards = self._stream.shards
+        order = _shuffle(derive_seed(self._seed, "shards", epoch), len(shards))
+        mine = order[self._index :: self._stream.readers]
         for shard in range(start.shard, len(mine)):
             continues = False
             for number, record in enumerate(shards[mine[shard]].records(), 1):
@@ -124,5 +127,5 @@ class StreamReader:
 
 
 def _shuffle(seed: int, size: int) -> Ids:
-    """A permutation of our own, since NumPy does not promise the same permutations in every release."""
+    """Not NumPy's shuffle, whose permutations may change between releases."""
     return DataOrder(seed, size).take(0, size) if size else np.empty(0, np.int64)

@@ -28,7 +28,7 @@ class _NotPrepared(Exception):
 
 
 class _ReadOnlyCache(Cache):
-    def _make(self, job: CacheJob, patience: float) -> CacheEntry:
+    def _make(self, job: CacheJob, timeout: float) -> CacheEntry:
         raise _NotPrepared
 
 
@@ -54,9 +54,7 @@ def obstacles(recipe: Recipe, tokenizer: Tokenizer) -> list[str]:
             if size <= allowance:
                 allowance -= size
                 continue
-            loader = SourceLoader(
-                recipe, tokenizer, cache=cache, find_files=find_files, datasets={}, workers=1
-            )
+            loader = SourceLoader(recipe, tokenizer, cache, find_files, datasets={}, workers=1)
             if not _is_prepared(loader, split, source):
                 found.append(f"{key}: {source.path} is not prepared (megatron-hooks prepare).")
     return found

@@ -16,7 +16,8 @@ def source_problems(
 ) -> Iterator[str]:
     for split, sources in config.sources.items():
         for index, source in enumerate(sources):
-            key, name = config.key_of(split, index), source.path.removeprefix(GIVEN)
+            key = config.key_of(split, index)
+            name = source.path.removeprefix(GIVEN)
             if source.kind == "given" and name not in datasets:
                 yield f"{key}: give that dataset, as in Trainer(..., datasets={{{name!r}: ...}})."
             elif source.kind == "files":

@@ -25,8 +25,8 @@ from megatron_bridge.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_bridge.data.workers import usable_cores
 from megatron_bridge.errors import InputError, RecipeError
 
-# Every rank of a node may be tokenising a part of its own.
-_MOST_WORKERS_UNASKED = 16
+# A limit on the default, because all the ranks of a node may be tokenising at the same time.
+_MAX_DEFAULT_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -90,14 +90,8 @@ def open_corpus(
             f"{tokenizer.vocab_size}. Raise it, or remove it."
         )
     masking = MLMMasking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
-    loader = SourceLoader(
-        recipe,
-        tokenizer,
-        cache=Cache(config.cache_dir),
-        find_files=find_files,
-        datasets=datasets,
-        workers=workers or min(usable_cores(), _MOST_WORKERS_UNASKED),
-    )
+    workers = workers or min(usable_cores(), _MAX_DEFAULT_WORKERS)
+    loader = SourceLoader(recipe, tokenizer, Cache(config.cache_dir), find_files, datasets, workers)
     splits: dict[Split, tuple[SourceSplit, ...]] = {}
     notes: list[str] = []
     for named, sources in config.sources.items():

@@ -42,7 +42,10 @@ class DatasetBuilder:
     """For a source that the recipe lists under `split`. `notes` collects warnings about it."""
 
     def __init__(self, loader: SourceLoader, split: Split, source: SourceConfig, name: str) -> None:
-        self._loader, self._recipe, self._source, self._name = loader, loader.recipe, source, name
+        self._loader = loader
+        self._recipe = loader.recipe
+        self._source = source
+        self._name = name
         self._is_for_training = split == "train"
         self._fractions = self._recipe.data.shares if self._is_for_training else {split: 1.0}
         self._shift = 0 if self._recipe.model.is_encoder else 1
@@ -68,17 +71,19 @@ class DatasetBuilder:
         from megatron_bridge.data.sources import python_datasets as python  # imports torch
 
         kind = python.DatasetSamples if self._recipe.model.reads_tokens else python.ArraySamples
+        length, vocab_size = self._recipe.model.seq_length, self._loader.vocab_size
         size = min(len(dataset), self._source.max_records or len(dataset))
         for split, (start, stop) in self._ranges(self._edges(size)):
             if start == stop:
                 raise InputError(f"{self._label(split)} has no items. Give more of them.")
-            seed, length = derive_seed(self._recipe.seed, split), self._recipe.model.seq_length
-            items, vocab_size = range(start, stop), self._loader.vocab_size
+            seed = derive_seed(self._recipe.seed, split)
+            items = range(start, stop)
             samples = kind(dataset, self._source.path, items, length, vocab_size, seed, self._shift)
             yield split, SourceSplit(self._name, samples, f"items {start} to {stop} of {size}")
 
     def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, SourceSplit]]:
-        config, length = self._recipe.data, self._recipe.model.seq_length
+        config = self._recipe.data
+        length = self._recipe.model.seq_length
         whole = not self._shift or keeps_documents_whole(
             store, config.whole_documents, config.packing
         )

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,31 +20,26 @@ _SHAPES = (
     "Return token ids, or a dict with input_ids (and labels, as for transformers), or with tokens "
     "and the labels to predict at each of them."
 )
-_OWN_FIELDS = ("position_ids", "sample_ids", "source_ids", "document_lengths")
+_RESERVED_FIELDS = ("position_ids", "sample_ids", "source_ids", "document_lengths")
 
 
+@dataclass(eq=False)
 class DatasetSamples(Samples):
     """Each item is read under its own random seed, so that augmentations repeat in any layout."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        name: str,
-        items: range,
-        seq_length: int,
-        vocab_size: int,
-        seed: int,
-        shift: int,
-    ) -> None:
-        self._shift = shift
-        self._dataset, self._name, self._items = dataset, name, items
-        self._seq_length, self._vocab_size, self._seed = seq_length, vocab_size, seed
-        self._workers: Workers[list[tuple[int, int]], list[Sample]] | None = None
-        # The random generators belong to the whole process, so a thread would disturb dropout.
-        self.reads_in_background = False
+    dataset: Any
+    name: str
+    items: range
+    seq_length: int
+    vocab_size: int
+    seed: int
+    shift: int
+    _workers: Workers[list[tuple[int, int]], list[Sample]] | None = None
+    # The random generators belong to the whole process, so a thread would disturb dropout.
+    reads_in_background = False
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self.items)
 
     def read(self, indices: Ids, turns: Ids) -> list[Sample]:
         wanted = list(zip(indices.tolist(), turns.tolist(), strict=True))
@@ -55,22 +51,24 @@ class DatasetSamples(Samples):
         return [sample for part in self._workers.map(parts) for sample in part]
 
     def origins(self, index: int) -> list[str]:
-        return [f"{self._name}, item {self._items[index]}"]
+        return [f"{self.name}, item {self.items[index]}"]
 
     @contextmanager
     def read_by_workers(self, count: int) -> Iterator[None]:
-        self._workers, self.reads_in_background = Workers(self._read, count), True
+        self._workers = Workers(self._read, count)
+        self.reads_in_background = True
         try:
             yield
         finally:
             self._workers.close()
-            self._workers, self.reads_in_background = None, False
+            self._workers = None
+            self.reads_in_background = False
 
     def _read(self, wanted: list[tuple[int, int]]) -> list[Sample]:
         samples = []
         for index, turn in wanted:
-            seed_generators(derive_seed(self._seed, "item", turn))
-            item = self._dataset[self._items[index]]
+            seed_generators(derive_seed(self.seed, "item", turn))
+            item = self.dataset[self.items[index]]
             try:
                 samples.append(self._sample(item))
             except InputError as error:
@@ -82,7 +80,7 @@ class DatasetSamples(Samples):
         if isinstance(item, tuple) and len(item) == 2 and np.ndim(item[0]):
             given = {"tokens": item[0], "labels": item[1]}
         is_shifted = "input_ids" not in given and "labels" in given
-        is_masked = not self._shift and "labels" in given
+        is_masked = not self.shift and "labels" in given
         ids = given.pop("input_ids" if "input_ids" in given else "tokens", None)
         tokens = _row(ids, "its tokens", None, "iu")
         row = functools.partial(_row, length=len(tokens))
@@ -91,20 +89,20 @@ class DatasetSamples(Samples):
         if "attention_mask" in given:
             real = row(given.pop("attention_mask"), "attention_mask", kinds="biuf") != 0
             tokens, labels, mask = tokens[real], labels[real], mask[real]
-        if self._shift and not is_shifted:
+        if self.shift and not is_shifted:
             tokens, labels, mask = tokens[:-1], labels[1:], mask[1:]
-        if len(tokens) > self._seq_length:
+        if len(tokens) > self.seq_length:
             raise InputError(
                 f"it has {len(tokens)} tokens to predict, and model.seq_length is "
-                f"{self._seq_length}. Cut the items, or raise that."
+                f"{self.seq_length}. Cut the items, or raise that."
             )
         highest = max(tokens.max(initial=0), labels.max(initial=0))
-        if highest >= self._vocab_size or tokens.min(initial=0) < 0:
+        if highest >= self.vocab_size or tokens.min(initial=0) < 0:
             raise InputError(
-                f"the id {highest if highest >= self._vocab_size else tokens.min()} is outside the "
-                f"vocabulary of {self._vocab_size}. Set data.tokenizer or model.vocab_size."
+                f"the id {highest if highest >= self.vocab_size else tokens.min()} is outside the "
+                f"vocabulary of {self.vocab_size}. Set data.tokenizer or model.vocab_size."
             )
-        extras = {key: _array(value) for key, value in given.items() if key not in _OWN_FIELDS}
+        extras = {key: _array(value) for key, value in given.items() if key not in _RESERVED_FIELDS}
         numbers = {key: value for key, value in extras.items() if value.dtype.kind in "biuf"}
         return Sample(
             tokens, labels.clip(0), mask, [len(tokens)], extras=numbers, is_masked=is_masked
@@ -118,7 +116,7 @@ class ArraySamples(DatasetSamples):
         if isinstance(item, tuple | list) and len(item) == 2:
             item = {"inputs": item[0], "targets": item[1]}
         given = item if isinstance(item, Mapping) else {"inputs": item}
-        arrays = {key: _array(value) for key, value in given.items() if key not in _OWN_FIELDS}
+        arrays = {key: _array(value) for key, value in given.items() if key not in _RESERVED_FIELDS}
         numbers = {key: value for key, value in arrays.items() if value.dtype.kind in "biufc"}
         if not numbers:
             raise InputError(

@@ -41,30 +41,28 @@ class Items:
     dataset: Any
 
 
+@dataclass
 class SourceLoader:
-    def __init__(
-        self,
-        recipe: Recipe,
-        tokenizer: Tokenizer,
-        *,
-        cache: Cache,
-        find_files: FindFiles,
-        datasets: Mapping[str, Any],
-        workers: int,
-    ) -> None:
-        self.recipe, self.cache = recipe, cache
-        self.vocab_size = recipe.model.vocab_size or tokenizer.vocab_size
-        self._config, self._is_encoder = recipe.data, recipe.model.is_encoder
-        self._tokenizer, self._find_files = tokenizer, find_files
-        self._datasets, self._workers = datasets, workers
-        self._template = load_chat_template(recipe.data.chat_template, tokenizer)
+    recipe: Recipe
+    tokenizer: Tokenizer
+    cache: Cache
+    find_files: FindFiles
+    datasets: Mapping[str, Any]
+    workers: int
+
+    def __post_init__(self) -> None:
+        self.vocab_size = self.recipe.model.vocab_size or self.tokenizer.vocab_size
+        self._config = self.recipe.data
+        self._is_encoder = self.recipe.model.is_encoder
+        self._template = load_chat_template(self._config.chat_template, self.tokenizer)
 
     def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Items:
         """Without `may_stream`, a stream is cached whole, so that evaluations are repeatable."""
         encoder = self._encoder(source)
-        is_stream, whole = source.streaming, False
+        is_stream = source.streaming
+        whole = False
         if source.kind == "files":
-            format, files = self._find_files(source.path, source.format)
+            format, files = self.find_files(source.path, source.format)
             if format in _TOKEN_FORMATS:
                 return join([self._token_file(source, format, path) for path in files])
             if format == "text" and self._is_encoder:
@@ -86,7 +84,7 @@ class SourceLoader:
             shards = dataset_shards(dataset, source, encoder, is_stream)
         if is_stream and may_stream and source.max_records is None:
             return self._stream(shards, encoder, whole or self._is_encoder)
-        preparer = Preparer(encoder, self.vocab_size, self.cache, self._workers)
+        preparer = Preparer(encoder, self.vocab_size, self.cache, self.workers)
         store = preparer.tokens(source.path, shards, source.max_records)
         if not store.length:
             raise InputError(f"{source.path} holds no text. Give a file with text in it.")
@@ -106,7 +104,7 @@ class SourceLoader:
         config = self._config
         inherits = not keys_given(source, "text_field", "prompt_field", "completion_field")
         return Encoder(
-            self._tokenizer,
+            self.tokenizer,
             self._template,
             text_field=source.text_field or config.text_field,
             prompt_field=config.prompt_field if inherits else source.prompt_field,
@@ -120,7 +118,7 @@ class SourceLoader:
                 f"{source.path} holds tokens, which are read where they lie. "
                 "Remove streaming and max_records."
             )
-        end = self._tokenizer.document_end[0] if self._tokenizer.document_end else None
+        end = self.tokenizer.document_end[0] if self.tokenizer.document_end else None
         if format == "numpy":
             return NumpyTokens(path, self.vocab_size, end)
         if format == "zarr":
@@ -140,7 +138,7 @@ class SourceLoader:
                 streaming=source.streaming,
             )
         if source.kind == "given":
-            dataset = self._datasets[source.path.removeprefix(GIVEN)]
+            dataset = self.datasets[source.path.removeprefix(GIVEN)]
         elif callable(dataset := import_reference(source.path)):
             from megatron_bridge.seeds import generators_restored, seed_generators
 
@@ -158,7 +156,10 @@ class SourceLoader:
         return dataset
 
     def _stream(self, shards: list[DataShard], encoder: Encoder, whole: bool) -> Stream:
-        config, setting = self._config, self._config.whole_documents
+        config = self._config
+        whole_documents = config.whole_documents
+        if whole and whole_documents is None:
+            whole_documents = True
         return Stream(
             shards,
             encoder,
@@ -167,7 +168,7 @@ class SourceLoader:
             seq_length=self.recipe.model.seq_length,
             packing=config.packing,
             too_long=config.too_long,
-            whole_documents=True if whole and setting is None else setting,
+            whole_documents=whole_documents,
             shift=0 if self._is_encoder else 1,
         )
 

@@ -79,7 +79,8 @@ class ZarrTokens(_ArrayTokens):
 
     def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
         array = kept_open(self._open)
-        size, rows = array.chunks[0], [self._rows(*each) for each in ranges]
+        size = array.chunks[0]
+        rows = [self._rows(*each) for each in ranges]
         readers: dict[int, list[int]] = defaultdict(list)
         for number, (first, end) in enumerate(rows):
             for chunk in range(first // size, -(-end // size)):

@@ -67,7 +67,8 @@ class PretokenizedStore(TokenStore):
     """Tokens that another program wrote. They may be terabytes, so they are checked as read."""
 
     def __init__(self, length: int, vocab_size: int, files: Sequence[Path]) -> None:
-        self.length, self._vocab_size = length, vocab_size
+        self.length = length
+        self._vocab_size = vocab_size
         self.version = str([file_version(path) for path in files])
         probes = [(0, length)]
         if length > _READ_WHOLE_UP_TO:

@@ -4,10 +4,10 @@ import bisect
 import importlib
 import struct
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,8 @@ class IndexedTokens(PretokenizedStore):
         return f"{self._bin}, document {self._document_at(offset)}"
 
     def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
-        reader, size = kept_open(self._open).bin_reader, self._dtype.itemsize
+        reader = kept_open(self._open).bin_reader
+        size = self._dtype.itemsize
         return [reader.read(self._dtype, b - a, a * size).copy() for a, b in ranges]
 
     def _document_at(self, offset: int) -> int:
@@ -75,7 +76,8 @@ class IndexedTokens(PretokenizedStore):
         return bisect.bisect_right(dataset.document_indices, sequence)
 
     def _open(self) -> Any:
-        with _without_noise_from_destructors():
+        # The destructors of Megatron's readers raise an error if their constructors failed.
+        with patch.object(sys, "unraisablehook", lambda _: None):
             try:
                 return IndexedDataset(str(self._idx.with_suffix("")))
             except (AssertionError, OSError, ValueError, struct.error) as error:
@@ -84,16 +86,6 @@ class IndexedTokens(PretokenizedStore):
             f"{self._idx} and {self._bin.name} are not a whole Megatron dataset ({cause}). "
             "Copy both files again."
         )
-
-
-@contextmanager
-def _without_noise_from_destructors() -> Iterator[None]:
-    """The destructors of Megatron's readers raise an error if their constructors failed."""
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
-    try:
-        yield
-    finally:
-        sys.unraisablehook = hook
 
 
 def write_indexed(store: TokenStore, prefix: Path, vocab_size: int) -> None:

@@ -49,7 +49,8 @@ class ProgressBar:
             if first is not None:
                 yield first
                 yield from records
-            self._done, self._file = self._done + shard.size, None
+            self._done += shard.size
+            self._file = None
 
     def counting(self, blocks: Iterable[TokenBlock]) -> Iterator[TokenBlock]:
         self._show()
@@ -66,7 +67,8 @@ class ProgressBar:
         self._file = file
 
     def _show(self) -> None:
-        done, now = self._done, time.monotonic()
+        done = self._done
+        now = time.monotonic()
         tokens = f"{self._tokens:,} tokens"
         with suppress(ValueError):  # it has been closed
             done += self._file.tell() if self._file else 0

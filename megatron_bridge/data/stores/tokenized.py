@@ -62,9 +62,10 @@ class TokenBlock(_TokenizedStore):
 
 class CachedTokens(_TokenizedStore):
     def __init__(self, entry: CacheEntry) -> None:
-        self._entry, self.version = entry, str(entry.folder)
-        self.length, self.digest = entry.facts["tokens"], entry.facts["digest"]
-        self.has_mask = self.prefers_whole_documents = entry.facts["has_mask"]
+        self._entry = entry
+        self.version = str(entry.folder)
+        self.length, self.digest = entry.metadata["tokens"], entry.metadata["digest"]
+        self.has_mask = self.prefers_whole_documents = entry.metadata["has_mask"]
 
     def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
         """Copies, since a view would keep its file open."""
@@ -85,8 +86,8 @@ class CachedTokens(_TokenizedStore):
 
     def _open(self) -> tuple[TokenSpan, Ids]:
         entry = self._entry
-        trained = entry.map("trained.bin", "?") if entry.facts["has_mask"] else None
-        ids = entry.map("tokens.bin", entry.facts["dtype"])
+        trained = entry.map("trained.bin", "?") if entry.metadata["has_mask"] else None
+        ids = entry.map("tokens.bin", entry.metadata["dtype"])
         return TokenSpan(ids, trained), entry.map("starts.bin", "<i8")
 
 
