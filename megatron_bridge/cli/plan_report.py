@@ -17,7 +17,7 @@ from megatron_bridge.hooks import EMA, MixedPrecision
 from megatron_bridge.planning.memory import MemoryEstimate
 from megatron_bridge.planning.preview import Preview
 from megatron_bridge.planning.resume_checks import applied_changes
-from megatron_bridge.training.finished import result_without_checkpoint
+from megatron_bridge.training.result import result_without_checkpoint
 
 _LABELS = {"masters": "master weights", "moments": "Adam's moments", "averages": "EMA"}
 _NEEDS_DATA = "unknown without the data"

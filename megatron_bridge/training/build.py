@@ -29,9 +29,8 @@ from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.module_outputs import watched_modules
 from megatron_bridge.training.run import RunState
-from megatron_bridge.training.state.pretrained import PretrainedSource
 from megatron_bridge.training.state.restoring import on_all_ranks
-from megatron_bridge.training.state.starting_weights import StartingWeights
+from megatron_bridge.training.state.starting_weights import PretrainedSource, StartingWeights
 
 
 def assemble(

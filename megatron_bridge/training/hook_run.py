@@ -27,7 +27,7 @@ from megatron_bridge.core.run import Activity, ExportFormat, PassContext, Ranks,
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState
-from megatron_bridge.engine.optim.weight_squares import weight_squares
+from megatron_bridge.engine.optim.statistics import weight_squares
 from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.training.agreement import Delete, Evaluate, RollBack, Save, Stop
 

@@ -11,21 +11,24 @@ from megatron_bridge.core import events
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.errors import InputError, ending_by, mark_as_echo
 from megatron_bridge.garbage_collection import collected_afterwards
+from megatron_bridge.hooks.fault_tolerance.numeric_checks import NumericChecks
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.boundary import Boundary
 from megatron_bridge.training.build import assemble
 from megatron_bridge.training.loop import train
-from megatron_bridge.training.numeric_checks import NumericChecks
 from megatron_bridge.training.result import Result, already_finished
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.state.final_export import export_requested
-from megatron_bridge.training.state.pretrained import PretrainedSource
 from megatron_bridge.training.state.restoring import find_checkpoints, resume
 from megatron_bridge.training.state.rollback import recall_rollbacks
 from megatron_bridge.training.state.saving import Saver
-from megatron_bridge.training.state.starting_weights import StartingWeights, open_source
+from megatron_bridge.training.state.starting_weights import (
+    PretrainedSource,
+    StartingWeights,
+    open_source,
+)
 from megatron_bridge.training.step import Step
 
 _log = logging.getLogger(__name__)

@@ -1,10 +1,17 @@
 """What `Trainer.fit` returns."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_bridge.checkpoint import listing
+from megatron_bridge.checkpoint.run_folder import read_metrics, read_status
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
+from megatron_bridge.errors import InputError
+from megatron_bridge.planning.plan import Plan
 
 ALREADY_FINISHED = "had reached the recipe's duration already"
 
@@ -38,3 +45,43 @@ def already_finished(progress: Progress, metrics: dict[str, float], directory: P
         metrics=metrics,
         directory=directory,
     )
+
+
+def result_without_checkpoint(plan: Plan) -> Result | None:
+    """None if there is training to do, or a checkpoint of the last step to judge by."""
+    run_dir = plan.recipe.run_dir
+    status = read_status(run_dir)
+    if (
+        status.get("state") != "finished"
+        or listing.checkpoint_path(run_dir, status["step"]).exists()
+    ):
+        return None
+    if not _is_stored_recipe(plan.recipe):
+        if listing.committed(run_dir):
+            return None
+        raise InputError(
+            f"{run_dir} holds a finished run with another recipe, and no checkpoint to go on "
+            "from. Choose another run_dir, or delete that folder."
+        )
+    if listing.committed(run_dir) and "checkpoint" in plan.hooks:
+        return None  # its last checkpoint was removed, so that the run would go back
+    lines = read_metrics(run_dir)
+    steps, samples = plan.timeline.end()
+    progress = Progress(
+        step=steps,
+        updates=steps - sum(bool(line.get("skipped")) for line in lines),
+        samples=samples,
+        tokens=samples * plan.recipe.model.seq_length,
+        epoch_size=plan.timeline.epoch_size,
+        total_steps=steps,
+        total_samples=samples,
+    )
+    metrics = {k: math.nan if v is None else v for k, v in lines[-1].items()} if lines else {}
+    return already_finished(progress, metrics, run_dir)
+
+
+def _is_stored_recipe(recipe: Recipe) -> bool:
+    with suppress(InputError):
+        stored = Recipe.load(recipe.run_dir / "recipe.yaml", {"run_dir": recipe.run_dir})
+        return stored.to_dict() == recipe.to_dict()
+    return False

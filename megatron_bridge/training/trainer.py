@@ -12,8 +12,7 @@ from megatron_bridge.planning.hook_catalog import HookCatalog
 from megatron_bridge.planning.hook_setup import GivenHooks, collect_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.planning.plan import Datasets, make_plan
-from megatron_bridge.training.finished import result_without_checkpoint
-from megatron_bridge.training.result import ALREADY_FINISHED, Result
+from megatron_bridge.training.result import ALREADY_FINISHED, Result, result_without_checkpoint
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from megatron_bridge.core.timeline import LRScheduleLengths
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.gradient_buffers import mark_as_held
 from megatron_bridge.engine.model.model import Model
-from megatron_bridge.engine.optim import setup
+from megatron_bridge.engine.optim import lr_schedule
 from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, Replicated
 from megatron_bridge.engine.optim.fsdp import FullySharded
 from megatron_bridge.engine.optim.gradient_scale import GradientScale
@@ -35,11 +35,13 @@ class Optimizer:
             self._data_parallel = kind(model, recipe.parallel, world)
             self.replicas = self._data_parallel.replicas
             self.megatron = megatron_optimizer.get_megatron_optimizer(
-                setup.optimizer_config(
+                lr_schedule.optimizer_config(
                     recipe, precision, model.config.params_dtype, is_sharded=kind.shards_optimizer
                 ),
                 self.replicas,
-                config_overrides=setup.group_overrides(model, recipe, self._data_parallel.shard_of),
+                config_overrides=lr_schedule.group_overrides(
+                    model, recipe, self._data_parallel.shard_of
+                ),
                 use_gloo_process_groups=False,
             )
         self._parts = getattr(self.megatron, "chained_optimizers", [self.megatron])
@@ -73,7 +75,7 @@ class Optimizer:
     def schedule(self, lengths: LRScheduleLengths, updates: int) -> None:
         """Lay out the rate's schedule, and go to where the applied updates have brought it."""
         self._counts_samples = lengths.unit == "samples"
-        self.scheduler = setup.build_scheduler(self.megatron, self._recipe, lengths)
+        self.scheduler = lr_schedule.build_scheduler(self.megatron, self._recipe, lengths)
         self.scheduler.step(self.updated_samples if self._counts_samples else updates)
 
     @property

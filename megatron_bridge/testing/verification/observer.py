@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from pydantic import PrivateAttr
 
-from megatron_bridge.checkpoint.layout import WEIGHTS, spans_to_write, state_key
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.hook import Hook, handlers
 from megatron_bridge.core.names import snake_case
 from megatron_bridge.core.run import Run
+from megatron_bridge.core.saved_state import WEIGHTS, spans_to_write, state_key
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.testing.verification.attribution import is_built_in
 from megatron_bridge.testing.verification.hook_state import saved_leaves, working_leaves

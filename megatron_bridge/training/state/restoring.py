@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from megatron_bridge.checkpoint import hook_state, layout, listing
+from megatron_bridge.checkpoint import hook_state, listing
 from megatron_bridge.checkpoint.commit import set_aside
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
-from megatron_bridge.core import events
+from megatron_bridge.core import events, saved_state
 from megatron_bridge.engine.optim.optimizer import MOMENTS
 from megatron_bridge.engine.optim.parameter_state import ShardedState
 from megatron_bridge.errors import InputError
@@ -99,7 +99,7 @@ def load_parameter_state(
     if name not in run.engine.states:
         run.engine.states[name] = ShardedState(optimizer, **dict(described))
     run.engine.states[name].reset()
-    spans = layout.state_spans(optimizer, name, run.engine.states[name])
+    spans = saved_state.state_spans(optimizer, name, run.engine.states[name])
     stored.fill(span for span in spans if span.key in stored.index)
 
 
@@ -152,7 +152,7 @@ def check_patches(run: RunState, path: Path, manifest: Manifest) -> None:
 
 def _load_model_and_optimizer(run: RunState, stored: StoredTensors, manifest: Manifest) -> None:
     model, optimizer = run.engine.model, run.engine.optimizer
-    if odd := sorted(layout.stored_weights(stored.index) ^ set(model.weight_names)):
+    if odd := sorted(saved_state.stored_weights(stored.index) ^ set(model.weight_names)):
         where = (
             "this run, but not in"
             if odd[0] in model.weight_names
@@ -164,21 +164,23 @@ def _load_model_and_optimizer(run: RunState, stored: StoredTensors, manifest: Ma
         )
     check_patches(run, stored.path, manifest)
     saved, updates = manifest.optimizer, manifest.progress.updates
-    begun = {n for n in model.trainable_names if layout.moment_key(MOMENTS[0], n) in stored.index}
+    begun = {
+        n for n in model.trainable_names if saved_state.moment_key(MOMENTS[0], n) in stored.index
+    }
     starts = {
         n: saved.late_starts.get(n, 0) if n in begun else updates for n in model.trainable_names
     }
     optimizer.late_starts = {name: start for name, start in starts.items() if start}
     optimizer.updated_samples = saved.updated_samples
     optimizer.reset_moments(begun, updates)
-    stored.fill([*layout.master_spans(optimizer), *layout.moment_spans(optimizer)])
-    stored.fill([*layout.frozen_spans(optimizer), *layout.buffer_spans(model)])
+    stored.fill([*saved_state.master_spans(optimizer), *saved_state.moment_spans(optimizer)])
+    stored.fill([*saved_state.frozen_spans(optimizer), *saved_state.buffer_spans(model)])
     for slot in optimizer.slots:  # or the old live weights would pass for a hook's edits
         slot.live.copy_(slot.master.detach())
 
 
 def _scaling(stored: StoredTensors, key: str) -> torch.Tensor | None:
-    key = layout.SCALING + key
+    key = saved_state.SCALING + key
     return stored.whole(key) if key in stored.index else None
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from megatron_bridge.checkpoint import hook_state, listing
 from megatron_bridge.checkpoint.commit import set_aside
-from megatron_bridge.checkpoint.layout import SCALING, WEIGHTS, spans_to_write, state_key
 from megatron_bridge.checkpoint.manifest import (
     Manifest,
     StoredFeed,
@@ -23,6 +22,7 @@ from megatron_bridge.checkpoint.manifest import (
 from megatron_bridge.checkpoint.writing import StagingBuffer, write_checkpoint
 from megatron_bridge.core import events
 from megatron_bridge.core.progress import SavedCheckpoint
+from megatron_bridge.core.saved_state import SCALING, WEIGHTS, spans_to_write, state_key
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.errors import SaveError
 from megatron_bridge.training.agreement import Collect, Delete, Save

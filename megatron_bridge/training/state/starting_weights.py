@@ -8,16 +8,21 @@ from pathlib import Path
 
 import torch
 
-from megatron_bridge.checkpoint import hook_state, layout, listing
+from megatron_bridge.checkpoint import hook_state, listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.recipe import MegatronFolder
+from megatron_bridge.convert.huggingface.reading import PretrainedWeights
 from megatron_bridge.convert.megatron.index import checkpoint_at, read_megatron_index
 from megatron_bridge.convert.megatron.reading import fill_from_megatron
+from megatron_bridge.core import saved_state
+from megatron_bridge.core.saved_state import WEIGHTS
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, Shapes
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.errors import InputError
+from megatron_bridge.models.weight_map import WeightMap
+from megatron_bridge.storage.hub import Repository
 from megatron_bridge.training.run import RunState
 from megatron_bridge.training.state.restoring import (
     check_patches,
@@ -55,7 +60,7 @@ class StartingWeights(ABC):
             return is_due and self._shapes.get(name) == shape
 
         shards = [shard for shard in model.shards if is_new(shard.name, shard.shape)]
-        spans = [s for s in layout.buffer_spans(model) if is_new(_name(s), s.whole_shape)]
+        spans = [s for s in saved_state.buffer_spans(model) if is_new(_name(s), s.whole_shape)]
         self._origins |= {id(shard.parameter): shard for shard in shards}
         self._loaded.update(map(_name, spans), (shard.name for shard in shards))
         solid = [shard for shard in shards if id(shard.parameter) not in model.deferred_parameters]
@@ -130,9 +135,9 @@ class CheckpointSource(StartingWeights):
         """The parameters that have a value in any parameter state. Not a collective."""
         return {
             name
-            for name in layout.stored_weights(self._stored.index)
+            for name in saved_state.stored_weights(self._stored.index)
             for state in self.manifest.parameter_states
-            if layout.state_key(state, name) in self._stored.index
+            if saved_state.state_key(state, name) in self._stored.index
         }
 
     def load_states(self, names: Container[str]) -> None:
@@ -154,7 +159,9 @@ class CheckpointSource(StartingWeights):
     def _open(self) -> None:
         self._stored = StoredTensors(self.path, self.manifest)
         index = self._stored.index
-        self._shapes = {n: index[layout.WEIGHTS + n].shape for n in layout.stored_weights(index)}
+        self._shapes = {
+            n: index[saved_state.WEIGHTS + n].shape for n in saved_state.stored_weights(index)
+        }
 
     def _fill(self, spans: list[Span]) -> None:
         self._stored.fill(spans)
@@ -206,8 +213,27 @@ def open_source(run: RunState, init_from: Path | MegatronFolder) -> StartingWeig
 
 
 def _span(shard: Shard, values: torch.Tensor, start: int) -> Span:
-    return Span.of_shard(layout.WEIGHTS + shard.name, shard, values, start)
+    return Span.of_shard(saved_state.WEIGHTS + shard.name, shard, values, start)
 
 
 def _name(span: Span) -> str:
-    return span.key.removeprefix(layout.WEIGHTS)
+    return span.key.removeprefix(saved_state.WEIGHTS)
+
+
+class PretrainedSource(StartingWeights):
+    def __init__(self, run: RunState, name: str) -> None:
+        super().__init__(run, Path(name))
+        self._together(lambda: self._open(name))
+
+    def _open(self, name: str) -> None:
+        model = self._run.recipe.model
+        weight_map = WeightMap(model, self._run.plan.vocab_size)
+        files = Repository(name, model.pretrained_revision).weight_files()
+        self._weights = PretrainedWeights(files, weight_map)
+        self._shapes = dict(weight_map.shapes)
+        if self._run.world.ranks.is_main:
+            self._weights.check_tie()
+
+    def _fill(self, spans: list[Span]) -> None:
+        for piece in (piece for span in spans for piece in span.pieces()):
+            self._weights.fill(piece.key.removeprefix(WEIGHTS), piece.offset, piece.view)

@@ -18,7 +18,7 @@ from megatron_bridge.engine.kernels.choice import ConfigWithKernels
 from megatron_bridge.engine.low_precision import settings, transformer_engine
 from megatron_bridge.engine.model.layers.attention import FusedAttention
 from megatron_bridge.engine.model.layers.norms import Norm
-from megatron_bridge.engine.optim.setup import optimizer_config
+from megatron_bridge.engine.optim.lr_schedule import optimizer_config
 from megatron_bridge.models.build import _transformer_config
 from megatron_bridge.models.layer_spec import block_spec
 from megatron_bridge.planning.hook_setup import build_hooks
