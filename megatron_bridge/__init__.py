@@ -24,7 +24,15 @@ if TYPE_CHECKING:
     from megatron_bridge.core.parameter_state import ParameterState
     from megatron_bridge.core.precision import DType, Precision
     from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint, Source
-    from megatron_bridge.core.run import Activity, ExportFormat, Ranks, Reduction, Run, State
+    from megatron_bridge.core.run import (
+        Activity,
+        ExportFormat,
+        Ranks,
+        Reduction,
+        Run,
+        State,
+        TrainingPass,
+    )
     from megatron_bridge.core.split_linear import SplitLinear
     from megatron_bridge.errors import InputError, RecipeError, SaveError
     from megatron_bridge.placement import Placement
@@ -64,6 +72,7 @@ _HOMES = {
     "State": "core.run",
     "Steps": "config.units",
     "Trainer": "training.trainer",
+    "TrainingPass": "core.run",
     "evaluate_checkpoint": "training.evaluation.checkpoint",
     "export_checkpoint": "convert.export",
     "generate_text": "convert.generation",
@@ -99,6 +108,7 @@ __all__ = [
     "State",
     "Steps",
     "Trainer",
+    "TrainingPass",
     "evaluate_checkpoint",
     "events",
     "export_checkpoint",

@@ -8,12 +8,12 @@ import zlib
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_serializer
+from pydantic import Field, TypeAdapter, field_serializer
 
 from megatron_bridge.config.sections.base import Split
-from megatron_bridge.core.parameter_state import Initial
 from megatron_bridge.core.precision import LowPrecision, Precision
 from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint
+from megatron_bridge.core.saved_state import StoredFeed, StoredOptimizer, StoredRecord, StoredState
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
 
@@ -25,11 +25,7 @@ class Damaged(Exception):
     """A checkpoint's files are missing or are not what was written."""
 
 
-class _StoredSection(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class StoredChunk(_StoredSection):
+class StoredChunk(StoredRecord):
     """A rectangular block of a tensor, as raw bytes in one of the data files."""
 
     offset: tuple[int, ...]
@@ -40,7 +36,7 @@ class StoredChunk(_StoredSection):
     crc32: int
 
 
-class StoredTensor(_StoredSection):
+class StoredTensor(StoredRecord):
     dtype: str
     shape: tuple[int, ...]
     chunks: list[StoredChunk]
@@ -49,32 +45,7 @@ class StoredTensor(_StoredSection):
 Index = dict[str, StoredTensor]
 
 
-class StoredState(_StoredSection):
-    """The options that a `run.parameter_state` was created with."""
-
-    owner: str | None
-    initial: Initial
-    on_host: bool
-
-
-class StoredOptimizer(_StoredSection):
-    updated_samples: int
-    """The learning-rate schedule's position: the samples of all steps that were not skipped."""
-    late_starts: dict[str, int]
-    """For each parameter that was unfrozen at a resume, the number of updates before that."""
-    loss_scaler: dict[str, float] | None
-
-
-class StoredFeed(_StoredSection):
-    """The data loader's state."""
-
-    position: int
-    source_samples: tuple[int, ...]
-    """The number of samples taken from each source, to detect changed blend weights."""
-    streams: dict[int, Any]
-
-
-class Manifest(_StoredSection):
+class Manifest(StoredRecord):
     format: int = FORMAT
     progress: Progress
     tags: tuple[str, ...]
@@ -94,7 +65,7 @@ class Manifest(_StoredSection):
     """What `SplitLinear.declare_merge` declared, by layer. The first release wrote none."""
     rollbacks: tuple[Rollback, ...] = ()
     feed: StoredFeed | None = None
-    kernels: dict[str, str] = {}
+    kernels: dict[str, str] = Field(default_factory=dict)
     """`run.kernels`. The first release had only eager kernels, and did not write this field."""
     index_crc32: int = 0
 

@@ -11,8 +11,8 @@ from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.convert.export_checks import ModelContents
-from megatron_bridge.core import saved_state
 from megatron_bridge.core.precision import DType
+from megatron_bridge.core.saved_state import WEIGHTS, state_key, stored_moments, stored_weights
 from megatron_bridge.core.split_linear import adapter_tensors, apply_merges
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.build import DTYPES
@@ -34,12 +34,12 @@ class StoredModel:
         with self._reading():
             self._stored = StoredTensors(path, manifest)
         index = self._stored.index
-        names = sorted(saved_state.stored_weights(index))
+        names = sorted(stored_weights(index))
         self.contents = ModelContents(
             recipe=manifest.recipe,
             vocab_size=manifest.vocab_size,
-            shapes={name: index[saved_state.WEIGHTS + name].shape for name in names},
-            trained=sorted(saved_state.stored_moments(index)),
+            shapes={name: index[WEIGHTS + name].shape for name in names},
+            trained=sorted(stored_moments(index)),
             patches=manifest.patches,
             merges=self._stored.merges,
         )
@@ -52,11 +52,9 @@ class StoredModel:
 
     def read(self, name: str) -> torch.Tensor:
         """In its stored dtype. A frozen parameter has no EMA or other state, so it is read live."""
-        key = saved_state.state_key(self._state, name)
+        key = state_key(self._state, name)
         with self._reading():
-            tensor = self._stored.whole(
-                key if key in self._stored.index else saved_state.WEIGHTS + name
-            )
+            tensor = self._stored.whole(key if key in self._stored.index else WEIGHTS + name)
         self._on_read()
         return tensor
 

@@ -1,4 +1,4 @@
-"""The run as a hook sees it."""
+"""`Run`: what a hook can read and request, as `event.run`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.config.sections.base import Split
+    from megatron_bridge.core.batch import Batch
     from megatron_bridge.core.events import Event
     from megatron_bridge.core.hook import Hook
     from megatron_bridge.core.parameter_state import Initial, ParameterState
@@ -28,36 +29,36 @@ State = Literal["running", "finished", "failed", "stopped", "interrupted"]
 
 @dataclass(frozen=True, kw_only=True)
 class Ranks:
-    """This rank's place in the job: on each axis, its index and the axis's size."""
+    """This process's rank, and the group's size, along each kind of parallelism."""
 
     rank: int
-    """Among all the job's ranks, from 0."""
+    """The global rank, from 0."""
     world_size: int
-    """How many ranks the job has."""
+    """The number of ranks in the job."""
     local_rank: int
-    """Among the ranks of its machine."""
+    """The rank within its node."""
     dp_rank: int
-    """Which data-parallel replica it belongs to."""
+    """The data-parallel rank."""
     dp_size: int
-    """How many replicas share out each global batch."""
+    """The number of data-parallel replicas, which split each global batch."""
     tp_rank: int
-    """Its place among the tensor-parallel ranks, which see the same batches and losses."""
+    """The tensor-parallel rank. These ranks see the same batches and losses."""
     tp_size: int
-    """How many ranks share each layer's weights."""
+    """The number of ranks that split each layer's weights."""
     pp_rank: int
-    """Its stage of the pipeline."""
+    """The pipeline stage."""
     pp_size: int
-    """How many stages the pipeline has."""
+    """The number of pipeline stages."""
     vpp_size: int
-    """How many chunks of the model each stage holds."""
+    """The number of model chunks (virtual pipeline stages) on each stage."""
     cp_rank: int = 0
-    """Its place among the context-parallel ranks, which see the same batches and losses."""
+    """The context-parallel rank. These ranks see the same batches and losses."""
     cp_size: int = 1
-    """How many ranks share each row's tokens."""
+    """The number of ranks that split each sequence."""
     ep_rank: int = 0
-    """Its place among the ranks that share a layer's experts."""
+    """The expert-parallel rank."""
     ep_size: int = 1
-    """How many those are. They lie along the context- and data-parallel ranks."""
+    """The number of ranks that split a layer's experts, taken from the CP and DP ranks."""
 
     @property
     def is_main(self) -> bool:
@@ -76,7 +77,37 @@ class Activity:
     event: str | None = None
     """The name of the event that this hook is handling, such as `StepEnd`."""
     ticks: int = 0
-    """Goes up while an evaluation or an export moves, by which a watchdog tells it from a hang."""
+    """Increases while an evaluation or export makes progress, so a watchdog can tell a hang."""
+
+
+class TrainingPass(Protocol):
+    """One microbatch on its way through this rank's layers, for a module with an auxiliary loss.
+
+    Only the trainer implements it, so a release may give it more members.
+    """
+
+    @property
+    def batch(self) -> Batch:
+        """The microbatch, with whole rows and with the edits that hooks made."""
+
+    def local_tokens(self, values: torch.Tensor) -> torch.Tensor:
+        """From `[samples, seq_length, ...]` to the `[tokens, samples, ...]` that this rank has.
+
+        Those are the tokens between its layers, after context and sequence parallelism.
+        """
+
+    def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
+        """All-reduce over the ranks that have the rows' other tokens. It carries no gradient."""
+
+    def add_loss(
+        self, name: str, activation: torch.Tensor, loss: torch.Tensor, weight: float = 1.0
+    ) -> torch.Tensor:
+        """Train on `weight * loss` as well, and return a tensor to use in place of `activation`.
+
+        `loss` is a scalar, summed over this rank's tokens. The trainer divides it by the number of
+        trained tokens in the global batch, and logs the mean over the calls as `name`. It is not
+        part of the metric `loss`.
+        """
 
 
 class Run(Protocol):
@@ -95,7 +126,7 @@ class Run(Protocol):
 
     @property
     def job(self) -> str:
-        """Names this start of the run, the same on all its ranks."""
+        """The id of this launch of the run, the same on all ranks."""
 
     @property
     def device(self) -> torch.device:
@@ -103,11 +134,11 @@ class Run(Protocol):
 
     @property
     def ranks(self) -> Ranks:
-        """This rank's place in the job."""
+        """This process's rank along each kind of parallelism."""
 
     @property
     def progress(self) -> Progress:
-        """How far the run has come, with the step under way."""
+        """The counts of steps, samples and tokens, including the current step."""
 
     @property
     def activity(self) -> Activity:
@@ -119,19 +150,27 @@ class Run(Protocol):
 
     @property
     def split_sizes(self) -> Mapping[Split, int | None]:
-        """The number of samples in each split that the run has. With a stream, None."""
+        """The number of samples in each of the run's splits, or None if it has a stream."""
 
     @property
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Every parameter of the whole model, whichever rank holds it. From `ModelBuilt` on."""
+        """The full shape of every parameter, whichever rank holds it. From `ModelBuilt` on."""
 
     @property
     def trained_names(self) -> tuple[str, ...]:
-        """Those of `parameter_shapes` that are not frozen. Final from `TrainStart` on."""
+        """The names of the parameters that are not frozen. Final from `TrainStart` on."""
 
     @property
     def precision(self) -> Precision:
-        """What `Setup.set_precision` was given, on any rank. From `ModelBuilt` on."""
+        """The precision that a hook chose with `Setup.set_precision`. From `ModelBuilt` on."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the model's weights and activations. From `ModelBuilt` on."""
+
+    @property
+    def training_pass(self) -> TrainingPass | None:
+        """The pass under way, for a module to read in its `forward`. None in an evaluation."""
 
     @property
     def kernels(self) -> Mapping[str, str]:
@@ -150,10 +189,10 @@ class Run(Protocol):
 
     @property
     def engine(self) -> Any:
-        """The way to Megatron's own objects. Unstable: it may change in any release."""
+        """Access to Megatron-Core's own objects. Unstable: it may change in any release."""
 
     def sources(self, split: Split = "train") -> tuple[Source, ...]:
-        """A split's sources, which `batch.source_ids` count through."""
+        """The data sources of a split. `batch.source_ids` are indices into this tuple."""
 
     def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
         """This rank's slices of the parameters whose names match a glob. From `ModelBuilt` on.
@@ -162,10 +201,22 @@ class Run(Protocol):
         """
 
     def weight_squares(self, pattern: str = "*") -> dict[str, torch.Tensor]:
-        """This rank's share of the sum of squares of each whole parameter that matches a glob.
+        """This rank's part of the sum of squares of each parameter that matches a glob.
 
         Over all ranks each element counts once, by its master weight if it is trained. So on every
-        rank, log a share as a `sum` or its root as a `norm`. The values stay on the device.
+        rank, log the part as a `sum`, or its root as a `norm`. The values stay on the device.
+        """
+
+    def gradient_shards(self, pattern: str = "*") -> dict[str, torch.Tensor]:
+        """This rank's flat shards of the reduced, unscaled gradients, to read in `GradientsReady`.
+
+        Over all ranks each element appears once, so log a sum over them with `reduce="sum"`.
+        """
+
+    def weight_checksums(self, pattern: str = "*") -> dict[tuple[str, tuple[int, ...]], int]:
+        """A checksum for each block of this rank's weights, by parameter name and offset.
+
+        Ranks that have the same key hold replicas, and must have the same checksum.
         """
 
     def parameter_state(
@@ -173,8 +224,8 @@ class Run(Protocol):
     ) -> ParameterState:
         """An fp32 value for each trained weight, which is saved and resharded with the run.
 
-        The first call makes it, and later ones return it. Call it on every rank, from `TrainStart`
-        on. `request_eval(weights=name)` has it stand in for the weights.
+        The first call creates it, and later calls return it. Call it on every rank, from
+        `TrainStart` on. `request_eval(weights=name)` evaluates it in place of the weights.
         """
 
     def log(
@@ -198,10 +249,10 @@ class Run(Protocol):
         """From the next event on, each other hook handles its events inside `context(its name)`."""
 
     def around_passes(self, context: PassContext) -> AbstractContextManager[None]:
-        """While the result is entered, each training pass runs inside `context`.
+        """A context manager. Inside it, each forward and backward pass runs within `context`.
 
-        That is given `"forward"` or `"backward"`, the microbatch and the chunk. Unlike subscribing
-        to their events, this costs nothing at other times. From `TrainStart` on.
+        `context` gets `"forward"` or `"backward"`, the microbatch and the chunk. Unlike a handler
+        for those events, this costs nothing at other times. From `TrainStart` on.
         """
 
     def request_eval(
@@ -216,7 +267,7 @@ class Run(Protocol):
         """Have all ranks save when this step ends. The checkpoint hook keeps what has a tag."""
 
     def expect_saves(self) -> None:
-        """A hint that background saves will come, so that the first need not wait for memory."""
+        """Announce async saves, so that their buffers are allocated before the first one."""
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         """Have one of `checkpoints` deleted when this step ends."""
@@ -232,17 +283,17 @@ class Run(Protocol):
     ) -> None:
         """Have the model exported if the run finishes or is stopped, but not if it is interrupted.
 
-        The options are `export_checkpoint`'s. What would make that refuse is an error now, from
-        `TrainStart` on. An untouched export that this run made at `path` is replaced.
+        The options are those of `export_checkpoint`, and are checked at once. Call it from
+        `TrainStart` on. It replaces this run's earlier export at `path`, if that is unmodified.
         """
 
     def request_rollback(
         self, reason: str, *, skip_data: bool = True, before: int | None = None
     ) -> None:
-        """Have all ranks go back to the newest checkpoint before the step `before`, or this one.
+        """Have all ranks load the newest checkpoint before step `before` (by default, this step).
 
-        Failing that it is the oldest checkpoint, and without any the run stops. With `skip_data`
-        the samples since then are not trained on again.
+        If there is none, they load the oldest checkpoint, and without any the run stops. With
+        `skip_data`, the samples consumed since that checkpoint are not trained on again.
         """
 
     def gather(self, value: T) -> list[T]:

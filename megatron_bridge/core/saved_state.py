@@ -1,24 +1,16 @@
-"""Under which key each tensor of a run is stored, and which rank writes it."""
+"""What the optimizer, the model and the data put into a checkpoint: tensor keys and records.
 
-from collections.abc import Iterator
+These are part of the checkpoint format, and must not change.
+"""
 
-from megatron_bridge.checkpoint.manifest import Index
-from megatron_bridge.engine.distributed.shards import replica_group
-from megatron_bridge.engine.distributed.spans import Span
-from megatron_bridge.engine.model.model import Model
-from megatron_bridge.engine.optim.optimizer import MOMENTS, Optimizer
-from megatron_bridge.engine.optim.parameter_state import ShardedState
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from megatron_bridge.core.parameter_state import Initial
 
 WEIGHTS, SCALING = "weights/", "scaling/"
-
-
-def stored_weights(index: Index) -> set[str]:
-    return {key.removeprefix(WEIGHTS) for key in index if key.startswith(WEIGHTS)}
-
-
-def stored_moments(index: Index) -> set[str]:
-    """The names of the parameters that have been updated."""
-    return {key.rpartition("/")[2] for key in index if key.startswith("optimizer/")}
 
 
 def moment_key(moment: str, name: str) -> str:
@@ -29,46 +21,40 @@ def state_key(state: str, name: str) -> str:
     return f"states/{state}/{name}"
 
 
-def buffer_spans(model: Model) -> Iterator[Span]:
-    for name, buffer in model.buffers():
-        yield Span.of_tensor(WEIGHTS + name, buffer)
+def stored_weights(keys: Iterable[str]) -> set[str]:
+    """The names of the parameters and buffers in a checkpoint."""
+    return {key.removeprefix(WEIGHTS) for key in keys if key.startswith(WEIGHTS)}
 
 
-def frozen_spans(optimizer: Optimizer) -> Iterator[Span]:
-    """These have no master copy."""
-    for share in optimizer.frozen:
-        yield Span.of_shard(WEIGHTS + share.shard.name, share.shard, share.live, share.start)
+def stored_moments(keys: Iterable[str]) -> set[str]:
+    """The names of the parameters that have optimizer state in a checkpoint."""
+    return {key.rpartition("/")[2] for key in keys if key.startswith("optimizer/")}
 
 
-def master_spans(optimizer: Optimizer) -> Iterator[Span]:
-    """A trained weight is stored once, in fp32. The live one is that value, rounded."""
-    for slot in optimizer.slots:
-        yield Span.of_shard(WEIGHTS + slot.shard.name, slot.shard, slot.master, slot.start)
+class StoredRecord(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-def moment_spans(optimizer: Optimizer) -> Iterator[Span]:
-    for slot in optimizer.slots:
-        for moment in MOMENTS if slot.adam_state else ():
-            key = moment_key(moment, slot.shard.name)
-            yield Span.of_shard(key, slot.shard, slot.adam_state[moment], slot.start)
+class StoredState(StoredRecord):
+    """The arguments of a `run.parameter_state`, and the hook that created it."""
+
+    owner: str | None
+    initial: Initial
+    on_host: bool
 
 
-def state_spans(optimizer: Optimizer, name: str, state: ShardedState) -> Iterator[Span]:
-    for slot in optimizer.slots:
-        key = state_key(name, slot.shard.name)
-        yield Span.of_shard(key, slot.shard, state[slot.shard.name], slot.start)
+class StoredOptimizer(StoredRecord):
+    updated_samples: int
+    """The samples in the steps whose update was applied: the position in the LR schedule."""
+    late_starts: dict[str, int]
+    """For a parameter that a resume unfroze, the number of updates before it was unfrozen."""
+    loss_scaler: dict[str, float] | None
 
 
-def spans_to_write(
-    model: Model, optimizer: Optimizer, states: dict[str, ShardedState]
-) -> list[Span]:
-    """Over all ranks, every value once."""
-    spans = [*master_spans(optimizer), *moment_spans(optimizer)]
-    for name, state in states.items():
-        spans += state_spans(optimizer, name, state)
-    spans += [*frozen_spans(optimizer), *buffer_spans(model)]
-    copies = {share.shard.name for share in (*optimizer.slots, *optimizer.frozen) if share.is_copy}
-    for name, _ in model.buffers():
-        if model.groups.tp.rank() > 0 or replica_group(name, model.groups).rank() > 0:
-            copies.add(name)
-    return [span for span in spans if span.key.rpartition("/")[2] not in copies]
+class StoredFeed(StoredRecord):
+    """The run's position in its data."""
+
+    position: int
+    source_samples: tuple[int, ...]
+    """The samples drawn from each source so far, by which a change of blend weights is noticed."""
+    streams: dict[int, Any]

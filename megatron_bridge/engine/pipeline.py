@@ -1,4 +1,7 @@
-"""Runs microbatches through the model on Megatron's schedules, and says which is where."""
+"""Runs microbatches through the model on Megatron's schedules (1F1B, interleaved or none).
+
+Gradient accumulation happens here: a step is one call of `Pipeline.train`.
+"""
 
 import functools
 import itertools
@@ -35,7 +38,7 @@ class PassInfo:
 
 
 class Passes:
-    """What to do at each place that the schedule visits."""
+    """Callbacks for each forward and backward pass of a schedule."""
 
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: PassInfo
@@ -111,7 +114,7 @@ class Pipeline:
         self._communicator = P2PCommunicator(world.groups.pp, model.config)
         self._chunks = model.chunks
         self.pass_contexts: list[PassContext] = []
-        """What hooks want around each training pass, for now."""
+        """The contexts that hooks have asked for with `run.around_passes`."""
         for name, value in transfer_options(world.device, world.ranks).items():
             setattr(self._config, name, value)
         _overlap_data_parallel(self._config, optimizer.replicas, world.ranks)
@@ -121,7 +124,7 @@ class Pipeline:
         return self._world.ranks.pp_size if len(self._chunks) > 1 else 1
 
     def train(self, batches: Batches, microbatches: int, passes: Passes, divisor: float) -> None:
-        """Leave the reduced gradients of the sum of the losses over `divisor` in DDP's buffers."""
+        """Accumulate the gradients of `sum(losses) / divisor` in DDP's buffers, and reduce them."""
         self._optimizer.zero_gradients()
         self._config.grad_scale_func = lambda loss: self._optimizer.scale_loss(loss / divisor)
         self._config.finalize_model_grads_func = functools.partial(_finalize, passes)
@@ -144,7 +147,9 @@ class Pipeline:
         if len(replicas) > 1:
             group = interleaving_group(microbatches, ranks.pp_size)
             self._config.microbatch_group_size_per_vp_stage = group
-        tracker = _Tracker(passes, replicas, ranks, self._config.deallocate_pipeline_outputs)
+        tracker = _ScheduleTracker(
+            passes, replicas, ranks, self._config.deallocate_pipeline_outputs
+        )
         self._config.timers = tracker.timer
         self._schedule(
             forward_step_func=tracker.forward,
@@ -174,8 +179,8 @@ class _NoTimer:
         pass
 
 
-class _Tracker:
-    """Follows a schedule, which tells nobody which microbatch it is at.
+class _ScheduleTracker:
+    """Works out which microbatch a schedule is at, since Megatron does not say.
 
     A schedule's only sign of a backward pass is the timer that it starts and stops around it. If
     its k-th forward pass was microbatch m on chunk c, the k-th backward is m on chunk -1 - c.
@@ -214,7 +219,7 @@ class _Tracker:
         # Each context-parallel rank has the whole loss, and their gradients are added up.
         return loss / self._cp_size if self._cp_size > 1 else loss, 0, None
 
-    def timer(self, name: str, **_: Any) -> "_Tracker | _NoTimer":
+    def timer(self, name: str, **_: Any) -> "_ScheduleTracker | _NoTimer":
         return self if name == "backward-compute" else self._NO_TIMER
 
     def start(self) -> None:

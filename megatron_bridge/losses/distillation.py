@@ -1,4 +1,4 @@
-"""Learning from a frozen teacher's probabilities."""
+"""Knowledge distillation from a frozen teacher (Hinton et al., 2015)."""
 
 from __future__ import annotations
 
@@ -37,13 +37,16 @@ def _read_teacher(written: Any) -> Any:
 
 
 class Distillation(Term):
-    """KL(teacher, student) at a temperature, times its square. It holds both sets of logits."""
+    """Knowledge distillation: KL(teacher, student) at a temperature, times that squared.
+
+    It keeps the full logits of both models in memory.
+    """
 
     teacher: Annotated[str | Code, BeforeValidator(_read_teacher)]
     """A Hugging Face id or folder, or `file.py:build` for a function that returns a module. It must
     use the run's tokenizer."""
     temperature: Positive = 1.0
-    """Divides both sets of logits."""
+    """Both models' logits are divided by it."""
 
     _loaded: Any = None
 
@@ -65,7 +68,7 @@ class Distillation(Term):
             yield f"cannot load the teacher: {error} `megatron-hooks export` makes one from a run."
 
     def setup(self, run: Run) -> None:
-        teacher = self.load_teacher(run.engine.model.config.params_dtype)
+        teacher = self.load_teacher(run.dtype)
         self._loaded = teacher.to(run.device).eval().requires_grad_(False)
 
     def load_teacher(self, dtype: torch.dtype) -> torch.nn.Module:
@@ -90,7 +93,7 @@ class Distillation(Term):
         return model
 
     def teacher_logits(self, teacher: torch.nn.Module, batch: Batch) -> Tensor:
-        """Shaped like the model's. `teacher` is what `load_teacher` returned."""
+        """The teacher's logits, shaped like the student's. `teacher` is from `load_teacher`."""
         if "tokens" not in batch:
             output = teacher(batch["inputs"].to(next(teacher.parameters()).dtype))
         elif "use_cache" in inspect.signature(teacher.forward).parameters:

@@ -89,7 +89,7 @@ def build_model(
     model = Model(chunks, vocab_size, kernels, world)
     model.uses_all_parameters = not is_custom
     if settings.moe is not None:
-        model.balancing = MoEAuxLoss(chunks, settings.moe, world.groups)
+        MoEAuxLoss(model, settings.moe).attach_to_routers()
     for shard in model.shards:
         if is_deferred:
             model.deferred_parameters[id(shard.parameter)] = shard

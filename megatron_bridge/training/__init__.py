@@ -1,1 +1,1 @@
-"""Builds a run from a recipe, and trains it. Internal."""
+"""The training loop, and the building, saving and evaluating around it. Internal."""

@@ -1,4 +1,4 @@
-"""How one rank's requests and metrics become every rank's."""
+"""How the ranks agree on hooks' requests, and reduce their metrics."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.convert.export import ExportRequest
+from megatron_bridge.core.run import Activity, Ranks
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
 from megatron_bridge.training.metrics import MetricBuffer, MetricKey, Tally
@@ -33,8 +34,8 @@ class Save:
 
 
 @dataclass(frozen=True)
-class Collect:
-    """The main rank has seen a background save end."""
+class SaveDone:
+    """The main rank has seen an async save finish."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,18 @@ class Stop:
     requeue: bool
 
 
-Request = Skip | Evaluate | Save | Collect | Delete | ExportRequest | RollBack | Stop
+Request = Skip | Evaluate | Save | SaveDone | Delete | ExportRequest | RollBack | Stop
 R = TypeVar("R", bound=Request)
 
 _HAS_NEWS, _CLOCK, _FIRST_METRIC = range(3)
+
+
+def with_author(reason: str, activity: Activity, ranks: Ranks) -> str:
+    """Add which hook and rank gave a reason, since a request may come from one rank alone."""
+    who = [activity.hook] if activity.hook else []
+    if ranks.world_size > 1:
+        who.append(f"rank {ranks.rank}")
+    return f"{reason} ({', '.join(who)})" if who else str(reason)
 
 
 class Agreement:
@@ -68,10 +77,11 @@ class Agreement:
     is up, for a request or a metric's first appearance, do the ranks send anything more.
     """
 
-    def __init__(self, world: World, logbook: MetricBuffer) -> None:
+    def __init__(self, world: World) -> None:
         self.seconds = 0.0
         """The main rank's clock at the last exchange."""
-        self._world, self._logbook = world, logbook
+        self.logged = MetricBuffer()
+        self._world = world
         self._epoch = time.monotonic()
         self._outbox: list[Request] = []
         self._agreed: list[Request] = []
@@ -86,7 +96,7 @@ class Agreement:
 
     def exchange(self) -> None:
         """A collective."""
-        logged = self._logbook.drain()
+        logged = self.logged.drain()
         new_keys = [key for key in logged if self._keys.get(key.name) != key]
         if self._world.ranks.world_size == 1:
             self._agree_alone(logged, new_keys)
@@ -126,7 +136,9 @@ class Agreement:
         self._agreed, self._outbox = self._agreed + self._outbox, []
         self._learn(new_keys)
         self.seconds = time.monotonic() - self._epoch
-        for key in self._keys.values() if logged else ():
+        if not logged:
+            return
+        for key in self._keys.values():
             if (tally := logged.get(key)) and tally.weight:
                 self._tallies.setdefault(key.name, Tally(key.reduce)).join(
                     tally.total, tally.weight

@@ -1,34 +1,35 @@
-"""One rank's run from connecting to leaving, however it ends."""
+"""One rank's job from connecting to leaving: wires the parts together, and handles the ending."""
 
 import logging
 import traceback
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from megatron_bridge.checkpoint.run_folder import RunFolder, read_status
 from megatron_bridge.config.sections.train import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.engine.distributed.connection import connect
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, ending_by, mark_as_echo
 from megatron_bridge.garbage_collection import collected_afterwards
 from megatron_bridge.hooks.fault_tolerance.numeric_checks import NumericChecks
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
+from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.boundary import Boundary
-from megatron_bridge.training.build import assemble
+from megatron_bridge.training.build import build_collator, build_engine, build_feed
+from megatron_bridge.training.evaluation.evaluator import Evaluator
+from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.result import Result, already_finished
-from megatron_bridge.training.run import RunState
 from megatron_bridge.training.state.final_export import export_requested
-from megatron_bridge.training.state.restoring import find_checkpoints, resume
-from megatron_bridge.training.state.rollback import recall_rollbacks
+from megatron_bridge.training.state.progress import Checkpoints, RunProgress
+from megatron_bridge.training.state.resume import find_checkpoints, resume
+from megatron_bridge.training.state.rollback import Rollbacks
 from megatron_bridge.training.state.saving import Saver
-from megatron_bridge.training.state.starting_weights import (
-    PretrainedSource,
-    StartingWeights,
-    open_source,
-)
+from megatron_bridge.training.state.snapshot import Snapshots
+from megatron_bridge.training.state.starting_weights import open_starting_weights
 from megatron_bridge.training.step import Step
 
 _log = logging.getLogger(__name__)
@@ -50,97 +51,111 @@ def fit(plan: Plan, placement: Placement) -> Result:
                 f"{recipe.run_dir} is in use by {holder}. "
                 "Wait for that job to end, or choose another run_dir."
             )
-        run = RunState(plan, world, folder)
-        saver = Saver(run)
-        try:
-            result = _build_and_train(run, saver)
-            run.end(result.state, result.reason)
-        except BaseException as error:
-            _record(error, run)
-            run.end_after(error)
-            saver.close(at_once=isinstance(error, KeyboardInterrupt))
-            raise
-        finally:
-            run.close()
-        saver.close(at_once=False)
+        with ExitStack() as cleanup:
+            result = _Job(plan, world, folder, cleanup).run()
         world.gather_objects(None)  # no rank returns before the folder is complete
     return result
 
 
-def _build_and_train(run: RunState, saver: Saver) -> Result:
-    recipe, folder, is_main = run.recipe, run.folder, run.world.ranks.is_main
-    _check_same_data(run)
-    checkpoints = find_checkpoints(run)
-    source = None if checkpoints else _starting_weights(run)
-    assemble(run, source, resuming=bool(checkpoints))
-    step = Step(run)
-    manifest = resume(run, checkpoints) if checkpoints else None
-    recall_rollbacks(run, manifest)
-    if manifest is not None:
-        if run.progress.step >= run.progress.total_steps:
-            result = already_finished(run.progress, dict(manifest.metrics), recipe.run_dir)
-            if is_main and read_status(recipe.run_dir).get("state") != result.state:
-                folder.begin(
-                    run.plan.recipe_file(), result.step
-                )  # it was killed after its last save
-                folder.write_status(result.state, result.step, result.reason)
-            return result
-    elif is_main and read_status(recipe.run_dir):
-        _log.warning(
-            "%s holds an earlier attempt with no checkpoint. Starting again.", recipe.run_dir
+class _Job:
+    def __init__(self, plan: Plan, world: World, folder: RunFolder, cleanup: ExitStack) -> None:
+        self._plan, self._world, self._folder, self._cleanup = plan, world, folder, cleanup
+        self._feed = cleanup.enter_context(closing(build_feed(plan, world)))
+        self._collator = build_collator(plan, world.device)
+        self._progress, self._checkpoints = RunProgress(plan), Checkpoints()
+        self._agreement = Agreement(world)
+        self._run = HookRun(
+            plan, world, folder, self._feed, self._progress, self._checkpoints, self._agreement
         )
-    for note in run.plan.corpus.notes if is_main else ():
-        _log.warning("%s", note)
-    if is_main and source is not None:
-        _log.info("Starting from the weights of %s", source.path)
-    folder.begin(run.plan.recipe_file(), run.progress.step)
-    run.world.reseed(derive_seed(recipe.seed, "train start", run.progress.step))
-    run.agreement.set_clock(run.progress.seconds)
-    boundary = Boundary(run, saver)
-    with closing(step):
-        ending = train(run, step, boundary, resumed=bool(checkpoints))
-    if ending.state != "interrupted":
-        export_requested(run, saver)
-    run.bus.emit(events.LoopEnd)
-    if is_main:
-        folder.write_status(ending.state, run.progress.step, ending.reason)
-    return Result(
-        state=ending.state,
-        reason=ending.reason,
-        progress=run.progress,
-        metrics=boundary.metrics,
-        directory=recipe.run_dir,
-    )
+
+    def run(self) -> Result:
+        try:
+            result = self._build_and_train()
+            self._run.announce_end(result.state, result.reason)
+        except BaseException as error:
+            self._record(error)
+            self._run.announce_failure(error)
+            raise
+        return result
+
+    def _build_and_train(self) -> Result:
+        plan, world, folder, bus = self._plan, self._world, self._folder, self._run.bus
+        progress, agreement, run_dir = self._progress, self._agreement, plan.recipe.run_dir
+        _check_same_data(plan, world)
+        found = find_checkpoints(run_dir, world)
+        source = None if found else open_starting_weights(plan, world)
+        lengths = progress.lr_schedule_lengths
+        engine = build_engine(
+            plan, world, self._run, lengths, self._cleanup, source, resuming=bool(found)
+        )
+        step = Step(plan, engine, self._feed, self._collator, progress, agreement, bus)
+        evaluator = Evaluator(plan, engine, self._collator, progress, agreement, bus)
+        snapshots = Snapshots(plan, engine, self._feed, progress, bus)
+        saver = Saver(run_dir, engine, snapshots, self._checkpoints, progress, agreement, bus)
+        self._cleanup.enter_context(saver)
+        rollbacks = Rollbacks(run_dir, snapshots, saver, progress, agreement, world, bus)
+        boundary = Boundary(evaluator, saver, rollbacks, progress, agreement, world.ranks, bus)
+
+        manifest = resume(found, snapshots, self._checkpoints, plan, engine, bus) if found else None
+        rollbacks.load(manifest)
+        if manifest is not None and progress.now.step >= progress.now.total_steps:
+            return self._already_finished(dict(manifest.metrics))
+        if world.ranks.is_main:
+            if manifest is None and read_status(run_dir):
+                _log.warning(
+                    "%s holds an earlier attempt with no checkpoint. Starting again.", run_dir
+                )
+            for note in plan.corpus.notes:
+                _log.warning("%s", note)
+            if source is not None:
+                _log.info("Starting from the weights of %s", source.path)
+
+        folder.begin(plan.recipe_file(), progress.now.step)
+        world.reseed(derive_seed(plan.recipe.seed, "train start", progress.now.step))
+        agreement.set_clock(progress.now.seconds)
+        with closing(step):
+            ending = train(step, boundary, progress, bus, resumed=bool(found))
+        if ending.state != "interrupted":
+            export_requested(plan.recipe, saver, progress.now.step, agreement, world, bus)
+        bus.emit(events.LoopEnd)
+        if world.ranks.is_main:
+            folder.write_status(ending.state, progress.now.step, ending.reason)
+        return Result(
+            state=ending.state,
+            reason=ending.reason,
+            progress=progress.now,
+            metrics=boundary.metrics,
+            directory=run_dir,
+        )
+
+    def _already_finished(self, metrics: dict[str, float]) -> Result:
+        folder = self._folder
+        result = already_finished(self._progress.now, metrics, folder.path)
+        if self._world.ranks.is_main and read_status(folder.path).get("state") != result.state:
+            # The job before was killed after its last save.
+            folder.begin(self._plan.recipe_file(), result.step)
+            folder.write_status(result.state, result.step, result.reason)
+        return result
+
+    def _record(self, error: BaseException) -> None:
+        """The first rank to fail writes this, since the main one may be stuck waiting for it."""
+        state, reason = ending_by(error)
+        folder, step = self._folder, self._progress.now.step
+        if state == "interrupted":
+            folder.write_status(state, step, reason)
+        elif folder.has_begun or not isinstance(error, InputError):
+            details = f"rank {self._world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
+            if not folder.record_failure(self._run.job, step, reason, details):
+                mark_as_echo(error)
 
 
-def _starting_weights(run: RunState) -> StartingWeights | None:
-    recipe = run.recipe
-    if recipe.init_from is not None:
-        return open_source(run, recipe.init_from)
-    if recipe.model.pretrained and recipe.model.load_weights:
-        return PretrainedSource(run, recipe.model.pretrained)
-    return None
-
-
-def _check_same_data(run: RunState) -> None:
-    """Nodes may have copies of their own. A collective."""
-    corpus = run.plan.corpus
-    digests = run.world.gather_objects(
-        derive_seed(corpus.tokenizer.fingerprint, str(corpus.fingerprints))
-    )
-    if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+def _check_same_data(plan: Plan, world: World) -> None:
+    """Each node may have its own copy of the data. A collective."""
+    corpus = plan.corpus
+    digest = derive_seed(corpus.tokenizer.fingerprint, str(corpus.fingerprints))
+    digests = world.gather_objects(digest)
+    if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:
         raise InputError(
             f"rank {odd[0]} has other data or another tokenizer than rank 0. "
             "Give every node the same files, and build a Python dataset the same on every rank."
         )
-
-
-def _record(error: BaseException, run: RunState) -> None:
-    """Whichever rank fails first writes this, since the main one may be stuck waiting for it."""
-    (state, reason), step = ending_by(error), run.progress.step
-    if state == "interrupted":
-        run.folder.write_status(state, step, reason)
-    elif run.folder.has_begun or not isinstance(error, InputError):
-        details = f"rank {run.world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
-        if not run.folder.record_failure(run.job, step, reason, details):
-            mark_as_echo(error)

@@ -1,24 +1,25 @@
-"""The loop. Everything that it does not name is a hook."""
+"""The training loop. Everything that it does not name is a hook."""
 
 from megatron_bridge.core import events
+from megatron_bridge.core.bus import Bus
 from megatron_bridge.training.boundary import Boundary, Ending
-from megatron_bridge.training.run import RunState
+from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.step import Step
 
 
-def train(run: RunState, step: Step, boundary: Boundary, resumed: bool) -> Ending:
-    emit, phase = run.bus.emit, run.bus.phase
+def train(step: Step, boundary: Boundary, progress: RunProgress, bus: Bus, resumed: bool) -> Ending:
+    emit, phase = bus.emit, bus.phase
     emit(events.TrainStart, resumed=resumed)
     boundary.settle({})
 
     while boundary.ending is None:
-        before = run.progress
+        before = progress.now
         if before.is_between_epochs:
             emit(events.EpochStart, epoch=before.epoch)
 
         sample_ids = step.draw()
-        now = run.progress
-        run.bus.thin(before, now)
+        now = progress.now
+        bus.thin(before, now)
         emit(events.StepStart, step=now.step, sample_ids=tuple(sample_ids.tolist()))
 
         with phase("data"):
@@ -47,6 +48,6 @@ def train(run: RunState, step: Step, boundary: Boundary, resumed: bool) -> Endin
                 emit(events.EpochStart, epoch=epoch + 1)
 
         boundary.settle(step.metrics(gradients, skipped))
-        run.bus.wake_all()
+        bus.wake_all()
 
     return boundary.ending

@@ -1,4 +1,4 @@
-"""The numbers that hooks log, from single values to one figure a name."""
+"""Buffers the values that hooks log, and reduces them to one number a metric."""
 
 import math
 from collections.abc import Iterator
@@ -18,6 +18,30 @@ Number = float | torch.Tensor
 
 _REDUCTIONS = get_args(Reduction)
 _EXTREMES: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
+_LOOPS_OWN_METRICS = frozenset(
+    (
+        "step",
+        "samples",
+        "tokens",
+        "batch_size",
+        "loss",
+        "lr",
+        "grad_norm",
+        "skipped",
+        "tokens_per_second",
+        "data_wait_seconds",
+        "val/loss",
+        "test/loss",
+        "train_eval/loss",
+    )
+)
+
+
+def check_metric_name(name: str) -> None:
+    if not (isinstance(name, str) and name):
+        raise InputError(f'log takes a name and then a value: log("x", 1), not {name!r:.40}.')
+    if name in _LOOPS_OWN_METRICS:
+        raise InputError(f"the loop reports {name!r} itself. Log under another name.")
 
 
 class MetricKey(NamedTuple):
@@ -27,7 +51,7 @@ class MetricKey(NamedTuple):
 
 @dataclass(slots=True)
 class Tally:
-    """Some values of a metric, in a form that further values and tallies can join."""
+    """A partial reduction of a metric, to which more values and other tallies can be added."""
 
     reduce: Reduction
     total: float = 0.0
@@ -102,7 +126,7 @@ def _number(name: str, value: object) -> Number:
 
 
 def _read(numbers: list[Number]) -> list[float]:
-    """One read from each device for all of them."""
+    """Converts the tensors to floats, with one device-to-host copy for each device."""
     tensors = [each for each in numbers if isinstance(each, torch.Tensor)]
     values = {
         device: iter(torch.stack([each for each in tensors if each.device == device]).tolist())

@@ -1,4 +1,4 @@
-"""A training microbatch's way through a chunk: its events, its random seed and its loss."""
+"""A training microbatch's forward and backward pass on a chunk: events, seeds and loss."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -8,31 +8,39 @@ import torch
 
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.engine.engine import Engine
 from megatron_bridge.engine.model.predictions import predictions_of
 from megatron_bridge.engine.pipeline import Passes, PassInfo
 from megatron_bridge.errors import InputError
+from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
+from megatron_bridge.training.metrics import MetricBuffer
 from megatron_bridge.training.module_outputs import ModuleWatcher
-from megatron_bridge.training.objective import MicrobatchLoss
-from megatron_bridge.training.run import RunState
+from megatron_bridge.training.objective import AuxiliaryLosses, MicrobatchLoss
+from megatron_bridge.training.state.progress import RunProgress
 
 
 class TrainingPasses(Passes):
-    def __init__(self, run: RunState) -> None:
-        self._run, self._bus = run, run.bus
+    def __init__(
+        self, plan: Plan, engine: Engine, progress: RunProgress, metrics: MetricBuffer, bus: Bus
+    ) -> None:
+        self._plan, self._model, self._world = plan, engine.model, engine.world
+        self._progress, self._metrics, self._bus = progress, metrics, bus
+        self._contexts = engine.pipeline.pass_contexts
+        self._watcher = ModuleWatcher(plan, engine, bus)
         self._sums: list[torch.Tensor] = []
-        self._contexts = run.engine.pipeline.pass_contexts
+        self._in_flight: dict[tuple[int, int], AuxiliaryLosses] = {}
         self._around_backward = ExitStack()
         self.loss_weights: dict[str, float] = {}
-        self._watcher = ModuleWatcher(run)
-        self._balancing = run.engine.model.balancing
 
     def take_totals(self) -> torch.Tensor:
-        """This rank's share of the step's loss sum, of its token count, and of a check.
+        """This rank's part of the step's loss sum, of its token count, and of a mismatch.
 
-        The check adds up to zero if the ranks that share a microbatch computed the same loss.
+        The mismatch adds up to zero if the ranks that share a microbatch computed the same loss.
         """
-        sums, self._sums, world = self._sums, [], self._run.world
+        sums, self._sums = self._sums, []
+        world = self._world
         if not sums:
             return torch.zeros(3, dtype=torch.float64, device=world.device)
         loss, count = torch.stack(sums).view(-1, 2).sum(0, dtype=torch.float64)
@@ -52,12 +60,10 @@ class TrainingPasses(Passes):
         if self._contexts:
             self._around_backward = self._enter_contexts("backward", microbatch, chunk)
         self._bus.emit(events.BackwardStart, **self._where(microbatch, chunk))
-        if self._balancing:
-            self._balancing.backward_start(microbatch, chunk)
+        self._model.training_pass = self._in_flight.pop((microbatch, chunk))  # to recompute with
 
     def backward_end(self, microbatch: int, chunk: int) -> None:
-        if self._balancing:
-            self._balancing.backward_end()
+        self._model.training_pass = None
         self._bus.emit(events.BackwardEnd, **self._where(microbatch, chunk))
         self._around_backward.close()
 
@@ -69,16 +75,19 @@ class TrainingPasses(Passes):
     ) -> torch.Tensor:
         where = self._where(place.microbatch, place.chunk)
         if self._bus.subscribers(events.ForwardStart):
-            self._offer(batch, place, where)
-        self._reseed(place, "dropout", *filter(None, [self._run.world.ranks.cp_rank]))
+            self._let_hooks_edit(batch, place, where)
+        if cp_rank := self._world.ranks.cp_rank:
+            self._reseed(place, "dropout", cp_rank)
+        else:
+            self._reseed(place, "dropout")
         self._watcher.start(batch, where)
-        if self._balancing:
-            self._balancing.forward_start(batch, place.microbatch, place.chunk)
+        auxiliary = AuxiliaryLosses(batch, self._model)
+        self._model.training_pass = self._in_flight[place.microbatch, place.chunk] = auxiliary
         output = model(batch)
-        if self._balancing and (balance := self._balancing.forward_end()):
-            self._run.logbook.add("moe/balancing_loss", balance[0], "mean", balance[1])
+        self._model.training_pass = None
+        auxiliary.log(self._metrics)
         self._watcher.stop()
-        if self._run.world.ranks.cp_size > 1:  # from here on, these ranks must draw alike again
+        if self._world.ranks.cp_size > 1:  # from here on, these ranks must draw alike again
             self._reseed(place, "loss")
         if place.ends_model:
             output, token_losses = self._loss(output, batch, where)
@@ -96,38 +105,38 @@ class TrainingPasses(Passes):
             return entered.pop_all()
 
     def _where(self, microbatch: int, chunk: int) -> dict[str, int]:
-        return {"step": self._run.progress.step, "microbatch": microbatch, "chunk": chunk}
+        return {"step": self._progress.now.step, "microbatch": microbatch, "chunk": chunk}
 
-    def _offer(self, batch: Batch, place: PassInfo, where: dict[str, int]) -> None:
-        """Let hooks edit the batch. Every chunk draws the same numbers, to make the same edit."""
-        run = self._run
-        rows = run.progress.step, run.world.ranks.dp_rank, place.microbatch
-        run.world.reseed(derive_seed(run.recipe.seed, "batch", *rows))
+    def _let_hooks_edit(self, batch: Batch, place: PassInfo, where: dict[str, int]) -> None:
+        """Emit `ForwardStart`. All chunks draw the same numbers, to make the same edit."""
+        rows = self._progress.now.step, self._world.ranks.dp_rank, place.microbatch
+        self._world.reseed(derive_seed(self._plan.recipe.seed, "batch", *rows))
         before = {name: (tensor.shape, tensor.device) for name, tensor in batch.items()}
         before.pop("document_lengths", None)  # its width is only a count of documents
         self._bus.emit(events.ForwardStart, batch=batch, **where)
         if problem := _changed_shape(batch, before) or _bad_document_lengths(batch):
             hooks = " or ".join(hook for hook, _ in self._bus.subscribers(events.ForwardStart))
             raise InputError(f"hook {hooks}, in on_forward_start: {problem}")
-        if place.ends_model and run.recipe.model.reads_tokens:
+        if self._plan.recipe.model.reads_tokens:
             # As in transformers, a negative label is no label.
             batch["loss_mask"] = batch.loss_mask.float() * (batch.labels >= 0)
-            in_range = (batch.labels < run.plan.vocab_size).all()
-            torch._assert_async(in_range, "a hook set a label beyond the vocabulary")
+            if place.ends_model:
+                in_range = (batch.labels < self._plan.vocab_size).all()
+                torch._assert_async(in_range, "a hook set a label beyond the vocabulary")
 
     def _reseed(self, place: PassInfo, purpose: str, *more: int) -> None:
-        """Dropout then depends on nothing that a hook, an evaluation or a resume did before."""
-        run, ranks = self._run, self._run.world.ranks
-        where = run.progress.step, ranks.dp_rank, ranks.pp_rank, place.microbatch, place.chunk
-        seed = derive_seed(run.recipe.seed, purpose, *where, *more)
-        uses_own_stream = run.recipe.model.dropout > 0 or run.recipe.parallel.sequence_parallel
-        run.world.reseed(seed, tensor_parallel_stream=uses_own_stream)
+        """Seed for each pass, so that no hook, evaluation or resume changes the dropout masks."""
+        recipe, ranks = self._plan.recipe, self._world.ranks
+        where = self._progress.now.step, ranks.dp_rank, ranks.pp_rank, place.microbatch, place.chunk
+        seed = derive_seed(recipe.seed, purpose, *where, *more)
+        uses_own_stream = recipe.model.dropout > 0 or recipe.parallel.sequence_parallel
+        self._world.reseed(seed, tensor_parallel_stream=uses_own_stream)
 
     def _loss(
         self, output: Any, batch: Batch, where: dict[str, int]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        predictions = predictions_of(self._run.engine.model, output, batch)
-        loss = MicrobatchLoss(self._run.plan.loss, self.loss_weights, predictions)
+        predictions = predictions_of(self._model, output, batch)
+        loss = MicrobatchLoss(self._plan.loss, self.loss_weights, predictions)
         if self._bus.subscribers(events.LossComputed):
             self._bus.emit(
                 events.LossComputed,
@@ -137,7 +146,7 @@ class TrainingPasses(Passes):
                 _add_loss=loss.add,
                 **where,
             )
-        return loss.finish(self._run.logbook)
+        return loss.finish(self._metrics)
 
 
 def _changed_shape(batch: Batch, before: dict[str, tuple[torch.Size, torch.device]]) -> str | None:

@@ -1,17 +1,21 @@
-"""The run's loss on one microbatch: its terms, their weights, and their metrics."""
+"""A microbatch's loss: the weighted terms at the model's end, and layers' auxiliary losses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from megatron_bridge.core.batch import Predictions
+from megatron_bridge.core.batch import Batch, Predictions
+from megatron_bridge.engine.distributed.context_parallel import my_slices
 from megatron_bridge.engine.model.cross_entropy import masked_sum
+from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.model.predictions import HiddenStates
 from megatron_bridge.errors import InputError
 from megatron_bridge.losses import CrossEntropy, Loss
-from megatron_bridge.training.metrics import MetricBuffer
+from megatron_bridge.training.metrics import MetricBuffer, check_metric_name
 
 
 class MicrobatchLoss:
@@ -37,7 +41,7 @@ class MicrobatchLoss:
             raise InputError(f"the weight of {name!r} is one number. Multiply per_token instead.")
         self._added[name], self._weights[name] = self._checked(name, per_token), weight
 
-    def finish(self, logbook: MetricBuffer) -> tuple[Tensor, Tensor]:
+    def finish(self, metrics: MetricBuffer) -> tuple[Tensor, Tensor]:
         """The sum to differentiate, and `token_losses`, detached."""
         if not self._added and self._is_plain_cross_entropy():
             # Also after a hook has looked, which must not change a single bit of the run.
@@ -48,8 +52,8 @@ class MicrobatchLoss:
         for name, per_token in (self._terms | self._added).items():
             term = masked_sum(per_token, self._mask)
             total = total + self._weights[name] * term
-            logbook.add(f"loss/{name}", term / count, "mean", count)
-            logbook.add(f"loss_weight/{name}", self._weights[name], "max", 1.0)
+            metrics.add(f"loss/{name}", term / count, "mean", count)
+            metrics.add(f"loss_weight/{name}", self._weights[name], "max", 1.0)
         return total, self.token_losses.detach()
 
     def _is_plain_cross_entropy(self) -> bool:
@@ -77,3 +81,65 @@ class MicrobatchLoss:
             f"the loss {name!r} needs a value for each token, shaped {tuple(shape)} like "
             f"token_losses, not {got!r}. A scalar would depend on the micro-batch size."
         )
+
+
+class AuxiliaryLosses:
+    """Implements `core.run.TrainingPass`, which documents it: one microbatch on one chunk."""
+
+    def __init__(self, batch: Batch, model: Model) -> None:
+        self.batch, self._model = batch, model
+        self._losses: dict[str, list[Tensor]] = {}
+
+    def local_tokens(self, values: Tensor) -> Tensor:
+        groups = self._model.groups
+        local = my_slices(values, groups.cp).transpose(0, 1)
+        if self._model.config.sequence_parallel:
+            local = local.chunk(groups.tp.size())[groups.tp.rank()]
+        return local
+
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
+        if self._group.size() == 1:
+            return values.detach()
+        total = values.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self._group)
+        return total
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def add_loss(self, name: str, activation: Tensor, loss: Tensor, weight: float = 1.0) -> Tensor:
+        check_metric_name(name)
+        if not (isinstance(loss, Tensor) and loss.dim() == 0):
+            got = tuple(loss.shape) if isinstance(loss, Tensor) else loss
+            raise InputError(f"the loss {name!r} must be a scalar tensor, not {got!r}. Sum it.")
+        self._losses.setdefault(name, []).append(loss.detach())
+        if not (weight and loss.requires_grad):
+            return activation
+        scale = self._model.config.grad_scale_func
+        attached: Tensor = _AttachLoss.apply(activation, weight * loss.float(), scale)
+        return attached
+
+    def log(self, metrics: MetricBuffer) -> None:
+        """Call it after the forward pass, so that a recomputation does not count again."""
+        for name, losses in self._losses.items():
+            count = self.batch.loss_mask.sum() * len(losses)
+            total = torch.stack(losses).sum(dtype=torch.float32) * self._group.size()
+            metrics.add(name, total / count, "mean", count)
+
+    @property
+    def _group(self) -> Any:
+        groups = self._model.groups
+        return groups.tp_cp if self._model.config.sequence_parallel else groups.cp
+
+
+class _AttachLoss(torch.autograd.Function):
+    """Starts the loss's backward pass when the activation gets its gradient, on any stage."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, activation: Tensor, loss: Tensor, scale: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        ctx.loss_gradient = scale(torch.ones_like(loss)).reshape(())
+        return activation
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, ctx.loss_gradient, None

@@ -1,4 +1,4 @@
-"""What `Trainer.fit` returns."""
+"""`Result`, which `Trainer.fit` returns, also for a run that had finished before."""
 
 import math
 from contextlib import suppress
@@ -23,11 +23,11 @@ class Result:
     state: State
     """`finished`, `stopped` or `interrupted`."""
     reason: str
-    """Why, in words."""
+    """Why it ended."""
     progress: Progress
-    """How far the run has come."""
+    """The counts of steps, samples and tokens at the end."""
     metrics: dict[str, float]
-    """Of the last step, as in its line of `metrics.jsonl`."""
+    """The last step's metrics, as in its line of `metrics.jsonl`."""
     directory: Path
     """The run's folder."""
 
@@ -48,7 +48,10 @@ def already_finished(progress: Progress, metrics: dict[str, float], directory: P
 
 
 def result_without_checkpoint(plan: Plan) -> Result | None:
-    """None if there is training to do, or a checkpoint of the last step to judge by."""
+    """The result of a run that finished with checkpoints off, read from its metrics file.
+
+    None if there is training to do, or if the last step has a checkpoint.
+    """
     run_dir = plan.recipe.run_dir
     status = read_status(run_dir)
     if (

@@ -1,4 +1,4 @@
-"""The acts of one step, for the loop to put in order."""
+"""The parts of one training step: load, forward and backward, clip and update."""
 
 import math
 import time
@@ -8,19 +8,24 @@ import torch
 
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.data.loading.collator import Collator
+from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.data.loading.loader import Loader
 from megatron_bridge.data.order import Ids
+from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
 from megatron_bridge.losses.terms import weights_at
+from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
-from megatron_bridge.training.agreement import Skip
+from megatron_bridge.training.agreement import Agreement, Skip, with_author
 from megatron_bridge.training.microbatches import TrainingPasses
-from megatron_bridge.training.run import RunState
+from megatron_bridge.training.state.progress import RunProgress
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """What the ranks know, all alike, once the backward passes are over."""
+    """The results of the backward passes, which are the same on all ranks."""
 
     loss: float
     norm: float
@@ -28,39 +33,51 @@ class Gradients:
     lr: float
     loss_scale: float
     fault: str | None
-    """Why they cannot be applied, if so."""
+    """Why the gradients cannot be applied, or None."""
 
 
 class Step:
-    def __init__(self, run: RunState) -> None:
-        self._run = run
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        feed: Feed,
+        collator: Collator,
+        progress: RunProgress,
+        agreement: Agreement,
+        bus: Bus,
+    ) -> None:
+        self._recipe, self._loss, self._engine = plan.recipe, plan.loss, engine
+        self._progress, self._agreement, self._bus = progress, agreement, bus
         self._loader = Loader(
-            run.feed,
-            run.collator,
-            run.world.ranks,
-            batch_size=run.plan.timeline.batch_size,
-            fewest_microbatches=run.engine.pipeline.fewest_microbatches,
-            prefetch=run.recipe.data.prefetch,
+            feed,
+            collator,
+            engine.world.ranks,
+            batch_size=plan.timeline.batch_size,
+            fewest_microbatches=engine.pipeline.fewest_microbatches,
+            prefetch=plan.recipe.data.prefetch,
         )
-        self._passes = TrainingPasses(run)
+        self._passes = TrainingPasses(plan, engine, progress, agreement.logged, bus)
         self._size = self._tokens = 0
         self._started = self._waited = 0.0
         self._is_decided = True
 
     def draw(self) -> Ids:
-        """Take the next global batch, which moves the run's progress on."""
-        run, before = self._run, self._run.progress
+        """Draw the next global batch, and advance the run's counters."""
+        before = self._progress.now
         self._started = time.perf_counter()
-        ids = self._loader.draw(before.samples, before.total_samples, run.skipped_data).sample_ids
+        ids = self._loader.draw(
+            before.samples, before.total_samples, self._progress.skipped_data
+        ).sample_ids
         self._size, self._waited = len(ids), time.perf_counter() - self._started
-        self._tokens = self._size * run.recipe.model.seq_length
-        self._passes.loss_weights = weights_at(run.plan.loss, before)
-        run.progress = replace(
+        self._tokens = self._size * self._recipe.model.seq_length
+        self._passes.loss_weights = weights_at(self._loss, before)
+        self._progress.now = replace(
             before,
             step=before.step + 1,
             samples=before.samples + self._size,
             tokens=before.tokens + self._tokens,
-            seconds=run.agreement.seconds,
+            seconds=self._agreement.seconds,
         )
         self._reseed("step")
         return ids
@@ -75,21 +92,20 @@ class Step:
         self._loader.close()
 
     def forward_backward(self, microbatches: list[Batch]) -> Gradients:
-        """The gradients of the mean loss over the global batch's unmasked tokens.
+        """Accumulate the gradients of the mean loss over the global batch's unmasked tokens.
 
-        Their count is known only afterwards. Until then the size of the batch stands in for it,
-        which keeps fp16's range independent of the layout and usually needs no correction.
+        The number of those is known only afterwards, so the loss is first divided by the number
+        of all tokens. That keeps fp16's range independent of the layout, and is corrected later.
         """
-        engine = self._run.engine
-        if engine.exposed:
-            engine.model.check_freezing(engine.exposed)
+        engine = self._engine
+        engine.model.check_freezing()
         loss_scale = engine.optimizer.loss_scale
-        with engine.quantization.training(self._run.progress.step, self._run.bus):
+        with engine.quantization.training(self._progress.now.step, self._bus):
             engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
         engine.optimizer.collect_gradients()
         mine = torch.cat([self._passes.take_totals(), engine.optimizer.squared_gradient_norms()])
-        loss_sum, count, discord, *squares = self._run.world.sum(mine)
-        if abs(discord) > 1e-5 * abs(loss_sum):
+        loss_sum, count, loss_mismatch, *squares = self._engine.world.sum(mine)
+        if abs(loss_mismatch) > 1e-5 * abs(loss_sum):
             raise InputError(
                 "context- or tensor-parallel ranks computed different losses. A hook that edits a "
                 "batch or adds a loss must do the same on all of them."
@@ -98,9 +114,10 @@ class Step:
         engine.optimizer.update_loss_scale(overflowed=not math.isfinite(sum(squares)))
         factor = (self._tokens / count if count else 1.0) / loss_scale
         engine.optimizer.gradient_scale.reset(factor)
-        if engine.exposed and self._run.bus.subscribers(events.GradientsReady):
+        if engine.model.exposed and self._bus.subscribers(events.GradientsReady):
             engine.optimizer.gradient_scale.show()  # a hook holds parameters, with their gradients
-        loss, norm = loss_sum / count if count else 0.0, math.sqrt(sum(squares)) * factor
+        loss = loss_sum / count if count else 0.0
+        norm = math.sqrt(sum(squares)) * factor
         norms = [math.sqrt(square) * factor for square in squares]
         fault = None
         if not count:
@@ -116,25 +133,25 @@ class Step:
     def request_skip(self, reason: str) -> None:
         if self._is_decided:
             raise InputError("this update is decided already. Call skip in on_gradients_ready.")
-        self._run.agreement.ask(Skip(self._run.attribute(reason)))
+        self._agreement.ask(Skip(with_author(reason, self._bus.activity, self._engine.world.ranks)))
 
     def agree_on_skip(self) -> str | None:
         """The first reason that any rank gave to skip the update."""
         self._is_decided = True
-        self._run.agreement.exchange()
-        return next((skip.reason for skip in self._run.agreement.take(Skip)), None)
+        self._agreement.exchange()
+        return next((skip.reason for skip in self._agreement.take(Skip)), None)
 
     def update(self, gradients: Gradients) -> None:
-        optimizer, limit = self._run.engine.optimizer, self._run.recipe.optimizer.clip_grad
+        optimizer, limit = self._engine.optimizer, self._recipe.optimizer.clip_grad
         clipping = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
         optimizer.update(self._size, clipping)
-        self._run.progress = replace(self._run.progress, updates=self._run.progress.updates + 1)
+        self._progress.now = replace(self._progress.now, updates=self._progress.now.updates + 1)
 
     def metrics(self, gradients: Gradients, skipped: bool) -> dict[str, float]:
-        if self._run.world.ranks.is_main:  # by one clock, so that all ranks report the same
+        if self._engine.world.ranks.is_main:  # by one clock, so that all ranks report the same
             rate = self._tokens / (time.perf_counter() - self._started)
-            self._run.logbook.add("tokens_per_second", rate, "mean", 1.0)
-        self._run.logbook.add("data_wait_seconds", self._waited, "max", 1.0)
+            self._agreement.logged.add("tokens_per_second", rate, "mean", 1.0)
+        self._agreement.logged.add("data_wait_seconds", self._waited, "max", 1.0)
         return {
             "batch_size": self._size,
             "loss": gradients.loss,
@@ -145,4 +162,4 @@ class Step:
 
     def _reseed(self, stage: str) -> None:
         """In step-level events, hooks on all ranks draw the same random numbers."""
-        self._run.world.reseed(derive_seed(self._run.recipe.seed, stage, self._run.progress.step))
+        self._engine.world.reseed(derive_seed(self._recipe.seed, stage, self._progress.now.step))

@@ -1,4 +1,4 @@
-"""The way in from Python."""
+"""`Trainer`, the entry point for training from Python."""
 
 import logging
 
@@ -20,11 +20,11 @@ _log = logging.getLogger(__name__)
 class Trainer:
     """Runs a recipe on this process: alone, or as one of the ranks that torchrun started.
 
-    `hooks` join the recipe's own, but not its `recipe.yaml`. In a list each is named after its
-    class, and an instance of a built-in or installed hook takes its place; a mapping gives names.
-    `datasets` are PyTorch's or Hugging Face's, under a split's name or one that the recipe has as
-    `python:NAME`. `loss` replaces the recipe's. `placement` is for launchers that do not set
-    torchrun's variables.
+    `hooks` are added to the recipe's, but are not written to `recipe.yaml`. A mapping names them.
+    In a list, each is named after its class, and an instance of a built-in or installed hook
+    replaces the recipe's. `datasets` maps a split's name, or a NAME that the recipe writes as
+    `python:NAME`, to a PyTorch or Hugging Face dataset. `loss` replaces the recipe's loss.
+    `placement` is for launchers that do not set torchrun's environment variables.
     """
 
     def __init__(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatron_bridge.core.progress import Source
+from megatron_bridge.core.saved_state import StoredFeed
 from megatron_bridge.data.loading.stream_cursor import Peers, StreamCursor
 from megatron_bridge.data.order import PADDING, Skipped
 from megatron_bridge.data.sampling.sampler import Draw, Sampler
@@ -65,6 +66,20 @@ class Feed:
             epochs = taken / part.size if part.size else float(self._cursors[index].epoch)
             sources.append(Source(name=part.name, size=part.size, samples=taken, epochs=epochs))
         return tuple(sources)
+
+    def state_dict(self, position: int) -> StoredFeed:
+        return StoredFeed(
+            position=position,
+            source_samples=tuple(self._blend.counts(position)),
+            streams=self.stream_states(),
+        )
+
+    def load_state_dict(self, state: StoredFeed | None, samples: int) -> None:
+        """A checkpoint without this record has neither streams nor skipped data."""
+        if state is None:
+            self.go_to(samples, {})
+        else:
+            self.go_to(state.position, state.streams)
 
     def stream_states(self) -> dict[int, Any]:
         return {index: cursor.state() for index, cursor in self._cursors.items()}

@@ -1,8 +1,10 @@
-"""From what a rank holds, flat runs of its slices, to boxes of the whole tensors."""
+"""Maps a rank's flat shards to rectangular pieces of the whole tensors, to save and load them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
@@ -62,6 +64,18 @@ class Span:
                     yield Piece(self.key, self.whole_shape, tuple(offset), view)
 
 
+class SavedTensors(Protocol):
+    """A checkpoint's tensors, from which each part of the engine loads itself."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def index(self) -> Mapping[str, Any]: ...
+
+    def fill(self, spans: Iterable[Span]) -> None: ...
+
+
 def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
     """Elements `start` to `stop` of a tensor, in order: a partial row, rows, a partial row."""
     if not shape and start < stop:
@@ -81,7 +95,7 @@ def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
 
 
 def split_piece(piece: Piece, most_bytes: int) -> Iterator[Piece]:
-    """By rows, of which it keeps at least one together."""
+    """Splits between rows, so a single row may exceed `most_bytes`."""
     if piece.view.nbytes <= most_bytes:
         yield piece
         return

@@ -1,10 +1,11 @@
-"""This rank's chunks of a language model, under names that no layout changes."""
+"""This rank's model chunks: layout-independent names, freezing, patching and buffers."""
 
 import itertools
 import re
-from collections import ChainMap
-from collections.abc import Callable, Container, Iterator
+from collections import ChainMap, Counter
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +15,12 @@ from megatron.core.transformer.identity_op import IdentityOp
 
 from megatron_bridge.config.sections.moe import EXPERT
 from megatron_bridge.core.names import matching, unmatched
+from megatron_bridge.core.run import TrainingPass
+from megatron_bridge.core.saved_state import WEIGHTS, stored_weights
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, OUTPUT_BIAS
 from megatron_bridge.core.split_linear import Merges, declared_merges
-from megatron_bridge.engine.distributed.shards import Shard, describe
+from megatron_bridge.engine.distributed.shards import Shard, describe, replica_group
+from megatron_bridge.engine.distributed.spans import SavedTensors, Span
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.compiled import UNTUNED
@@ -25,7 +29,6 @@ from megatron_bridge.engine.model.chunk import Chunk, global_name, model_order
 from megatron_bridge.engine.model.deferred_init import DeferredParameters
 from megatron_bridge.engine.model.layers.module_hooks import wait_for_weights_ahead
 from megatron_bridge.engine.model.layers.moe import experts_reversed
-from megatron_bridge.engine.model.moe_aux_loss import MoEAuxLoss
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.seeds import derive_seed
 
@@ -44,7 +47,7 @@ class Model:
         self._frozen: set[str] = set()
         self._trained: set[str] = set()
         self.module_names: list[str] = []
-        """Of the whole model, like `shapes`."""
+        """The modules of the whole model, on all ranks."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.weight_names: set[str] = set()
         """The parameters and the buffers."""
@@ -54,10 +57,12 @@ class Model:
         self.merges: Merges = {}
         """How the whole model's adapters merge into their layers."""
         self.uses_all_parameters = True
-        """Whether each is known to get a gradient from every microbatch."""
-        self.balancing: MoEAuxLoss | None = None
+        """Whether every parameter is known to get a gradient from every microbatch."""
+        self.exposed: set[str] = set()
+        """The parameters that hooks hold, and so may edit at any time."""
+        self.training_pass: TrainingPass | None = None
         self.deferred_parameters = DeferredParameters()
-        self._survey()
+        self._index_parameters()
         self._base = {id(shard.parameter): shard.parameter for shard in self.shards}
 
     def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
@@ -77,7 +82,7 @@ class Model:
                     yield f"{name}.{key}".lstrip("."), buffer
 
     def freeze(self, pattern: str) -> None:
-        """Takes effect in `finish_edits`."""
+        """Mark parameters as frozen, which `finish_edits` applies."""
         self._frozen.update(matching(pattern, self.shapes, "parameter"))
 
     def freeze_base(self) -> None:
@@ -93,8 +98,8 @@ class Model:
         seed: int,
         uses_all_parameters: bool,
     ) -> None:
-        """A collective. What is wrong on one stage is raised on all ranks."""
-        self._keep_in_step(", ".join(patterns))
+        """Replace the matching modules. A collective, so one stage's error is raised on all."""
+        self._check_same_call(", ".join(patterns))
         if problems := list(unmatched(patterns, self.module_names, "module")):
             raise RecipeError(*problems)
         names = {name for each in patterns for name in matching(each, self.module_names, "module")}
@@ -105,7 +110,7 @@ class Model:
         self.patches += sorted(names)
         self.uses_all_parameters &= uses_all_parameters
         old_names = {id(shard.parameter): shard.name for shard in self.shards}
-        self._survey()
+        self._index_parameters()
         for chosen in self._frozen, self._trained:  # a wrapper renames what it wraps
             chosen |= {s.name for s in self.shards if old_names.get(id(s.parameter)) in chosen}
 
@@ -122,7 +127,7 @@ class Model:
 
     def finish_edits(self, also_trained: Container[str] = ()) -> None:
         """Freeze on every rank what any rank froze: one frozen copy of a tied weight deadlocks."""
-        self._keep_in_step(None)
+        self._check_same_call(None)
         self._trained.update(name for name in self.shapes if name in also_trained)
         mine = self._frozen | {s.name for s in self.shards if not s.parameter.requires_grad}
         frozen, trained = zip(*self._world.gather_objects((mine, self._trained)), strict=True)
@@ -153,16 +158,49 @@ class Model:
         patched = () if self.uses_all_parameters else tuple(f"{name}." for name in self.patches)
         return [shard.parameter for shard in self.shards if shard.name.startswith(patched)]
 
-    def check_freezing(self, names: Container[str]) -> None:
+    def check_freezing(self) -> None:
+        if not self.exposed:
+            return
         for shard in self.shards:
             is_trained = shard.name not in self._frozen
-            if shard.name in names and shard.parameter.requires_grad != is_trained:
+            if shard.name in self.exposed and shard.parameter.requires_grad != is_trained:
                 raise InputError(
                     f"a hook changed requires_grad of {shard.name}, after the optimizer was built. "
                     "Freeze parameters in on_model_built."
                 )
 
-    def _keep_in_step(self, pattern: str | None) -> None:
+    def buffer_spans(self) -> list[Span]:
+        return [Span.of_tensor(WEIGHTS + name, buffer) for name, buffer in self.buffers()]
+
+    def spans_to_save(self) -> Iterator[Span]:
+        """The buffers, from one of the ranks that hold each. The optimizer saves the parameters."""
+        for name, buffer in self.buffers():
+            if self.groups.tp.rank() == 0 and replica_group(name, self.groups).rank() == 0:
+                yield Span.of_tensor(WEIGHTS + name, buffer)
+
+    def load(self, saved: SavedTensors, patches: Iterable[str]) -> None:
+        """Check that a checkpoint holds this very model, and load its buffers."""
+        if odd := sorted(stored_weights(saved.index) ^ self.weight_names):
+            where = "no part of this run, but is in"
+            if odd[0] in self.weight_names:
+                where = "this run, but not in"
+            raise InputError(
+                f"{odd[0]} is in {where} {saved.path}. Keep the hooks that patch the model as they "
+                "were, or start a new run with init_from."
+            )
+        self.check_has_patches(patches, saved.path)
+        saved.fill(self.buffer_spans())
+
+    def check_has_patches(self, patches: Iterable[str], checkpoint: Path) -> None:
+        """A patch without weights of its own would otherwise go missing unnoticed."""
+        # Counted, since two hooks may patch one module.
+        if missing := list(Counter(patches) - Counter(self.patches)):
+            raise InputError(
+                f"{checkpoint} was trained with a patch on {missing[0]}. Add the hook that makes "
+                "it (in `eval`, with --trust-code)."
+            )
+
+    def _check_same_call(self, pattern: str | None) -> None:
         if len(set(patterns := self._world.gather_objects(pattern))) > 1:
             odd = next(filter(None, patterns))
             raise InputError(f"only some ranks patch {odd!r}. Call patch on every rank.")
@@ -201,7 +239,7 @@ class Model:
             patching.check_gradients_are_whole(name, module, known)
         return module
 
-    def _survey(self) -> None:
+    def _index_parameters(self) -> None:
         self.shards = []
         for chunk in self.chunks:
             for local_name, parameter in chunk.named_parameters():
@@ -226,8 +264,8 @@ class Model:
             [name for name, _ in self.buffers()],
             declared_merges(self.modules()),
         )
-        is_speaker = self.groups.expt_dp.rank() == self.groups.tp.rank() == 0
-        stages = filter(None, self._world.gather_objects(mine if is_speaker else None))
+        reports_for_stage = self.groups.expt_dp.rank() == self.groups.tp.rank() == 0
+        stages = filter(None, self._world.gather_objects(mine if reports_for_stage else None))
         shapes, modules, buffers, merges = zip(*stages, strict=True)
         whole = ChainMap(*shapes)
         self.shapes = {name: whole[name] for name in sorted(whole, key=model_order)}

@@ -1,47 +1,27 @@
-"""A recipe's settings in the terms of Megatron's optimizer and rate scheduler."""
+"""Sets the learning rate and weight decay: their schedule, and the parameter groups."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.optimizer_and_lr_schedule import ParameterGroup
 from megatron_bridge.core.names import matching
-from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.timeline import LRScheduleLengths
-from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError, RecipeError
 
 
-def optimizer_config(
-    recipe: Recipe, precision: Precision, dtype: torch.dtype, is_sharded: bool
-) -> OptimizerConfig:
-    settings = recipe.optimizer
-    return OptimizerConfig(
-        lr=settings.lr,
-        min_lr=settings.min_lr,
-        weight_decay=settings.weight_decay,
-        adam_beta1=settings.betas[0],
-        adam_beta2=settings.betas[1],
-        adam_eps=settings.eps,
-        use_distributed_optimizer=is_sharded,
-        params_dtype=dtype,
-        bf16=precision.dtype == "bf16",
-        fp16=precision.dtype == "fp16",
-        **low_precision.optimizer_options(precision),
-    )
-
-
 def group_overrides(
     model: Model, recipe: Recipe, shard_of: Callable[[Any], Shard]
 ) -> dict[ParamKey, dict[str, float]]:
-    """Megatron's own matching sees a stage's local names, so we hand it finished sets."""
+    """Each group's learning rate and weight decay.
+
+    Megatron's own matching sees a stage's local names, so it is given finished sets instead.
+    """
     settings = recipe.optimizer
     chosen: dict[str, ParameterGroup] = {}
     for index, group in reversed(list(enumerate(settings.groups))):
@@ -51,9 +31,12 @@ def group_overrides(
             raise RecipeError(f"optimizer.groups.{index}.match: {error}") from None
     members: dict[tuple[float, float], set[Shard]] = {}
     for shard in model.shards:
-        lr_mult, decay = 1.0, settings.weight_decay if len(shard.shape) > 1 else 0.0
+        lr_mult = 1.0
+        decay = settings.weight_decay if len(shard.shape) > 1 else 0.0
         if own := chosen.get(shard.name):
-            lr_mult, decay = own.lr_mult, decay if own.weight_decay is None else own.weight_decay
+            lr_mult = own.lr_mult
+            if own.weight_decay is not None:
+                decay = own.weight_decay
         members.setdefault((lr_mult, decay), set()).add(shard)
     return {
         ParamKey(

@@ -1,21 +1,25 @@
-"""Megatron's optimizer, with its update split in parts and its state within reach."""
+"""Megatron's AdamW with fp32 master weights: loss scaling, the update, and its saved state."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from unittest.mock import patch
 
 import torch
 from megatron.core import optimizer as megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.precision import Precision
+from megatron_bridge.core.saved_state import WEIGHTS, StoredOptimizer, moment_key, stored_moments
 from megatron_bridge.core.timeline import LRScheduleLengths
+from megatron_bridge.engine import low_precision
+from megatron_bridge.engine.distributed.spans import SavedTensors, Span
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.gradient_buffers import mark_as_held
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim import lr_schedule
-from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, Replicated
+from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, ParamSlice, Replicated
 from megatron_bridge.engine.optim.fsdp import FullySharded
 from megatron_bridge.engine.optim.gradient_scale import GradientScale
 from megatron_bridge.errors import InputError
@@ -24,7 +28,14 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    def __init__(self, model: Model, recipe: Recipe, precision: Precision, world: World) -> None:
+    def __init__(
+        self,
+        model: Model,
+        recipe: Recipe,
+        precision: Precision,
+        lengths: LRScheduleLengths,
+        world: World,
+    ) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
         kind = _data_parallel_for(recipe.parallel, precision, world)
@@ -35,7 +46,7 @@ class Optimizer:
             self._data_parallel = kind(model, recipe.parallel, world)
             self.replicas = self._data_parallel.replicas
             self.megatron = megatron_optimizer.get_megatron_optimizer(
-                lr_schedule.optimizer_config(
+                _optimizer_config(
                     recipe, precision, model.config.params_dtype, is_sharded=kind.shards_optimizer
                 ),
                 self.replicas,
@@ -54,15 +65,16 @@ class Optimizer:
         for part in self._parts:
             part.grad_scaler = None
         self.precision, self._recipe, self._world = precision, recipe, world
-        self._shards = model.shards
-        self.updated_samples = 0
-        self.late_starts: dict[str, int] = {}
+        self._shards, self._trained_names = model.shards, model.trainable_names
+        self.has_gradients = False
+        """Whether reduced gradients are waiting for an update."""
+        self._updated_samples = 0
+        self._late_starts: dict[str, int] = {}
         self._exposed: dict[str, OptimizerSlice] = {}
         self.slots = [slot for part in self._parts for slot in self._data_parallel.slots(part)]
         self.frozen = list(self._data_parallel.frozen())
         self.gradient_scale = GradientScale(self.slots)
         self._with_copies = [s for s in self.slots if s.live.data_ptr() != s.master.data_ptr()]
-        self._counted = [slot for slot in self.slots if not slot.is_copy]
         places = {name: place for place, name in enumerate(model.shapes)}
         self._places = torch.tensor(
             [places[slot.shard.name] for slot in self.slots],
@@ -71,16 +83,18 @@ class Optimizer:
         )
         self._counts = torch.tensor([not s.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
+        self.schedule(lengths, updates=0)
+        self.expose(model.exposed)
 
     def schedule(self, lengths: LRScheduleLengths, updates: int) -> None:
-        """Lay out the rate's schedule, and go to where the applied updates have brought it."""
+        """Build the LR schedule, and advance it past the updates that have been applied."""
         self._counts_samples = lengths.unit == "samples"
         self.scheduler = lr_schedule.build_scheduler(self.megatron, self._recipe, lengths)
-        self.scheduler.step(self.updated_samples if self._counts_samples else updates)
+        self.scheduler.step(self._updated_samples if self._counts_samples else updates)
 
     @property
     def lr(self) -> float:
-        """The rate of the next update, before any group's `lr_mult`."""
+        """The learning rate of the next update, before any group's `lr_mult`."""
         return float(self.scheduler.get_lr({}))
 
     @property
@@ -92,6 +106,7 @@ class Optimizer:
 
     def zero_gradients(self) -> None:
         self.gradient_scale.reset()
+        self.has_gradients = False
         for replica in self.replicas:
             replica.zero_grad_buffer()
 
@@ -108,13 +123,10 @@ class Optimizer:
     def collect_gradients(self) -> None:
         """Hand the gradients to the master weights, still multiplied by the loss scale."""
         self._data_parallel.prepare_gradients(self.megatron)
-
-    def gradients(self) -> list[torch.Tensor]:
-        """This rank's share, up to `gradient_scale`. Over all ranks, each element appears once."""
-        return [slot.master.grad for slot in self._counted if slot.master.grad is not None]
+        self.has_gradients = True
 
     def squared_gradient_norms(self) -> torch.Tensor:
-        """This rank's share of each whole parameter's, in the order of `Model.shapes`."""
+        """This rank's part of each parameter's squared norm, in the order of `Model.shapes`."""
         if not self.slots:
             return self._zeros
         squares = squared_norms([s.master.grad for s in self.slots if s.master.grad is not None])
@@ -122,8 +134,9 @@ class Optimizer:
         return self._zeros.index_put((self._places,), squares * self._counts)
 
     def update(self, samples: int, clipping: float = 1.0) -> None:
-        """Apply the gradients of a batch of `samples`, times `clipping`, and move the rate on."""
+        """Apply the gradients of a batch of `samples`, times `clipping`, and advance the LR."""
         self.adopt_edits()
+        self.has_gradients = False
         divisor = self.gradient_scale.take_divisor(clipping, self._world.device)
         for adam in self._adams:
             adam.grad_scale = divisor
@@ -134,7 +147,7 @@ class Optimizer:
             is_gathered_later = config.overlap_param_gather and not config.use_megatron_fsdp
             if config.use_distributed_optimizer and not is_gathered_later:
                 replica.start_param_sync()
-        self.updated_samples += samples
+        self._updated_samples += samples
         self.scheduler.step(samples if self._counts_samples else 1)
 
     def expose(self, names: Container[str]) -> None:
@@ -152,7 +165,7 @@ class Optimizer:
             torch.where(master.to(live.dtype) == live, master, live, out=master)
 
     def finish_gathering(self) -> None:
-        """Before writing to the live values of a slot or a frozen share. A collective."""
+        """Wait for overlapped all-gathers, before writing to any live weights. A collective."""
         self._data_parallel.finish_gathering()
 
     def publish_weights(self) -> None:
@@ -169,26 +182,60 @@ class Optimizer:
         elif slots := self._with_copies:
             torch._foreach_copy_([slot.live for slot in slots], [slot.master for slot in slots])
 
-    def reset_moments(self, names: Container[str], updates: int) -> None:
-        """Make room for the moments of `names`, as of `updates`. Other parameters start afresh.
+    def spans_to_save(self) -> Iterator[Span]:
+        """The weights and Adam's moments. Over all ranks, each element appears once."""
+        slots = [slot for slot in self.slots if not slot.is_copy]
+        return self._spans(slots, [part for part in self.frozen if not part.is_copy])
+
+    def state_dict(self) -> StoredOptimizer:
+        scaler = None
+        if isinstance(self._scaler, DynamicGradScaler):
+            scaler = {key: float(value) for key, value in self._scaler.state_dict().items()}
+        return StoredOptimizer(
+            updated_samples=self._updated_samples, late_starts=self._late_starts, loss_scaler=scaler
+        )
+
+    def load(self, saved: SavedTensors, state: StoredOptimizer, updates: int) -> None:
+        """Read this rank's weights and moments. Once all ranks have, call `finish_loading`.
 
         Megatron's own loading gives all parameters one shared count of steps, and the run drifts.
         """
+        with_moments = stored_moments(saved.index)
+        self._updated_samples, self._late_starts = state.updated_samples, {}
+        for name in self._trained_names:
+            start = state.late_starts.get(name, 0) if name in with_moments else updates
+            if start:
+                self._late_starts[name] = start
         for slot in self.slots:
             slot.adam_state.clear()
-            if slot.shard.name in names:
+            if slot.shard.name in with_moments:
                 slot.adam_state.update({each: torch.zeros_like(slot.master) for each in MOMENTS})
-                steps = updates - self.late_starts.get(slot.shard.name, 0)
+                steps = updates - self._late_starts.get(slot.shard.name, 0)
                 slot.adam_state["step"] = slot.master.new_tensor(steps)
+        saved.fill(self._spans(self.slots, self.frozen))
+        for slot in self.slots:  # or the old live weights would be taken for a hook's edits
+            slot.live.copy_(slot.master.detach())
 
-    def scaler_state(self) -> dict[str, float] | None:
-        if not isinstance(self._scaler, DynamicGradScaler):
-            return None
-        return {key: float(value) for key, value in self._scaler.state_dict().items()}
+    def finish_loading(self, state: StoredOptimizer) -> None:
+        """A collective."""
+        self.publish_weights()
+        if state.loss_scaler is not None and isinstance(self._scaler, DynamicGradScaler):
+            self._load_scaler(self._scaler, state.loss_scaler)
 
-    def load_scaler_state(self, state: dict[str, float]) -> None:
-        if not isinstance(scaler := self._scaler, DynamicGradScaler):
-            return
+    @staticmethod
+    def _spans(slots: list[OptimizerSlice], frozen: list[ParamSlice]) -> Iterator[Span]:
+        """A trained weight is stored once, as its fp32 master. A frozen one has no master."""
+        for slot in slots:
+            name = slot.shard.name
+            yield Span.of_shard(WEIGHTS + name, slot.shard, slot.master, slot.start)
+            if slot.adam_state:
+                for moment in MOMENTS:
+                    values = slot.adam_state[moment]
+                    yield Span.of_shard(moment_key(moment, name), slot.shard, values, slot.start)
+        for part in frozen:
+            yield Span.of_shard(WEIGHTS + part.shard.name, part.shard, part.live, part.start)
+
+    def _load_scaler(self, scaler: DynamicGradScaler, state: dict[str, float]) -> None:
         counts = {
             # Past the end of a shortened window, the scale would never grow again.
             "growth_tracker": min(int(state["growth_tracker"]), scaler.growth_interval - 1),
@@ -196,6 +243,25 @@ class Optimizer:
         }
         with self._world.constructing():
             scaler.load_state_dict({"scale": scaler.scale.new_tensor([state["scale"]]), **counts})
+
+
+def _optimizer_config(
+    recipe: Recipe, precision: Precision, dtype: torch.dtype, is_sharded: bool
+) -> OptimizerConfig:
+    settings = recipe.optimizer
+    return OptimizerConfig(
+        lr=settings.lr,
+        min_lr=settings.min_lr,
+        weight_decay=settings.weight_decay,
+        adam_beta1=settings.betas[0],
+        adam_beta2=settings.betas[1],
+        adam_eps=settings.eps,
+        use_distributed_optimizer=is_sharded,
+        params_dtype=dtype,
+        bf16=precision.dtype == "bf16",
+        fp16=precision.dtype == "fp16",
+        **low_precision.optimizer_options(precision),
+    )
 
 
 def _data_parallel_for(

@@ -1,11 +1,14 @@
-"""State for each trained weight, sharded as the optimizer's is."""
+"""Hooks' per-parameter state, such as an EMA, sharded like the optimizer's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 
 from megatron_bridge.core.parameter_state import Initial, ParameterState
+from megatron_bridge.core.saved_state import StoredState, state_key
+from megatron_bridge.engine.distributed.spans import SavedTensors, Span
+from megatron_bridge.engine.optim.ddp import OptimizerSlice
 from megatron_bridge.engine.optim.optimizer import Optimizer
 from megatron_bridge.errors import InputError
 
@@ -64,15 +67,57 @@ class ShardedState(ParameterState):
                 self._values[name] = self._values[name].to("cpu" if on_host else master.device)
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """A collective. The two trade places, which needs no second copy of the weights."""
-        self._trade_places()
+    def as_weights(self) -> Iterator[None]:
+        """Swap with the model's weights, which needs no second copy of them. A collective."""
+        self._swap_with_weights()
         yield
-        self._trade_places()
+        self._swap_with_weights()
 
-    def _trade_places(self) -> None:
+    def _swap_with_weights(self) -> None:
         for name, master in self.weights.items():
             held = master.clone()
             master.copy_(self._values[name])
             self._values[name].copy_(held)
         self._optimizer.publish_weights()
+
+
+class ShardedStates(dict[str, ShardedState]):
+    """All of a run's parameter states, by name."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def spans_to_save(self) -> Iterator[Span]:
+        slots = [slot for slot in self._optimizer.slots if not slot.is_copy]
+        for name in self:
+            yield from self._spans(name, slots)
+
+    def state_dict(self) -> dict[str, StoredState]:
+        return {
+            name: StoredState(owner=state.owner, initial=state.initial, on_host=state.on_host)
+            for name, state in self.items()
+        }
+
+    def load(
+        self, saved: SavedTensors, states: Mapping[str, StoredState], owners: Container[str | None]
+    ) -> None:
+        """Load the states of these owners, and reset those that the checkpoint lacks."""
+        for name, description in states.items():
+            if description.owner in owners:
+                self.load_one(saved, name, description)
+        for name, state in self.items():
+            if name not in states and state.owner in owners:
+                state.reset()
+
+    def load_one(self, saved: SavedTensors, name: str, description: StoredState) -> None:
+        """A parameter that was frozen in the checkpoint gets the state's initial value."""
+        if name not in self:
+            self[name] = ShardedState(self._optimizer, **dict(description))
+        self[name].reset()
+        spans = self._spans(name, self._optimizer.slots)
+        saved.fill(span for span in spans if span.key in saved.index)
+
+    def _spans(self, name: str, slots: list[OptimizerSlice]) -> Iterator[Span]:
+        for slot in slots:
+            key = state_key(name, slot.shard.name)
+            yield Span.of_shard(key, slot.shard, self[name][slot.shard.name], slot.start)

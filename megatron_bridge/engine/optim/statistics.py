@@ -1,5 +1,6 @@
-"""Sums of squared weights, shared out so that the ranks together count each element once."""
+"""Sums and checksums of weights and gradients, from the slices that this rank holds."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -10,26 +11,48 @@ from megatron_bridge.engine.optim.optimizer import squared_norms
 
 
 def weight_squares(
-    names: Sequence[str], shares: Iterable[ParamSlice], device: torch.device
+    names: Sequence[str], slices: Iterable[ParamSlice], device: torch.device
 ) -> dict[str, torch.Tensor]:
-    """This rank's share for each of `names`, in fp64: zero if it counts nothing of that one."""
+    """This rank's part of each sum of squares, in fp64. Over all ranks, an element counts once."""
     squares = dict.fromkeys(names, torch.zeros((), dtype=torch.float64, device=device))
-    counted = {
-        share.shard.name: _values(share)[: max(0, _unpadded(share.shard) - share.start)]
-        for share in shares
-        if share.shard.name in squares and not share.is_copy
-    }
+    counted = {}
+    for part in slices:
+        if part.shard.name in squares and not part.is_copy:
+            weights = part.master.detach() if isinstance(part, OptimizerSlice) else part.live
+            counted[part.shard.name] = _without_padding(weights, part)
     if counted:
         squares.update(zip(counted, squared_norms(list(counted.values())), strict=True))
-    # Copies, so that a caller's `+=` on one of the zeros does not change the others.
+    # Stacking copies them, so that a caller's `+=` on one of the zeros leaves the others alone.
     return dict(zip(squares, torch.stack(list(squares.values())), strict=True))
 
 
-def _values(share: ParamSlice) -> torch.Tensor:
-    return share.master.detach() if isinstance(share, OptimizerSlice) else share.live
+def gradient_shards(
+    names: Iterable[str], slices: Iterable[OptimizerSlice]
+) -> dict[str, torch.Tensor]:
+    """Flat views of this rank's gradients. Over all ranks, each element appears once."""
+    wanted = set(names)
+    return {
+        part.shard.name: _without_padding(part.master.grad.view(-1), part)
+        for part in slices
+        if part.shard.name in wanted and not part.is_copy and part.master.grad is not None
+    }
 
 
-def _unpadded(shard: Shard) -> int:
-    """How many elements come before the vocabulary's padding, which fills the last rows."""
-    shaped = torch.empty(shard.parameter.shape, device="meta")
-    return sum(view.numel() for _, view in shard.views(shaped))
+def weight_checksums(
+    names: Iterable[str], shards: Iterable[Shard]
+) -> dict[tuple[str, tuple[int, ...]], int]:
+    """The CRC-32 of each block of this rank's weights, by parameter name and offset."""
+    wanted, checksums = set(names), {}
+    for shard in shards:
+        if shard.name in wanted:
+            for offset, view in shard.views(shard.parameter.detach()):
+                content = view.contiguous().view(-1).view(torch.uint8).cpu().numpy()
+                checksums[shard.name, offset] = zlib.crc32(content.data)
+    return checksums
+
+
+def _without_padding(values: torch.Tensor, part: ParamSlice) -> torch.Tensor:
+    """Cuts off the padding of the vocabulary, which fills a parameter's last rows."""
+    shaped = torch.empty(part.shard.parameter.shape, device="meta")
+    unpadded = sum(view.numel() for _, view in part.shard.views(shaped))
+    return values[: max(0, unpadded - part.start)]

@@ -14,7 +14,7 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.hook import Hook, handlers
 from megatron_bridge.core.names import snake_case
 from megatron_bridge.core.run import Run
-from megatron_bridge.core.saved_state import WEIGHTS, spans_to_write, state_key
+from megatron_bridge.core.saved_state import WEIGHTS, state_key
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.testing.verification.attribution import is_built_in
 from megatron_bridge.testing.verification.hook_state import saved_leaves, working_leaves
@@ -132,7 +132,7 @@ def _tensors(run: Run) -> dict[tuple[str | None, str], NDArray[np.float32]]:
     engine = run.engine
     found: dict[tuple[str | None, str], NDArray[np.float32]] = {}
     engine.optimizer.adopt_edits()
-    for span in spans_to_write(engine.model, engine.optimizer, engine.states):
+    for span in engine.spans_to_save():
         if span.key.startswith(WEIGHTS):
             found[None, span.key.removeprefix(WEIGHTS)] = _sample(span)
         for name, state in engine.states.items():

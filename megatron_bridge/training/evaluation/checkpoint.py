@@ -31,18 +31,18 @@ def evaluate_checkpoint(
     trust_code: bool = False,
     placement: Placement | None = None,
 ) -> dict[str, float]:
-    """The metrics of a checkpoint, or of a run's newest, named as in `metrics.jsonl`.
+    """Evaluate a checkpoint, or a run's newest one. Metrics are named as in `metrics.jsonl`.
 
-    `overrides` apply to the checkpoint's recipe, less its layout and its hooks other than the
-    built-in `lora`: nothing that a checkpoint names is imported without `trust_code`. `weights` is
-    `live` or a parameter state's name; by default it is the live weights and each state that began
-    as a copy of them, such as an EMA.
+    It uses the checkpoint's recipe with `overrides`, but without the parallel layout and without
+    any hook except the built-in `lora`. No code that a checkpoint names is imported unless
+    `trust_code` is set. `weights` is `live` or the name of a parameter state. By default the live
+    weights are evaluated, and each state that began as a copy of them, such as an EMA.
     """
     show_notices()
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     placement = placement or Placement.from_environment()
     path, manifest = open_newest(Path(path).absolute())
-    stand_ins = [
+    weight_copies = [
         name for name, each in manifest.parameter_states.items() if each.initial == "weights"
     ]
     if weights not in (None, *(known := [LIVE, *manifest.parameter_states])):
@@ -57,7 +57,7 @@ def evaluate_checkpoint(
         recipe, hooks, placement.world_size, datasets=datasets, loss=loss, to_train=False
     )
     check_weights_fit(plan.recipe, plan.corpus, path, manifest)
-    names = [LIVE, *stand_ins] if weights is None else [weights]
+    names = [LIVE, *weight_copies] if weights is None else [weights]
     # Bad input need not wait for torch.
     from megatron_bridge.training.evaluation.standalone_run import run_evaluation
 

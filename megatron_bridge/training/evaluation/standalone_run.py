@@ -1,5 +1,6 @@
-"""A run that only loads a checkpoint and evaluates it."""
+"""One rank's job when it only loads a checkpoint and evaluates it."""
 
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from megatron_bridge.checkpoint.manifest import Manifest
@@ -9,10 +10,11 @@ from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.garbage_collection import collected_afterwards
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.training.build import assemble
-from megatron_bridge.training.evaluation.evaluator import evaluate_requested
+from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.build import build_collator, build_engine, build_feed
+from megatron_bridge.training.evaluation.evaluator import Evaluator
 from megatron_bridge.training.hook_run import HookRun
-from megatron_bridge.training.run import RunState
+from megatron_bridge.training.state.progress import Checkpoints, RunProgress
 from megatron_bridge.training.state.starting_weights import CheckpointSource
 
 
@@ -25,24 +27,28 @@ def run_evaluation(
     samples: int | None,
     names: list[str],
 ) -> dict[str, float]:
-    with connect(plan.recipe, placement) as world:
-        run = RunState(plan, world, RunFolder(plan.recipe.run_dir))
+    with connect(plan.recipe, placement) as world, ExitStack() as cleanup:
+        feed = cleanup.enter_context(closing(build_feed(plan, world)))
+        collator = build_collator(plan, world.device)
+        progress, agreement = RunProgress(plan), Agreement(world)
+        folder = RunFolder(plan.recipe.run_dir)
+        run = HookRun(plan, world, folder, feed, progress, Checkpoints(), agreement)
         try:
-            source = CheckpointSource(run, *checkpoint)
-            # An average cannot stand in for a frozen parameter.
-            assemble(run, source, trained=source.names_with_states)
-            run.progress = source.manifest.progress
-            source.load_states(names)
+            source = CheckpointSource(world, *checkpoint)
+            # A frozen parameter has no parameter state, so its EMA could not be evaluated.
+            trained, lengths = source.names_with_states, progress.lr_schedule_lengths
+            engine = build_engine(plan, world, run, lengths, cleanup, source, trained=trained)
+            progress.now = source.manifest.progress
+            source.load_states(names, engine, plan.hooks, run.bus)
             for name in names:
-                HookRun(run).request_eval(split=split, samples=samples, weights=name)
-            run.agreement.exchange()
-            results = {
-                name: value for each in evaluate_requested(run) for name, value in each.items()
-            }
-            run.end("finished", "evaluated")
+                run.request_eval(split=split, samples=samples, weights=name)
+            agreement.exchange()
+            results: dict[str, float] = {"step": progress.now.step}
+            evaluator = Evaluator(plan, engine, collator, progress, agreement, run.bus)
+            for metrics in evaluator.evaluate_requested():
+                results |= metrics
+            run.announce_end("finished", "evaluated")
         except BaseException as error:
-            run.end_after(error)
+            run.announce_failure(error)
             raise
-        finally:
-            run.close()
-    return {"step": run.progress.step} | results
+    return results

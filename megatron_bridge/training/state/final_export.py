@@ -1,5 +1,6 @@
-"""The act of exporting a run's final model. The main rank writes, and the others wait for it."""
+"""Exports a run's final model. The main rank writes, and the others wait for it."""
 
+import functools
 import logging
 import shutil
 import threading
@@ -8,9 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from megatron_bridge.checkpoint.listing import PARTIAL, open_newest
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.convert.export import ExportRequest, write_export
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.run import Activity
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, SaveError
-from megatron_bridge.training.run import RunState
+from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.state.saving import Saver
 
 _SCRATCH = ".weights-to-export"
@@ -19,28 +24,31 @@ _POLL_SECONDS = 0.1
 _log = logging.getLogger(__name__)
 
 
-def export_requested(run: RunState, saver: Saver) -> None:
+def export_requested(
+    recipe: Recipe, saver: Saver, step: int, agreement: Agreement, world: World, bus: Bus
+) -> None:
     """A collective, if any hook has asked for an export."""
-    if not (exports := dict.fromkeys(run.agreement.take(ExportRequest))):
+    if not (exports := dict.fromkeys(agreement.take(ExportRequest))):
         return
-    is_main, scratch = run.world.ranks.is_main, run.recipe.run_dir / _SCRATCH
-    is_saved = bool(run.checkpoints) and run.checkpoints[-1].step == run.progress.step
-    path = run.checkpoints[-1].path if is_saved else scratch
-    run.bus.wake_all()
-    _on_main_rank(run, lambda moved: _clear(scratch))  # of what a killed job left
+    scratch, is_saved = recipe.run_dir / _SCRATCH, saver.checkpoints.has_step(step)
+    path = saver.checkpoints.committed[-1].path if is_saved else scratch
+    patience = 60 * recipe.parallel.distributed_timeout_minutes
+    on_main_rank = functools.partial(_on_main_rank, world, bus.activity, patience)
+
+    def write(moved: Callable[[], None]) -> None:
+        for export in exports:
+            write_export(*open_newest(path), export, moved)
+            _log.info("Exported step %d to %s", step, export.out)
+
+    bus.wake_all()
+    on_main_rank(lambda moved: _clear(scratch))  # a killed job may have left it
     try:
         if not is_saved:
             saver.save_weights(scratch, {export.weights for export in exports})
-
-        def write(moved: Callable[[], None]) -> None:
-            for export in exports:
-                write_export(*open_newest(path), export, moved)
-                _log.info("Exported step %d to %s", run.progress.step, export.out)
-
-        with run.bus.phase("export"):
-            _on_main_rank(run, write)
+        with bus.phase("export"):
+            on_main_rank(write)
     finally:
-        if is_main:
+        if world.ranks.is_main:
             _clear(scratch)
 
 
@@ -49,13 +57,15 @@ def _clear(scratch: Path) -> None:
         shutil.rmtree(each, ignore_errors=True)
 
 
-def _on_main_rank(run: RunState, work: Callable[[Callable[[], None]], None]) -> None:
-    """The ranks keep meeting meanwhile, so neither a collective nor the watchdog times out.
+def _on_main_rank(
+    world: World, activity: Activity, patience: float, work: Callable[[Callable[[], None]], None]
+) -> None:
+    """Run `work` in a thread while the ranks poll, so that no collective or watchdog times out.
 
-    In their place, `work` must call its argument once in each `distributed_timeout_minutes`.
+    To show that it has not hung, `work` must call its argument every `patience` seconds.
     """
     errors: list[BaseException] = []
-    patience, last_move = 60 * run.recipe.parallel.distributed_timeout_minutes, time.monotonic()
+    last_move = time.monotonic()
 
     def moved() -> None:
         nonlocal last_move
@@ -67,19 +77,20 @@ def _on_main_rank(run: RunState, work: Callable[[Callable[[], None]], None]) -> 
         except BaseException as error:
             errors.append(error)
 
-    def look() -> tuple[bool, str | None]:
+    def poll() -> tuple[bool, str | None]:
         thread.join(_POLL_SECONDS)
         if not thread.is_alive():
             return True, next((str(each) or type(each).__name__ for each in errors), None)
         is_stuck = time.monotonic() - last_move > patience
         return is_stuck, f"it has not moved in {patience:g} s" if is_stuck else None
 
-    thread, is_over = threading.Thread(target=guarded, name="export", daemon=True), False
-    if run.world.ranks.is_main:
+    thread = threading.Thread(target=guarded, name="export", daemon=True)
+    is_over = False
+    if world.ranks.is_main:
         thread.start()
     while not is_over:
-        is_over, fault = run.world.from_main(look() if run.world.ranks.is_main else (False, None))
-        run.bus.activity.ticks += 1
+        is_over, fault = world.from_main(poll() if world.ranks.is_main else (False, None))
+        activity.ticks += 1
     if fault is not None:
         cause = next((each for each in errors if not isinstance(each, InputError)), None)
         raise SaveError(f"the final export failed: {fault}") from cause

@@ -1,78 +1,99 @@
-"""Takes a run back to one of its checkpoints, and remembers which data to leave out."""
+"""Rolls a run back to one of its checkpoints, and records which data to skip."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.run_folder import ROLLBACKS, format_rollbacks, parse_rollbacks
 from megatron_bridge.core import events
-from megatron_bridge.core.progress import Rollback
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.progress import Rollback, SavedCheckpoint
 from megatron_bridge.data.order import position_of
+from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
-from megatron_bridge.training.agreement import Evaluate, RollBack, Save
-from megatron_bridge.training.run import RunState
-from megatron_bridge.training.state.restoring import manifest_or_damage, restore
+from megatron_bridge.training.agreement import Agreement, Evaluate, RollBack, Save
+from megatron_bridge.training.state.progress import RunProgress
+from megatron_bridge.training.state.resume import manifest_or_damage
 from megatron_bridge.training.state.saving import Saver
+from megatron_bridge.training.state.snapshot import Snapshots
 
 _log = logging.getLogger(__name__)
 
 
-def roll_back(run: RunState, saver: Saver, request: RollBack) -> bool:
-    """A collective. False if there is no checkpoint to go back to."""
-    saver.finish()
-    now, is_main = run.progress, run.world.ranks.is_main
-    earlier = [each for each in run.checkpoints if each.step < request.before]
-    later = [each for each in run.checkpoints if request.before <= each.step < now.step]
-    run.bus.wake_all()
-    with run.bus.phase("load"):
-        for target in earlier[::-1] + later:  # failing an earlier one, the oldest that is left
-            manifest = run.world.from_main(manifest_or_damage(target.path) if is_main else None)
-            damage = (
-                manifest
-                if not isinstance(manifest, Manifest)
-                else restore(run, target.path, manifest, rewinding=True)
+@dataclass(frozen=True)
+class Rollbacks:
+    """Its methods are collectives."""
+
+    run_dir: Path
+    snapshots: Snapshots
+    saver: Saver
+    progress: RunProgress
+    agreement: Agreement
+    world: World
+    bus: Bus
+
+    def load(self, manifest: Manifest | None) -> None:
+        """Read the earlier jobs' rollbacks. The file also has those made after the checkpoint."""
+        path, is_main = self.run_dir / ROLLBACKS, self.world.ranks.is_main
+        if manifest is None:
+            if is_main:
+                path.unlink(missing_ok=True)
+            return
+        content = self.world.from_main(path.read_bytes() if is_main and path.exists() else None)
+        in_file, in_checkpoint = parse_rollbacks(path, content), list(manifest.rollbacks)
+        self.progress.rollbacks = max(in_file, in_checkpoint, key=len)
+
+    def roll_back(self, request: RollBack) -> bool:
+        """Returns False if there is no checkpoint to go back to."""
+        self.saver.finish()
+        progress, left = self.progress, self.progress.now
+        committed = self.saver.checkpoints.committed
+        earlier = [each for each in committed if each.step < request.before]
+        later = [each for each in committed if request.before <= each.step < left.step]
+        self.bus.wake_all()
+        with self.bus.phase("load"):
+            if not (earlier or later):
+                return False
+            # Without an earlier one, the oldest that is left.
+            target = self._restore_first(earlier[::-1] + later, request.reason)
+        progress.now = replace(progress.now, seconds=left.seconds)
+        # Later checkpoints go first: killed in between, the run only meets the same trouble again.
+        self.saver.abandon_after(target.step)
+        start = progress.data_position
+        stop = position_of(left.samples, progress.skipped_data) if request.skip_data else start
+        progress.rollbacks.append(
+            Rollback(
+                from_step=left.step,
+                to_step=target.step,
+                reason=request.reason,
+                skipped=(start, stop),
             )
+        )
+        if self.world.ranks.is_main:
+            write_durably(self.run_dir / ROLLBACKS, format_rollbacks(progress.rollbacks))
+            what = f"from step {left.step} to {target.step}"
+            if request.skip_data:
+                what += f", skipping {left.samples - progress.now.samples} samples"
+            _log.warning("Rolled back %s: %s", what, request.reason)
+        self.agreement.take(Evaluate)
+        self.agreement.take(Save)
+        self.bus.emit(events.CheckpointLoaded, path=target.path, step=target.step)
+        return True
+
+    def _restore_first(self, candidates: list[SavedCheckpoint], reason: str) -> SavedCheckpoint:
+        is_main = self.world.ranks.is_main
+        for target in candidates:
+            manifest = self.world.from_main(manifest_or_damage(target.path) if is_main else None)
+            damage: Damaged | None
+            if isinstance(manifest, Manifest):
+                damage = self.snapshots.restore(target.path, manifest, rewinding=True)
+            else:
+                damage = manifest
             if damage is None:
-                break
+                return target
             if is_main:
                 _log.warning("%s is damaged: %s.", target.path, damage)
-        else:
-            if earlier or later:  # a failed load has overwritten part of the weights
-                raise InputError(
-                    f"cannot roll back ({request.reason}): every checkpoint is damaged."
-                )
-            return False
-    run.progress = replace(run.progress, seconds=now.seconds)
-    # Later checkpoints go first: killed in between, the run only meets the same trouble again.
-    saver.abandon_after(target.step)
-    start, stop = (position_of(each.samples, run.skipped_data) for each in (run.progress, now))
-    run.rollbacks.append(
-        Rollback(
-            from_step=now.step,
-            to_step=target.step,
-            reason=request.reason,
-            skipped=(start, stop if request.skip_data else start),
-        )
-    )
-    if is_main:
-        write_durably(run.recipe.run_dir / ROLLBACKS, format_rollbacks(run.rollbacks))
-        skipping = f", skipping {now.samples - run.progress.samples} samples" * request.skip_data
-        _log.warning(
-            "Rolled back from step %d to %d%s: %s", now.step, target.step, skipping, request.reason
-        )
-    run.agreement.take(Evaluate)
-    run.agreement.take(Save)
-    run.bus.emit(events.CheckpointLoaded, path=target.path, step=target.step)
-    return True
-
-
-def recall_rollbacks(run: RunState, manifest: Manifest | None) -> None:
-    """The file also has those that came after the checkpoint. A collective."""
-    path, is_main = run.recipe.run_dir / ROLLBACKS, run.world.ranks.is_main
-    if manifest is None:
-        if is_main:
-            path.unlink(missing_ok=True)
-        return
-    content = run.world.from_main(path.read_bytes() if is_main and path.exists() else None)
-    run.rollbacks = max(parse_rollbacks(path, content), list(manifest.rollbacks), key=len)
+        # A failed load has overwritten part of the weights, so the run cannot go on.
+        raise InputError(f"cannot roll back ({reason}): every checkpoint is damaged.")

@@ -1,4 +1,4 @@
-"""Gives a new model the weights of a checkpoint, and nothing else of it."""
+"""Loads a new run's first weights: from our checkpoint, Megatron's, or Hugging Face."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -8,27 +8,29 @@ from pathlib import Path
 
 import torch
 
-from megatron_bridge.checkpoint import hook_state, listing
+from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.recipe import MegatronFolder
+from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.convert.huggingface.reading import PretrainedWeights
 from megatron_bridge.convert.megatron.index import checkpoint_at, read_megatron_index
 from megatron_bridge.convert.megatron.reading import fill_from_megatron
-from megatron_bridge.core import saved_state
-from megatron_bridge.core.saved_state import WEIGHTS
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.saved_state import WEIGHTS, state_key, stored_weights
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, Shapes
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.distributed.spans import Span
+from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.engine.engine import Engine
+from megatron_bridge.engine.model.model import Model
+from megatron_bridge.engine.optim.optimizer import Optimizer
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.weight_map import WeightMap
+from megatron_bridge.planning.plan import Plan
 from megatron_bridge.storage.hub import Repository
-from megatron_bridge.training.run import RunState
-from megatron_bridge.training.state.restoring import (
-    check_patches,
-    load_parameter_state,
-    on_all_ranks,
-)
+from megatron_bridge.training.state.snapshot import HookStates, on_all_ranks
 
 # Megatron's default of 128 rows a rank, on eight tensor-parallel ranks.
 _USUAL_PADDING = 1024
@@ -37,20 +39,19 @@ _log = logging.getLogger(__name__)
 
 
 class StartingWeights(ABC):
-    """Making one is a collective, and so are its methods unless they say otherwise."""
+    """The constructor and the methods are collectives, unless they say otherwise."""
 
-    def __init__(self, run: RunState, path: Path) -> None:
-        self._run, self.path = run, path
+    def __init__(self, world: World, path: Path) -> None:
+        self._world, self.path = world, path
         self._shapes: Shapes = {}
-        """Of the stored weights, by our names."""
+        """The shapes of the stored weights, under our names."""
         self._loaded: set[str] = set()
         self._origins: dict[int, Shard] = {}
         """Each loaded parameter by its identity, since a patch that wraps it renames it."""
         self._patches: Counter[str] = Counter()
 
-    def load_new_weights(self) -> None:
-        """Once for the plain model, and again for what hooks have patched into it."""
-        model = self._run.engine.model
+    def load_new_weights(self, model: Model) -> None:
+        """Called for the unpatched model, and again for the modules that hooks have added."""
         # A patch that the checkpoint had too may have made a weight anew under its old name.
         now = Counter(model.patches)
         again = tuple(f"{name}." for name in now if now[name] <= self._patches[name])
@@ -60,15 +61,17 @@ class StartingWeights(ABC):
             return is_due and self._shapes.get(name) == shape
 
         shards = [shard for shard in model.shards if is_new(shard.name, shard.shape)]
-        spans = [s for s in saved_state.buffer_spans(model) if is_new(_name(s), s.whole_shape)]
+        spans = [s for s in model.buffer_spans() if is_new(_name(s), s.whole_shape)]
         self._origins |= {id(shard.parameter): shard for shard in shards}
         self._loaded.update(map(_name, spans), (shard.name for shard in shards))
-        solid = [shard for shard in shards if id(shard.parameter) not in model.deferred_parameters]
-        spans += [_span(shard, shard.parameter, 0) for shard in solid]
+        materialized = [
+            shard for shard in shards if id(shard.parameter) not in model.deferred_parameters
+        ]
+        spans += [_span(shard, shard.parameter, 0) for shard in materialized]
         self._together(lambda: self._fill(spans))
 
     def fill(self, shard: Shard, values: torch.Tensor, start: int) -> bool:
-        """Set a run of a parameter's elements, if it is a stored one. Not a collective."""
+        """Load a flat slice of a parameter, and return whether it is stored. Not a collective."""
         origin = self._origins.get(id(shard.parameter))
         if origin is None or origin.shape != shard.shape:
             return False
@@ -78,10 +81,9 @@ class StartingWeights(ABC):
             raise listing.damaged_error(self.path, damage) from None
         return True
 
-    def finish(self) -> None:
-        """Once there is an optimizer."""
-        loaded = set[str]().union(*self._run.world.gather_objects(self._loaded))
-        model = self._run.engine.model
+    def finish(self, model: Model, optimizer: Optimizer) -> None:
+        """Check that no weight is missing or left over, and load the fp32 master weights."""
+        loaded = set[str]().union(*self._world.gather_objects(self._loaded))
         if unused := sorted(self._shapes.keys() - loaded):
             if (name := unused[0]) in model.shapes:
                 raise InputError(
@@ -95,17 +97,16 @@ class StartingWeights(ABC):
         patched = tuple(f"{name}." for name in model.patches)
         if lacking := [n for n in model.shapes if n not in loaded and not n.startswith(patched)]:
             raise InputError(f"{self.path} lacks {lacking[0]}. {self._advice_for(lacking[0])}")
-        if (dropped := self._patches - Counter(model.patches)) and self._run.world.ranks.is_main:
+        if (dropped := self._patches - Counter(model.patches)) and self._world.ranks.is_main:
             _log.warning(
                 "%s had a patch on %s, and this run does not.", self.path, next(iter(dropped))
             )
-        optimizer = self._run.engine.optimizer
         if optimizer.precision.dtype != "fp32":  # the masters were made from rounded weights
-            solid = [
+            materialized = [
                 s for s in optimizer.slots if id(s.shard.parameter) not in model.deferred_parameters
             ]
-            self._together(lambda: [self.fill(s.shard, s.master, s.start) for s in solid])
-            optimizer.adopt_edits(solid)
+            self._together(lambda: [self.fill(s.shard, s.master, s.start) for s in materialized])
+            optimizer.adopt_edits(materialized)
         self._origins = {}  # a replaced module's weights may go now
 
     @abstractmethod
@@ -118,15 +119,15 @@ class StartingWeights(ABC):
         )
 
     def _together(self, read: Callable[[], object]) -> None:
-        if damage := on_all_ranks(self._run, read):
+        if damage := on_all_ranks(self._world, read):
             raise listing.damaged_error(self.path, damage)
 
 
 class CheckpointSource(StartingWeights):
     """A checkpoint of ours."""
 
-    def __init__(self, run: RunState, path: Path, manifest: Manifest) -> None:
-        super().__init__(run, path)
+    def __init__(self, world: World, path: Path, manifest: Manifest) -> None:
+        super().__init__(world, path)
         self.manifest, self._patches = manifest, Counter(manifest.patches)
         self._together(self._open)
 
@@ -135,33 +136,30 @@ class CheckpointSource(StartingWeights):
         """The parameters that have a value in any parameter state. Not a collective."""
         return {
             name
-            for name in saved_state.stored_weights(self._stored.index)
+            for name in stored_weights(self._stored.index)
             for state in self.manifest.parameter_states
-            if saved_state.state_key(state, name) in self._stored.index
+            if state_key(state, name) in self._stored.index
         }
 
-    def load_states(self, names: Container[str]) -> None:
-        """For an evaluation: these parameter states, and all that belongs to the run's hooks."""
-        run, manifest = self._run, self.manifest
-        check_patches(run, self.path, manifest)
+    def load_states(
+        self, names: Container[str], engine: Engine, hooks: dict[str, Hook], bus: Bus
+    ) -> None:
+        """For an evaluation: load these parameter states, and all the state of the hooks."""
+        engine.model.check_has_patches(self.manifest.patches, self.path)
+        hook_states = HookStates(hooks, bus, self._world.device)
 
         def load() -> None:
-            for name, described in manifest.parameter_states.items():
-                if name in names or described.owner in run.plan.hooks:
-                    load_parameter_state(run, self._stored, manifest, name)
-            for name, hook in run.plan.hooks.items():
-                if encoded := manifest.hooks.get(name):
-                    state = hook_state.decode(encoded, self._stored.whole, run.world.device)
-                    run.bus.call(name, hook.load_state_dict, state)
+            for name, description in self.manifest.parameter_states.items():
+                if name in names or description.owner in hooks:
+                    engine.states.load_one(self._stored, name, description)
+            hook_states.load(hook_states.read(self._stored, self.manifest, hooks))
 
         self._together(load)
 
     def _open(self) -> None:
         self._stored = StoredTensors(self.path, self.manifest)
         index = self._stored.index
-        self._shapes = {
-            n: index[saved_state.WEIGHTS + n].shape for n in saved_state.stored_weights(index)
-        }
+        self._shapes = {n: index[WEIGHTS + n].shape for n in stored_weights(index)}
 
     def _fill(self, spans: list[Span]) -> None:
         self._stored.fill(spans)
@@ -170,23 +168,23 @@ class CheckpointSource(StartingWeights):
 class MegatronSource(StartingWeights):
     """A checkpoint of Megatron's. It has no recipe, so its shapes are all that can be checked."""
 
-    def __init__(self, run: RunState, path: Path) -> None:
-        super().__init__(run, path)
-        self._is_checked = False
+    def __init__(self, world: World, path: Path, vocab_size: int) -> None:
+        super().__init__(world, path)
+        self._vocab_size, self._is_checked = vocab_size, False
         self._together(self._open)
 
-    def load_new_weights(self) -> None:
+    def load_new_weights(self, model: Model) -> None:
         if not self._is_checked:
-            self._together(lambda: self._index.check_holds(self._run.engine.model.shapes))
+            self._together(lambda: self._index.check_holds(model.shapes))
             self._is_checked = True
-        super().load_new_weights()
+        super().load_new_weights(model)
 
     def _open(self) -> None:
-        padded, vocab_size = read_megatron_index(self.path), self._run.plan.vocab_size
+        padded, vocab_size = read_megatron_index(self.path), self._vocab_size
         self._index = padded.without_padding(vocab_size)
         self._shapes = {name: weight.shape for name, weight in self._index.weights.items()}
         rows = padded.weights[EMBEDDING].shape[0]
-        if rows > vocab_size + _USUAL_PADDING and self._run.world.ranks.is_main:
+        if rows > vocab_size + _USUAL_PADDING and self._world.ranks.is_main:
             _log.warning(
                 "%s has a vocabulary of %d, and this run takes the first %d. Unless the rest is "
                 "padding, set data.tokenizer to the one that it was trained with.",
@@ -205,35 +203,43 @@ class MegatronSource(StartingWeights):
         return "Give the family and the sizes that it was trained with, or patch that module in."
 
 
-def open_source(run: RunState, init_from: Path | MegatronFolder) -> StartingWeights:
-    """A collective. The main rank chooses, since the run that is named may still be saving."""
-    if isinstance(init_from, MegatronFolder):
-        return MegatronSource(run, run.world.from_main(checkpoint_at(init_from.path)))
-    return CheckpointSource(run, *run.world.from_main(listing.open_newest(init_from)))
-
-
-def _span(shard: Shard, values: torch.Tensor, start: int) -> Span:
-    return Span.of_shard(saved_state.WEIGHTS + shard.name, shard, values, start)
-
-
-def _name(span: Span) -> str:
-    return span.key.removeprefix(saved_state.WEIGHTS)
-
-
 class PretrainedSource(StartingWeights):
-    def __init__(self, run: RunState, name: str) -> None:
-        super().__init__(run, Path(name))
-        self._together(lambda: self._open(name))
+    """The Hugging Face model that `model.pretrained` names."""
 
-    def _open(self, name: str) -> None:
-        model = self._run.recipe.model
-        weight_map = WeightMap(model, self._run.plan.vocab_size)
+    def __init__(self, world: World, name: str, model: ModelConfig, vocab_size: int) -> None:
+        super().__init__(world, Path(name))
+        self._together(lambda: self._open(name, model, vocab_size))
+
+    def _open(self, name: str, model: ModelConfig, vocab_size: int) -> None:
+        weight_map = WeightMap(model, vocab_size)
         files = Repository(name, model.pretrained_revision).weight_files()
         self._weights = PretrainedWeights(files, weight_map)
         self._shapes = dict(weight_map.shapes)
-        if self._run.world.ranks.is_main:
+        if self._world.ranks.is_main:
             self._weights.check_tie()
 
     def _fill(self, spans: list[Span]) -> None:
-        for piece in (piece for span in spans for piece in span.pieces()):
-            self._weights.fill(piece.key.removeprefix(WEIGHTS), piece.offset, piece.view)
+        for span in spans:
+            for piece in span.pieces():
+                self._weights.fill(_name(span), piece.offset, piece.view)
+
+
+def open_starting_weights(plan: Plan, world: World) -> StartingWeights | None:
+    """A collective. The main rank picks the checkpoint, since its run may still be saving."""
+    init_from, model = plan.recipe.init_from, plan.recipe.model
+    if isinstance(init_from, MegatronFolder):
+        path = world.from_main(checkpoint_at(init_from.path))
+        return MegatronSource(world, path, plan.vocab_size)
+    if init_from is not None:
+        return CheckpointSource(world, *world.from_main(listing.open_newest(init_from)))
+    if model.pretrained and model.load_weights:
+        return PretrainedSource(world, model.pretrained, model, plan.vocab_size)
+    return None
+
+
+def _span(shard: Shard, values: torch.Tensor, start: int) -> Span:
+    return Span.of_shard(WEIGHTS + shard.name, shard, values, start)
+
+
+def _name(span: Span) -> str:
+    return span.key.removeprefix(WEIGHTS)

@@ -1,0 +1,136 @@
+"""Collects a checkpoint from the parts of a run, and hands each part its state back."""
+
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_bridge.checkpoint import hook_state
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest
+from megatron_bridge.checkpoint.reading import StoredTensors
+from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.saved_state import SCALING
+from megatron_bridge.data.loading.feed import Feed
+from megatron_bridge.engine.distributed.spans import Span
+from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.engine.engine import Engine
+from megatron_bridge.errors import InputError
+from megatron_bridge.planning.plan import Plan
+from megatron_bridge.training.state.progress import RunProgress
+
+
+class HookStates:
+    """Saves and loads the hooks, through their `state_dict` and `load_state_dict`."""
+
+    def __init__(self, hooks: dict[str, Hook], bus: Bus, device: torch.device) -> None:
+        self._hooks, self._bus, self._device = hooks, bus, device
+
+    def encode(self) -> tuple[dict[str, Any], list[Span]]:
+        """Every hook's state as JSON, and the tensors in it."""
+        states, spans = {}, []
+        for name, hook in self._hooks.items():
+            state = self._bus.call(name, hook.state_dict)
+            states[name], tensors = hook_state.encode(name, state, self._device)
+            spans += [Span.of_tensor(key, tensor) for key, tensor in tensors.items()]
+        return states, spans
+
+    def read(
+        self, stored: StoredTensors, manifest: Manifest, names: Iterable[str]
+    ) -> dict[str, Any]:
+        return {
+            name: hook_state.decode(manifest.hooks[name], stored.whole, self._device)
+            for name in names
+            if manifest.hooks.get(name)
+        }
+
+    def load(self, states: dict[str, Any]) -> None:
+        for name, state in states.items():
+            self._bus.call(name, self._hooks[name].load_state_dict, state)
+
+
+class Snapshots:
+    """Knows which parts of a run have state. Each of them saves and loads its own."""
+
+    def __init__(
+        self, plan: Plan, engine: Engine, feed: Feed, progress: RunProgress, bus: Bus
+    ) -> None:
+        self._plan, self._engine, self._feed, self._progress = plan, engine, feed, progress
+        self.hooks = HookStates(plan.hooks, bus, engine.world.device)
+
+    def take(self, tags: tuple[str, ...], metrics: dict[str, float]) -> tuple[list[Span], Manifest]:
+        """This rank's tensors, as views of the live ones, and the manifest."""
+        plan, engine, progress = self._plan, self._engine, self._progress
+        hooks, hook_spans = self.hooks.encode()
+        engine.optimizer.adopt_edits()
+        spans = engine.spans_to_save()
+        if engine.world.ranks.is_main:
+            spans += hook_spans
+        return spans, Manifest(
+            progress=progress.now,
+            tags=tags,
+            metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+            recipe=plan.recipe.to_dict(),
+            world_size=engine.world.ranks.world_size,
+            precision=engine.optimizer.precision,
+            vocab_size=plan.vocab_size,
+            tokenizer=plan.corpus.tokenizer.fingerprint,
+            data=plan.corpus.fingerprints,
+            optimizer=engine.optimizer.state_dict(),
+            parameter_states=engine.states.state_dict(),
+            hooks=hooks,
+            patches=tuple(engine.model.patches),
+            merges=engine.model.merges,
+            kernels=engine.kernels,
+            rollbacks=tuple(progress.rollbacks),
+            feed=self._feed.state_dict(progress.data_position),
+        )
+
+    def restore(self, path: Path, manifest: Manifest, rewinding: bool = False) -> Damaged | None:
+        """A collective. When `rewinding`, hooks with `rewinds = False` keep all their state."""
+        engine, progress = self._engine, self._progress
+        hooks = [name for name, hook in self._plan.hooks.items() if hook.rewinds or not rewinding]
+        hook_states: dict[str, Any] = {}
+
+        def read() -> None:
+            stored = StoredTensors(path, manifest)
+
+            def read_scaling(key: str) -> torch.Tensor | None:
+                return stored.whole(SCALING + key) if SCALING + key in stored.index else None
+
+            engine.model.load(stored, manifest.patches)
+            engine.optimizer.load(stored, manifest.optimizer, manifest.progress.updates)
+            engine.quantization.load_scaling(read_scaling, manifest.precision)
+            engine.states.load(stored, manifest.parameter_states, owners=(None, *hooks))
+            hook_states.update(self.hooks.read(stored, manifest, hooks))
+
+        engine.optimizer.finish_gathering()
+        known_states = set(engine.states)
+        if damage := on_all_ranks(engine.world, read):
+            for name in engine.states.keys() - known_states:
+                del engine.states[name]
+            return damage
+        engine.optimizer.finish_loading(manifest.optimizer)
+        progress.load(manifest.progress)
+        engine.optimizer.schedule(progress.lr_schedule_lengths, progress.now.updates)
+        self._feed.load_state_dict(manifest.feed, progress.now.samples)
+        self.hooks.load(hook_states)
+        return None
+
+
+def on_all_ranks(world: World, read: Callable[[], object]) -> Damaged | None:
+    """Ranks read different bytes, so one may meet a fault that the others do not. A collective."""
+    fault: Exception | None = None
+    try:
+        read()
+    except Damaged as damage:
+        fault = damage
+    except InputError as error:
+        fault = InputError(str(error))
+    faults = world.gather_objects(fault)
+    for each in faults:
+        if isinstance(each, InputError):
+            raise each
+    return next((each for each in faults if isinstance(each, Damaged)), None)
