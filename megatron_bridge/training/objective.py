@@ -113,9 +113,7 @@ class AuxiliaryLosses:
         self._losses.setdefault(name, []).append(loss.detach())
         if not (weight and loss.requires_grad):
             return activation
-        scale = self._model.config.grad_scale_func
-        attached: Tensor = _AttachLoss.apply(activation, weight * loss.float(), scale)
-        return attached
+        return _attach_loss(activation, weight * loss.float(), self._model.config.grad_scale_func)
 
     def log(self, metrics: MetricBuffer) -> None:
         """Call it after the forward pass, so that a recomputation does not count again."""
@@ -143,3 +141,6 @@ class _AttachLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         return gradient, ctx.loss_gradient, None
+
+
+_attach_loss: Callable[..., Tensor] = _AttachLoss.apply

@@ -7,7 +7,7 @@ from megatron.core.transformer.moe import moe_utils
 from support import ONE_RANK, Probe, read_tensors, same_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_bridge import Hook
+from megatron_bridge import Hook, InputError
 
 pytestmark = pytest.mark.engine
 
@@ -31,6 +31,8 @@ class FollowsAdam(Probe):
     def on_gradients_ready(self, event):
         state = event.run.parameter_state("moments")
         squares = sum(each.double().square().sum().item() for each in state.gradients.values())
+        shards = event.run.gradient_shards().values()
+        assert sum(each.double().square().sum().item() for each in shards) == pytest.approx(squares)
         self._seen.append((event.grad_norm, squares))
         clipping, beta = CLIP / (event.grad_norm + 1e-6), event.run.recipe.optimizer.betas[0]
         for name, gradient in state.gradients.items():
@@ -39,6 +41,8 @@ class FollowsAdam(Probe):
             state[name] = beta * state[name] + (1 - beta) * clipping * gradient
 
     def on_weights_updated(self, event):
+        with pytest.raises(InputError, match="Read them in on_gradients_ready"):
+            event.run.gradient_shards()
         expected = event.run.parameter_state("moments")
         for slot in event.run.engine.optimizer.slots:
             found, wanted = slot.adam_state["exp_avg"], expected[slot.shard.name]
