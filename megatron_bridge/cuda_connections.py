@@ -1,7 +1,7 @@
-"""Sets CUDA_DEVICE_MAX_CONNECTIONS for a layout, which CUDA reads once, as it starts.
+"""Sets CUDA_DEVICE_MAX_CONNECTIONS for the parallel layout. CUDA reads it once, at start-up.
 
-With 1, kernels run in the order of their launch, so a tensor- or context-parallel collective starts
-before the product that hides it. Blackwell needs no such help, and FSDP's streams need more queues.
+With 1, kernels run in launch order, so a tensor- or context-parallel collective starts before the
+GEMM that it overlaps with. Blackwell does not need this, and FSDP's streams need more queues.
 """
 
 import logging
@@ -43,7 +43,7 @@ def set_cuda_connections(parallel: ParallelConfig, device: str, is_main: bool) -
 
 
 def _all_are_blackwell_or_later() -> bool:
-    """Asking torch would start CUDA. Without an answer, 1 is safe on every GPU."""
+    """Ask nvidia-smi, since torch would start CUDA. False if unknown: 1 is safe on every GPU."""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)

@@ -1,4 +1,4 @@
-"""Errors that the user can mend. The command prints them without a traceback."""
+"""The package's exceptions, and helpers to word and classify errors."""
 
 import difflib
 import importlib.metadata
@@ -10,16 +10,26 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Literal
 
+LOST_CONNECTION = "lost the connection to another rank"
+
+_DISTRIBUTION = "megatron-bridge-hooks"
+_ECHO = "Another rank met this failure, or its cause, first."
+_SIGNS = ("closed by peer", "reset by peer", "remote process exited", "Broken pipe")
+_TRANSPORTS = ("gloo", "nccl")
+
 
 class InputError(ValueError):
-    """A recipe, file or argument is wrong. The message says what to change."""
+    """A recipe, file or argument is wrong. The message says what to change.
+
+    The command prints it without a traceback.
+    """
 
 
 class RecipeError(InputError):
-    """Everything that is wrong with a recipe, one problem a line."""
+    """All the problems of a recipe, one per line."""
 
     problems: tuple[str, ...]
-    """Each starts with its key, if it has one."""
+    """The messages. Each starts with the dotted key at fault, if there is one."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -32,8 +42,12 @@ class RecipeError(InputError):
         return f"the recipe has {len(self.problems)} problems:{lines}"
 
 
+class SaveError(RuntimeError):
+    """A checkpoint could not be written. Earlier checkpoints are intact."""
+
+
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:
-    """The choice that `word` most likely misspells, if any is near."""
+    """The choice that `word` most likely misspells, or None if no choice is close."""
     by_spelling = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_spelling, n=1, cutoff=cutoff)
     return by_spelling[matches[0]] if matches else None
@@ -49,32 +63,23 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, without the details below, to quote in a message."""
+    """The first line of a library's error, to quote in a message."""
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def some_of(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    shown = ", ".join(list(names)[:3])
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
 
 
 def refuse(problems: list[str]) -> None:
-    """For a pydantic validator, which reports each line under the key that it checks."""
+    """Raise any `problems` from a pydantic validator. Each is reported under the validated key."""
     if problems:
         raise ValueError("\n".join(problems))
 
 
-LOST_CONNECTION = "lost the connection to another rank"
-
-_ECHO = "Another rank met this failure, or its cause, first."
-_SIGNS = ("closed by peer", "reset by peer", "remote process exited", "Broken pipe")
-_TRANSPORTS = ("gloo", "nccl")
-
-
-class SaveError(RuntimeError):
-    """A checkpoint could not be written. Earlier ones are intact."""
-
-
 def mark_as_echo(error: BaseException) -> None:
+    """Mark an error as secondary: another rank hit it, or its cause, first."""
     error.add_note(_ECHO)
 
 
@@ -92,20 +97,18 @@ def is_lost_connection(error: BaseException | None) -> bool:
 
 
 def ending_by(error: BaseException) -> tuple[Literal["interrupted", "failed"], str]:
-    """The state and the reason of a run that this error has ended."""
+    """The final state and reason of a run that `error` ended."""
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "Ctrl-C, without a save"
     reason = LOST_CONNECTION if is_lost_connection(error) else str(error)
     return "failed", reason or type(error).__name__
 
 
-_DISTRIBUTION = "megatron-bridge-hooks"
-
-
 def install_command(extra: str) -> str:
-    """For this very Python, from any folder. What is no extra of ours is taken as a requirement.
+    """The shell command that installs an extra into the running Python, from any folder.
 
-    It names what the extra requires, because this project is on no index to be asked for.
+    It lists the extra's requirements, because this project is not on a package index. A name that
+    is not one of our extras is taken as a requirement itself.
     """
     if importlib.util.find_spec("pip") is None and shutil.which("uv"):
         installer = ["uv", "pip", "install", "--python", sys.executable]

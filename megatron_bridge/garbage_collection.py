@@ -1,4 +1,4 @@
-"""Decides when Python's collector runs. With torch loaded, a full collection is slow."""
+"""Controls when Python's garbage collector runs. With torch loaded, a full collection is slow."""
 
 import functools
 import gc
@@ -31,7 +31,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Imports make many objects and no garbage."""
+    """Pause the collector during imports, which create many objects and no garbage."""
     with collector_paused():
         yield
         gc.freeze()
@@ -39,10 +39,10 @@ def importing() -> Iterator[None]:
 
 
 def collected_afterwards(run: Callable[P, T]) -> Callable[P, T]:
-    """For a run, which is a web of cycles that holds the model and the groups' threads.
+    """Collect after a run, whose reference cycles hold the model and the process groups' threads.
 
-    Older objects are left alone meanwhile, or the other ranks would wait while they are walked.
-    A run that fails lives as long as its traceback, so later ones collect until that has gone.
+    Older objects are frozen during the run, since other ranks would wait while they are scanned. A
+    failed run lives as long as its traceback, so later runs collect first until it is gone.
     """
 
     @functools.wraps(run)

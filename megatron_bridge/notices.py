@@ -1,4 +1,4 @@
-"""What the trainer says apart from its hooks: a resume, a damaged checkpoint, a wait for data."""
+"""Prints the trainer's log messages, such as a resume or a damaged checkpoint, to stderr."""
 
 import logging
 import sys
@@ -7,12 +7,12 @@ import sys
 class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         kind = "warning: " if record.levelno >= logging.WARNING else ""
-        # Looked up now, since a live progress bar replaces it.
+        # sys.stderr is looked up on each call, since a live progress bar replaces it.
         print(kind + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def show_notices() -> None:
-    """Unless the program has set up logging for itself."""
+    """Add our handler, unless the program has configured logging itself."""
     logger = logging.getLogger("megatron_bridge")
     if not logger.hasHandlers():
         logger.addHandler(_ToStandardError())

@@ -1,4 +1,4 @@
-"""Which rank of which job this process is."""
+"""This process's rank and world size, from the environment of torchrun or SLURM's srun."""
 
 import os
 import re
@@ -10,21 +10,20 @@ from megatron_bridge.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """Which rank of which job this process is. The default is a job of one rank."""
+    """This process's place in a distributed job. The default is a job of one rank."""
 
     rank: int = 0
-    """Counted from 0."""
+    """The global rank, counted from 0."""
     world_size: int = 1
     """The number of ranks."""
     local_rank: int = 0
-    """Among the ranks on its machine. It chooses among the GPUs that the rank sees."""
+    """The rank within its node. It selects one of the visible GPUs."""
     on_one_machine: bool = False
-    """Whether all ranks are known to share a machine, so that they may talk over loopback."""
+    """Whether all ranks are known to be on one node, so that they can connect over loopback."""
     rendezvous: str = "env://"
-    """Where the ranks meet, as a `torch.distributed` URL."""
+    """The rendezvous URL: `torch.distributed`'s `init_method`."""
     sees_only_its_device: bool = False
-    """Whether to take the first visible GPU whatever `local_rank` is. A rank that sees only one
-    takes it anyway."""
+    """Use the first visible GPU regardless of `local_rank`, as a rank that sees only one does."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size or self.local_rank < 0:
@@ -35,7 +34,7 @@ class Placement:
 
     @classmethod
     def from_environment(cls) -> "Placement":
-        """What torchrun's variables say, or else srun's, or else one rank."""
+        """Read torchrun's environment variables, or else srun's. Without either, one rank."""
         try:
             if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
                 return _from_torchrun(os.environ)
@@ -66,7 +65,7 @@ def _from_torchrun(variables: Mapping[str, str]) -> Placement:
 def _from_srun(variables: Mapping[str, str]) -> Placement:
     on_one_machine = variables["SLURM_STEP_NUM_NODES"] == "1"
     first_node = "127.0.0.1" if on_one_machine else first_host(variables["SLURM_STEP_NODELIST"])
-    # Apart for jobs and steps that share a node, and below the ports that the system hands out.
+    # The port differs between jobs and steps that share a node, and is below the ephemeral range.
     port = 20000 + (int(variables["SLURM_JOB_ID"]) * 16 + int(variables["SLURM_STEP_ID"])) % 12000
     address = f"{variables.get('MASTER_ADDR', first_node)}:{variables.get('MASTER_PORT', port)}"
     return Placement(
@@ -79,5 +78,5 @@ def _from_srun(variables: Mapping[str, str]) -> Placement:
 
 
 def first_host(node_list: str) -> str:
-    """Of SLURM's `gpu[07-09,12],login`: `gpu07`."""
+    """The first host of a SLURM node list: `gpu07` for `gpu[07-09,12],login`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]

@@ -1,4 +1,4 @@
-"""Random streams are derived, never shared, so that nothing one of them does can move another."""
+"""Derives a separate seed for each use of randomness, and seeds the global generators."""
 
 import hashlib
 import random
@@ -13,6 +13,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def seed_generators(seed: int) -> None:
+    """Seed Python's, NumPy's and torch's CPU generator, which users' code may draw from."""
     import numpy as np
     import torch
 

@@ -1,1 +1,1 @@
-"""The recipe: its schema, its YAML files and its units. Nothing here imports torch. Internal."""
+"""The recipe's schema and its loading from YAML. Nothing here imports torch. Internal."""

@@ -1,4 +1,4 @@
-"""A class's options in words, from its own source: for the command line, editors and the manual."""
+"""Extracts a class's options and their docstrings, for the command line, editors and the manual."""
 
 import ast
 import builtins
@@ -41,13 +41,13 @@ _PLAIN_TEXT = re.compile(r"(?!(null|true|false|yes|no|on|off|y|n)$)[a-z_/][\w./-
 class Option:
     name: str
     type: str
-    """In a recipe's words: `list of text`. For a dataclass, in Python's: `tuple[int, ...]`."""
+    """In recipe terms, such as `list of text`. For a dataclass, the Python annotation."""
     default: str | None
     """As a recipe would write it, or None if it is required."""
     description: str
     """On one line. Empty if there is none."""
     owner: builtins.type
-    """The last class of the hierarchy to declare it, which tells inherited options from its own."""
+    """The most derived class that declares the option, to tell inherited options apart."""
 
 
 def describe_options(kind: type[Any]) -> list[Option]:
@@ -77,12 +77,12 @@ def describe_options(kind: type[Any]) -> list[Option]:
 
 
 def summary(documented: object) -> str:
-    """The first paragraph of its own docstring, on one line."""
+    """The first paragraph of the object's docstring, on one line."""
     return " ".join(inspect.cleandoc(documented.__doc__ or "").partition("\n\n")[0].split())
 
 
 def attribute_docstrings(kind: type) -> dict[str, str]:
-    """The string under each assignment in a class and its bases, as far as they have source.
+    """The docstring under each attribute of a class and its bases, where source is available.
 
     pydantic can collect these too, but only by reading every hook's source at every import.
     """
@@ -99,7 +99,7 @@ def attribute_docstrings(kind: type) -> dict[str, str]:
 
 
 def as_written(value: object) -> str:
-    """A value as one line of a recipe."""
+    """A value as one line of YAML."""
     match value:
         case Interval(amount, "steps"):
             return str(amount)

@@ -1,10 +1,9 @@
-"""The JSON Schema of a recipe file as people write it, for editors.
+"""The JSON Schema of a recipe file, for completion and validation in editors.
 
-It finds wrong keys and types. No key is required, since a `base` or an override may give it.
+It finds wrong keys and types. No key is required, since a `base` or an override may supply it.
 """
 
 import inspect
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +28,7 @@ _ANNOTATIONS = ("description", "default")
 def recipe_schema(
     named_hooks: Mapping[str, type[BaseModel]], terms: Mapping[str, type[BaseModel]]
 ) -> Schema:
-    """The arguments hold the hooks and loss terms that need no `type`, by their keys."""
+    """The arguments map recipe keys to the hooks and loss terms that need no `type`."""
     models: list[type[BaseModel]] = [Recipe, SourceConfig, *named_hooks.values(), *terms.values()]
     references, top = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_AsWritten
@@ -42,17 +41,19 @@ def recipe_schema(
 
     own_hook = {"type": "object", "required": ["type"], "properties": {"type": {"type": "string"}}}
     switch = {"type": ["boolean", "null"]}
-    hooks, losses = (
-        {
-            name: _either(references[kind, "validation"], own_hook, switch)
-            | {"description": inspect.getdoc(kind) or name}
+
+    def entries(kinds: Mapping[str, type[BaseModel]]) -> dict[str, Schema]:
+        return {
+            name: _or_deferred(
+                _either(references[kind, "validation"], own_hook, switch)
+                | {"description": inspect.getdoc(kind) or name}
+            )
             for name, kind in kinds.items()
         }
-        for kinds in (named_hooks, terms)
-    )
+
     definitions["LossConfig"]["properties"]["terms"] = {
         "type": "object",
-        "properties": {name: _or_deferred(term) for name, term in losses.items()},
+        "properties": entries(terms),
         "additionalProperties": _either({"type": "object"}, switch),
     }
     model_keys = definitions["ModelConfig"]["properties"]
@@ -63,7 +64,7 @@ def recipe_schema(
     keys["hooks"] = {
         "type": ["object", "null"],
         "description": "Each key is a name from `megatron-hooks hooks`, or any with a `type`.",
-        "properties": {name: _or_deferred(hook) for name, hook in hooks.items()},
+        "properties": entries(named_hooks),
         "additionalProperties": _either({"type": "object"}, switch, _DEFERRED),
     }
     keys["base"] = {"type": "string", "description": "A file or a bundled recipe to start from."}
@@ -95,7 +96,7 @@ class _AsWritten(GenerateJsonSchema):
         return _either(super().int_schema(schema), {"type": "string", "pattern": _COUNT})
 
     def float_schema(self, schema: core_schema.FloatSchema) -> Schema:
-        # To YAML 1.1, 1e-3 is text.
+        # YAML 1.1 parses 1e-3 as a string.
         return _either(super().float_schema(schema), {"type": "string", "pattern": f"^{_NUMBER}$"})
 
     def dict_schema(self, schema: core_schema.DictSchema) -> Schema:
@@ -129,12 +130,14 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def _either(*choices: Schema) -> Schema:
-    flat = [each["anyOf"] if each.keys() == {"anyOf"} else [each] for each in choices]
-    return {"anyOf": list(itertools.chain(*flat))}
+    flat = []
+    for choice in choices:
+        flat += choice["anyOf"] if choice.keys() == {"anyOf"} else [choice]
+    return {"anyOf": flat}
 
 
 def _or_deferred(schema: Schema) -> Schema:
-    """`???` or `${}` may stand for any value, also within a list or a schedule."""
+    """Also allow `???` or `${}` in place of any value, including inside lists and schedules."""
     notes = {key: schema[key] for key in _ANNOTATIONS if key in schema}
     rest = {key: value for key, value in schema.items() if key not in notes}
     return _either(_with_deferred_parts(rest), _DEFERRED) | notes

@@ -1,4 +1,4 @@
-"""From YAML files and `key=value` overrides to plain values: `base`, `${}` and `???`."""
+"""Reads a recipe's YAML files and `key=value` overrides, and resolves `base`, `${}` and `???`."""
 
 import json
 import re
@@ -70,7 +70,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(values, dict) or not values:
         raise RecipeError(f"{path} holds no settings. A recipe has lines of `key: value`.")
     base = _locate_all(values.pop("base", None), path.parent)
-    # Nobody wants a run's folder inside the installed package.
+    # A bundled recipe's paths are relative to the working directory, not to the installed package.
     values = _locate_all(values, Path.cwd() if path.parent == BUNDLED else path.parent)
     if base is None:
         return dict(values)
@@ -111,7 +111,7 @@ def _merge(base: Any, child: Any) -> Any:
 
 
 def _is_section(value: Any) -> bool:
-    """A mapping whose keys are numbers is a schedule: one value, replaced whole."""
+    """A mapping with numbers as keys is a schedule, which is replaced whole and not merged."""
     return isinstance(value, dict) and not any(str(key)[:1].isdigit() for key in value)
 
 
@@ -146,7 +146,7 @@ def _plain(value: Any) -> Any:
 
 
 def _resolve(config: Any, written: Any, root: dict[str, Any], prefix: str) -> Any:
-    """Resolve value by value, so that one fault does not hide the next."""
+    """Resolve interpolations one value at a time, so that one error does not hide the next."""
     resolved: dict[Any, Any] = {}
     for key in written if isinstance(written, dict) else range(len(written)):
         try:
@@ -170,8 +170,10 @@ def _folder_of(text: Located, root: dict[str, Any]) -> Path:
     if text.startswith("${oc.env:"):
         return Path.cwd()
     reference = re.match(r"\$\{(\w[\w.]*)\}", text)
-    target: Any = root if reference else None
-    for key in reference[1].split(".") if reference else ():
+    if reference is None:
+        return text.folder
+    target: Any = root
+    for key in reference[1].split("."):
         target = target.get(key) if isinstance(target, dict) else None
     return _folder_of(target, root) if isinstance(target, Located) else text.folder
 

@@ -1,4 +1,7 @@
-"""The base of recipe sections and hooks: typed fields, and errors that say what to change."""
+"""`Options`, the pydantic base class of sections, hooks and loss terms.
+
+It resolves relative paths, and turns validation errors into messages that say what to change.
+"""
 
 import os
 import re
@@ -20,7 +23,7 @@ from megatron_bridge.errors import RecipeError, closest, suggest
 
 
 class Located(str):
-    """A string that remembers which folder it is relative to, should it prove to be a path."""
+    """A string from a recipe, with the folder that it is relative to if it is a path."""
 
     folder: Path
 
@@ -32,13 +35,13 @@ def locate(text: str, folder: Path) -> Located:
 
 
 def anchor(path: str | Path, written: object) -> Path:
-    """Make `path` absolute from the folder in which `written` was stated."""
+    """Make `path` absolute, relative to the folder of the recipe that contained `written`."""
     folder = written.folder if isinstance(written, Located) else Path.cwd()
     return Path(os.path.normpath(folder / os.path.expanduser(path)))
 
 
 def hub_id_or_path(written: str | Path) -> str:
-    """A name such as `org/model` is the hub's, unless there is a file or folder of that name."""
+    """A name such as `org/model` is a Hub id, unless a file or folder of that name exists."""
     path = anchor(written, written)
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(written)) and not path.exists()
     return str(written if is_hub_id else path)
@@ -46,7 +49,7 @@ def hub_id_or_path(written: str | Path) -> str:
 
 @dataclass(frozen=True)
 class Unresolved:
-    """Stands for `???` or a broken `${}`, so that it is reported beside the other problems."""
+    """A placeholder for `???` or a broken `${}`, so that validation reports it with the rest."""
 
     why: str
 
@@ -66,7 +69,7 @@ class Options(BaseModel):
 
 
 class PythonOptions(Options):
-    """Options whose class a user calls, and which then fail as they would in a recipe."""
+    """Options that users construct in Python. Invalid ones raise `RecipeError`, as in a recipe."""
 
     def __init__(self, /, **options: Any) -> None:
         try:
@@ -89,11 +92,11 @@ def _anchor_paths(value: Any, written: Any) -> Any:
 
 
 def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -> list[str]:
-    """One line for each fault in `error`, each starting with its key."""
+    """One message for each validation error, starting with its dotted key."""
     lines = []
     for details in error.errors():
-        key = ".".join(filter(None, [prefix, *map(str, details["loc"])]))
-        # A check of a whole section may find several faults, one a line.
+        key = ".".join(part for part in (prefix, *map(str, details["loc"])) if part)
+        # A section's validator may report several problems, one per line.
         for text in _explain_one(details, schema).splitlines():
             lines.append(f"{key}: {text}" if key else text)
     return lines
@@ -135,7 +138,10 @@ def _suggest_key(schema: type[BaseModel], location: tuple[int | str, ...]) -> st
 def _section_in(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+    for argument in get_args(annotation):
+        if section := _section_in(argument):
+            return section
+    return None
 
 
 def _all_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -146,7 +152,7 @@ def _all_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def unwritable_problems(value: object, key: str) -> Iterator[str]:
-    """The `???`, broken `${}` and objects inside a value that no schema has looked at yet."""
+    """Report `???`, broken `${}` and Python objects in a value that has no schema yet."""
     if isinstance(value, Unresolved):
         yield f"{key}: {value.why}"
     elif isinstance(value, Mapping | list | tuple):

@@ -1,4 +1,4 @@
-"""The recipe: everything that a run is made from."""
+"""`Recipe`, the whole configuration of a run, and its top-level keys."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -37,13 +37,15 @@ MEGATRON = "megatron:"
 
 @dataclass(frozen=True)
 class MegatronFolder:
+    """`init_from: megatron:PATH`, which names a Megatron checkpoint."""
+
     path: Path
 
     def __str__(self) -> str:
         return f"{MEGATRON}{self.path}"
 
 
-def _read(written: object) -> Path | MegatronFolder:
+def _read_init_from(written: object) -> Path | MegatronFolder:
     if isinstance(written, Path | MegatronFolder):
         return written
     if not isinstance(written, str) or written in ("", MEGATRON):
@@ -54,7 +56,9 @@ def _read(written: object) -> Path | MegatronFolder:
 
 
 InitFrom = Annotated[
-    Path | MegatronFolder, PlainValidator(_read, json_schema_input_type=str), PlainSerializer(str)
+    Path | MegatronFolder,
+    PlainValidator(_read_init_from, json_schema_input_type=str),
+    PlainSerializer(str),
 ]
 
 
@@ -71,49 +75,48 @@ _SECTIONS: dict[str, type[Section]] = {
 
 
 class Recipe(Section):
-    """A checked, immutable recipe, made by `load` or `from_dict`.
+    """A run's validated, immutable configuration. Create one with `load` or `from_dict`.
 
-    `Trainer` checks it against the hooks, the files and the ranks. Of its sections only the keys
-    are public.
+    `Trainer` then checks it against the hooks, the data files and the number of ranks. The keys of
+    its sections are public; the sections' classes and methods are not.
     """
 
     run_dir: Path
-    """The run's folder. If it holds a checkpoint, the run resumes from there."""
+    """The run's output folder. If it holds a checkpoint, the run resumes from the newest."""
     seed: Count = 1234
-    """Decides the initial weights, the order of the data, masking and dropout."""
+    """The random seed for weight initialisation, data order, MLM masking and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where to train. `auto` takes CUDA where there is a GPU."""
+    """The device type to train on. `auto` uses CUDA if there is a GPU."""
     deterministic: bool = False
-    """On CUDA, use only kernels that repeat bit for bit. They are slower."""
+    """On CUDA, use only kernels that are reproducible bit for bit. They are slower."""
     kernels: Literal["auto", "eager", "compiled"] = "auto"
-    """`compiled` gives the loss, SwiGLU, the rotation and the norms to `torch.compile`, which on a
-    CPU needs a C++ compiler. `auto` is `compiled` on CUDA and `eager` on a CPU. A resume may switch
-    it."""
+    """`compiled` fuses the loss, SwiGLU, RoPE and norms with `torch.compile` (on a CPU it needs a
+    C++ compiler). `auto` is `compiled` on CUDA and `eager` on a CPU. It may change on resume."""
     compile: bool = False
-    """Give each whole layer to `torch.compile`, which on a CPU needs a C++ compiler. A resume may
-    switch it."""
+    """Compile each whole transformer layer with `torch.compile`, which on a CPU needs a C++
+    compiler. It may change on resume."""
     init_from: InitFrom | None = None
-    """A checkpoint whose weights start this run, a run for its newest, or `megatron:PATH` for one
-    of Megatron's. It is not read once the run has a checkpoint of its own."""
+    """The initial weights: a checkpoint, a run folder (its newest checkpoint), or `megatron:PATH`
+    for a Megatron checkpoint. It is not read once the run has its own checkpoint."""
     model: SerializeAsAny[ModelConfig]
-    """The model's family and sizes, or where to get them."""
+    """The architecture or the pretrained model, with MoE and activation checkpointing."""
     data: DataConfig
-    """The sources, and how their documents become samples."""
+    """The datasets, the tokenizer, blending, sequence packing and chat templates for SFT."""
     loss: LossConfig = Field(default_factory=LossConfig)
-    """The terms whose weighted sum is minimised."""
+    """The loss terms. Training minimises their weighted sum."""
     train: TrainConfig
-    """The duration and the batch sizes."""
+    """The duration and the batch sizes, which determine gradient accumulation."""
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
-    """The optimizer and its peak learning rate."""
+    """The optimizer, the peak learning rate, weight decay and gradient clipping."""
     scheduler: SchedulerConfig = Field(default_factory=SchedulerConfig)
-    """How the learning rate rises and falls."""
+    """The learning-rate schedule: warm-up and decay."""
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
-    """How the work is split over the ranks."""
+    """Tensor, pipeline, context and expert parallelism, and ZeRO-1/2/3 (FSDP) sharding."""
     numeric_checks: NumericChecksConfig = Field(default_factory=NumericChecksConfig)
-    """Optional reductions across the ranks, which cost nothing while they are off."""
+    """Optional checks of the weights and gradients. They cost nothing while they are off."""
     hooks: dict[str, Entry] = Field(default_factory=dict)
-    """The options of each hook, under a built-in's name or under any name with a `type`. `false`
-    switches one off."""
+    """Each hook's options, under a built-in hook's name or under any name with a `type`. `false`
+    turns a hook off."""
 
     @classmethod
     def load(cls, source: str | Path, overrides: Overrides = ()) -> Self:
@@ -125,35 +128,40 @@ class Recipe(Section):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Check nested values. Paths are relative to the working folder.
+        """Validate a nested mapping. Paths are relative to the working directory.
 
-        A hook, a loss or a function may stand for its entry, if another process could import it.
+        A hook, a loss or a function may be given as a Python object, if another process can import
+        it.
         """
         try:
             recipe = cls.model_validate(values)
         except ValidationError as error:
             raise RecipeError(*explain(error, cls)) from None
-        free = {"hooks": recipe.hooks, "loss.terms": recipe.loss.terms}
-        free["model.options"] = getattr(recipe.model, "options", {})
-        if problems := [each for key in free for each in unwritable_problems(free[key], key)]:
+        untyped = {
+            "hooks": recipe.hooks,
+            "loss.terms": recipe.loss.terms,
+            "model.options": getattr(recipe.model, "options", {}),
+        }
+        problems = [each for key in untyped for each in unwritable_problems(untyped[key], key)]
+        if problems:
             raise RecipeError(*problems)
         return recipe
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON values, from which `from_dict` makes an equal recipe."""
+        """The recipe as JSON values, which `from_dict` reads back as an equal recipe."""
         return self.model_dump(mode="json")
 
     def to_yaml(self) -> str:
-        """The text of a file from which `load` makes an equal recipe."""
+        """The recipe as YAML text, which `load` reads back as an equal recipe."""
         return to_yaml(self.to_dict())
 
     def to_json(self) -> str:
-        """The same as JSON, which `load` reads too."""
+        """The recipe as JSON text, which `load` also reads."""
         return to_json(self.to_dict())
 
     @field_validator("model", mode="before")
     @classmethod
-    def _own_model_has_its_own_keys(cls, written: Any) -> Any:
+    def _choose_model_schema(cls, written: Any) -> Any:
         return read_model(written)
 
     @field_validator(*_SECTIONS, "hooks", mode="before")
@@ -163,7 +171,7 @@ class Recipe(Section):
 
     @field_validator("data", mode="before")
     @classmethod
-    def _model_gives_the_tokenizer(cls, written: object, info: ValidationInfo) -> object:
+    def _default_tokenizer_from_model(cls, written: object, info: ValidationInfo) -> object:
         model = info.data.get("model")
         if model is None or not (model.pretrained or model.is_encoder):
             return written
@@ -178,7 +186,7 @@ class Recipe(Section):
 
 
 def valid_sections(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those sections of a faulty recipe that can still be checked against each other."""
+    """The valid sections of an invalid recipe, so that they can still be cross-checked."""
     sections: dict[str, Any] = {}
     for name, schema in _SECTIONS.items():
         with suppress(ValidationError):
@@ -186,7 +194,8 @@ def valid_sections(values: Mapping[str, Any]) -> dict[str, Any]:
             sections[name] = read(values.get(name) or {})
     hooks = values.get("hooks")
     sections["hooks"] = {}
-    for name, entry in hooks.items() if isinstance(hooks, dict) else ():
-        with suppress(ValueError):
-            sections["hooks"][str(name)] = read_entry(entry)
+    if isinstance(hooks, dict):
+        for name, entry in hooks.items():
+            with suppress(ValueError):
+                sections["hooks"][str(name)] = read_entry(entry)
     return sections

@@ -1,4 +1,7 @@
-"""Finding the code that a recipe names: `my_hooks.py:Name` or `package.module:Name`."""
+"""References to code in a recipe: `my_hooks.py:Name` or `package.module:Name`.
+
+Imports a reference, and writes a Python object as a reference plus JSON options, without pickle.
+"""
 
 import hashlib
 import importlib
@@ -20,7 +23,7 @@ from megatron_bridge.errors import InputError, suggest
 
 
 def absolute_reference(reference: str) -> str:
-    """The reference in a form that means the same from any folder."""
+    """The reference with its file's path made absolute."""
     place, _, name = reference.rpartition(":")
     return f"{anchor(place, reference)}:{name}" if place.endswith(".py") else str(reference)
 
@@ -48,7 +51,7 @@ def import_reference(reference: str) -> object:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Named by path and content: two hooks of one file share its events, and an edit is picked up.
+    # Cached by path and content, so hooks of one file share its events and an edited file reloads.
     source = path.read_bytes()
     digest = hashlib.sha256(bytes(path) + source).hexdigest()[:12]
     name = f"{path.stem}_{digest}"
@@ -106,7 +109,7 @@ def _has_main_guard(file: str) -> bool:
 
 
 def _public_home(code: Any) -> str:
-    """The outermost package that exports it, since the modules inside one get renamed."""
+    """The outermost package that exports `code`, since inner modules may be renamed."""
     parts = code.__module__.split(".")
     homes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
     return next(h for h in homes if getattr(sys.modules.get(h), code.__name__, None) is code)
@@ -128,32 +131,32 @@ Code = Annotated[
 
 
 def options_of(configured: BaseModel) -> dict[str, Any]:
-    """The options that were given, as JSON values from which its class makes an equal object."""
-    kind, options = type(configured), {}
+    """The options that were set, as JSON values from which the class rebuilds an equal object."""
+    kind = type(configured)
+    options = {}
     for key in kind.model_fields:
         if key in configured.model_fields_set:
             try:
-                options[key] = _plain(configured, key)
+                options[key] = _as_json(configured, key)
             except InputError as error:
                 raise InputError(f"{key}: {error}") from None
     try:
-        again = kind(**options)
+        rebuilt = kind(**options)
     except (InputError, ValidationError, TypeError) as error:
         raise InputError(f"its options cannot be read back ({error}).") from None
     for key, value in options.items():
-        if _plain(again, key) != value or _shape(getattr(again, key)) != _shape(
-            getattr(configured, key)
-        ):
+        before, after = getattr(configured, key), getattr(rebuilt, key)
+        if _as_json(rebuilt, key) != value or _type_names(after) != _type_names(before):
             raise InputError(
-                f"{key}: {getattr(configured, key)!r:.60} would come back as "
-                f"{getattr(again, key)!r:.60}. Give the option a type that JSON can hold."
+                f"{key}: {before!r:.60} would come back as {after!r:.60}. "
+                "Give the option a type that JSON can hold."
             )
     return options
 
 
-def _plain(configured: BaseModel, key: str) -> Any:
+def _as_json(configured: BaseModel, key: str) -> Any:
     value = getattr(configured, key)
-    _check(value)
+    _check_serialisable(value)
     try:
         plain = configured.model_dump(
             mode="json", include={key}, exclude_unset=True, warnings=False
@@ -164,14 +167,14 @@ def _plain(configured: BaseModel, key: str) -> Any:
         raise InputError(f"{value!r:.60} cannot be written in a recipe. {advice}") from None
 
 
-def _check(value: Any) -> None:
-    """Ahead of pydantic, which would bury the reason."""
+def _check_serialisable(value: Any) -> None:
+    """Reject what JSON cannot hold, since pydantic's own error would hide the reason."""
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"JSON cannot hold {value}. Give a finite number.")
     if callable(value) and not isinstance(value, BaseModel):
         reference_of(value)
     for part in _parts(value):
-        _check(part)
+        _check_serialisable(part)
 
 
 def _parts(value: Any) -> list[Any]:
@@ -182,7 +185,7 @@ def _parts(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []
 
 
-def _shape(value: Any) -> Any:
-    """Its types all the way down, by name: a file that is imported again has new classes."""
+def _type_names(value: Any) -> Any:
+    """The nested type names of a value. Names, because a re-imported file has new classes."""
     kind = "str" if isinstance(value, str) and not isinstance(value, Enum) else type(value).__name__
-    return kind.replace("tuple", "list"), [_shape(part) for part in _parts(value)]
+    return kind.replace("tuple", "list"), [_type_names(part) for part in _parts(value)]

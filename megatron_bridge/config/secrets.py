@@ -1,4 +1,4 @@
-"""A recipe's settings as they may be shown to others."""
+"""Removes passwords and tokens from a recipe's settings before they go to a tracker or report."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|(api|access|private)_?key|(access|auth)_?token\b"
-    # These only as a name's last word, since `tokenizer` and `train_tokens` are no secrets.
+    # These count only as a name's last word: `tokenizer` and `train_tokens` are not secrets.
     r"|(^|_)(key|token|pass|pwd|auth(orization)?|cookies?|webhook(_url)?|dsn|headers"
     r"|sig(nature)?)(_\d+|_value)?$"
 )
@@ -20,15 +20,15 @@ _SECRET_TEXT = re.compile(
     r"|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox\w-|wandb_v1_)[\w-]{20,}",
     re.IGNORECASE,
 )
-# In a query, a connection string, a header or a command. The value is only looked ahead at, since
-# it may hold further assignments.
+# `name=value` in a query, a connection string, a header or a command. The value is matched by a
+# lookahead, since it may contain further assignments.
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(--[\w-]+[= ]|[\w-]+["']?(?: ?= ?|: ))(?=("[^"]*"|'[^']*'|[^\s&;]+))""",
 )
 
 
 def public_settings(values: Any, key: str = "") -> dict[str, Any]:
-    """Flat, by dotted keys. Those named like secrets are left out, and texts lose theirs."""
+    """Flatten to dotted keys, dropping keys named like secrets and redacting the strings."""
     if values is None:
         return {}
     if isinstance(values, Mapping) and values:
@@ -48,12 +48,13 @@ def public_settings(values: Any, key: str = "") -> dict[str, Any]:
 
 
 def without_secrets(text: str) -> str:
-    """With `***` for whatever looks like a password or a token."""
+    """Replace whatever looks like a password or a token with `***`."""
     text = _SECRET_TEXT.sub("***", text)
     public, end = "", 0
     for match in _ASSIGNMENT.finditer(text):
         if match.start() >= end and _is_secret(match[1].rstrip("\"'=: ")):
-            public, end = f"{public}{text[end : match.end()]}***", match.end(2)
+            public += f"{text[end : match.end()]}***"
+            end = match.end(2)
     return public + text[end:]
 
 

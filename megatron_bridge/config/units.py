@@ -51,9 +51,12 @@ PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
 def parse_seconds(value: object) -> float:
     """A number of seconds, or a time with its unit: `"30 min"`, `"4 h"`."""
     parts = _split_amount(value)
-    if parts is None or parts[0] <= 0 or (parts[1] and _UNITS.get(parts[1], ("",))[0] != "seconds"):
-        raise ValueError(f'expected a time such as 90 (seconds), "30 min" or "4 h", not {value!r}')
-    return float(parts[0] * _UNITS[parts[1]][1])
+    if parts is not None and parts[1] in _UNITS:
+        amount, written_unit = parts
+        unit, factor = _UNITS[written_unit]
+        if amount > 0 and (unit == "seconds" or not written_unit):
+            return float(amount * factor)
+    raise ValueError(f'expected a time such as 90 (seconds), "30 min" or "4 h", not {value!r}')
 
 
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
@@ -61,12 +64,15 @@ Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
 @dataclass(frozen=True)
 class Interval:
-    """A stretch of training. As the type of an option it accepts what `parse` does."""
+    """An amount of training: steps, samples, tokens, epochs or seconds.
+
+    An option of this type accepts whatever `parse` accepts.
+    """
 
     amount: float
-    """Above 0. Only epochs and seconds come in fractions."""
+    """Above 0. It may be fractional only for epochs and seconds."""
     unit: Unit = "steps"
-    """What `amount` counts."""
+    """The unit of `amount`."""
 
     def __post_init__(self) -> None:
         is_positive = isinstance(self.amount, int | float) and 0 < self.amount < math.inf
@@ -110,10 +116,10 @@ class Interval:
 
 @dataclass(frozen=True)
 class Steps:
-    """Some windows of steps. As the type of an option it accepts what `parse` does."""
+    """One or more ranges of steps. An option of this type accepts whatever `parse` accepts."""
 
     windows: tuple[range, ...]
-    """Each holds consecutive steps, which count from 1."""
+    """The ranges of consecutive steps. Steps count from 1."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.windows, tuple) or not all(

@@ -1,1 +1,1 @@
-"""Events, hooks, the bus between them, and the run as a hook sees it. Internal."""
+"""The types that hooks work with: events, `Hook`, the event bus and `Run`. Internal."""

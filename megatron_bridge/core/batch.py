@@ -1,4 +1,4 @@
-"""One microbatch."""
+"""`Batch`, one microbatch, and `Predictions`, the model's outputs for it."""
 
 from __future__ import annotations
 
@@ -11,80 +11,82 @@ if TYPE_CHECKING:
 
 
 class Batch(dict[str, "Tensor"]):
-    """Named tensors on the run's device, with a row a sample.
+    """One microbatch: named tensors on the run's device, with one row per sample.
 
-    A hook may edit them in place, or assign `batch["labels"] = ...`, keeping their shapes.
+    A hook may edit the tensors in place, or assign `batch["labels"] = ...`, keeping their shapes.
     """
 
     __slots__ = ()
 
     @property
     def tokens(self) -> Tensor:
-        """The inputs, `[samples, seq_length]`."""
+        """The input token ids, `[samples, seq_length]`."""
         return self["tokens"]
 
     @property
     def labels(self) -> Tensor:
-        """The token to predict at each position. A negative label leaves its token out."""
+        """The token to predict at each position. A negative label is ignored by the loss."""
         return self["labels"]
 
     @property
     def loss_mask(self) -> Tensor:
-        """1.0 where a token counts towards the loss, 0.0 where it does not."""
+        """The loss mask: 1.0 where a token counts towards the loss, 0.0 where it does not."""
         return self["loss_mask"]
 
     @property
     def position_ids(self) -> Tensor:
-        """Each token's position. In a packed row it restarts at 0 with each document."""
+        """Each token's position. With sequence packing it restarts at 0 in each document."""
         return self["position_ids"]
 
     @property
     def document_lengths(self) -> Tensor | None:
-        """The lengths of the documents in each packed row, or None. No attention crosses them.
+        """With sequence packing, the lengths of each row's documents. Otherwise None.
 
-        It is int64, `[samples, most documents in a row]` with zeros on the right, and stays on the
-        CPU. Each row sums to `seq_length`: a padded tail counts as a document. In `ForwardStart` a
-        hook may add, reshape or remove it. An encoder always gets it, to keep padding out of sight.
+        Attention does not cross documents. The tensor is int64, `[samples, most documents in a
+        row]`, padded with zeros on the right, and stays on the CPU. Each row sums to `seq_length`:
+        trailing padding counts as a document. In `ForwardStart` a hook may add, reshape or remove
+        it. An encoder always gets it, so that it does not attend to padding.
         """
         return self.get("document_lengths")
 
     @property
     def sample_ids(self) -> Tensor:
-        """Each row's index in its split. A row that only pads an evaluation has -1."""
+        """Each row's sample index in its split, or -1 for a row that pads an evaluation batch."""
         return self["sample_ids"]
 
     @property
     def source_ids(self) -> Tensor:
-        """Each row's index among its split's sources. A row that only pads has -1."""
+        """Each row's index into `run.sources(split)`, or -1 for a padding row."""
         return self["source_ids"]
 
     def clone(self) -> Batch:
-        """A copy with tensors of its own."""
+        """A copy in which every tensor is cloned."""
         return Batch({name: tensor.clone() for name, tensor in self.items()})
 
 
 class Predictions(ABC):
-    """Each value is computed when first asked for, and kept.
+    """The model's outputs for one microbatch. Each value is computed on first use, and cached.
 
-    With tensor parallelism that is a collective: ask for the same ones on every rank.
+    With tensor parallelism the methods are collectives: call the same ones on every rank.
     """
 
     batch: Batch
     """The microbatch."""
     outputs: Mapping[str, Tensor]
-    """By name, a row a sample. The built-in models give `hidden`, and a lone tensor is `output`."""
+    """The model's outputs by name, with one row per sample. The built-in models return `hidden`. A
+    single tensor is named `output`."""
 
     @abstractmethod
     def logits(self) -> Tensor:
-        """All the logits, in fp32. For a language model that is usually a step's largest tensor."""
+        """The full logits in fp32. For a language model, usually the largest tensor of a step."""
 
     @abstractmethod
     def cross_entropy(self) -> Tensor:
-        """Of each token, shaped like `batch.loss_mask`."""
+        """The cross-entropy of each token, shaped like `batch.loss_mask`."""
 
     @abstractmethod
     def logsumexp(self) -> Tensor:
-        """Of each token's logits."""
+        """The logsumexp of each token's logits."""
 
     @abstractmethod
     def mean_logit(self) -> Tensor:

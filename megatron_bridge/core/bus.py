@@ -1,4 +1,4 @@
-"""Delivers events to one rank's hooks."""
+"""The event bus, which calls one rank's hooks and names the hook in any error."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -16,7 +16,7 @@ _Subscribers = tuple[tuple[str, Callable[[Any], None]], ...]
 
 
 class HookError(RuntimeError):
-    """A hook raised. The message names the hook, the event and the rank; the cause is chained."""
+    """A hook raised an exception, which is chained. The message names the hook, event and rank."""
 
 
 class Bus:
@@ -25,25 +25,25 @@ class Bus:
         self._run = run
         self._handlers = {name: handlers(hook) for name, hook in hooks.items()}
         self._intervals = {name: hook.every for name, hook in hooks.items() if hook.every}
-        # A table for each set of resting hooks, so that `every` costs an event nothing.
+        # One subscriber table per set of paused hooks, so that `every` adds no cost per event.
         self._tables: dict[frozenset[str], dict[type[Event], _Subscribers]] = {}
         self.wake_all()
 
     def thin(self, before: Progress, after: Progress) -> None:
-        """Rest the hooks whose `every` does not fall in the step from `before` to `after`."""
-        self._rest(
-            frozenset(
-                name
-                for name, every in self._intervals.items()
-                if after.intervals(every) == before.intervals(every)
-            )
+        """Pause per-step events for the hooks whose `every` is not due in this step."""
+        not_due = frozenset(
+            name
+            for name, every in self._intervals.items()
+            if after.intervals(every) == before.intervals(every)
         )
+        self._pause(not_due)
 
     def wake_all(self) -> None:
-        self._rest(frozenset())
+        """Undo `thin`, so that all hooks receive per-step events."""
+        self._pause(frozenset())
 
     def surround(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
-        """Run the other hooks' handlers inside `context(hook)`. Without it they pay nothing."""
+        """Run every other hook's handlers inside `context(hook name)`. It is free while unused."""
 
         def surrounded(name: str, method: Callable[[Any], None], event: Event) -> None:
             with context(name):
@@ -53,7 +53,7 @@ class Bus:
             if name != self.activity.hook:
                 methods |= {key: partial(surrounded, name, each) for key, each in methods.items()}
         self._tables.clear()
-        self._rest(self._resting)
+        self._pause(self._paused)
 
     def subscribers(self, kind: type[Event]) -> _Subscribers:
         """The hooks that would receive this event now, in order, each with its method."""
@@ -63,7 +63,7 @@ class Bus:
             found = [
                 (name, methods[kind.handler])
                 for name, methods in self._handlers.items()
-                if kind.handler in methods and not (kind.per_step and name in self._resting)
+                if kind.handler in methods and not (kind.per_step and name in self._paused)
             ]
             self._table[kind] = tuple(reversed(found) if kind.closing else found)
             return self._table[kind]
@@ -87,27 +87,28 @@ class Bus:
         return errors
 
     def call(self, name: str, method: Callable[..., T], *arguments: Any) -> T:
-        """Call one of a hook's other methods, with the same blame as for an event."""
+        """Call a hook's method that is not a handler. Errors name the hook, as for an event."""
         activity = self.activity
         outer = activity.hook, activity.event
         activity.hook, activity.event = name, method.__name__
         try:
             return method(*arguments)
         except Exception as error:
-            raise self._blame(error, method.__name__) from error
+            raise self._error_naming_hook(error, method.__name__) from error
         finally:
             activity.hook, activity.event = outer
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        outer, self.activity.phase = self.activity.phase, name
+        outer = self.activity.phase
+        self.activity.phase = name
         self.emit(PhaseStart, name=name)
         yield
         self.emit(PhaseEnd, name=name)
         self.activity.phase = outer
 
-    def _rest(self, names: frozenset[str]) -> None:
-        self._resting = names
+    def _pause(self, names: frozenset[str]) -> None:
+        self._paused = names
         self._table = self._tables.setdefault(names, {})
 
     def _deliver(self, event: Event, subscribers: _Subscribers) -> None:
@@ -115,17 +116,19 @@ class Bus:
         outer = activity.hook, activity.event
         activity.event = type(event).__name__
         try:
-            for activity.hook, method in subscribers:
+            for name, method in subscribers:
+                activity.hook = name
                 method(event)
         except HookError:
             raise  # from an event that this hook emitted: the inner hook is the one to name
         except (Exception, SystemExit) as error:
-            raise self._blame(error, event.handler) from error
+            raise self._error_naming_hook(error, event.handler) from error
         finally:
             activity.hook, activity.event = outer
 
-    def _blame(self, error: BaseException, method: str) -> Exception:
-        hook, ranks = f"hook {self.activity.hook!r}", self._run.ranks
+    def _error_naming_hook(self, error: BaseException, method: str) -> Exception:
+        hook = f"hook {self.activity.hook!r}"
+        ranks = self._run.ranks
         if isinstance(error, InputError):
             rank = f" on rank {ranks.rank}" if ranks.world_size > 1 else ""
             return RecipeError(f"{hook}, in {method}{rank}: {error}")

@@ -22,9 +22,8 @@ if TYPE_CHECKING:
 else:
     ModelMetaclass = type(BaseModel)
 
-Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
-]
+ONE_OR_MANY = BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+Names = Annotated[tuple[str, ...], ONE_OR_MANY]
 
 
 class _HookType(ModelMetaclass):
@@ -42,30 +41,29 @@ class _HookType(ModelMetaclass):
 
 
 class Hook(PythonOptions, metaclass=_HookType):
-    """Subscribes to an event by defining `on_<event>`.
+    """The base class of hooks (callbacks). A hook subscribes to an event by defining `on_<event>`.
 
-    Typed fields are the hook's options, in Python and in the recipe. Attributes that start with
-    an underscore are its working state.
+    Typed fields are the hook's options, in Python and in the recipe. Attributes that start with an
+    underscore are its working state.
     """
 
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
     every: Interval | None = None
-    """Get per-step events only in the steps that complete such an interval: `100`, `"50k samples"`,
-    `"1B tokens"`, `"2 epochs"` or `"30 min"`.
-    """
+    """Receive per-step events only once per interval, in the step that completes it: `100` (steps),
+    `"50k samples"`, `"1B tokens"`, `"2 epochs"` or `"30 min"`."""
     after: Names = ()
     """Names of hooks that must run before this one."""
     before: Names = ()
     """Names of hooks that must run after this one."""
     modules: Names = ()
-    """Globs of the modules whose `ModuleOutput` this hook receives."""
+    """Glob patterns for the names of the modules whose `ModuleOutput` this hook receives."""
 
     needs_every_step: ClassVar[bool] = False
-    """Set by a guard, to refuse `every`."""
+    """Set it to true in a hook that must not miss a step. `every` is then refused."""
 
     rewinds: ClassVar[bool] = True
-    """Whether a rollback takes this hook's state back too."""
+    """Whether a rollback also restores this hook's state from the checkpoint."""
 
     def __init__(self, /, **options: Any) -> None:
         problems = list(_handler_problems(type(self)))
@@ -84,19 +82,19 @@ class Hook(PythonOptions, metaclass=_HookType):
             raise RecipeError(*problems)
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
-        """Why this hook cannot work with `recipe`. Reported before any rank starts."""
+        """The reasons why this hook cannot work with `recipe`, reported before any rank starts."""
         return ()
 
     def wants_output_of(self, name: str) -> bool:
-        """Narrows `modules` where a glob cannot. It is asked before the first step."""
+        """Filter the modules that `modules` matches. It is called before the first step."""
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """What the hook must remember, as JSON values and tensors."""
+        """The state to save in checkpoints, as JSON values and tensors."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore the state that `state_dict` returned."""
 
     if not TYPE_CHECKING:  # a visible __setattr__ would hide misspelt attributes from mypy
 
@@ -116,7 +114,7 @@ def handlers(hook: Hook) -> dict[str, Callable[[Any], None]]:
 
 
 def events_of(kind: type[Hook]) -> list[type[Event]]:
-    """The events that a class of hooks subscribes to."""
+    """The events that a hook class subscribes to, in the order of a run."""
     names = _handler_names(kind)
     order = {name: place for place, name in enumerate(events.__all__)}
     found = [event for handler, event in EVENTS.items() if handler in names]
@@ -129,7 +127,8 @@ def _handler_names(kind: type[Hook]) -> list[str]:
 
 def _handler_problems(kind: type[Hook]) -> Iterable[str]:
     for name in _handler_names(kind):
-        method, subject = getattr(kind, name), f"{name}: this method of {kind.__name__}"
+        method = getattr(kind, name)
+        subject = f"{name}: this method of {kind.__name__}"
         if name not in EVENTS:
             yield f"{subject} matches no event. {suggest(name, sorted(EVENTS))}"
         elif inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
@@ -137,7 +136,8 @@ def _handler_problems(kind: type[Hook]) -> Iterable[str]:
         elif inspect.isfunction(inspect.getattr_static(kind, name)) and not _takes_an_event(method):
             yield f"{subject} must take the event: def {name}(self, event)."
     for handler in sorted(EVENTS):
-        method = getattr(kind, name := handler.removeprefix("on_"), None)
+        name = handler.removeprefix("on_")
+        method = getattr(kind, name, None)
         arguments = list(inspect.signature(method).parameters) if inspect.isfunction(method) else []
         if arguments[1:] in (["event"], ["e"]) and not hasattr(kind, handler):
             yield f"{name}: nothing calls this method of {kind.__name__}. Name it {handler}."

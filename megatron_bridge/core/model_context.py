@@ -1,4 +1,4 @@
-"""What a function that builds a model may ask for."""
+"""`ModelContext`, the argument of a function that builds a custom model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from megatron_bridge.config.recipe import Recipe
 
 @dataclass(frozen=True, kw_only=True)
 class ModelContext:
-    """A `family: file.py:build` gets one if it has a parameter called `context`."""
+    """Passed to a `family: file.py:build` function that has a parameter named `context`."""
 
     recipe: Recipe
     """The run's recipe."""
     vocab_size: int
-    """How many tokens the model must know."""
+    """The vocabulary size that the model must have."""
     megatron: Mapping[str, Any]
-    """The arguments of Megatron's `GPTModel` for this rank's chunk, with our fused layers."""
+    """The arguments of Megatron's `GPTModel` for this rank's model chunk, with our fused layers."""

@@ -1,6 +1,5 @@
-"""How the names of hooks, handlers and metrics are made."""
+"""Builds the names of hooks, handlers and metrics, and matches globs against parameter names."""
 
-import itertools
 import re
 from collections.abc import Collection, Container, Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -17,18 +16,21 @@ def snake_case(name: str) -> str:
 
 
 def free_name(stem: str, taken: Container[str]) -> str:
-    """`stem`, or else the first of `stem_2`, `stem_3` and so on."""
-    numbered = (f"{stem}_{number}" for number in itertools.count(2))
-    return next(name for name in itertools.chain([stem], numbered) if name not in taken)
+    """`stem`, or if that is taken, the first free one of `stem_2`, `stem_3` and so on."""
+    name, number = stem, 1
+    while name in taken:
+        number += 1
+        name = f"{stem}_{number}"
+    return name
 
 
 def metric_prefix(split: Split, weights: str = LIVE) -> str:
-    """Of an evaluation's metrics: `val/`, or `val/ema/`."""
-    return _PREFIXES[split] + f"{weights}/" * (weights != LIVE)
+    """The prefix of an evaluation's metrics, such as `val/` or `val/ema/`."""
+    return _PREFIXES[split] if weights == LIVE else f"{_PREFIXES[split]}{weights}/"
 
 
 def matching(pattern: str, names: Collection[str], kind: str) -> list[str]:
-    """The names that match `pattern`, in which `*` also spans dots. None at all is an error."""
+    """The names that match the glob `pattern`, where `*` also spans dots. No match is an error."""
     if matches := [name for name in names if fnmatchcase(name, pattern)]:
         return matches
     if any(fnmatchcase(name, f"*{pattern}*") for name in names):
@@ -40,7 +42,7 @@ def matching(pattern: str, names: Collection[str], kind: str) -> list[str]:
 
 
 def unmatched(patterns: Iterable[str], names: Collection[str], kind: str) -> Iterator[str]:
-    """What `matching` would raise for each of `patterns`, so as to report them together."""
+    """The error message of each pattern that matches nothing, to report them together."""
     for pattern in patterns:
         try:
             matching(pattern, names, kind)

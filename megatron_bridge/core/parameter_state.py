@@ -1,4 +1,4 @@
-"""A hook's own value for every trained weight."""
+"""`ParameterState`: a hook's own fp32 tensor for each trainable parameter, such as an EMA."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 Initial = Literal["zeros", "weights"]
 
 LIVE = "live"
-"""In place of a parameter state's name: the weights themselves."""
+"""Where a parameter state's name is expected, this means the model's own weights."""
 
 
 class ParameterState(Mapping[str, "Tensor"]):
-    """By parameter name, this rank's share of the values: flat fp32 tensors, to change in place.
+    """This rank's shard of the state, by parameter name: flat fp32 tensors, to change in place.
 
-    It is sharded like the optimizer's state, so which elements a rank holds depends on the layout.
-    Work on it element by element, and the result does not.
+    It is sharded like the optimizer state, so the elements that a rank holds depend on the layout.
+    Use elementwise operations only, and the result is the same in every layout.
     """
 
     @abstractmethod
@@ -29,9 +29,9 @@ class ParameterState(Mapping[str, "Tensor"]):
     @property
     @abstractmethod
     def weights(self) -> Mapping[str, Tensor]:
-        """The same elements of the fp32 master weights, to read."""
+        """The matching shard of the fp32 master weights. Do not change it."""
 
     @property
     @abstractmethod
     def gradients(self) -> Mapping[str, Tensor]:
-        """The same elements of the reduced gradients, to read in `GradientsReady`."""
+        """The matching shard of the reduced gradients, to read in `GradientsReady`."""

@@ -1,4 +1,4 @@
-"""The number formats that a run computes in."""
+"""The settings of mixed precision (bf16, fp16, loss scaling, FP8 and FP4), and their checks."""
 
 import re
 from collections.abc import Iterator
@@ -17,69 +17,67 @@ from megatron_bridge.errors import refuse
 DType = Literal["fp32", "bf16", "fp16"]
 FP8Recipe = Literal["delayed", "current", "block", "mx"]
 Scheme = Literal[FP8Recipe, "nvfp4"]
-"""How a layer's tensors are scaled and rounded."""
+"""How a layer's tensors are quantised: an FP8 scaling recipe, or NVFP4."""
 Operand = Literal["input", "weight", "gradient"]
-"""What a linear layer multiplies. The gradient is that of its output."""
+"""An operand of a linear layer's GEMMs. `gradient` is the gradient of the layer's output."""
 
 _LINEAR = re.compile(r"decoder\.layers\.(\d+)\..*\.linear_(qkv|proj|fc1|fc2)")
 _DELAYED_OPTIONS = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
 
 
 class LossScaling(Options):
-    """For fp16 alone. The fields are named as in Megatron."""
+    """Loss scaling, which applies to fp16 only. The fields are named as in Megatron-LM."""
 
     loss_scale: Positive | None = None
-    """A fixed scale for the loss, in place of the dynamic one. Only fp16 is scaled."""
+    """A fixed scale for the loss, in place of dynamic loss scaling. Only fp16 uses either."""
     initial_loss_scale: Positive = 2.0**16
-    """Where fp16's dynamic loss scale starts."""
+    """The initial scale of dynamic loss scaling in fp16."""
     min_loss_scale: Positive = 1.0
-    """It never falls below this."""
+    """The minimum of the dynamic loss scale."""
     loss_scale_window: PositiveCount = 1000
-    """The scale doubles after this many steps in a row without an overflow."""
+    """The dynamic loss scale doubles after this many consecutive steps without an overflow."""
     hysteresis: PositiveCount = 2
-    """The scale halves at each overflow from this one on, counted since it last doubled."""
+    """The number of overflows, since the loss scale last doubled, at which it first halves. Each
+    further overflow halves it again."""
 
     @model_validator(mode="after")
-    def _starts_above_its_floor(self) -> Self:
+    def _check_min_loss_scale(self) -> Self:
         if self.initial_loss_scale < self.min_loss_scale:
             raise ValueError("min_loss_scale: is above initial_loss_scale. Lower it.")
         return self
 
 
 class LowPrecision(Options):
-    """Eight or four bits for the matrix products of the transformer layers."""
+    """FP8 or FP4 for the GEMMs of the transformer layers."""
 
     fp8: Literal["e4m3", "hybrid"] | None = None
-    """The format of the layers' matrix products. `hybrid` is E4M3 with gradients in E5M2."""
+    """The FP8 format for the layers' GEMMs. `hybrid` is E4M3, with E5M2 for gradients."""
     fp8_recipe: FP8Recipe = "delayed"
-    """How values are scaled into FP8's range. With `backend: torch` the default is `current`."""
+    """The FP8 scaling recipe: `delayed` or `current` per-tensor scaling, blockwise (`block`) or
+    MXFP8 (`mx`). With `backend: torch` the default is `current`."""
     fp8_layers: tuple[StrictInt, ...] | None = None
-    """The layers in FP8, counted from 1. By default, all that are not in `fp4_layers`."""
+    """The layers to run in FP8, counted from 1. By default, all that are not in `fp4_layers`."""
     fp8_margin: Annotated[int, Field(ge=0, le=32)] = 0
-    """Delayed scaling leaves room for values `2 ** fp8_margin` times as large as it has seen."""
+    """Delayed scaling leaves headroom for values `2 ** fp8_margin` times the observed amax."""
     fp8_amax_history_len: PositiveCount = 1024
-    """How many of a tensor's largest magnitudes delayed scaling remembers."""
+    """The length of each tensor's amax (maximum absolute value) history for delayed scaling."""
     fp8_amax_compute_algo: Literal["max", "most_recent"] = "max"
-    """Which of them it goes by."""
+    """Which value of the amax history delayed scaling uses."""
     fp4: Literal["nvfp4"] | None = None
-    """Four bits for them. With `fp8` too, give `fp8_layers` or `fp4_layers`."""
+    """The FP4 format for the layers' GEMMs. With `fp8` too, set `fp8_layers` or `fp4_layers`."""
     fp4_layers: tuple[StrictInt, ...] | None = None
-    """The layers in FP4, counted from 1. By default, all that are not in `fp8_layers`. A layer in
-    neither stays in `dtype`.
-    """
+    """The layers to run in FP4, counted from 1. By default, all that are not in `fp8_layers`. A
+    layer in neither list stays in `dtype`."""
     quantized_params: bool = False
-    """Keep the trained weights of the FP8 layers in FP8 alone, which saves their 16-bit copy and
-    halves their all-gather.
-    """
+    """Store the FP8 layers' trainable weights in FP8 without a 16-bit copy, which also halves their
+    all-gather (Megatron-LM's `--fp8-param-gather`)."""
     master_weights: bool = True
-    """Update fp32 copies of the weights. False is refused in 16 bits, where Megatron-Core's
-    optimizer has no other way.
-    """
+    """Keep fp32 master weights for the optimizer. False is refused with bf16 and fp16, since
+    Megatron-Core's optimizer then needs them."""
     backend: Literal["transformer_engine", "emulated", "torch"] | None = None
-    """By default Transformer Engine with `fp8` or `fp4`, and torch's own layers without. With
-    `transformer_engine` alone, its layers compute in `dtype`. `torch` is FP8 by
-    `torch._scaled_mm`, which needs no other package.
-    """
+    """The default is Transformer Engine with `fp8` or `fp4`, and plain PyTorch layers otherwise.
+    `transformer_engine` without either computes in `dtype`. `torch` is FP8 by `torch._scaled_mm`,
+    with no other package. `emulated` simulates the rounding on any device."""
 
     @model_validator(mode="before")
     @classmethod
@@ -89,12 +87,12 @@ class LowPrecision(Options):
         return options
 
     @model_validator(mode="after")
-    def _is_one_plan(self) -> Self:
-        problems = [*self._idle_options(), *self._layer_conflicts(), *self._storage_problems()]
-        refuse([*problems, *self._beyond_torch()])
+    def _fits_together(self) -> Self:
+        problems = [*self._unused_options(), *self._layer_conflicts(), *self._storage_problems()]
+        refuse([*problems, *self._torch_backend_problems()])
         return self
 
-    def _idle_options(self) -> Iterator[str]:
+    def _unused_options(self) -> Iterator[str]:
         is_delayed = self.fp8 and self.fp8_recipe == "delayed"
         needs: dict[str, tuple[object, str]] = {
             "fp8_recipe": (self.fp8, "fp8: hybrid or e4m3"),
@@ -117,7 +115,7 @@ class LowPrecision(Options):
         if both := sorted({*(self.fp8_layers or ())} & {*(self.fp4_layers or ())}):
             yield f"fp4_layers: fp8_layers has {both} too. Give each layer one format."
 
-    def _beyond_torch(self) -> Iterator[str]:
+    def _torch_backend_problems(self) -> Iterator[str]:
         if self.backend != "torch":
             return
         others = "or set backend to transformer_engine or emulated"
@@ -154,12 +152,12 @@ class LowPrecision(Options):
 
 
 class Precision(LossScaling, LowPrecision):
-    """The number formats of a run: the options of the `mixed_precision` hook."""
+    """A run's precision settings: the options of the `mixed_precision` hook."""
 
     model_config = ConfigDict(frozen=True)
 
     dtype: DType = "fp32"
-    """What the model computes in."""
+    """The dtype of the model's weights and activations."""
 
     @property
     def is_quantized(self) -> bool:
@@ -168,7 +166,7 @@ class Precision(LossScaling, LowPrecision):
 
     @property
     def uses_transformer_engine(self) -> bool:
-        """Whether the layers are Transformer Engine's."""
+        """Whether the model is built from Transformer Engine's layers."""
         return self.is_quantized if self.backend is None else self.backend == "transformer_engine"
 
     def scheme_of(self, module: str) -> Scheme | None:
@@ -184,7 +182,7 @@ class Precision(LossScaling, LowPrecision):
 
 
 def precision_problems(precision: Precision, recipe: Recipe) -> Iterator[str]:
-    """Why no machine could train `recipe` in this way."""
+    """The conflicts between `precision` and `recipe` that do not depend on the hardware."""
     depth = recipe.model.num_layers
     for kind, layers in ("fp8", precision.fp8_layers), ("fp4", precision.fp4_layers):
         if beyond := sorted(layer for layer in layers or () if layer > depth):
@@ -219,18 +217,22 @@ def _transformer_engine_problems(precision: Precision, recipe: Recipe) -> Iterat
     if precision.quantized_params and recipe.parallel.shard != "optimizer":
         yield "quantized_params needs parallel.shard: optimizer. Change one of the two."
     if not isinstance(recipe.model, CustomModelConfig):
-        yield from list(_odd_sizes(precision, recipe))[:1]
+        yield from _first_unaligned_gemm(precision, recipe)
 
 
-def _odd_sizes(precision: Precision, recipe: Recipe) -> Iterator[str]:
+def _first_unaligned_gemm(precision: Precision, recipe: Recipe) -> Iterator[str]:
     tokens = recipe.train.micro_batch_size * recipe.model.seq_length // recipe.parallel.cp
     for name, shape in parameter_shapes(recipe.model, 1).items():
-        if scheme := precision.scheme_of(module := name.removesuffix(".weight")):
-            multiple, sizes = 32 if scheme == "mx" else 16, [*shape, tokens]
-            sizes[module.endswith(("proj", "fc2"))] //= recipe.parallel.tp
+        module = name.removesuffix(".weight")
+        if scheme := precision.scheme_of(module):
+            multiple = 32 if scheme == "mx" else 16
+            sizes = [*shape, tokens]
+            split_axis = 1 if module.endswith(("proj", "fc2")) else 0  # row- or column-parallel
+            sizes[split_axis] //= recipe.parallel.tp
             if any(size % multiple for size in sizes):
                 yield (
                     f"Transformer Engine needs multiples of {multiple}, but a rank's {module} "
                     f"is {sizes[0]} x {sizes[1]}, for {tokens} tokens at a time. Change the "
                     "model's sizes, parallel.tp or train.micro_batch_size."
                 )
+                return

@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""The records of a run's progress: its counters, checkpoints, rollbacks and data sources."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,20 +10,20 @@ from megatron_bridge.config.units import Interval
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """How far a run has come, the same on every rank. A step counts once its batch is drawn."""
+    """The run's counters, equal on all ranks. A step is counted as soon as its batch is drawn."""
 
     step: int = 0
-    """The number of the step under way, or of the last one."""
+    """The number of the current step, or between steps of the last one."""
     updates: int = 0
-    """The steps whose update was applied."""
+    """The number of optimizer updates applied: the steps that were not skipped."""
     samples: int = 0
-    """Consumed so far, also by skipped updates."""
+    """The samples consumed so far, including those of skipped updates."""
     tokens: int = 0
-    """Consumed so far, also by skipped updates."""
+    """The tokens consumed so far, including those of skipped updates."""
     seconds: float = 0.0
-    """Training time by the main rank's clock, as agreed before this step began."""
+    """The training time up to the start of this step, by the main rank's clock."""
     epoch_size: int | None
-    """The samples in an epoch. With a stream it is None, and the first epoch never ends."""
+    """The samples per epoch. With streaming it is None, and the first epoch never ends."""
     total_steps: int
     """What `step` will be at the end of the run."""
     total_samples: int
@@ -31,21 +31,21 @@ class Progress:
 
     @property
     def epoch(self) -> int:
-        """How many epochs are complete, which is also the number of the one under way."""
+        """The number of completed epochs, which is also the index of the current epoch."""
         return self.samples // self.epoch_size if self.epoch_size else 0
 
     @property
     def is_between_epochs(self) -> bool:
         """Whether the next sample is the first of an epoch."""
-        return self.samples == self.epoch * (self.epoch_size or 0)
+        return self.samples % self.epoch_size == 0 if self.epoch_size else self.samples == 0
 
     @property
     def fraction(self) -> float:
-        """The share of the run's samples that is consumed."""
+        """The fraction of the run's samples that has been consumed."""
         return self.samples / self.total_samples
 
     def intervals(self, interval: Interval) -> int:
-        """How many whole intervals have passed."""
+        """How many whole multiples of `interval` have passed."""
         if interval.unit == "epochs":
             size = self.epoch_size
             return self.samples // (Fraction(str(interval.amount)) * size) if size else 0
@@ -58,43 +58,43 @@ class SavedCheckpoint:
     """One of a run's committed checkpoints."""
 
     path: Path
-    """Its folder."""
+    """The checkpoint's folder."""
     progress: Progress
-    """How far the run had come."""
+    """The run's counters when it was saved."""
     tags: tuple[str, ...]
-    """What was given to `request_save`."""
+    """The tags that were passed to `request_save`."""
     metrics: Mapping[str, float]
-    """The finite metrics of its step."""
+    """The metrics of its step, without NaN or infinite values."""
 
     @property
     def step(self) -> int:
-        """The step that it holds."""
+        """The step after which it was saved."""
         return self.progress.step
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollback:
-    """A return of the run to an earlier checkpoint."""
+    """A rollback of the run to an earlier checkpoint."""
 
     from_step: int
-    """The step at whose end it was made."""
+    """The step after which the run rolled back."""
     to_step: int
     """The checkpoint's step."""
     reason: str
-    """What was given to `request_rollback`."""
+    """The reason that was passed to `request_rollback`."""
     skipped: tuple[int, int]
-    """The range of positions in the data order that the run leaves out since then."""
+    """The range of positions in the data order that the run skips because of the rollback."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """One source of a split's samples."""
+    """One dataset in a split's blend."""
 
     name: str
-    """As in the metrics."""
+    """The source's name, as in the metrics."""
     size: int | None
-    """In samples. A stream's is None."""
+    """The number of samples, or None for a streaming source."""
     samples: int = 0
-    """How many it has given to training, with those that rollbacks skipped."""
+    """The samples that training has consumed from it, including those that rollbacks skipped."""
     epochs: float = 0.0
-    """How often training has been through it. For a stream, only whole passes count."""
+    """The epochs that training has made over it. A streaming source counts only complete passes."""

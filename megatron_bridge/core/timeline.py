@@ -1,4 +1,4 @@
-"""How long a run and its learning-rate schedule last, worked out from the recipe."""
+"""Computes the length of a run, its batch-size ramp-up, and its learning-rate warm-up and decay."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.optimizer_and_lr_schedule import SchedulerConfig
 from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.errors import RecipeError
@@ -14,7 +13,7 @@ from megatron_bridge.errors import RecipeError
 
 @dataclass(frozen=True)
 class LRScheduleLengths:
-    """The stretches of the learning-rate schedule, all in one unit."""
+    """The lengths of the learning-rate schedule's phases, all in one unit."""
 
     unit: Literal["iters", "samples"]
     warmup: int
@@ -24,7 +23,7 @@ class LRScheduleLengths:
 
 @dataclass(frozen=True)
 class Timeline:
-    """A run ends with the first whole step that reaches its duration."""
+    """A run's batch sizes and duration. It ends after the first step that reaches the duration."""
 
     train: TrainConfig
     seq_length: int
@@ -51,8 +50,9 @@ class Timeline:
         return train.train_samples
 
     def end(self, step: int = 0, samples: int = 0) -> tuple[int, int]:
-        """The last step and its count of samples, for a run that stands at `step` now."""
-        last_step, target = self.train.train_iters, self.target_samples
+        """The final step and sample count of a run that is now at `step` and `samples`."""
+        last_step = self.train.train_iters
+        target = self.target_samples
         while True:
             size = self.batch_size(samples)
             limits = [start for start in self.train.batch_sizes if start > samples]
@@ -64,7 +64,8 @@ class Timeline:
             steps = min(counts)
             if steps <= 0:
                 return step, samples
-            step, samples = step + steps, samples + steps * size
+            step += steps
+            samples += steps * size
 
     def lr_schedule_lengths(self, scheduler: SchedulerConfig, last_step: int) -> LRScheduleLengths:
         target = self.target_samples
@@ -76,16 +77,16 @@ class Timeline:
 def _lr_schedule_lengths(
     scheduler: SchedulerConfig, unit: Literal["iters", "samples"], duration: int
 ) -> LRScheduleLengths:
-    def length(stretch: str, whole: int) -> int | None:
-        fraction = getattr(scheduler, f"{stretch}_fraction")
-        count: int | None = getattr(scheduler, f"{stretch}_{unit}")
+    def length(phase: str, whole: int) -> int | None:
+        fraction = getattr(scheduler, f"{phase}_fraction")
+        count: int | None = getattr(scheduler, f"{phase}_{unit}")
         return count if fraction is None else round(fraction * whole)
 
     stated_decay = length("lr_decay", duration)
     decay = duration if stated_decay is None else max(stated_decay, 1)
     warmup = length("lr_warmup", decay) or 0
     wsd_decay = length("lr_wsd_decay", decay)
-    # A share of the run shrinks with it, so a trial run is no mistake in the schedule.
+    # A fraction shrinks with the run, so in a short trial run it may end inside the warm-up.
     if stated_decay is not None and scheduler.lr_decay_fraction is None and warmup >= decay:
         raise RecipeError(
             f"scheduler: the warm-up ends at {warmup} {unit}, but the decay at {decay}. Make "
@@ -101,14 +102,16 @@ def _lr_schedule_lengths(
 
 
 def unit_problems(train: TrainConfig, scheduler: SchedulerConfig) -> Iterator[str]:
-    """Iteration and sample fields do not mix."""
-    for duration, others, unit in (
-        ("train_iters", scheduler.given_in("samples"), "iters"),
-        ("train_samples", scheduler.given_in("iters"), "samples"),
-    ):
-        for key in others if keys_given(train, duration) else ():
-            stretch = key.rpartition("_")[0]
-            yield (
-                f"scheduler.{key} and train.{duration} mix iterations with samples. "
-                f"Set {key} to null, and use {stretch}_{unit} or {stretch}_fraction."
-            )
+    """Report scheduler keys in samples with a duration in iterations, and the reverse."""
+    if train.train_iters is not None:
+        unit, mismatched = "iters", scheduler.given_in("samples")
+    elif train.train_samples is not None:
+        unit, mismatched = "samples", scheduler.given_in("iters")
+    else:
+        return
+    for key in mismatched:
+        phase = key.rpartition("_")[0]
+        yield (
+            f"scheduler.{key} and train.train_{unit} mix iterations with samples. "
+            f"Set {key} to null, and use {phase}_{unit} or {phase}_fraction."
+        )

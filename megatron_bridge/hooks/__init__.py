@@ -1,4 +1,4 @@
-"""The built-in hooks. They can do no more than anybody's, and are made to be subclassed.
+"""The built-in hooks. They use only the public API, and are designed to be subclassed.
 
 Import them from here: the modules inside are internal.
 """
@@ -62,7 +62,7 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "layer_statistics": LayerStatistics,
     "quantization_statistics": QuantizationStatistics,
 }
-"""By their keys in a recipe."""
+"""The built-in hooks, by their keys in a recipe."""
 
 __all__ = [
     "EMA",

@@ -1,4 +1,4 @@
-"""When to save, and what to keep."""
+"""The hook that decides when to save a checkpoint, and which checkpoints to keep."""
 
 import logging
 import math
@@ -17,21 +17,21 @@ _log = logging.getLogger(__name__)
 
 
 class Checkpoint(Hook):
-    """Save every so often, at the last step and on a stop, and delete old checkpoints.
+    """Save checkpoints periodically, at the last step and on a stop, and delete old ones.
 
     Nothing is deleted before a newer checkpoint is committed.
     """
 
     every: Interval | None = Interval(1000)
-    """The interval between saves. With null, only the last step and a stop are saved."""
+    """The save interval. With null, save only at the last step and on a stop."""
     background: bool = True
-    """Copy the state to host memory, and write from there while training goes on."""
+    """Save asynchronously: copy the state to host memory, and write it while training continues."""
     keep: PositiveCount | None = 3
-    """How many of the latest to keep. With null, all."""
+    """How many of the latest checkpoints to keep. With null, all are kept."""
     keep_every: Interval | None = None
-    """Also keep the first checkpoint after each such interval."""
+    """Also keep the first checkpoint after each multiple of this interval."""
     best: str | None = None
-    """A metric of the evaluations, such as `val/loss`. Save whenever it improves, and keep that."""
+    """An evaluation metric, such as `val/loss`. Save whenever it improves, and keep the best."""
     best_mode: Literal["min", "max"] = "min"
     """Whether the lowest or the highest value of `best` is the best."""
 
@@ -44,13 +44,13 @@ class Checkpoint(Hook):
             yield "`best` needs validation data. Set data.valid or data.split."
 
     def score(self, value: float | None) -> float:
-        """What a value of the metric `best` is ranked by. Lower is better."""
+        """The score by which a value of the metric `best` is ranked. Lower is better."""
         if value is None or not math.isfinite(value):
             return math.inf
         return value if self.best_mode == "min" else -value
 
     def to_keep(self, checkpoints: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
-        """Which of the run's checkpoints, given oldest first, stay."""
+        """Choose which of the run's checkpoints to keep. They are given oldest first."""
         kept = list(checkpoints if self.keep is None else checkpoints[-self.keep :])
         kept += [each for each in checkpoints if each.tags]
         if self.keep_every is not None:
@@ -80,9 +80,9 @@ class Checkpoint(Hook):
         self._has_evaluated = True
 
     def on_metrics_ready(self, event: events.MetricsReady) -> None:
-        has_evaluated, self._has_evaluated = self._has_evaluated, False
-        if self.best is None or not has_evaluated:
+        if self.best is None or not self._has_evaluated:
             return
+        self._has_evaluated = False
         if (score := self.score(event.metrics.get(self.best))) < self._best_score:
             self._best_score = score
             event.run.request_save(background=self.background)
@@ -101,8 +101,10 @@ class Checkpoint(Hook):
                     event.run.request_delete(checkpoint)
 
     def _saves_before_the_end(self, now: Progress) -> bool:
-        if self.every is None or self.best is not None or self.every.unit in ("seconds", "tokens"):
-            return self.every is not None or self.best is not None
+        if self.every is None:
+            return self.best is not None
+        if self.best is not None or self.every.unit in ("seconds", "tokens"):
+            return True
         near_end = replace(now, step=now.total_steps - 1, samples=now.total_samples - 1)
         return near_end.intervals(self.every) > now.intervals(self.every)
 

@@ -14,29 +14,27 @@ _log = logging.getLogger(__name__)
 
 
 class EMA(Hook):
-    """Keep an exponential moving average of the weights, and evaluate it beside them.
+    """Keep an exponential moving average (EMA) of the weights, and evaluate it alongside them.
 
-    It averages the master weights after each applied update, or those that `every` picks. The
-    average is the parameter state of this hook's name.
+    It averages the fp32 master weights after each applied update, or only in the steps that `every`
+    selects. The average is stored as a parameter state under this hook's name.
     """
 
     decay: Probability = 0.999
-    """The share of the average that each of its updates keeps."""
+    """The share of the average that each EMA update keeps. The rest comes from the weights."""
     warmup: Count = 0
-    """Over this many of its updates, `decay / (1 - decay)` rises evenly from 0."""
+    """A warm-up: over this many EMA updates, `decay / (1 - decay)` rises linearly from 0."""
     start: Interval | None = None
-    """When to begin, such as `1000` or `"1B tokens"`. Until then the average is the
-    live weights.
-    """
+    """When to start, such as `1000` or `"1B tokens"`. Until then the EMA equals the weights."""
     on_host: bool = False
-    """Keep it in host memory, at the price of a transfer in each of its updates."""
+    """Keep it in host memory (CPU offload), at the cost of a transfer in each EMA update."""
 
     _has_started: bool = False
     _updates: int = 0
     _is_restored: bool = False
 
     def decay_at(self, updates: int) -> float:
-        """The decay of the update that comes after `updates` earlier ones."""
+        """The decay to use after `updates` earlier EMA updates."""
         if updates >= self.warmup:
             return self.decay
         memory = self.decay / (1 - self.decay) * updates / self.warmup
@@ -52,7 +50,8 @@ class EMA(Hook):
         if not self._has_started:
             self._start_if_due(event.run)
             return
-        average, share = self._average(event.run), 1 - self.decay_at(self._updates)
+        average = self._average(event.run)
+        share = 1 - self.decay_at(self._updates)
         for name, weights in average.weights.items():
             average[name].lerp_(weights.to(average[name].device), share)
         self._updates += 1

@@ -1,4 +1,4 @@
-"""When to evaluate."""
+"""The hook that decides when to evaluate."""
 
 from collections.abc import Iterable
 
@@ -10,12 +10,12 @@ from megatron_bridge.core.run import Run
 
 
 class Evaluation(Hook):
-    """Evaluate on the validation data now and then, and on it and the test data at the end."""
+    """Evaluate on the validation data periodically, and on validation and test data at the end."""
 
     every: Interval | None = Interval(1000)
-    """The interval between validations. With null, only at the last step."""
+    """The validation interval. With null, validate only at the last step."""
     samples: PositiveCount | None = None
-    """How many validation samples, spread evenly over the split. By default all of them."""
+    """The number of validation samples, spaced evenly over the split. By default, all of them."""
     at_start: bool = False
     """Also validate before the first step."""
 
@@ -24,7 +24,7 @@ class Evaluation(Hook):
             yield "there is nothing to evaluate on. Set data.valid or data.split."
 
     def validate_now(self, run: Run) -> None:
-        """Ask for one validation."""
+        """Request one validation."""
         if "valid" in run.split_sizes:
             run.request_eval(samples=self.samples)
 

@@ -1,4 +1,4 @@
-"""Training in 16 bits, with the layers' matrix products in 8 or 4 if asked."""
+"""The hook for mixed precision: bf16 or fp16, optionally with FP8 or FP4 GEMMs."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,10 +16,10 @@ from megatron_bridge.core.precision import (
 
 
 class MixedPrecision(Hook, LossScaling, LowPrecision):
-    """Compute in bf16 or fp16, and FP8 or FP4, with master weights and the optimizer in fp32."""
+    """Train in bf16 or fp16, optionally FP8 or FP4, with master weights and optimizer in fp32."""
 
     dtype: DType = "bf16"
-    """What the model computes in."""
+    """The dtype of the model's weights and activations. fp16 uses loss scaling."""
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         return precision_problems(Precision(**self._options()), recipe)

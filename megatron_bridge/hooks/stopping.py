@@ -1,4 +1,4 @@
-"""Reasons to end this job before the run is over."""
+"""Hooks that stop a job early: on a time limit, a stop file, or a metric that stops improving."""
 
 import logging
 import math
@@ -27,23 +27,22 @@ class ExitConditions(Hook):
     needs_every_step = True
 
     duration: Seconds | None = None
-    """Stop as interrupted before this job has run that long, from its set-up on."""
+    """Stop as `interrupted` before this job has run this long, counted from `Setup`."""
     interval: PositiveCount | None = None
-    """Stop as interrupted at each multiple of this many steps."""
+    """Stop as `interrupted` at each multiple of this many steps."""
     stop_file: Path | None = None
-    """While it exists, the run is stopped. By default `STOP` in the run's folder."""
+    """Stop the run whenever this file exists. By default it is `STOP` in the run's folder."""
     slurm_margin: Seconds | None = None
-    """Stop as interrupted this long before SLURM's time limit. By default a tenth of the job's
-    time, up to five minutes.
-    """
+    """Stop as `interrupted` this long before SLURM's time limit. By default it is a tenth of the
+    job's time, up to five minutes."""
     save: bool = True
-    """Save even if the checkpoint hook is off."""
+    """Save a checkpoint on stopping, even if the `checkpoint` hook is off."""
 
     _deadlines: dict[str, float] = {}  # noqa: RUF012
     _step_began: float = 0.0
 
     def slurm_seconds_left(self) -> float:
-        """Until the job's time limit. Infinite outside SLURM, or without a limit."""
+        """The seconds until the job's time limit. Infinite outside SLURM, or without a limit."""
         if os.environ.get("SLURM_JOB_END_TIME", "").isdecimal():  # SLURM 23.02 and later
             return int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
         if (job := os.environ.get("SLURM_JOB_ID")) is None:
@@ -57,13 +56,16 @@ class ExitConditions(Hook):
             )
             return math.inf
         left = re.match(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", answer.stdout.strip())
-        units = zip(left.groups("0"), (86400, 3600, 60, 1), strict=True) if left else ()
-        return sum(int(count) * seconds for count, seconds in units) if left else math.inf
+        if left is None:
+            return math.inf
+        days, hours, minutes, seconds = map(int, left.groups("0"))
+        return 86400 * days + 3600 * hours + 60 * minutes + seconds
 
     def on_setup(self, event: events.Setup) -> None:
-        now, self._deadlines = time.monotonic(), {}
+        self._deadlines = {}
         if not event.run.ranks.is_main:
             return
+        now = time.monotonic()
         if self.duration is not None:
             self._deadlines[f"this job's {self.duration:g} s are up"] = now + self.duration
         left = self.slurm_seconds_left()
@@ -101,13 +103,13 @@ class EarlyStopping(Hook):
     """Stop the run when a validation metric no longer improves."""
 
     metric: str = "val/loss"
-    """A metric of the validations."""
+    """The validation metric to monitor."""
     mode: Literal["min", "max"] = "min"
     """Whether lower or higher is better."""
     patience: PositiveCount = 5
-    """Stop after this many validations in a row fail to beat the best."""
+    """Stop after this many consecutive validations without an improvement on the best value."""
     min_delta: NonNegative = 0.0
-    """By how much one must beat it."""
+    """A value must beat the best by more than this to count as an improvement."""
 
     _best: float | None = None
     _since_best: int = 0

@@ -16,7 +16,7 @@ BUILT_IN: Mapping[str, type[Term]] = {
     "l1": L1,
     "huber": Huber,
 }
-"""By their keys in a recipe."""
+"""The built-in terms, by their keys in a recipe."""
 
 __all__ = [
     "L1",

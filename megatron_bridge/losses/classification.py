@@ -1,23 +1,22 @@
-"""Terms over the logits, none of which needs to hold them all."""
+"""Cross-entropy and z-loss. Neither materialises the full logits."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from megatron_bridge.config.sections.base import Fraction
+from megatron_bridge.core.batch import Predictions
 from megatron_bridge.losses.terms import Term
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from megatron_bridge.core.batch import Predictions
-
 
 class CrossEntropy(Term):
-    """The negative log-likelihood of each label, computed without holding all the logits."""
+    """The negative log-likelihood of each label, computed without materialising the full logits."""
 
     label_smoothing: Fraction = 0.0
-    """The share of the target that is spread evenly over the vocabulary, from 0 to 1."""
+    """The fraction of the target that is spread evenly over the vocabulary, from 0 to 1."""
 
     def per_token(self, predictions: Predictions) -> Tensor:
         losses = predictions.cross_entropy()
@@ -28,7 +27,7 @@ class CrossEntropy(Term):
 
 
 class ZLoss(Term):
-    """The square of the logits' logsumexp, which keeps them from drifting. Try a weight of 1e-4."""
+    """Z-loss: the squared logsumexp of the logits, which stops them drifting. Try weight 1e-4."""
 
     def per_token(self, predictions: Predictions) -> Tensor:
         return predictions.logsumexp().square()

@@ -1,4 +1,4 @@
-"""Terms that compare one of the model's outputs with a field of the batch."""
+"""Regression losses, which compare one of the model's outputs with a field of the batch."""
 
 from __future__ import annotations
 
@@ -17,18 +17,17 @@ if TYPE_CHECKING:
 
 
 class RegressionTerm(Term):
-    """A subclass gives the loss of each element. A token's, or a sample's, is their mean."""
+    """A subclass defines the elementwise loss, which is averaged over each token or sample."""
 
     prediction: str | None = None
-    """Which of the model's outputs to compare. Unset, it is the only one, or the one named like
-    `target`."""
+    """The model output to compare. By default, the only one, or the one named like `target`."""
     target: str = "targets"
-    """Which field of the batch to compare it with."""
+    """The name of the batch field that holds the target."""
     dtype_policy: DTypePolicy | None = None
-    """In place of the loss's `dtype_policy`."""
+    """Overrides `loss.dtype_policy` for this term."""
 
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Of two tensors of one shape and type, in that shape."""
+        """The loss of each element. The two arguments and the result have the same shape."""
         raise InputError(f"{type(self).__name__} must define elementwise.")
 
     def per_token(self, predictions: Predictions) -> Tensor:
@@ -77,24 +76,24 @@ def _pick(tensors: Mapping[str, Tensor], name: str, option: str, place: str) -> 
 
 
 class MeanSquaredError(RegressionTerm):
-    """The squared error, as a mean over a token's or a sample's elements."""
+    """The mean squared error (MSE) over the elements of a token or a sample."""
 
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
         return (prediction - target).square()
 
 
 class L1(RegressionTerm):
-    """The absolute error, as a mean over a token's or a sample's elements."""
+    """The mean absolute error (MAE) over the elements of a token or a sample."""
 
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
         return (prediction - target).abs()
 
 
 class Huber(RegressionTerm):
-    """Huber's loss, as a mean over a token's or a sample's elements."""
+    """The mean Huber loss over the elements of a token or a sample."""
 
     delta: Positive = 1.0
-    """The error at which it turns from quadratic to linear."""
+    """The error at which the loss changes from quadratic to linear."""
 
     def elementwise(self, prediction: Tensor, target: Tensor) -> Tensor:
         import torch.nn.functional as F

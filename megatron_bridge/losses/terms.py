@@ -1,9 +1,8 @@
-"""The base class of a loss's terms, and their sum."""
+"""`Term`, the base class of loss terms; `Loss`, their weighted sum; and weight schedules."""
 
 from __future__ import annotations
 
 import bisect
-import itertools
 import math
 from collections.abc import Iterable
 from numbers import Real
@@ -15,7 +14,7 @@ from megatron_bridge.config.options import PythonOptions
 from megatron_bridge.config.sections.base import Section, keys_given
 from megatron_bridge.config.sections.loss import DTypePolicy, LossConfig
 from megatron_bridge.config.units import Count
-from megatron_bridge.core.names import snake_case
+from megatron_bridge.core.names import free_name, snake_case
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.errors import InputError
 
@@ -31,19 +30,19 @@ _SHAPES = ("linear", "cosine", "piecewise")
 
 
 class Schedule(PythonOptions, Section):
-    """Weights at some points of the run, under the name of what happens between them.
+    """A schedule for a term's weight: weights at points of the run, and how to interpolate them.
 
-    Before the first point and after the last, the weight is that point's.
+    The weight is constant before the first point and after the last.
     """
 
     linear: dict[Count, float] | None = None
-    """Weights by the point at which they are reached, with straight lines between them."""
+    """A mapping from points to weights, interpolated linearly."""
     cosine: dict[Count, float] | None = None
-    """Weights by the point at which they are reached, with half a cosine wave between them."""
+    """A mapping from points to weights, interpolated by half a cosine wave."""
     piecewise: dict[Count, float] | None = None
-    """Weights by the point from which they hold, each until the next."""
+    """A mapping from points to weights. Each weight holds until the next point."""
     unit: Literal["steps", "samples", "tokens"] = "steps"
-    """What the points count. A step has the weight at what was consumed before it."""
+    """The unit of the points. A step's weight depends on what was consumed before that step."""
 
     def at(self, progress: Progress) -> float:
         """The weight for the step that follows `progress`."""
@@ -71,7 +70,7 @@ class Schedule(PythonOptions, Section):
 
 
 def _read_weight(written: Any, validate: Any) -> float | Schedule:
-    """By its form, since a union would report the faults of both."""
+    """Choose the type by the value's form, since a union would report the errors of both."""
     if isinstance(written, dict):
         if any(str(key)[:1].isdigit() for key in written):
             raise ValueError(f"say what happens between the points, as in {{linear: {written}}}")
@@ -106,26 +105,26 @@ def _scaled(schedule: Schedule, factor: float) -> Schedule:
 
 
 class Term(PythonOptions):
-    """A loss for each token. Typed fields are its options, in Python and in the recipe."""
+    """A per-token loss term. Typed fields are its options, in Python and in the recipe."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
     weight: Weight = 1.0
-    """What the term is multiplied by: a number, or a schedule such as `{linear: {0: 0, 1k: 1}}`."""
+    """The term's coefficient: a number, or a schedule such as `{linear: {0: 0, 1k: 1}}`."""
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
-        """Why this term cannot work with `recipe`. Reported before any rank starts."""
+        """The reasons why this term cannot work with `recipe`, reported before any rank starts."""
         return ()
 
     def setup(self, run: Run) -> None:
         """Called once before the first batch, on the ranks that compute the loss."""
 
     def per_token(self, predictions: Predictions) -> Tensor:
-        """Shaped like `predictions.batch.loss_mask`, and from each sample alone."""
+        """The loss, shaped like `predictions.batch.loss_mask`. It must not mix samples."""
         raise NotImplementedError
 
     def named(self, name: str) -> Loss:
-        """Under this name in the metrics, in place of its class's."""
+        """A `Loss` of this term, logged under `name` instead of the class's name."""
         return Loss(terms={name: self})
 
     def __loss_section__(self) -> dict[str, Any]:
@@ -149,38 +148,37 @@ class Term(PythonOptions):
 
 
 class Loss(PythonOptions):
-    """Terms by name. `+` and `*` make one, and `with_options` sets the rest."""
+    """A weighted sum of named terms. Build one with `+` and `*`, then use `with_options`."""
 
     terms: dict[str, InstanceOf[Term]]
-    """Each under its name in the metrics."""
+    """The terms, by their names in the metrics."""
     normalize_weights: bool = False
-    """Divide the weights by their sum, at each step."""
+    """Divide the terms' weights by their sum in each step."""
     dtype_policy: DTypePolicy = LossConfig.model_fields["dtype_policy"].default
-    """What to do when a prediction and its target differ in type: convert one to the other's, or
-    with `strict` fail. A term may set its own."""
+    """What to do when a prediction and its target differ in dtype: cast one to the other's dtype,
+    or with `strict` raise an error. A term may override it."""
 
     def with_options(
         self, *, normalize_weights: bool | None = None, dtype_policy: DTypePolicy | None = None
     ) -> Loss:
-        """A copy with these changed."""
+        """A copy with the given options changed."""
         normalizes = self.normalize_weights if normalize_weights is None else normalize_weights
         policy = self.dtype_policy if dtype_policy is None else dtype_policy
         return Loss(terms=self.terms, normalize_weights=normalizes, dtype_policy=policy)
 
     def __loss_section__(self) -> dict[str, Any]:
-        """What a recipe's `loss` would have to say, still with the terms as objects."""
+        """The equivalent `loss` section of a recipe, with the terms still as objects."""
         return vars(self) | {"terms": {"cross_entropy": False, **self.terms}}
 
     def __add__(self, other: Term | Loss) -> Loss:
         if not isinstance(other, Term | Loss):
             return NotImplemented
-        terms, other = dict(self.terms), as_loss(other)
-        for stem, term in other.terms.items():
-            names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-            terms[next(name for name in names if name not in terms)] = term
-        ours, theirs = (
-            each.model_dump(exclude={"terms"}, exclude_defaults=True) for each in (self, other)
-        )
+        other = as_loss(other)
+        terms = dict(self.terms)
+        for name, term in other.terms.items():
+            terms[free_name(name, terms)] = term
+        ours = self.model_dump(exclude={"terms"}, exclude_defaults=True)
+        theirs = other.model_dump(exclude={"terms"}, exclude_defaults=True)
         if ours and theirs and ours != theirs:
             raise InputError("these losses have different options. Set them on their sum.")
         return Loss(terms=terms, **ours | theirs)
@@ -197,7 +195,7 @@ class Loss(PythonOptions):
 
 
 def as_loss(given: Term | Loss) -> Loss:
-    """A lone term is named after its class."""
+    """Wrap a single term in a `Loss`, named after the term's class."""
     if not isinstance(given, Term | Loss):
         raise InputError(f"expected a loss such as CrossEntropy() + ZLoss(), not {given!r}.")
     return given if isinstance(given, Loss) else given.named(snake_case(type(given).__name__))

@@ -1,1 +1,1 @@
-"""The recipe's schema, a file for each section."""
+"""The keys of each section of a recipe, with their defaults and validation."""

@@ -1,4 +1,4 @@
-"""What the sections of a recipe are made of: their base class, and the types of their keys."""
+"""The base class of the recipe's sections, and the value types that they share."""
 
 from typing import Annotated, Literal
 
@@ -18,5 +18,5 @@ class Section(Options):
 
 
 def keys_given(section: Options, *keys: str) -> list[str]:
-    """Those of `keys` that have a value."""
+    """The `keys` whose value in `section` is not None."""
     return [key for key in keys if getattr(section, key) is not None]

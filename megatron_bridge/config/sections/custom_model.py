@@ -21,12 +21,12 @@ def _read_builder(written: Any) -> str:
 
 
 class CustomModelConfig(ModelConfig):
-    """The sizes are optional, since only Megatron's modules need them."""
+    """The sizes are optional, since only a model built from Megatron's modules needs them."""
 
     family: Annotated[str, BeforeValidator(_read_builder)]  # type: ignore[assignment]
     """The function or class that builds the model: `file.py:build` or `package.module:build`."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The keyword arguments of a `family` of your own."""
+    """The keyword arguments for the function or class that a custom `family` names."""
     num_layers: PositiveCount = 1
     """Needed only for Megatron's modules."""
     hidden_size: PositiveCount = 1
@@ -34,14 +34,14 @@ class CustomModelConfig(ModelConfig):
     num_attention_heads: PositiveCount = 1
     """Needed only for Megatron's modules."""
     seq_length: PositiveCount = 1
-    """The tokens in a sample. Without it the model reads a Python dataset's items as they are."""
+    """The sequence length. If unset, the model gets a Python dataset's items unchanged."""
 
     @property
     def reads_tokens(self) -> bool:
         return "seq_length" in self.model_fields_set
 
     def explicit(self) -> dict[str, Any]:
-        """Without the function's folder, which may move."""
+        """The keys that were set. `family` omits the file's folder, since the file may move."""
         return self.model_dump() | {"family": Path(self.family).name}
 
     def builder(self) -> Callable[..., Any]:
@@ -52,9 +52,8 @@ class CustomModelConfig(ModelConfig):
     def problems(self, parallel: ParallelConfig | None) -> Iterator[str]:
         try:
             signature = inspect.signature(self.builder())
-            signature.bind(
-                **self.options, **dict.fromkeys(signature.parameters.keys() & {"context"})
-            )
+            context = {"context": None} if "context" in signature.parameters else {}
+            signature.bind(**self.options, **context)
         except InputError as error:
             yield f"model.family: {error}"
         except TypeError as error:
@@ -79,5 +78,5 @@ class CustomModelConfig(ModelConfig):
 
 def read_model(written: Any) -> ModelConfig:
     family = written.get("family") if isinstance(written, dict) else None
-    is_own = callable(family) or (isinstance(family, str) and ":" in family)
-    return (CustomModelConfig if is_own else ModelConfig).model_validate(written or {})
+    is_custom = callable(family) or (isinstance(family, str) and ":" in family)
+    return (CustomModelConfig if is_custom else ModelConfig).model_validate(written or {})

@@ -1,8 +1,8 @@
-"""The recipe's `data` section."""
+"""The recipe's `data` section: tokenizer, splits, chat templates, packing and blending."""
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -26,6 +26,7 @@ BUILT_IN_TOKENIZERS = ("bytes", "esm2")
 
 TooLong = Literal["divide", "truncate", "drop"]
 
+_SPLITS: tuple[Split, ...] = get_args(Split)
 _STRATEGIES = ("weight", "size", "temperature", "even")
 _HUB_SPLITS = {"train": "train", "valid": "validation", "test": "test"}
 
@@ -63,102 +64,94 @@ def _read_fixed_shares(written: object) -> bool | int:
 
 class DataConfig(Section):
     tokenizer: Annotated[str, BeforeValidator(_read_tokenizer)] = "bytes"
-    """`bytes`, `esm2`, or a Hugging Face id or folder. With `model.pretrained` the default is that
-    model's, and else for the `esm2` family it is `esm2`."""
+    """`bytes`, `esm2`, or a Hugging Face tokenizer id or folder. The default is the tokenizer of
+    `model.pretrained` if that is set, or else `esm2` for the `esm2` family."""
     tokenizer_revision: str | None = None
-    """A branch, tag or commit of the tokenizer on the hub."""
+    """A branch, tag or commit of the tokenizer on the Hugging Face Hub."""
     train: Sources
-    """The source to train on, or a list of them. A plain string is a source's `path`."""
+    """The training source (dataset), or a list to blend. A plain string is a source's `path`."""
     valid: Sources | None = None
     """The sources of the validation split."""
     test: Sources | None = None
     """The sources of the test split."""
     split: Annotated[tuple[NonNegative, ...], BeforeValidator(_read_shares)] | None = None
-    """Cuts validation and test data from the end of each source of `train`, by shares of its
+    """Hold out validation and test data from the end of each `train` source, in proportions of its
     tokens: `[90, 10]` or `"969,30,1"`."""
     text_field: str = "text"
-    """The field of a record that holds its text, messages or token ids. For the `esm2` family the
-    default is `sequence`."""
+    """The field (column) of a record that holds its text, chat messages or token ids. For the
+    `esm2` family the default is `sequence`."""
     prompt_field: str | None = None
-    """Reads each record as a prompt, from this field, and its completion. No loss is taken on the
-    prompt."""
+    """For SFT on prompt-completion records: the prompt's field. The loss mask excludes it."""
     completion_field: str | None = None
-    """Reads each record as a prompt and its completion, which is in this field."""
+    """For SFT on prompt-completion records: the field that holds the completion."""
     chat_template: Annotated[str, BeforeValidator(_read_template)] | None = None
-    """How chats are written, in place of the tokenizer's own template: `plain`, `chatml`, a
-    `.jinja` file, or another tokenizer. `none` joins prompts and completions as they are."""
+    """The chat template for SFT, overriding the tokenizer's: `plain`, `chatml`, a `.jinja` file, or
+    another tokenizer. `none` concatenates prompts and completions unchanged."""
     packing: bool = False
-    """Put several documents in a sample and keep them apart: attention stays within each, and
-    positions restart."""
+    """Sequence packing: put several documents in one sample, with no attention across documents and
+    with position ids that restart in each."""
     whole_documents: bool | None = None
-    """Fill samples with whole documents and padding, and not with consecutive tokens. Unset, it is
-    true with `packing`, and for chats, FASTA and two-dimensional arrays."""
+    """Fill samples with whole documents plus padding, instead of cutting every `seq_length` tokens.
+    The default is true with `packing`, and for chats, FASTA and two-dimensional arrays."""
     too_long: TooLong | None = None
-    """What becomes of a whole document that is longer than a sample. Unset, chats are truncated and
-    others divided among several samples."""
+    """What to do with a whole document that is longer than a sample. By default chats are
+    truncated, and other documents are divided among several samples."""
     mlm_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
-    """The share of tokens that an encoder is asked to predict, above 0 and up to 1."""
+    """For masked language modelling (MLM): the fraction of tokens to predict, in (0, 1]."""
     blend: Annotated[str, BeforeValidator(_read_strategy)] | None = None
-    """What a source's share of the samples follows: `weight`, `size`, `temperature`, `even` or
-    `file.py:function`. Unset, it is the temperature or the weights if those are given, and else the
-    size."""
+    """How the data mixture is weighted: `weight`, `size`, `temperature`, `even` or
+    `file.py:function`. The default is `temperature` if a temperature is set, `weight` if the
+    sources have weights, and otherwise `size`."""
     temperature: Positive | None = None
-    """Blends the sources by their size to the power of 1 / `temperature`."""
+    """Temperature sampling: blend the sources by their size to the power of 1 / `temperature`."""
     fixed_shares: Annotated[
         bool | int,
         PlainValidator(_read_fixed_shares, json_schema_input_type=bool | int),
         PlainSerializer(lambda setting: setting),
     ] = False
-    """Round the blend's shares to whole samples of a global batch, so that every batch is alike. A
-    number gives that period in samples."""
+    """Give every global batch the same mixture, by rounding each source's share to whole samples. A
+    number sets the period in samples with which the mixture repeats."""
     shuffle_window: PositiveCount | None = None
-    """Shuffle runs of neighbouring samples, and mix about this many samples at a time, from 64
-    runs. It is a weaker shuffle, whose reads stay together."""
+    """Shuffle blocks of neighbouring samples, and mix about this many samples at a time, from 64
+    blocks. The shuffle is weaker, but reads are more local."""
     shuffle_buffer: PositiveCount = 1000
-    """The records that a stream's reader shuffles at a time, up to about 8 MB."""
+    """For streaming: the number of records that a reader shuffles at a time, up to about 8 MB."""
     readers: PositiveCount = 8
-    """The logical readers among which a stream's shards are dealt, at most one a shard."""
+    """For streaming: the number of logical readers that divide the shards, at most one a shard."""
     prefetch: Count = 64
-    """The steps that a thread reads ahead in one go, up to 4M tokens a rank. With 0 nothing is read
-    ahead."""
+    """The steps that a thread reads ahead at once, up to 4M tokens per rank. 0 turns it off."""
     workers: Count = 0
-    """The processes that read a Python dataset, for each rank and split. With 0 the main thread
-    does, and the samples are the same."""
+    """The number of data-loader worker processes for a Python dataset, per rank and split. With 0
+    the main thread reads it. The samples are the same either way."""
     cache_dir: Path | None = None
-    """Where prepared tokens are kept. Unset, it is `megatron-hooks` in `XDG_CACHE_HOME` or
-    `~/.cache`."""
+    """The token cache. By default it is `megatron-hooks` in `XDG_CACHE_HOME` or `~/.cache`."""
 
     @property
     def sources(self) -> dict[Split, Sources]:
-        """The sources that are named, by split."""
-        named: dict[Split, Sources | None] = {
-            "train": self.train,
-            "valid": self.valid,
-            "test": self.test,
-        }
-        return {split: sources for split, sources in named.items() if sources is not None}
+        """The sources of each split that lists its own."""
+        return {split: sources for split in _SPLITS if (sources := getattr(self, split))}
 
     @property
     def shares(self) -> dict[Split, float]:
-        """The splits that are cut from each source of `train`, in order, with their weights."""
-        names: tuple[Split, ...] = ("train", "valid", "test")
-        return {
-            name: share for name, share in zip(names, self.split or (1,), strict=False) if share
-        }
+        """The splits that are cut from each `train` source, in order, with their proportions."""
+        pairs = zip(_SPLITS, self.split or (1,), strict=False)
+        return {split: share for split, share in pairs if share}
 
     @property
     def strategy(self) -> str:
-        """`blend`, or the one that the other settings imply."""
-        if self.blend is not None or self.temperature is not None:
-            return self.blend or "temperature"
+        """`blend`, or its default given the other keys."""
+        if self.blend is not None:
+            return self.blend
+        if self.temperature is not None:
+            return "temperature"
         return "size" if all(source.weight is None for source in self.train) else "weight"
 
     def has(self, split: Split) -> bool:
         return split in self.sources or split in self.shares
 
     def key_of(self, split: Split, index: int) -> str:
-        """Where a source stands in the recipe."""
-        return f"data.{split}" + f".{index}" * (len(self.sources[split]) > 1)
+        """A source's dotted key in the recipe, for messages."""
+        return f"data.{split}.{index}" if len(self.sources[split]) > 1 else f"data.{split}"
 
     @field_validator(
         "train", "valid", "test", mode="before", json_schema_input_type=str | SourceConfig | Any
@@ -182,7 +175,9 @@ class DataConfig(Section):
     def _as_written(self, sources: Sources | None) -> Any:
         entries = [each.model_dump(mode="json", exclude_defaults=True) for each in sources or ()]
         short = [entry["path"] if len(entry) == 1 else entry for entry in entries]
-        return short[0] if len(short) == 1 else short or None
+        if not short:
+            return None
+        return short[0] if len(short) == 1 else short
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -209,7 +204,8 @@ class DataConfig(Section):
         return self
 
     def _blend_problems(self) -> list[str]:
-        problems, strategy = [], self.strategy
+        problems = []
+        strategy = self.strategy
         unweighted = [source.path for source in self.train if source.weight is None]
         if strategy == "weight" and unweighted:
             problems.append(f"{unweighted[0]} has no weight. Give every source of train one.")

@@ -1,4 +1,4 @@
-"""The recipe's `loss` section, and the entries that it shares in form with `hooks`."""
+"""The recipe's `loss` section, and `Entry`, the form of one loss term or hook in a recipe."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,7 +12,7 @@ DTypePolicy = Literal["strict", "prediction_to_target", "target_to_prediction"]
 
 
 def read_entry(written: object) -> object:
-    """An object from Python becomes the name of its class and its options."""
+    """Normalise an entry. A Python object becomes a reference to its class, plus its options."""
     if written is None or written is True:
         return {}
     if written is False or isinstance(written, dict):
@@ -27,16 +27,16 @@ Entry = Annotated[dict[Any, Any] | Literal[False], BeforeValidator(read_entry)]
 
 class LossConfig(Section):
     terms: dict[str, Entry] = Field(default_factory=dict)
-    """The options of each term, under a built-in's name or under any name with a `type`. A model
-    that reads tokens has `cross_entropy` unless that is `false`."""
+    """Each term's options, under a built-in term's name or under any name with a `type`. A model
+    that reads tokens has `cross_entropy` unless it is set to `false`."""
     normalize_weights: bool = False
-    """Divide the weights by their sum, at each step."""
+    """Divide the terms' weights by their sum in each step."""
     dtype_policy: DTypePolicy = "prediction_to_target"
-    """What to do when a prediction and its target differ in type: convert one to the other's, or
-    with `strict` fail. A term may set its own."""
+    """What to do when a prediction and its target differ in dtype: cast one to the other's dtype,
+    or with `strict` raise an error. A term may override it."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_python(cls, written: Any) -> Any:
-        """A `Term` or a `Loss`, which this layer cannot import."""
+        """Accept a `Term` or a `Loss` by duck typing, since `config` cannot import `losses`."""
         return written.__loss_section__() if hasattr(written, "__loss_section__") else written

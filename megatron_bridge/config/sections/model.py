@@ -20,8 +20,8 @@ from megatron_bridge.families.hf_config import (
 )
 
 # Many models take 128k tokens, which nobody wants to train on by accident.
-_LONGEST_DEFAULT_SEQUENCE = 2048
-# Its config.json says 1026, the length of a table that it does not use.
+_MAX_DEFAULT_SEQUENCE = 2048
+# ESM-2's config.json says 1026, the length of a position table that the model does not use.
 _ESM2_SEQUENCE = 1024
 
 
@@ -32,23 +32,21 @@ def _read_pretrained(written: object) -> str:
 
 
 class RopeScaling(Section):
-    """Slows the rotations by `factor`: all of them, or as Llama 3 does only the slow ones."""
+    """RoPE scaling for a longer context: divides the rotary frequencies by `factor`."""
 
     rope_type: Literal["llama3", "linear"] = "llama3"
-    """`linear` slows every rotation, and `llama3` only the slow ones."""
+    """`linear` (position interpolation) scales all frequencies, and `llama3` only the low ones."""
     factor: Positive
-    """What the frequencies are divided by."""
+    """The divisor of the RoPE frequencies."""
     low_freq_factor: Positive = 1.0
-    """For `llama3`: rotations with fewer turns than this in the original context are slowed in
-    full."""
+    """For `llama3`: frequencies with fewer turns in the original context are scaled in full."""
     high_freq_factor: Positive = 4.0
-    """For `llama3`: rotations with more turns than this are left alone. It must be above
-    `low_freq_factor`."""
+    """For `llama3`: frequencies with more turns are not scaled. Must exceed `low_freq_factor`."""
     original_max_position_embeddings: PositiveCount = 8192
-    """For `llama3`: the length of the original context, in tokens."""
+    """For `llama3`: the context length before scaling, in tokens."""
 
     @model_validator(mode="after")
-    def _has_a_ramp(self) -> Self:
+    def _check_frequency_factors(self) -> Self:
         if self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor. Change one of them.")
         return self
@@ -56,83 +54,82 @@ class RopeScaling(Section):
 
 class ModelConfig(Section):
     pretrained: Annotated[str, BeforeValidator(_read_pretrained)] | None = None
-    """A Hugging Face id or folder, which gives the family, the sizes, the weights and the
+    """A Hugging Face model id or folder, which supplies the family, the sizes, the weights and the
     tokenizer. A key that contradicts it is an error."""
     pretrained_revision: str | None = None
-    """A branch, tag or commit on the hub; unset, `main`. The run records the commit."""
+    """A branch, tag or commit on the Hub; by default `main`. The run records the commit."""
     load_weights: bool = True
-    """With false, `pretrained` gives the architecture alone, and any key may differ from it."""
+    """With false, train `pretrained`'s architecture from scratch. Any key may then override it."""
     family: Literal["gpt", "llama", "esm2"]
-    """`gpt` has GPT-2's LayerNorm, GELU, learned positions and biases, `llama` RMSNorm, SwiGLU and
-    rotary positions, and `esm2` is a protein encoder. `file.py:build` names a function or class
-    that builds your own."""
+    """The architecture. `gpt` is GPT-2's (LayerNorm, GELU, learned positions, biases), `llama` has
+    RMSNorm, SwiGLU and RoPE, and `esm2` is a protein encoder. `file.py:build` names a function or
+    class that builds a custom model."""
     num_layers: PositiveCount
     """The number of transformer layers."""
     hidden_size: PositiveCount
-    """The width of the residual stream, a multiple of `num_attention_heads`."""
+    """The hidden size (model dimension), a multiple of `num_attention_heads`."""
     ffn_hidden_size: PositiveCount | None = None
-    """The width of the MLP. Unset, it is 4 times `hidden_size`, or for `llama` 8/3 times, rounded
-    up to a multiple of 32."""
+    """The MLP's intermediate (FFN) size. By default it is 4 times `hidden_size`; for `llama` it is
+    8/3 times, rounded up to a multiple of 32."""
     num_attention_heads: PositiveCount
-    """The number of query heads."""
+    """The number of attention (query) heads."""
     num_query_groups: PositiveCount | None = None
-    """The number of key and value heads, which must divide the query heads. Unset, there are as
-    many."""
+    """The number of key and value heads for grouped-query attention (GQA); 1 is multi-query
+    attention (MQA). It must divide `num_attention_heads`, and by default equals it."""
     kv_channels: PositiveCount | None = None
-    """The size of a head, which rotary positions need to be even. Unset, it is `hidden_size` over
-    the heads."""
+    """The head dimension, even for RoPE. By default it is `hidden_size / num_attention_heads`."""
     seq_length: PositiveCount
-    """The tokens in a sample. With `pretrained` it defaults to what that model takes, up to 2048
-    (1024 for `esm2`)."""
+    """The sequence length: tokens per sample. With `pretrained` the default is that model's context
+    length, up to 2048 (1024 for `esm2`)."""
     max_position_embeddings: PositiveCount | None = None
-    """For `gpt`, the length of the learned table of positions; for the others it only goes into an
-    export. Unset, it is `seq_length`."""
+    """For `gpt`, the number of learned position embeddings. Other families only write it into an
+    exported config. By default it is `seq_length`."""
     sliding_window: PositiveCount | None = None
-    """The attention window in tokens, which only goes into an export. `seq_length` must fit inside
-    it."""
+    """The attention window in tokens, which is only written into an exported config. Sliding-window
+    attention is not implemented, so `seq_length` must not exceed it."""
     vocab_size: PositiveCount | None = None
-    """The number of token ids. Unset, it is the tokenizer's, and it may be larger than that."""
+    """The vocabulary size. By default it is the tokenizer's, and it may be set larger."""
     dropout: Probability = 0.0
-    """The rate on embeddings, attention and residual branches, below 1. A pretrained model's rates
-    are not taken."""
+    """The dropout probability on embeddings, attention and residual branches, below 1. A pretrained
+    model's dropout settings are not used."""
     tie_embeddings: bool = True
-    """Use the embedding's matrix as the output layer too."""
+    """Weight tying: the output layer (LM head) shares the input embedding's matrix."""
     add_qkv_bias: bool = False
-    """Biases on the query, key and value, as in Qwen2. `gpt` and `esm2` always have them."""
+    """Add query, key and value biases, as in Qwen2. `gpt` and `esm2` always have them."""
     qk_layernorm: bool = False
-    """A norm on each head's query and key, as in Qwen3."""
+    """QK-norm: normalise each head's query and key, as in Qwen3."""
     rotary_base: Positive = 10000.0
-    """The base of the rotary frequencies, which transformers calls `rope_theta`."""
+    """The base of the rotary position embeddings (RoPE), which transformers calls `rope_theta`."""
     rope_scaling: RopeScaling | None = None
-    """Slows the rotary frequencies, for a longer context. `gpt` has none."""
+    """RoPE scaling, for a longer context. Not for `gpt`, which has no RoPE."""
     token_dropout: bool = True
-    """For `esm2`: a mask's embedding is zero, and the protein's other embeddings are scaled by 0.88
-    over the share that is not masked."""
+    """For `esm2`: zero the embeddings of mask tokens, and scale the protein's other embeddings by
+    0.88 divided by the unmasked fraction."""
     mask_token_id: Count | None = 32
     """For `token_dropout`: the id of the tokenizer's mask token."""
     norm_epsilon: Positive = 1e-5
-    """Added to the variance in every norm."""
+    """The epsilon of every LayerNorm or RMSNorm."""
     init_method_std: Positive = 0.02
-    """The standard deviation of the initial matrices. For those that feed the residual stream it is
-    divided by the square root of twice the layers."""
+    """The standard deviation for initialising weight matrices. For projections into the residual
+    stream it is divided by the square root of 2 times `num_layers`."""
     moe: MoEConfig | None = None
-    """Mixtures of experts in place of the MLPs, for `llama`."""
+    """Replace the MLPs with mixture-of-experts (MoE) layers. For `llama` only."""
     recompute_granularity: Literal["selective", "full"] | None = None
-    """Recompute `full` layers in the backward pass, to save memory. `selective` recomputes only
-    `recompute_modules`."""
+    """Activation checkpointing (recomputation), which saves memory. `full` recomputes whole layers
+    in the backward pass, and `selective` only `recompute_modules`."""
     recompute_modules: tuple[Literal["core_attn", "mlp", "layernorm"], ...] | None = None
-    """What `selective` recomputes: the `mlp` or the experts, the `layernorm` outputs, or
-    `core_attn`. Unset, it is the last, which saves little, since attention is fused."""
+    """What selective activation checkpointing recomputes: `mlp` (or the experts), the `layernorm`
+    outputs, or `core_attn`. The default, `core_attn`, saves little since attention is fused."""
     pretrained_config: dict[str, Any] | None = None
-    """Not for you to set: what matters of the pretrained model's `config.json`, so that a stored
-    recipe needs neither the hub nor the folder."""
+    """Filled in automatically: the relevant part of the pretrained model's `config.json`, so that a
+    stored recipe needs neither the Hub nor the model's folder."""
 
     @property
     def ffn_size(self) -> int:
-        """`ffn_hidden_size`, or the family's usual one."""
+        """`ffn_hidden_size`, or the family's default."""
         if self.ffn_hidden_size is not None:
             return self.ffn_hidden_size
-        # A gated MLP has three matrices, so 8/3 costs what 4 does with two.
+        # A gated MLP has three matrices, so a ratio of 8/3 has as many weights as 4 with two.
         return 4 * self.hidden_size if self.is_like_gpt2 else math.ceil(self.hidden_size / 12) * 32
 
     @property
@@ -142,12 +139,12 @@ class ModelConfig(Section):
 
     @property
     def is_encoder(self) -> bool:
-        """Whether it sees a document both ways and predicts masked tokens, not the next one."""
+        """Whether attention is bidirectional and the objective is masked language modelling."""
         return self.family == "esm2"
 
     @property
     def stored_frequencies(self) -> list[float] | None:
-        """The rotary frequencies that came with pretrained weights, in place of the formula's."""
+        """The RoPE frequencies stored with the pretrained weights, which override the formula."""
         return (self.pretrained_config or {}).get(FREQUENCIES) if self.load_weights else None
 
     @property
@@ -164,11 +161,11 @@ class ModelConfig(Section):
 
     @property
     def positions(self) -> int:
-        """The length of a learned table. Rotary positions have none, and only an export uses it."""
+        """The number of learned position embeddings. With RoPE, only an export uses it."""
         return max(self.max_position_embeddings or 0, self.seq_length)
 
     def explicit(self) -> dict[str, Any]:
-        """Every key, with the sizes that follow from others filled in."""
+        """Every key, with the derived sizes filled in."""
         return self.model_dump() | {
             "ffn_hidden_size": self.ffn_size,
             "num_query_groups": self.query_groups,
@@ -187,19 +184,20 @@ class ModelConfig(Section):
             raise ValueError(f"pretrained_revision must be text. Put {revision!r} in quotes.")
         name = _read_pretrained(name)
         config, commit = read_config(name, revision, written.get("pretrained_config"))
-        if written.get("load_weights") is not False:
+        from_scratch = written.get("load_weights") is False
+        if not from_scratch:
             config = with_frequencies(config, name, commit)
-        theirs = model_keys(config)
-        # null hands a key back to the pretrained model. Without its weights it can switch one off.
-        switches = ("rope_scaling", "sliding_window") * (written.get("load_weights") is False)
-        values = theirs | {
+        pretrained = model_keys(config)
+        # null means the pretrained model's value. From scratch, it turns these two features off.
+        nullable = ("rope_scaling", "sliding_window") if from_scratch else ()
+        values = pretrained | {
             key: value
             for key, value in written.items()
-            if value is not None or key in switches or key not in theirs
+            if value is not None or key in nullable or key not in pretrained
         }
         if values.get("seq_length") is None:
             limits = values["max_position_embeddings"], values["sliding_window"]
-            longest = _ESM2_SEQUENCE if theirs["family"] == "esm2" else _LONGEST_DEFAULT_SEQUENCE
+            longest = _ESM2_SEQUENCE if pretrained["family"] == "esm2" else _MAX_DEFAULT_SEQUENCE
             values["seq_length"] = min([longest, *(n for n in limits if isinstance(n, int))])
         return values | {"pretrained_revision": commit, "pretrained_config": config}
 

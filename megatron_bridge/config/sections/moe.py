@@ -1,4 +1,4 @@
-"""The recipe's `model.moe`: mixtures of experts in place of the layers' MLPs."""
+"""The recipe's `model.moe` section: mixture-of-experts (MoE) layers."""
 
 import re
 from typing import Literal, Self
@@ -9,36 +9,36 @@ from megatron_bridge.config.sections.base import NonNegative, Section
 from megatron_bridge.config.units import PositiveCount
 
 EXPERT = re.compile(r"\.mlp\.experts\.\d+\.")
-"""Found in the name of each of an expert's parameters."""
+"""Matches the name of any parameter of a routed expert."""
 
 
 class MoEConfig(Section):
-    """The keys are Megatron's, less their `moe_`."""
+    """The keys are named as in Megatron-LM, without the prefix `moe_`."""
 
     num_experts: PositiveCount
-    """The experts in each layer that has them."""
+    """The number of routed experts in each MoE layer."""
     router_topk: PositiveCount = 2
-    """The experts that each token goes to, at most `num_experts`. No token is dropped."""
+    """Top-k routing: the experts per token, at most `num_experts`. No token is dropped."""
     ffn_hidden_size: PositiveCount | None = None
-    """The width of each expert. Unset, it is the model's."""
+    """The FFN size of each expert. By default it is `model.ffn_hidden_size`."""
     shared_expert_intermediate_size: PositiveCount | None = None
-    """Adds an expert of this width, which every token uses."""
+    """Add a shared expert of this FFN size, which processes every token."""
     layer_freq: PositiveCount = 1
-    """Every so many layers have experts, starting with the first."""
+    """Every n-th layer is an MoE layer, starting with the first. The others are dense."""
     router_load_balancing_type: Literal["seq_aux_loss", "aux_loss"] = "seq_aux_loss"
-    """`seq_aux_loss` balances each row. `aux_loss` balances each microbatch, so that layouts agree
-    only approximately."""
+    """The load-balancing auxiliary loss. `seq_aux_loss` is computed per sequence. `aux_loss` is
+    computed per microbatch, so layouts agree only approximately."""
     aux_loss_coeff: NonNegative = 0.01
-    """The weight of each layer's balancing loss. A resume may change it."""
+    """The weight of each MoE layer's auxiliary loss. It may change on resume."""
 
     def has_experts(self, layer: int) -> bool:
-        """Counted from 0."""
+        """Whether `layer`, counted from 0, is an MoE layer."""
         return layer % self.layer_freq == 0
 
     def parameter_shapes_from_dense(
         self, dense: dict[str, tuple[int, ...]], ffn_size: int
     ) -> dict[str, tuple[int, ...]]:
-        """The shapes of a model's parameters, from those that it has without experts."""
+        """The MoE model's parameter shapes, given the shapes of the same model without experts."""
         widths = {f"experts.{n}": self.ffn_hidden_size or ffn_size for n in range(self.num_experts)}
         if self.shared_expert_intermediate_size:
             widths["shared_experts"] = self.shared_expert_intermediate_size
@@ -53,10 +53,10 @@ class MoEConfig(Section):
                 shapes[f"{mlp}.router.weight"] = self.num_experts, shape[0]
             for expert, width in widths.items():
                 if part.startswith("linear_fc1"):
-                    own = shape[0] // ffn_size * width, *shape[1:]
+                    expert_shape = shape[0] // ffn_size * width, *shape[1:]
                 else:
-                    own = (shape[0], width)[: len(shape)]
-                shapes[f"{mlp}.{expert}.{part}"] = own
+                    expert_shape = (shape[0], width) if len(shape) == 2 else shape
+                shapes[f"{mlp}.{expert}.{part}"] = expert_shape
         return shapes
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The recipe's `optimizer` section."""
+"""The recipe's `optimizer` and `scheduler` sections: AdamW, the learning rate and its schedule."""
 
 from typing import Annotated, Literal, Self
 
@@ -17,43 +17,44 @@ from megatron_bridge.errors import refuse
 
 
 class ParameterGroup(Section):
-    """Settings for some of the parameters."""
+    """A parameter group: a different learning rate or weight decay for some parameters."""
 
     match: str
     """A glob over parameter names, such as `decoder.layers.*.mlp.*`."""
     lr_mult: NonNegative = 1.0
     """Multiplies the learning rate of the parameters that match."""
     weight_decay: NonNegative | None = None
-    """In place of the optimizer's. It applies to all that match, norms and biases included."""
+    """Overrides `optimizer.weight_decay` for every match, including norms and biases."""
 
 
 class OptimizerConfig(Section):
     name: Literal["adamw"] = "adamw"
-    """The algorithm. It is fused, and its state is sharded as `parallel.shard` says."""
+    """Fused AdamW. `parallel.shard` can shard its state (the distributed optimizer, ZeRO-1)."""
     lr: NonNegative = 4e-4
-    """The peak learning rate."""
+    """The peak learning rate, reached at the end of the warm-up."""
     min_lr: NonNegative = 0.0
-    """The learning rate at which the decay ends. At most `lr`."""
+    """The learning rate at the end of the decay. At most `lr`."""
     betas: tuple[Probability, Probability] = (0.9, 0.95)
-    """The decay rates of Adam's first and second moments, each below 1."""
+    """Adam's beta1 and beta2, the decay rates of the first and second moments. Each is below 1."""
     eps: Positive = 1e-8
-    """Added to Adam's denominator."""
+    """Adam's epsilon, which is added to the denominator."""
     weight_decay: NonNegative = 0.1
-    """Decoupled weight decay. It spares norms and biases."""
+    """Decoupled weight decay. It is not applied to norms and biases."""
     clip_grad: NonNegative = 1.0
-    """The largest norm of the whole gradient. 0 switches clipping off."""
+    """Gradient clipping: the maximum global gradient norm. 0 turns clipping off."""
     groups: tuple[ParameterGroup, ...] = ()
-    """Other settings for some parameters. The first group that matches one counts."""
+    """Parameter groups with their own learning-rate multiplier or weight decay. A parameter belongs
+    to the first group that matches it."""
 
     @model_validator(mode="after")
-    def _rate_falls(self) -> Self:
+    def _check_min_lr(self) -> Self:
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower min_lr.")
         return self
 
 
 STYLE_SPELLINGS = {"wsd": "WSD", "inverse_square_root": "inverse-square-root"}
-_STRETCHES = ("lr_warmup", "lr_decay", "lr_wsd_decay")
+_PHASES = ("lr_warmup", "lr_decay", "lr_wsd_decay")
 
 
 def read_style(written: object) -> object:
@@ -61,48 +62,48 @@ def read_style(written: object) -> object:
 
 
 class SchedulerConfig(Section):
-    """Each length takes one key, and all count either iterations or samples."""
+    """The learning-rate schedule. Set each length by one key, and do not mix iters and samples."""
 
     lr_decay_style: Annotated[
         Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"],
         BeforeValidator(read_style),
     ] = "cosine"
-    """How the rate falls after the warm-up. `WSD` holds it until a final decay."""
+    """The learning-rate decay. `WSD` (warmup-stable-decay) is constant until a final decay."""
     lr_warmup_iters: Count | None = None
-    """The length of a linear rise from 0, in updates. Without any length there is no warm-up."""
+    """The length in updates of a linear learning-rate warm-up from 0. By default there is none."""
     lr_warmup_samples: Count | None = None
-    """The warm-up's length in samples."""
+    """The warm-up length in samples."""
     lr_warmup_fraction: Probability | None = None
-    """The warm-up's length as a share of the decay's, below 1."""
+    """The warm-up length as a fraction of the decay length, below 1."""
     lr_decay_iters: PositiveCount | None = None
-    """The updates after which the rate reaches `min_lr`, counted from the run's start. Without any
-    length it is at the run's end."""
+    """The decay length: the number of updates from the start of the run until the learning rate
+    reaches `min_lr`. If no decay length is set, it is the whole run."""
     lr_decay_samples: PositiveCount | None = None
-    """The decay's length in samples, counted from the run's start."""
+    """The decay length in samples, counted from the start of the run."""
     lr_decay_fraction: Annotated[Fraction, Field(gt=0)] | None = None
-    """The decay's length as a share of the run, up to 1."""
+    """The decay length as a fraction of the run, up to 1."""
     lr_wsd_decay_iters: PositiveCount | None = None
-    """The length in updates of `WSD`'s final decay, which ends where the whole decay does. `WSD`
-    needs this length, and other styles refuse it."""
+    """The length of WSD's final decay (cooldown) in updates. It ends at the decay length. `WSD`
+    requires a final-decay length, and other styles refuse one."""
     lr_wsd_decay_samples: PositiveCount | None = None
-    """The final decay's length in samples."""
+    """The length of WSD's final decay in samples."""
     lr_wsd_decay_fraction: Annotated[Fraction, Field(gt=0)] | None = None
-    """The final decay's length as a share of the whole decay's, up to 1."""
+    """The length of WSD's final decay as a fraction of the decay length, up to 1."""
     lr_wsd_decay_style: Literal["linear", "cosine", "exponential", "minus_sqrt"] = "linear"
-    """How the rate falls in `WSD`'s final decay."""
+    """The shape of WSD's final decay."""
 
     def given_in(self, unit: Literal["iters", "samples"]) -> list[str]:
-        return keys_given(self, *(f"{stretch}_{unit}" for stretch in _STRETCHES))
+        return keys_given(self, *(f"{phase}_{unit}" for phase in _PHASES))
 
-    def given_for(self, stretch: str) -> list[str]:
-        return keys_given(self, *(f"{stretch}_{unit}" for unit in ("iters", "samples", "fraction")))
+    def given_for(self, phase: str) -> list[str]:
+        return keys_given(self, *(f"{phase}_{unit}" for unit in ("iters", "samples", "fraction")))
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
         problems = [
             f"{' and '.join(given)} give the same length. Keep one, and set the rest to null."
-            for stretch in _STRETCHES
-            if len(given := self.given_for(stretch)) > 1
+            for phase in _PHASES
+            if len(given := self.given_for(phase)) > 1
         ]
         iters, samples = self.given_in("iters"), self.given_in("samples")
         if iters and samples and not problems:

@@ -1,4 +1,4 @@
-"""The recipe's `parallel` section."""
+"""The recipe's `parallel` section: TP, PP, CP, EP, and ZeRO or FSDP sharding."""
 
 import itertools
 import math
@@ -13,43 +13,45 @@ from megatron_bridge.errors import refuse
 
 
 class ParallelConfig(Section):
-    """Data parallelism takes the ranks that `tp`, `cp` and `pp` leave."""
+    """The data-parallel size is the number of ranks divided by `tp` times `cp` times `pp`."""
 
     tp: PositiveCount = 1
-    """Tensor-parallel ranks, which split each matrix. It must divide the heads, the query groups
-    and the FFN size."""
+    """The tensor-parallel (TP) size, which splits each weight matrix. It must divide the number of
+    attention heads, the number of query groups and the FFN size."""
     pp: PositiveCount = 1
-    """Pipeline stages, which split the layers. `pp` times `vpp` must divide the layers, unless
-    `layers_per_chunk` is given."""
+    """The pipeline-parallel (PP) size: the number of stages. `pp` times `vpp` must divide the
+    number of layers, unless `layers_per_chunk` is set."""
     vpp: PositiveCount = 1
-    """Chunks of layers on each stage, for the interleaved schedule. Above 1 it needs a pipeline,
-    and at least `pp` microbatches a step."""
+    """The virtual pipeline size: model chunks per stage, for the interleaved 1F1B schedule. Above 1
+    it needs `pp` above 1, and at least `pp` microbatches per step."""
     layers_per_chunk: tuple[Count, ...] | None = None
-    """The layers in each of the `pp` times `vpp` chunks, in the model's order, in place of an even
-    split. Only the last may have none."""
+    """An uneven pipeline split: the number of layers in each of the `pp` times `vpp` chunks, in
+    model order. Only the last may be 0."""
     cp: PositiveCount = 1
-    """Context-parallel ranks, which split each row's tokens. Above 1, `seq_length` must be a
-    multiple of twice this."""
+    """The context-parallel (CP) size, which splits each sequence. Above 1, `seq_length` must be a
+    multiple of 2 times `cp`."""
     ep: PositiveCount = 1
-    """Ranks that share out the experts. It must divide `num_experts`, and `cp` times the
-    data-parallel ranks."""
+    """The expert-parallel (EP) size, which distributes an MoE layer's experts. It must divide both
+    `num_experts` and `cp` times the data-parallel size."""
     sequence_parallel: bool = False
-    """Also split what lies between the matrices over the `tp` ranks. `seq_length` must then be a
-    multiple of `cp` times `tp`."""
+    """Sequence parallelism: shard norm and dropout activations along the sequence, over the `tp`
+    ranks. `seq_length` must be a multiple of `cp` times `tp`."""
     shard: Literal["none", "optimizer", "gradients", "parameters"] = "optimizer"
-    """What each data-parallel rank keeps only a share of: nothing, the optimizer's state, the
-    gradients too, or the weights too. The last two use Megatron-FSDP, and do not go with `pp`."""
+    """What is sharded across data-parallel ranks. `none` is DDP, `optimizer` is ZeRO-1 (the
+    distributed optimizer), `gradients` is ZeRO-2, and `parameters` is ZeRO-3 (FSDP). ZeRO-2 and
+    ZeRO-3 use Megatron-FSDP and cannot be combined with `pp`."""
     overlap_grad_reduce: bool | None = None
-    """Reduce gradients during the backward pass, for which every parameter must get one in every
-    step. Unset, it is on unless a hook other than `lora` patches the model; FSDP always does it."""
+    """Overlap the gradient reduce-scatter or all-reduce with the backward pass. Every parameter
+    must then get a gradient in every step. By default it is on, unless a hook other than `lora`
+    patches the model. ZeRO-2 and ZeRO-3 always overlap."""
     overlap_param_gather: bool | None = None
-    """Gather updated weights during the next forward pass, so that a rank has current ones only
-    during a pass. Unset, it is on only with `shard: parameters`, which always does it."""
+    """Overlap the all-gather of updated weights with the next forward pass. A rank then has
+    up-to-date weights only during a pass. It is off by default, but ZeRO-3 always overlaps."""
     grad_reduce_in_fp32: bool = True
-    """With false, gradients are kept and summed in the model's 16 bits. That halves them, and
-    rounds differently in each layout."""
+    """Accumulate and reduce gradients in fp32. With false they use the model's 16-bit dtype, which
+    halves their size but rounds differently in each layout."""
     distributed_timeout_minutes: Positive = 30.0
-    """How long a rank waits for another before the job fails."""
+    """The timeout of collectives: how long a rank waits for another before the job fails."""
 
     @property
     def replica_size(self) -> int:
@@ -58,16 +60,15 @@ class ParallelConfig(Section):
 
     @property
     def fewest_ranks(self) -> int:
-        """Any multiple of it will do. Experts are spread over the ranks of `cp` and of dp."""
+        """The smallest world size; any multiple also works. EP reuses the CP and DP ranks."""
         return self.tp * math.lcm(self.cp, self.ep) * self.pp
 
     def chunk_layers(self, num_layers: int) -> list[range]:
         """The layers of each chunk, in the model's order. Chunk `i` is on stage `i % pp`."""
         chunks = self.pp * self.vpp
         counts = self.layers_per_chunk or [num_layers // chunks] * chunks
-        return list(
-            itertools.starmap(range, itertools.pairwise(itertools.accumulate(counts, initial=0)))
-        )
+        bounds = itertools.accumulate(counts, initial=0)
+        return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
     @property
     def uses_fsdp(self) -> bool:
@@ -75,7 +76,7 @@ class ParallelConfig(Section):
 
     @property
     def gathers_weights_late(self) -> bool:
-        """Whether a rank has current weights only during a pass."""
+        """Whether a rank has up-to-date weights only during a forward or backward pass."""
         return self.shard == "parameters" or bool(self.overlap_param_gather)
 
     @model_validator(mode="after")

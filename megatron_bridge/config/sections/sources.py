@@ -1,4 +1,4 @@
-"""The entries of the recipe's `data.train`, `data.valid` and `data.test`."""
+"""A data source: one entry of the recipe's `data.train`, `data.valid` or `data.test`."""
 
 import re
 from collections import Counter
@@ -13,7 +13,8 @@ from megatron_bridge.config.sections.base import Section, keys_given
 from megatron_bridge.config.units import PositiveCount, parse_count
 from megatron_bridge.errors import refuse
 
-PYTHON_TEXT, CHATS = _BUILT_IN = "builtin:python", "builtin:chats"
+PYTHON_TEXT, CHATS = "builtin:python", "builtin:chats"
+_BUILT_IN = PYTHON_TEXT, CHATS
 HUB, GIVEN = "hf:", "python:"
 
 Format = Literal["text", "jsonl", "csv", "fasta", "parquet", "arrow", "megatron", "numpy", "zarr"]
@@ -57,14 +58,13 @@ def _read_number(written: Any) -> float:
 
 
 class SourceConfig(Section):
-    """Where some of a split's samples come from. A plain string is the `path` alone."""
+    """One dataset of a split. A plain string is short for its `path`."""
 
     path: Annotated[str, BeforeValidator(read_path)]
     """A file, folder or glob; `hf:NAME` for a Hugging Face dataset; `file.py:build` for a Python
-    dataset; `python:NAME` for one handed to `Trainer`; `builtin:python` or `builtin:chats`."""
+    dataset; `python:NAME` for one passed to `Trainer`; `builtin:python` or `builtin:chats`."""
     name: str | None = None
-    """What metrics call the source: letters, digits, `.`, `_` and `-`. Unset, it comes from the
-    path."""
+    """The name in metrics: letters, digits, `.`, `_` and `-`. By default it comes from the path."""
     weight: (
         Annotated[
             Weight,
@@ -73,25 +73,25 @@ class SourceConfig(Section):
         ]
         | None
     ) = None
-    """Its weight in the blend, 0 or more, or a schedule by samples consumed: `{0: 1, 5M: 4}`. Only
-    sources of `train` have one."""
+    """The source's weight in the blend (data mixture), 0 or more, or a schedule by samples
+    consumed: `{0: 1, 5M: 4}`. For `train` sources only."""
     format: Format | None = None
-    """The format of its files, where their extension does not tell."""
+    """The file format, if the extension does not show it."""
     text_field: str | None = None
-    """In place of `data.text_field`."""
+    """Overrides `data.text_field` for this source."""
     prompt_field: str | None = None
-    """In place of `data.prompt_field`."""
+    """Overrides `data.prompt_field` for this source."""
     completion_field: str | None = None
-    """In place of `data.completion_field`."""
+    """Overrides `data.completion_field` for this source."""
     max_records: PositiveCount | None = None
-    """Take only the first so many records."""
+    """Use only this many records from the start of the source."""
     streaming: bool = False
-    """Read it while training, with nothing prepared. Only files and `hf:` datasets stream."""
+    """Read and tokenise during training, without preprocessing. For files and `hf:` datasets."""
     subset: str | None = None
-    """The configuration of an `hf:` dataset."""
+    """The configuration (subset) name of an `hf:` dataset."""
     split: str | None = None
-    """The split of an `hf:` dataset. Unset, it is `train`, `validation` or `test`, by where the
-    source stands."""
+    """The split of an `hf:` dataset. By default it is `train`, `validation` or `test`, matching the
+    key that lists the source."""
     revision: str | None = None
     """A branch, tag or commit of an `hf:` dataset."""
 
@@ -99,8 +99,10 @@ class SourceConfig(Section):
     def kind(self) -> Literal["files", "builtin", "hub", "given", "code"]:
         if self.path in _BUILT_IN:
             return "builtin"
-        if self.path.startswith((HUB, GIVEN)):
-            return "hub" if self.path.startswith(HUB) else "given"
+        if self.path.startswith(HUB):
+            return "hub"
+        if self.path.startswith(GIVEN):
+            return "given"
         return "code" if _CODE.fullmatch(self.path) else "files"
 
     @model_validator(mode="after")
@@ -125,7 +127,7 @@ Sources = tuple[SourceConfig, ...]
 
 
 def source_names(sources: Sources) -> list[str]:
-    """Unique, and safe in a metric's name: by default the telling part of each path."""
+    """A unique name for each source that is safe in a metric: by default the end of its path."""
 
     def words(source: SourceConfig) -> list[str]:
         path = source.path if source.kind == "files" else source.path.rpartition(":")[2]
@@ -138,7 +140,11 @@ def source_names(sources: Sources) -> list[str]:
     taken = Counter(source.name for source in sources)
     names = []
     for source, path in zip(sources, paths, strict=True):
-        name = re.sub(r"[^\w.-]+", "_", "_".join(path[-2 if repeats[path[-1]] > 1 else -1 :]))
-        taken[name] += source.name is None
-        names.append(source.name or (name if taken[name] == 1 else f"{name}_{taken[name]}"))
+        if source.name is not None:
+            names.append(source.name)
+            continue
+        ending = path[-2:] if repeats[path[-1]] > 1 else path[-1:]
+        name = re.sub(r"[^\w.-]+", "_", "_".join(ending))
+        taken[name] += 1
+        names.append(name if taken[name] == 1 else f"{name}_{taken[name]}")
     return names

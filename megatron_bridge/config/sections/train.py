@@ -1,4 +1,4 @@
-"""The recipe's `train` section."""
+"""The recipe's `train` section (duration and batch sizes) and its `numeric_checks` section."""
 
 from typing import Annotated, Any, Self
 
@@ -21,29 +21,31 @@ def _read_batch_size(written: Any) -> int | dict[int, int]:
 
 
 class TrainConfig(Section):
-    """Exactly one key gives the duration. A run ends with the first whole step that reaches it."""
+    """Exactly one key sets the duration. A run ends after the first step that reaches it."""
 
     train_iters: PositiveCount | None = None
-    """The duration in steps, including those whose update was skipped."""
+    """The duration in steps (iterations), including steps whose update was skipped."""
     train_samples: PositiveCount | None = None
     """The duration in samples consumed."""
     train_tokens: PositiveCount | None = None
-    """The duration in tokens consumed. Every sample counts `seq_length`, with any padding."""
+    """The duration in tokens consumed. Every sample counts `seq_length`, padding included."""
     train_epochs: Positive | None = None
-    """The duration in passes over the training data, whole or not. A stream has none."""
+    """The duration in epochs, which may be fractional. Not available with streaming data."""
     global_batch_size: Annotated[
         int | dict[int, int],
         PlainValidator(_read_batch_size, json_schema_input_type=int | dict[int, int]),
         PlainSerializer(lambda sizes: sizes),
     ]
-    """Samples in a step, or a schedule by samples consumed: `{0: 8, 1024: 16}`. Each size must be a
-    multiple of `micro_batch_size` times the data-parallel ranks."""
+    """Samples per step, or a batch-size ramp-up by samples consumed: `{0: 8, 1024: 16}`. Each size
+    must be a multiple of `micro_batch_size` times the data-parallel size; the quotient is the
+    number of gradient accumulation steps."""
     micro_batch_size: PositiveCount
-    """Samples in one forward pass. It changes speed and memory, not the result."""
+    """Samples per forward pass on a data-parallel replica. Gradient accumulation makes up the
+    global batch, so this changes speed and memory but not the result."""
 
     @property
     def batch_sizes(self) -> dict[int, int]:
-        """Each global batch size, under the count of samples from which it holds."""
+        """Each global batch size, keyed by the number of consumed samples at which it starts."""
         sizes = self.global_batch_size
         return sizes if isinstance(sizes, dict) else {0: sizes}
 
@@ -62,11 +64,12 @@ class TrainConfig(Section):
 
 
 class NumericChecksConfig(Section):
-    """Whatever these say, a loss or gradient that is not finite skips the update on all ranks."""
+    """Regardless of these keys, a NaN or infinite loss or gradient skips the update everywhere."""
 
     num_zeros: bool = False
-    """Log how many elements of the gradient are zero. Rounding can change it between layouts."""
+    """Log the number of zeros in the gradient. Rounding can make it differ between layouts."""
     params_norm: bool = False
-    """Log the norm of the trained weights, after the update."""
+    """Log the L2 norm of the trainable weights after each update."""
     replica_hash_every: PositiveCount | None = None
-    """Every so many steps, fail if two ranks' copies of a weight differ."""
+    """Every this many steps, compare hashes of the ranks' copies of each weight and fail if they
+    differ. This detects silent data corruption."""

@@ -11,25 +11,25 @@ if TYPE_CHECKING:
     from megatron_bridge.core.run import Run
 
 EVENTS: dict[str, type[Event]] = {}
-"""Every event defined so far, users' too, by the name of the method that receives it."""
+"""Every event class defined so far, including users', by the name of its handler method."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
     """The base of all events. Subclass it, as a frozen dataclass, to define your own.
 
-    A class whose name starts with an underscore is only a base for others.
+    A subclass whose name starts with an underscore is only a base for others, and has no handler.
     """
 
     run: Run = field(repr=False)
-    """The run that it belongs to."""
+    """The run that emitted the event."""
 
     handler: ClassVar[str]
     """The name of the method that receives this event."""
     per_step: ClassVar[bool] = False
-    """Whether a hook's `every` thins it."""
+    """Whether a hook with `every` receives this event only in the steps that `every` selects."""
     closing: ClassVar[bool] = False
-    """Whether hooks receive it in reverse order."""
+    """Whether hooks receive this event in reverse order."""
 
     def __init_subclass__(cls) -> None:
         if not cls.__name__.startswith("_"):

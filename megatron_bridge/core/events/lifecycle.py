@@ -1,4 +1,4 @@
-"""Events that come once in a job, or between its steps."""
+"""Events that occur once in a job, or between its steps."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class EditableModel(Protocol):
+    """The model operations behind the methods of `ModelBuilt`, which document them."""
+
     def freeze(self, pattern: str) -> None: ...
 
     def freeze_base(self) -> None: ...
@@ -42,12 +44,12 @@ class EditableModel(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(Event):
-    """The ranks are connected, and the model does not exist yet."""
+    """The process groups are initialised, and the model is not built yet."""
 
     _set_precision: Callable[[Precision], None] = field(repr=False)
 
     def set_precision(self, dtype: DType, **options: Any) -> None:
-        """Have all ranks compute in `dtype`, with master weights and the optimizer in fp32.
+        """Make all ranks compute in `dtype`, with fp32 master weights and optimizer state.
 
         The keywords are the other fields of `Precision`: loss scaling, FP8 and FP4.
         """
@@ -59,20 +61,20 @@ class Setup(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelBuilt(Event):
-    """The weights are set, and there is no optimizer yet."""
+    """The model is built and its weights are initialised. The optimizer does not exist yet."""
 
     _model: EditableModel = field(repr=False)
 
     def freeze(self, pattern: str) -> None:
-        """Leave the parameters that match a glob untrained, on every rank that holds them."""
+        """Freeze the parameters that match a glob, on every rank that holds them."""
         self._model.freeze(pattern)
 
     def freeze_base(self) -> None:
-        """Freeze all that the model had before any patch. Call it on every rank."""
+        """Freeze the base model: all parameters that no patch added. Call it on every rank."""
         self._model.freeze_base()
 
     def train(self, pattern: str) -> None:
-        """Train the parameters that match a glob, whatever any hook freezes, before or after."""
+        """Keep the parameters that match a glob trainable, overriding every freeze."""
         self._model.train(pattern)
 
     def patch(
@@ -84,67 +86,68 @@ class ModelBuilt(Event):
     ) -> None:
         """Replace each module that matches the glob `name`, or any of several, by `build(module)`.
 
-        Call it on every rank. `build` may return the same module, changed. Its random seed depends
+        Call it on every rank. `build` may change the module and return it. Its random seed depends
         on the run's seed and the module's name, so new parameters start the same in every layout.
-        `uses_all_parameters` promises that each gets a gradient from every microbatch, which lets
-        the reduction of gradients overlap the backward pass.
+        `uses_all_parameters` promises that every parameter gets a gradient from every microbatch,
+        which lets the gradient reduce-scatter overlap the backward pass.
         """
         patterns = (name,) if isinstance(name, str) else tuple(name)
         self._model.patch(patterns, build, self.run.recipe.seed, uses_all_parameters)
 
     def all_or_nothing(self) -> AbstractContextManager[None]:
-        """A context whose patches are undone if it raises. Values written to tensors stay."""
+        """A context that undoes its patches on an exception. Writes to tensors are not undone."""
         return self._model.all_or_nothing()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainStart(Event):
-    """Everything is built and restored."""
+    """The model, optimizer and data are ready, and any checkpoint has been loaded."""
 
     resumed: bool
-    """Whether the run goes on from a checkpoint of its own."""
+    """Whether the run resumed from one of its own checkpoints."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpochStart(Event):
-    """An epoch begins: as many samples as the data holds."""
+    """An epoch begins. An epoch is as many samples as the training data holds."""
 
     epoch: int
-    """Counted from 0."""
+    """The epoch's index, counted from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EpochEnd(Event):
-    """As many samples as the data holds have been consumed once more."""
+    """An epoch is complete."""
 
     closing = True
     epoch: int
-    """Counted from 0."""
+    """The epoch's index, counted from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LastStep(Event):
-    """The ranks have agreed that the run ends at this step. Requests made here are still met."""
+    """The ranks have agreed that the run ends at this step. Requests made here still execute."""
 
     step: int
-    """The step at which it ends."""
+    """The step at which the run ends."""
     state: State
     """`finished`, `stopped` or `interrupted`."""
     reason: str
-    """Why, in words."""
+    """Why the run ends, as text."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalStart(Event):
-    """The evaluation of a split begins, with all the weights that were asked for.
+    """The evaluation of a split begins. It covers every requested set of weights, such as an EMA.
 
-    Until just before `EvalEnd`, logged names get its prefix: `val/`, `test/` or `train_eval/`.
+    Until just before `EvalEnd`, logged metrics get the split's prefix: `val/`, `test/` or
+    `train_eval/`.
     """
 
     split: Split
     """`train`, `valid` or `test`."""
     samples: int
-    """How many samples it covers."""
+    """The number of samples to evaluate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,34 +158,34 @@ class EvalEnd(Event):
     split: Split
     """`train`, `valid` or `test`."""
     metrics: Mapping[str, float]
-    """Its results, named as in `metrics.jsonl`: `val/loss`."""
+    """The results, named as in `metrics.jsonl`, such as `val/loss`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(Event):
-    """A checkpoint is committed. After a save in the background, that is some steps later."""
+    """A checkpoint is committed. After an asynchronous save, that is some steps later."""
 
     path: Path
-    """Its folder."""
+    """The checkpoint's folder."""
     step: int
-    """The step that it holds."""
+    """The step after which the checkpoint was taken."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointLoaded(Event):
-    """The run, with every hook's state, is back at a checkpoint: by a resume or a rollback."""
+    """A resume or a rollback has loaded a checkpoint, including the hooks' state."""
 
     path: Path
-    """Its folder."""
+    """The checkpoint's folder."""
     step: int
-    """The step that it holds."""
+    """The step after which the checkpoint was taken."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopEnd(Event):
-    """The last evaluation, save and export are done: the last chance to `gather`.
+    """The last evaluation, save and export are done. This is the last chance to `gather`.
 
-    It does not come after an error.
+    It is not emitted after an error.
     """
 
     closing = True
@@ -190,22 +193,22 @@ class LoopEnd(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Failure(Event):
-    """This rank met an error. Other ranks may be gone: use no collective."""
+    """An exception was raised on this rank. Other ranks may have exited, so use no collective."""
 
     closing = True
     error: BaseException
-    """What was raised."""
+    """The exception."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainEnd(Event):
-    """Whatever began with `Setup` is over: also after an error, or with nothing to train.
+    """The job is over. It follows every `Setup`, even after an error or with nothing to train.
 
-    Other ranks may be gone: use no collective.
+    Other ranks may have exited, so use no collective.
     """
 
     closing = True
     state: State
     """`finished`, `stopped`, `interrupted` or `failed`."""
     reason: str
-    """Why, in words."""
+    """Why the job ended, as text."""

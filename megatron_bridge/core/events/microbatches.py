@@ -20,38 +20,42 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class _MicrobatchEvent(_StepEvent):
     microbatch: int
-    """Among this rank's in this step, from 0."""
+    """The index of this rank's microbatch (gradient accumulation step) in the step, from 0."""
     chunk: int
-    """Which of this rank's `vpp` pieces of the model, from 0."""
+    """The index of this rank's model chunk (virtual pipeline stage), from 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardStart(_MicrobatchEvent):
-    """A training microbatch is about to enter a chunk."""
+    """A training microbatch's forward pass through a model chunk is about to begin."""
 
     batch: Batch
-    """To read or edit. Each chunk has its own copy, so make the same edit on all of them."""
+    """The microbatch, to read or edit. Each chunk has its own copy, so edit all of them alike."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleOutput(_MicrobatchEvent):
-    """A module that matches the hook's `modules` has run. Recomputation does not repeat it."""
+    """A module that matches the hook's `modules` has run its forward pass.
+
+    Activation checkpointing does not emit it again when it recomputes the module.
+    """
 
     name: str
-    """The module's, which does not depend on the layout."""
+    """The module's name, which is the same in every layout."""
     output: Tensor
-    """Detached and not to be changed. In the layers it is `[seq_length, samples, features]`."""
+    """Detached and read-only. In the transformer layers it is `[seq_length, samples, features]`."""
     sample_axis: int
-    """1 in Megatron's layers. 0 in its embedding tables and, by convention, in a plain module."""
+    """The batch dimension of `output`: 1 in Megatron's layers, and 0 in its embedding tables and,
+    by convention, in a plain module."""
     batch: Batch
     """The microbatch."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorQuantized(_StepEvent):
-    """A linear layer in FP8 or FP4 has used a tensor, in a training microbatch.
+    """An FP8 or FP4 linear layer has quantised a tensor in a training microbatch.
 
-    Recomputation does not repeat it. The tensors are detached, and are this rank's slices.
+    Activation checkpointing does not emit it again. The tensors are this rank's shards, detached.
     """
 
     name: str
@@ -59,11 +63,11 @@ class TensorQuantized(_StepEvent):
     operand: Operand
     """`input`, `weight`, or the `gradient` of the layer's output."""
     values: Tensor
-    """A matrix in fp32, not to be changed. An input or a gradient has a row for each token."""
+    """The unquantised fp32 matrix, read-only. An input or a gradient has one row per token."""
     rounded: Tensor
-    """What is left of `values` in the layer's format, with the scaling undone."""
+    """`values` after quantisation and dequantisation."""
     scales: Tensor
-    """The factor that took each block into the format's range, or 0 if the block became zeros."""
+    """The factor that scaled each block into the format's range, or 0 if the block became zeros."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,54 +75,54 @@ class _Predictions(Event):
     batch: Batch
     """The microbatch."""
     token_losses: Tensor
-    """The recipe's loss at each token, by default its cross-entropy, before the mask."""
+    """The recipe's loss per token, by default the cross-entropy, before the loss mask."""
     _predictions: Predictions = field(repr=False)
 
     @property
     def logsumexp(self) -> Tensor:
-        """Of each token's logits, `[samples, seq_length]`."""
+        """The logsumexp of each token's logits, `[samples, seq_length]`."""
         return self._predictions.logsumexp()
 
     @property
     def outputs(self) -> Mapping[str, Tensor]:
-        """What the model returned, by name. The built-in ones give `hidden`."""
+        """The model's outputs by name. The built-in models return `hidden`."""
         return self._predictions.outputs
 
     def logits(self) -> Tensor:
-        """All the logits, `[samples, seq_length, vocabulary]`, which training never holds.
+        """The full logits, `[samples, seq_length, vocabulary]`, which training never materialises.
 
-        A collective: with tensor parallelism, call it on every rank that gets this event.
+        With tensor parallelism this is a collective: call it on every rank that gets this event.
         """
         return self._predictions.logits()
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossComputed(_Predictions, _MicrobatchEvent):
-    """A training microbatch has its losses. On the last pipeline stage only."""
+    """A training microbatch's loss is computed, and can be added to. Last pipeline stage only."""
 
     _add_loss: Callable[[str, Tensor, float], None] = field(repr=False)
 
     def add_loss(self, name: str, per_token: Tensor, weight: float = 1.0) -> None:
-        """Add `weight * per_token` to the loss, under the mask, and log it as `loss/<name>`."""
+        """Add the auxiliary loss `weight * per_token`, under the loss mask. Logs `loss/<name>`."""
         self._add_loss(name, per_token, weight)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossReady(_MicrobatchEvent):
-    """A training microbatch's loss is final. On the last pipeline stage only.
+    """A training microbatch's loss is final. Last pipeline stage only.
 
-    Unlike `LossComputed`, it costs a subscriber no matrix product.
+    Subscribing to it costs no extra GEMM, unlike subscribing to `LossComputed`.
     """
 
     batch: Batch
     """The microbatch."""
     token_losses: Tensor
-    """The cross-entropy of each token, `[samples, seq_length]`, before the mask. Detached."""
+    """The cross-entropy per token, `[samples, seq_length]`, before the loss mask. Detached."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardEnd(_MicrobatchEvent):
-    """A training microbatch has left a chunk."""
+    """A training microbatch's forward pass through a model chunk is over."""
 
     closing = True
     batch: Batch
@@ -127,22 +131,22 @@ class ForwardEnd(_MicrobatchEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardStart(_MicrobatchEvent):
-    """A microbatch's backward pass through a chunk begins."""
+    """A microbatch's backward pass through a model chunk begins."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardEnd(_MicrobatchEvent):
-    """A microbatch's backward pass through a chunk is over."""
+    """A microbatch's backward pass through a model chunk is over."""
 
     closing = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalBatchEnd(_Predictions):
-    """An evaluation microbatch has its losses. On the last pipeline stage only."""
+    """An evaluation microbatch's loss is computed. Last pipeline stage only."""
 
     closing = True
     split: Split
     """`train`, `valid` or `test`."""
     weights: str
-    """`live`, or the name of the parameter state that stands in for the weights."""
+    """The weights being evaluated: `live`, or the name of a parameter state such as `ema`."""

@@ -13,75 +13,74 @@ from megatron_bridge.core.names import matching
 class _StepEvent(Event):
     per_step = True
     step: int
-    """Counted from 1."""
+    """The step's number, counted from 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepStart(_StepEvent):
-    """A step begins."""
+    """A training step (iteration) begins."""
 
     sample_ids: tuple[int, ...]
-    """The samples of the whole global batch, in order."""
+    """The sample indices of the whole global batch, in order."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GradientsReady(_StepEvent):
-    """The gradients are reduced, unscaled and finite, and not yet clipped."""
+    """The gradients are accumulated, reduced across ranks, unscaled and finite, but not clipped."""
 
     loss: float
-    """The mean over the global batch's tokens, with any added terms."""
+    """The mean loss over the global batch's tokens, including any added terms."""
     grad_norm: float
-    """Of the whole model's gradients."""
+    """The global gradient norm, over the whole model."""
     _norms: Mapping[str, float] = field(repr=False)
     _skip: Callable[[str], None] = field(repr=False)
 
     def norms(self, pattern: str = "*") -> dict[str, float]:
-        """The gradient norm of each whole parameter that matches a glob; 0 if it is frozen."""
+        """The norm of the unsharded gradient of each parameter that matches a glob; 0 if frozen."""
         return {name: self._norms[name] for name in matching(pattern, self._norms, "parameter")}
 
     def skip(self, reason: str) -> None:
-        """Have all ranks leave this update out."""
+        """Make all ranks skip this step's optimizer update."""
         self._skip(reason)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsUpdated(_StepEvent):
-    """The update was applied."""
+    """The optimizer has updated the weights."""
 
     lr: float
-    """The learning rate that it was made with."""
+    """The learning rate of this update."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateSkipped(_StepEvent):
-    """The update was left out: the batch is consumed, but the weights, optimizer and schedule are
-    as they were.
-    """
+    """The optimizer update was skipped. The batch is consumed, but the weights, the optimizer state
+    and the learning-rate schedule are unchanged."""
 
     reason: str
-    """What a hook gave to `skip`, or that the gradients were not finite."""
+    """The reason that a hook passed to `skip`, or that the gradients were not finite."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepEnd(_StepEvent):
-    """A step is over. The ranks agree on their requests next."""
+    """A step is over. Next, the ranks agree on the hooks' requests, such as to save or stop."""
 
     closing = True
     loss: float
-    """The mean over the global batch's tokens, with any added terms."""
+    """The mean loss over the global batch's tokens, including any added terms."""
     grad_norm: float
-    """Before clipping. It may be infinite or NaN, and the update is then skipped."""
+    """The global gradient norm before clipping. If it is not finite, the update was skipped."""
     loss_scale: float
-    """The factor that this step's loss was scaled by: 1 except in fp16."""
+    """The loss scale of this step. It is 1 except in fp16."""
     skipped: bool
-    """Whether the update was left out."""
+    """Whether the optimizer update was skipped."""
     is_last: bool
-    """Whether the step completes the recipe's duration. `LastStep` also covers a stop."""
+    """Whether this step completes the recipe's duration. `LastStep` also covers an early stop."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MetricsReady(_StepEvent):
-    """A step's metrics are complete. After an evaluation no `every` hides it."""
+    """A step's metrics are complete. After an evaluation, hooks get it regardless of `every`."""
 
     metrics: Mapping[str, float]
     """The step's line of `metrics.jsonl`. After an evaluation outside a step it has no `loss`."""
@@ -89,7 +88,7 @@ class MetricsReady(_StepEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class PhaseStart(Event):
-    """A named part of the work begins."""
+    """A named phase of the work begins."""
 
     per_step = True
     name: str
@@ -100,9 +99,9 @@ class PhaseStart(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class PhaseEnd(Event):
-    """A named part of the work is over."""
+    """A named phase of the work is over."""
 
     per_step = True
     closing = True
     name: str
-    """As in its `PhaseStart`."""
+    """The same name as in its `PhaseStart`."""

@@ -1,4 +1,4 @@
-"""Faults on demand, to rehearse what a run does about them."""
+"""The hook that injects faults, to test how a run recovers."""
 
 import math
 import os
@@ -16,33 +16,35 @@ from megatron_bridge.errors import InputError
 
 
 class FaultInjection(Hook):
-    """Make one rank fail in a step's first forward pass, to rehearse what the run does then."""
+    """Inject a fault on one rank in a step's first forward pass, to test fault tolerance."""
 
     needs_every_step = True
     after = ("stragglers",)  # so that its clock is running
 
     kind: Literal["kill", "hang", "freeze", "raise", "slow", "nan"]
-    """The rank is killed, hangs, is frozen, raises an error, is slow, or gets NaN gradients."""
+    """The fault: SIGKILL (`kill`), an endless wait (`hang`), SIGSTOP (`freeze`), an exception
+    (`raise`), a delay (`slow`) or NaN gradients (`nan`)."""
     step: PositiveCount
-    """The first step to strike in."""
+    """The first step with the fault."""
     steps: PositiveCount = 1
-    """For how many steps in a row."""
+    """The number of consecutive steps with the fault."""
     rank: Count = 0
-    """The rank to strike."""
+    """The rank that gets the fault."""
     delay: Seconds = 1.0
-    """What `slow` adds to a step."""
+    """The time that `slow` adds to a step."""
     once: bool = True
-    """Leave a mark in the run's `faults/`, and spare that step after a restart or a rollback."""
+    """Leave a marker in the run's `faults/`, so a restart or rollback does not repeat the fault."""
 
-    _poison: Any = None
+    _nan_hook: Any = None
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         if self.kind == "nan" and recipe.parallel.gathers_weights_late:
             yield "nan needs whole parameters. Rehearse it with parallel.shard=gradients."
 
     def on_setup(self, event: events.Setup) -> None:
-        size, has_struck = event.run.ranks.world_size, (event.run.directory / "faults").exists()
-        if self.rank >= size and not has_struck:  # afterwards the run may be back on fewer ranks
+        size = event.run.ranks.world_size
+        has_struck = (event.run.directory / "faults").exists()
+        if self.rank >= size and not has_struck:  # after a fault, it may resume on fewer ranks
             raise InputError(f"there is no rank {self.rank} among {size}. Ranks count from 0.")
 
     def on_forward_start(self, event: events.ForwardStart) -> None:
@@ -72,9 +74,9 @@ class FaultInjection(Hook):
                 time.sleep(self.delay)
             case "nan":
                 trained = [each for each in event.run.parameters().values() if each.requires_grad]
-                self._poison = trained[-1].register_hook(lambda gradient: gradient * math.nan)
+                self._nan_hook = trained[-1].register_hook(lambda gradient: gradient * math.nan)
 
     def on_step_end(self, event: events.StepEnd) -> None:
-        if self._poison is not None:
-            self._poison.remove()
-            self._poison = None
+        if self._nan_hook is not None:
+            self._nan_hook.remove()
+            self._nan_hook = None

@@ -1,4 +1,4 @@
-"""Signals that ask the job to make way."""
+"""The hook that saves and stops when the scheduler preempts the job, or on Ctrl-C."""
 
 import logging
 import signal
@@ -13,45 +13,45 @@ _log = logging.getLogger(__name__)
 
 
 class Preemption(Hook):
-    """Save and stop as interrupted when any rank gets SIGTERM, SIGUSR1 or Ctrl-C.
+    """Save and stop as `interrupted` when any rank gets SIGTERM, SIGUSR1 or Ctrl-C.
 
-    That happens when the step ends. A second Ctrl-C ends the run at once.
+    The run stops at the end of the step. A second Ctrl-C ends it at once.
     """
 
     needs_every_step = True
 
     save: bool = True
-    """Save even if the checkpoint hook is off. Without a save, a requeued job starts again."""
+    """Save even if the `checkpoint` hook is off. With no checkpoint, a requeued job starts over."""
 
     _received: list[signal.Signals] = []  # noqa: RUF012
     _previous: dict[signal.Signals, Any] = {}  # noqa: RUF012
 
     def on_setup(self, event: events.Setup) -> None:
         self._received = []
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+        if threading.current_thread() is threading.main_thread():  # only it may set handlers
             for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-                self._previous[number] = signal.signal(number, self._note)
+                self._previous[number] = signal.signal(number, self._record_signal)
 
     def on_train_start(self, event: events.TrainStart) -> None:
-        self._pass_on(event)
+        self._stop_if_signalled(event)
 
     def on_step_end(self, event: events.StepEnd) -> None:
-        self._pass_on(event)
+        self._stop_if_signalled(event)
 
     def on_eval_end(self, event: events.EvalEnd) -> None:
-        self._pass_on(event)
+        self._stop_if_signalled(event)
 
     def on_train_end(self, event: events.TrainEnd) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _record_signal(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self._received:
             raise KeyboardInterrupt
         self._received.append(signal.Signals(number))
 
-    def _pass_on(self, event: events.Event) -> None:
+    def _stop_if_signalled(self, event: events.Event) -> None:
         if self._received:
             first = self._received[0]
             if first == signal.SIGINT and event.run.ranks.is_main:

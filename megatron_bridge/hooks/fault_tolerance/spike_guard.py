@@ -1,4 +1,4 @@
-"""Keeps bad batches and divergence from ruining a run."""
+"""The hook that skips loss spikes, and rolls back when a run diverges."""
 
 import math
 import statistics
@@ -15,27 +15,27 @@ _MAD_PER_SIGMA = 0.6745
 
 
 class SpikeGuard(Hook):
-    """Skip an update whose loss or gradient norm is far above recent ones.
+    """Skip the update on a loss spike or a gradient-norm spike, and roll back on divergence.
 
-    After several bad steps in a row, roll back to before the first, and skip the data in between.
+    After several consecutive bad steps, it rolls back to a checkpoint before the first of them, and
+    skips the data in between.
     """
 
     needs_every_step = True
 
     threshold: Positive = 8.0
-    """How many robust standard deviations above the median make a spike; for the norm, of its
-    logarithm. A deviation is at least 1% of the loss, and 0.15 for the logarithm.
-    """
+    """A spike is a loss or log gradient norm this many robust standard deviations above the recent
+    median. The deviation counts as at least 1% of the median loss, or 0.15 for the log norm."""
     window: PositiveCount = 100
-    """How many good steps make the recent history."""
+    """The number of recent good steps from which the median and the deviation are computed."""
     warmup: PositiveCount = 20
-    """How many good steps it needs before it judges."""
+    """The number of good steps before spike detection starts."""
     patience: PositiveCount = 5
-    """Spikes or non-finite steps in a row that lead to a rollback."""
+    """Roll back after this many consecutive spikes or non-finite steps."""
     max_rollbacks: Count = 3
-    """Stop the run rather than roll back more often than this within `forgive_after` steps."""
+    """The most rollbacks within `forgive_after` steps. If another is needed, the run stops."""
     forgive_after: PositiveCount = 1000
-    """After this many steps a rollback no longer counts."""
+    """The number of steps after which a rollback stops counting towards `max_rollbacks`."""
 
     _losses: list[float] = []  # noqa: RUF012
     _log_norms: list[float] = []  # noqa: RUF012
@@ -43,15 +43,13 @@ class SpikeGuard(Hook):
     _is_spike: bool = False
 
     def is_outlier(self, value: float, history: Sequence[float], least_spread: float) -> bool:
-        """Whether `value` is far above `history`, whose spread counts as at least
-        `least_spread`.
-        """
+        """Whether `value` is far above `history`, with a deviation of at least `least_spread`."""
         median = statistics.median(history)
         spread = statistics.median(abs(each - median) for each in history) / _MAD_PER_SIGMA
         return value > median + self.threshold * max(spread, least_spread)
 
     def objection(self, loss: float, grad_norm: float) -> str | None:
-        """Why to skip this update, or None."""
+        """The reason to skip this update, or None."""
         if len(self._losses) < min(self.warmup, self.window):
             return None
         usual = statistics.median(self._losses)
@@ -72,16 +70,16 @@ class SpikeGuard(Hook):
             event.skip(reason)
 
     def on_step_end(self, event: events.StepEnd) -> None:
-        is_spike, self._is_spike = self._is_spike, False
         overflowed = not math.isfinite(event.grad_norm) and not _scale_can_fall(event)
-        if is_spike or overflowed or not math.isfinite(event.loss):
+        if self._is_spike or overflowed or not math.isfinite(event.loss):
+            self._is_spike = False
             self._bad_steps += 1
         elif not event.skipped:
             self._bad_steps = 0
             self._losses = [*self._losses, event.loss][-self.window :]
             self._log_norms = [*self._log_norms, _log(event.grad_norm)][-self.window :]
         if self._bad_steps >= self.patience and event.run.ranks.is_main:
-            self._give_up_on_these_steps(event)
+            self._roll_back_or_stop(event)
 
     def state_dict(self) -> dict[str, Any]:
         return {"losses": self._losses, "log_norms": self._log_norms, "bad_steps": self._bad_steps}
@@ -90,8 +88,9 @@ class SpikeGuard(Hook):
         self._losses, self._log_norms = state["losses"], state["log_norms"]
         self._bad_steps = state["bad_steps"]
 
-    def _give_up_on_these_steps(self, event: events.StepEnd) -> None:
-        run, reason = event.run, f"{self._bad_steps} bad steps in a row"
+    def _roll_back_or_stop(self, event: events.StepEnd) -> None:
+        run = event.run
+        reason = f"{self._bad_steps} bad steps in a row"
         recent = [
             each for each in run.rollbacks if each.from_step > event.step - self.forgive_after
         ]
@@ -102,7 +101,7 @@ class SpikeGuard(Hook):
 
 
 def _scale_can_fall(event: events.StepEnd) -> bool:
-    """Until it cannot, an overflow is fp16 finding its range."""
+    """While the dynamic fp16 loss scale can still fall, an overflow is normal and not a spike."""
     precision = event.run.precision
     is_dynamic = precision.dtype == "fp16" and precision.loss_scale is None
     return is_dynamic and event.loss_scale > 1.001 * precision.min_loss_scale

@@ -1,4 +1,4 @@
-"""Ends a job that hangs, and says where."""
+"""The hook that detects a hang, aborts the job, and reports where each rank was."""
 
 import faulthandler
 import json
@@ -23,28 +23,25 @@ _ANSWER_SECONDS = 3.0
 
 
 class Watchdog(Hook):
-    """End a job that hangs, and say where.
+    """Abort a job that hangs, and report where each rank was stuck.
 
-    A thread on each rank times the set-up, each step and each save against its limit.
+    A thread on each rank checks the set-up, each step and each save against a timeout.
     """
 
     needs_every_step = True
     rewinds = False
 
     setup: Seconds | None = None
-    """The limit from connecting to the first step, and for loading a checkpoint. By default
-    learned.
-    """
+    """The timeout from connecting until the first step, and for loading a checkpoint. By default it
+    is learned from the times observed."""
     step: Seconds | None = None
-    """The limit for a step with its hooks, and for each microbatch of an evaluation. By default
-    learned.
-    """
+    """The timeout for a step with its hooks, or an evaluation microbatch. By default, learned."""
     save: Seconds | None = None
-    """The limit for a save, or the wait for one. By default learned."""
+    """The timeout for saving a checkpoint, or waiting for a save. By default it is learned."""
     factor: Positive = 10.0
-    """A learned limit is this many times the longest seen."""
+    """A learned timeout is this many times the longest time observed."""
     least: Seconds = 600.0
-    """A learned limit is never below this."""
+    """The minimum of a learned timeout."""
 
     _longest: dict[str, float] = {}  # noqa: RUF012
     _watched: tuple[Section, float] = ("setup", 0.0)
@@ -54,11 +51,11 @@ class Watchdog(Hook):
     _watcher: tuple[threading.Thread, threading.Event] | None = None
 
     def limit(self, section: Section, run: Run) -> float:
-        """The seconds that this part of the work may take now."""
+        """The current timeout of `section`, in seconds."""
         stated: float | None = getattr(self, section)
         if stated is not None:
             return stated
-        # Just ahead of the collectives' own timeout, which would blame a rank that only waits.
+        # Just below the collectives' own timeout, which would blame a rank that only waits.
         most = 0.9 * 60 * run.recipe.parallel.distributed_timeout_minutes
         if section not in self._longest:
             return most
@@ -66,7 +63,8 @@ class Watchdog(Hook):
         return min(max(self.least, self.factor * longest), max(most, 2 * longest))
 
     def on_setup(self, event: events.Setup) -> None:
-        self._is_training, self._save_began = False, {}
+        self._is_training = False
+        self._save_began = {}
         self._enter("setup", event.run)
         done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(event.run, done), daemon=True)
@@ -76,7 +74,8 @@ class Watchdog(Hook):
     def on_step_start(self, event: events.StepStart) -> None:
         if not self._is_training:
             self._learn("setup", time.monotonic() - self._watched[1])
-        self._is_training, self._batch_size = True, len(event.sample_ids)
+        self._is_training = True
+        self._batch_size = len(event.sample_ids)
         self._enter("step", event.run)
 
     def on_step_end(self, event: events.StepEnd) -> None:
@@ -96,12 +95,13 @@ class Watchdog(Hook):
             self._enter("step" if self._is_training else "setup", event.run)
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
-        # To the commit, since a later save may have to wait that long.
+        # Timed until the commit, since the next save may have to wait that long.
         self._learn("save", time.monotonic() - self._save_began.pop(event.step, time.monotonic()))
 
     def on_train_end(self, event: events.TrainEnd) -> None:
         if self._watcher is not None:
-            (thread, done), self._watcher = self._watcher, None
+            thread, done = self._watcher
+            self._watcher = None
             done.set()
             thread.join()
 
@@ -112,7 +112,8 @@ class Watchdog(Hook):
         self._longest = {k: v for k, v in state["longest"].items() if k == "setup"}
 
     def _enter(self, section: Section, run: Run) -> None:
-        previous, self._watched = self._watched[0], (section, time.monotonic())
+        previous = self._watched[0]
+        self._watched = section, time.monotonic()
         if section != previous:  # the watcher may be starved before it sees the new limit
             _end_if_starved(self.limit(section, run))
 
@@ -124,10 +125,12 @@ class Watchdog(Hook):
         ticks, moved = run.activity.ticks, 0.0
         try:
             while not done.wait(_POLL_SECONDS):
-                (section, since), now = self._watched, time.monotonic()
+                section, since = self._watched
+                now = time.monotonic()
                 if ticks != run.activity.ticks:
                     ticks, moved = run.activity.ticks, now
-                waited, limit = now - max(since, moved), self.limit(section, run)
+                waited = now - max(since, moved)
+                limit = self.limit(section, run)
                 _end_if_starved(limit - waited)
                 is_slow = waited > min(limit, self.limit("step", run)) / 2
                 if waited > limit or (is_slow and folder.exists()):
@@ -137,16 +140,18 @@ class Watchdog(Hook):
             faulthandler.cancel_dump_traceback_later()
 
     def _end_the_job(self, run: Run, folder: Path, limit: str) -> None:
-        """The ranks' groups may be stuck, so they answer through files."""
+        """Collect the ranks' reports through files, since the process groups may be stuck."""
         activity, ranks = run.activity, run.ranks
         mine = {"phase": activity.phase, "hook": activity.hook, "event": activity.event}
-        reports, stacks = {ranks.rank: mine}, folder / f"rank_{ranks.rank}.txt"
+        reports = {ranks.rank: mine}
+        stacks = folder / f"rank_{ranks.rank}.txt"
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             with stacks.open("w") as file:
                 faulthandler.dump_traceback(file)
             stacks.with_suffix(".json").write_text(json.dumps(mine))
-        time.sleep(_ANSWER_SECONDS if ranks.world_size > 1 else 0)
+        if ranks.world_size > 1:
+            time.sleep(_ANSWER_SECONDS)
         for path in folder.glob("rank_*.json"):
             with suppress(OSError, ValueError):
                 reports[int(path.stem.removeprefix("rank_"))] = json.loads(path.read_text())
@@ -158,7 +163,7 @@ class Watchdog(Hook):
 
 
 def _verdict(reports: Mapping[int, Mapping[str, Any]], world_size: int) -> str:
-    """Whom to blame. A rank that is in no hook is most likely just waiting for another."""
+    """Say which ranks hung. A rank outside any hook is most likely waiting for another."""
     if silent := [rank for rank in range(world_size) if rank not in reports]:
         return f"{_ranks(silent)} gave no answer: frozen, cut off, or holding Python's lock"
     suspects = {rank: each for rank, each in reports.items() if each["hook"]} or reports
@@ -171,10 +176,12 @@ def _verdict(reports: Mapping[int, Mapping[str, Any]], world_size: int) -> str:
 
 
 def _end_if_starved(seconds_left: float) -> None:
-    """Code that hangs holding the GIL starves the watcher, but not faulthandler's thread."""
+    """A hang that holds the GIL starves the watcher thread, but not faulthandler's thread."""
     faulthandler.dump_traceback_later(max(0.0, seconds_left) + _STARVED_SECONDS, file=2, exit=True)
 
 
 def _ranks(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
-    return f"ranks {shown}" if ranks[1:] else f"rank {shown}"
+    shown = ", ".join(map(str, ranks[:8]))
+    if len(ranks) > 8:
+        shown += f" and {len(ranks) - 8} more"
+    return f"ranks {shown}" if len(ranks) > 1 else f"rank {shown}"

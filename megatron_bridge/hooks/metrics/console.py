@@ -1,4 +1,4 @@
-"""What a run shows on the screen."""
+"""The hook that prints a run's summary and progress."""
 
 import math
 import sys
@@ -21,10 +21,10 @@ _LONGEST_SILENCE_SECONDS = 30.0
 
 
 class Console(Hook):
-    """Print a summary at the start, then live progress on a terminal and plain lines elsewhere."""
+    """Print a summary at the start, then a progress bar on a terminal or log lines elsewhere."""
 
     live: bool | None = None
-    """Whether to draw a progress bar. By default, if the output is a terminal."""
+    """Whether to draw a progress bar. By default, only if the output is a terminal."""
 
     _bar: rich.progress.Progress | None = None
     _eta: EtaEstimator = PrivateAttr(default_factory=EtaEstimator)
@@ -41,30 +41,34 @@ class Console(Hook):
         sizes = " -> ".join(map(str, run.recipe.train.batch_sizes.values()))
         splits = ", ".join(f"{_count(size)} {split}" for split, size in run.split_sizes.items())
         sources = [f"{source.name} ({_count(source.size)})" for source in run.sources()]
-        epochs = progress.total_samples / progress.epoch_size if progress.epoch_size else 0
-        if ":" not in model.family:  # a user's own may have neither
+        if ":" not in model.family:  # a custom model may have neither
             size += f", {model.num_layers} layers, hidden size {model.hidden_size}"
-        tokens = f", {_short(progress.total_samples * model.seq_length)} tokens"
+        data = f"{splits} samples"
+        plan = f"{progress.total_steps:,} steps of {sizes} samples"
+        if model.reads_tokens:
+            data += f" of {model.seq_length} tokens"
+            plan += f", {_short(progress.total_samples * model.seq_length)} tokens"
+        if progress.epoch_size:
+            plan += f", {progress.total_samples / progress.epoch_size:.3g} epochs"
+        layout = f"dp {ranks.dp_size}, tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size}"
+        if ranks.cp_size > 1:
+            layout += f", cp {ranks.cp_size}"
+        if ranks.ep_size > 1:
+            layout += f", ep {ranks.ep_size}"
         rows = {
             "run": str(run.directory),
             "model": f"{model.pretrained or model.family}, {size}",
-            "data": f"{splits} samples" + f" of {model.seq_length} tokens" * model.reads_tokens,
-            **({"blend": textwrap.shorten(", ".join(sources), 300)} if len(sources) > 1 else {}),
-            "plan": f"{progress.total_steps:,} steps of {sizes} samples"
-            + tokens * model.reads_tokens
-            + (f", {epochs:.3g} epochs" if epochs else ""),
-            "ranks": f"{ranks.world_size} on {run.device.type} (dp {ranks.dp_size}, "
-            f"tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size}"
-            + f", cp {ranks.cp_size}" * (ranks.cp_size > 1)
-            + f", ep {ranks.ep_size}" * (ranks.ep_size > 1)
-            + ")",
-            **({"kernels": _by_kernel(run.kernels)} if run.kernels else {}),
+            "data": data,
+            "blend": textwrap.shorten(", ".join(sources), 300) if len(sources) > 1 else None,
+            "plan": plan,
+            "ranks": f"{ranks.world_size} on {run.device.type} ({layout})",
+            "kernels": _by_kernel(run.kernels) if run.kernels else None,
             "hooks": ", ".join(run.hooks),
         }
-        return [f"{label:<7} {text}" for label, text in rows.items()]
+        return [f"{label:<7} {text}" for label, text in rows.items() if text is not None]
 
     def describe_step(self, run: Run, metrics: Mapping[str, float]) -> str:
-        """A training step's metrics, for one line."""
+        """Format a training step's metrics as one line."""
         parts = [
             f"loss {metrics['loss']:.4f}",
             f"lr {metrics['lr']:.2e}",
@@ -74,7 +78,7 @@ class Console(Hook):
         return "  ".join(parts)
 
     def seconds_left(self, run: Run, metrics: Mapping[str, float]) -> float:
-        """An estimate of the time until the run is finished."""
+        """The estimated time until the run finishes (ETA), in seconds."""
         return self._eta.seconds_left(run, metrics)
 
     def write(self, run: Run, line: str) -> None:
@@ -88,7 +92,8 @@ class Console(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         run = event.run
-        self._eta, self._last_line = EtaEstimator(), -math.inf
+        self._eta = EtaEstimator()
+        self._last_line = -math.inf
         self.write(run, "\n".join(self.summary(run)))
         if run.ranks.is_main and (sys.stdout.isatty() if self.live is None else self.live):
             self._bar = rich.progress.Progress(
@@ -101,7 +106,7 @@ class Console(Hook):
             )
             self._bar.add_task("", total=run.progress.total_steps, completed=run.progress.step)
             self._bar.start()
-            self._bar.console.show_cursor()  # a rank that is killed could not give it back
+            self._bar.console.show_cursor()  # a killed rank could not restore a hidden cursor
 
     def on_update_skipped(self, event: events.UpdateSkipped) -> None:
         self.write(event.run, f"{_step(event.run)}  update skipped: {event.reason}")

@@ -1,4 +1,4 @@
-"""history.jsonl: what happened to a run, and when."""
+"""The hook that writes `history.jsonl`, the log of a run's starts, saves, skips and rollbacks."""
 
 import json
 import logging
@@ -15,18 +15,16 @@ _log = logging.getLogger(__name__)
 
 
 class History(Hook):
-    """Note each start, save, evaluation, skip, rollback and end, for `megatron-hooks report`.
+    """Log each start, save, evaluation, skip, rollback and end, for `megatron-hooks report`.
 
-    Each line also has the seconds since the one before, by what they were spent on. Nothing is
-    ever taken out, so steps that were trained again stay on record.
+    Each line also breaks down the time since the previous line. Lines are never removed, so steps
+    that were trained twice stay on record.
     """
 
     needs_every_step = True
 
     heartbeat: Seconds = 60.0
-    """The longest time between lines of `history.jsonl`, and so what a kill can leave unaccounted
-    for.
-    """
+    """The longest time between lines of `history.jsonl`, and so the most that a kill can lose."""
 
     _began: float = 0.0
     _step_began: float = 0.0
@@ -34,10 +32,12 @@ class History(Hook):
     _seconds: dict[str, float] = {}  # noqa: RUF012
 
     def on_setup(self, event: events.Setup) -> None:
-        self._began, self._last_line = time.monotonic(), None
+        self._began = time.monotonic()
+        self._last_line = None
 
     def on_train_start(self, event: events.TrainStart) -> None:
-        run, self._seconds = event.run, {}
+        run = event.run
+        self._seconds = {}
         if run.ranks.is_main:
             self._last_line = self._began
             self._spend("set-up", self._began)
@@ -89,12 +89,14 @@ class History(Hook):
         seconds["other"] = max(0, now - self._last_line - sum(seconds.values()))
         line = {"time": round(time.time(), 3), "event": what, "step": run.progress.step, **fields}
         line["seconds"] = {use: round(value, 4) for use, value in seconds.items()}
-        self._last_line, self._seconds = now, {}
+        self._last_line = now
+        self._seconds = {}
         try:
             with (run.directory / "history.jsonl").open("a+b") as file:
                 if what == "start" and file.tell():  # a kill may have torn the last line
                     file.seek(-1, 2)
-                    file.write(b"" if file.read(1) == b"\n" else b"\n")
+                    if file.read(1) != b"\n":
+                        file.write(b"\n")
                 file.write(f"{json.dumps(line)}\n".encode())
         except OSError as error:
             _log.warning("Cannot write history.jsonl (%s). It ends here.", error)

@@ -23,21 +23,20 @@ _LAYER = re.compile(r"embedding|decoder\.final_layernorm|output_layer|(.*\.)?\d+
 
 
 class LayerStatistics(Hook):
-    """Log each layer's gradient norm, weight norm and the size of its output.
+    """Log each layer's gradient norm, weight norm and activation RMS.
 
-    The names are `layer/<name>/grad_norm`, `/weight_norm` and `/activation_rms`.
+    The metrics are `layer/<name>/grad_norm`, `/weight_norm` and `/activation_rms`.
     """
 
     every: Interval | None = Interval(100)
-    """The interval between measurements. The other steps measure nothing."""
+    """The interval between measurements. Nothing is measured in the other steps."""
     modules: Names = ("*",)
-    """Narrows the layers whose activations are measured."""
+    """Globs that limit the layers whose activations are measured."""
     layers: Names = ()
-    """Globs of the modules to use as layers in place of the usual ones, such as `"*.mlp"`. Of
-    nested matches the outermost counts.
-    """
+    """Globs of the modules to report on in place of the default layers, such as `"*.mlp"`. If
+    matches are nested, the outermost is used."""
     groups: dict[str, Names] = Field(default_factory=dict)
-    """Further names, each for the parameters that match its globs. They get the two norms."""
+    """Named groups of parameters, given by globs. Each gets a gradient norm and a weight norm."""
 
     _members: dict[str, list[str]] = {}  # noqa: RUF012
     """The parameters of each layer and group."""
@@ -45,23 +44,27 @@ class LayerStatistics(Hook):
     """Each layer's sum of squares and count of values in this step, still on the device."""
 
     def layer_of(self, parameter: str) -> str | None:
-        """The outermost module around a parameter that is a layer."""
+        """The name of the outermost layer that contains `parameter`, or None."""
         around = _modules_around(parameter)
+        for name in around:
+            is_layer = _matches(name, self.layers) if self.layers else _LAYER.fullmatch(name)
+            if is_layer:
+                return name
         if self.layers:
-            return next((name for name in around if _matches(name, self.layers)), None)
-        return next(filter(_LAYER.fullmatch, around), around[-1] if around else parameter)
+            return None
+        return around[-1] if around else parameter
 
     def wants_output_of(self, name: str) -> bool:
-        """An expert's only if it counts as a layer, since watched experts cannot be grouped."""
+        """Skip experts that are not layers here, since a watched expert cannot use grouped GEMM."""
         handles_more = type(self).on_module_output is not LayerStatistics.on_module_output
         if handles_more or not EXPERT.search(f"{name}."):
             return True
         return self.layer_of(f"{name}.weight") == name
 
     def counted(self, event: events.ModuleOutput) -> "Tensor":
-        """Where activations count, `[samples, seq_length]`: at the tokens that the loss counts."""
+        """The mask of tokens whose activations count, `[samples, seq_length]`: the loss mask."""
         counted = event.batch.loss_mask != 0
-        if event.run.recipe.model.reads_tokens:  # only the last stage's mask allows for this
+        if event.run.recipe.model.reads_tokens:  # only the last stage masks negative labels
             counted &= event.batch.labels >= 0
         return counted
 
@@ -117,7 +120,7 @@ class LayerStatistics(Hook):
 
 
 def _modules_around(parameter: str) -> list[str]:
-    """The outermost first."""
+    """The names of the modules that contain `parameter`, outermost first."""
     return list(itertools.accumulate(parameter.split(".")[:-1], "{}.{}".format))
 
 
@@ -128,8 +131,8 @@ def _matches(name: str, patterns: Names) -> bool:
 def _squares_and_count(output: "Tensor", sample_axis: int, counted: "Tensor") -> "Tensor":
     import torch
 
-    if sample_axis == 1:
-        output = output.transpose(0, 1) if output.dim() > 1 else output
+    if sample_axis == 1 and output.dim() > 1:
+        output = output.transpose(0, 1)
     if output.shape[: counted.dim()] != counted.shape:
         by_sample = counted.reshape(len(counted), -1).any(1)
         if output.shape[:1] == by_sample.shape:

@@ -1,4 +1,4 @@
-"""metrics.jsonl"""
+"""The hook that writes `metrics.jsonl`."""
 
 import json
 import math
@@ -12,9 +12,9 @@ from megatron_bridge.core.hook import Hook
 
 
 class MetricsFile(Hook):
-    """Write each step's metrics as a line of `metrics.jsonl`, which reads as one unbroken run.
+    """Write each step's metrics as a line of `metrics.jsonl`, with no step repeated by a resume.
 
-    Lines of steps that a resume or a rollback repeats move to `metrics.discarded.jsonl`.
+    When a resume or a rollback repeats steps, their old lines move to `metrics.discarded.jsonl`.
     """
 
     _file: BinaryIO | None = None
@@ -37,7 +37,7 @@ class MetricsFile(Hook):
         if self._file is None:
             return
         metrics: dict[str, float | None] = dict(event.metrics)
-        if "loss" not in metrics:  # an evaluation on resuming joins the line that its step has
+        if "loss" not in metrics:  # an evaluation on resuming is merged into its step's line
             start, earlier = _find(self._file, after=event.step - 1)
             self._file.truncate(start)
             metrics = earlier | metrics
@@ -57,12 +57,13 @@ class MetricsFile(Hook):
                 file.seek(start)
                 shutil.copyfileobj(file, discarded)
                 file.seek(-1, 2)
-                discarded.write(b"" if file.read(1) == b"\n" else b"\n")
+                if file.read(1) != b"\n":
+                    discarded.write(b"\n")
             file.truncate(start)
 
 
 def _find(file: BinaryIO, after: int) -> tuple[int, dict[str, float | None]]:
-    """The place and content of the first line past step `after`, or of one that a kill tore."""
+    """The offset and content of the first line after step `after`, or of a truncated last line."""
     start = file.seek(0)
     for line in file:
         if not line.endswith(b"\n"):
@@ -72,6 +73,6 @@ def _find(file: BinaryIO, after: int) -> tuple[int, dict[str, float | None]]:
             if metrics["step"] > after:
                 return start, metrics
         except (ValueError, LookupError, TypeError):
-            pass  # somebody's edit, which is theirs to keep
+            pass  # keep a line that somebody has edited
         start += len(line)
     return start, {}

@@ -1,4 +1,4 @@
-"""What FP8 and FP4 do to each layer's tensors."""
+"""The hook that measures FP8 and FP4 quantisation error by layer."""
 
 import math
 
@@ -9,9 +9,9 @@ from megatron_bridge.errors import InputError
 
 
 class QuantizationStatistics(Hook):
-    """Log what FP8 and FP4 do to each layer's tensors.
+    """Log the underflow, quantisation error and scales of each FP8 or FP4 layer's tensors.
 
-    The names are `quantization/<layer>/<operand>/underflow`, `/error`, `/scale_min` and
+    The metrics are `quantization/<layer>/<operand>/underflow`, `/error`, `/scale_min` and
     `/scale_max`.
     """
 
@@ -19,7 +19,7 @@ class QuantizationStatistics(Hook):
     """The interval between measurements."""
 
     def layer_of(self, linear: str) -> str:
-        """The name under which a linear layer is counted. Return `linear` to keep each apart."""
+        """The layer under which a linear module is reported. Return `linear` to report each."""
         return ".".join(linear.split(".")[:3])
 
     def on_train_start(self, event: events.TrainStart) -> None:
@@ -29,7 +29,8 @@ class QuantizationStatistics(Hook):
             )
 
     def on_tensor_quantized(self, event: events.TensorQuantized) -> None:
-        log, prefix = event.run.log, f"quantization/{self.layer_of(event.name)}/{event.operand}"
+        log = event.run.log
+        prefix = f"quantization/{self.layer_of(event.name)}/{event.operand}"
         values, rounded, scales = event.values, event.rounded, event.scales
         # Weighted by their denominators, ratios of parts add up to the ratio of the whole.
         nonzero = values.count_nonzero()

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 
 class SourceMetrics(Hook):
-    """Log the loss and the epochs of each source of a blend.
+    """Log the loss and the epoch count of each data source in a blend.
 
-    The names are `source/<name>/loss` and `/epochs`. An evaluation gets each source's loss too.
+    The metrics are `source/<name>/loss` and `/epochs`. Evaluations also log each source's loss.
     """
 
     _trained: "list[Tensor]" = []  # noqa: RUF012
@@ -31,8 +31,9 @@ class SourceMetrics(Hook):
     def on_step_end(self, event: events.StepEnd) -> None:
         run = event.run
         _log_losses(run, "train", "", self._trained)
-        for each in run.sources() if run.ranks.is_main else ():
-            run.log(f"source/{each.name}/epochs", each.epochs)
+        if run.ranks.is_main:
+            for source in run.sources():
+                run.log(f"source/{source.name}/epochs", source.epochs)
 
     def on_eval_start(self, event: events.EvalStart) -> None:
         self._evaluated = {}
@@ -42,18 +43,20 @@ class SourceMetrics(Hook):
         rows.append(_by_row(event.batch, event.token_losses))
 
     def on_phase_end(self, event: events.PhaseEnd) -> None:
-        if event.name == "evaluation":  # the last moment at which a metric joins its results
+        if event.name == "evaluation":  # the last chance to add to the evaluation's metrics
             for (split, weights), rows in self._evaluated.items():
                 if len(event.run.sources(split)) > 1:
                     _log_losses(event.run, split, metric_prefix(split, weights), rows)
 
 
 def _log_losses(run: Run, split: Split, prefix: str, rows: "list[Tensor]") -> None:
-    """With one read from the device, however many microbatches and sources there are."""
+    """Log each source's mean loss, with a single device-to-host copy."""
     import torch
 
+    if not rows:
+        return
     sums: dict[int, tuple[float, float]] = {}
-    for source, total, count in torch.cat(rows).tolist() if rows else ():
+    for source, total, count in torch.cat(rows).tolist():
         if count and source >= 0:
             so_far, counted = sums.get(int(source), (0.0, 0.0))
             sums[int(source)] = so_far + total, counted + count

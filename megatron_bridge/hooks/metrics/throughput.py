@@ -1,4 +1,4 @@
-"""How long a run has to go."""
+"""Estimates from a run's throughput: the time left (ETA), and the FLOPs for TFLOP/s and MFU."""
 
 import math
 import re
@@ -13,26 +13,26 @@ from megatron_bridge.core.shapes import EMBEDDING
 
 
 class EtaEstimator:
-    """Make a new one at a resume or a rollback, since what came before says little."""
+    """Create a new one after a resume or a rollback, since earlier timings say little."""
 
     def __init__(self) -> None:
         self._batch_size = 0.0
         self._since, self._samples = 0.0, 0
 
     def seconds_left(self, run: Run, metrics: Mapping[str, float]) -> float:
-        """At the pace of this batch size so far, evaluations and saves included.
+        """The time left at the mean speed of the current batch size, with evaluations and saves.
 
-        The first step has only its own speed to go by, and is then left out for its warm-up.
+        The first step uses its own speed. Later estimates exclude that step, since it warms up.
         """
         now, progress = time.monotonic(), run.progress
         if metrics["batch_size"] != self._batch_size:
-            self._batch_size, self._since = metrics["batch_size"], now
-            self._samples = progress.samples
+            self._batch_size = metrics["batch_size"]
+            self._since, self._samples = now, progress.samples
         if (done := progress.samples - self._samples) > 0:
-            a_sample = (now - self._since) / done
+            seconds_per_sample = (now - self._since) / done
         else:
-            a_sample = run.recipe.model.seq_length / metrics["tokens_per_second"]
-        return a_sample * max(0, progress.total_samples - progress.samples)
+            seconds_per_sample = run.recipe.model.seq_length / metrics["tokens_per_second"]
+        return seconds_per_sample * max(0, progress.total_samples - progress.samples)
 
 
 # Dense 16-bit TFLOP/s, by the words in a device's name. The first match counts.
@@ -58,28 +58,31 @@ _PEAKS = {
 
 def known_peak_tflops(device_name: str) -> float | None:
     words = set(re.split(r"[\s-]+", device_name.upper()))
-    if words & {"MIG", "LAPTOP"}:  # named after a GPU that they are only a part of
+    if words & {"MIG", "LAPTOP"}:  # slower than the GPU that they are named after
         return None
-    return next((peak for name, peak in _PEAKS.items() if words >= set(name.split())), None)
+    for name, peak in _PEAKS.items():
+        if words >= set(name.split()):
+            return peak
+    return None
 
 
 def flops_per_token(
     model: ModelConfig, shapes: Mapping[str, tuple[int, ...]], trained: Collection[str]
 ) -> float | None:
-    """Forward and backward, without recomputation. Unknown for a user's own model."""
+    """Model FLOPs of the forward and backward pass, without recomputation. None if custom."""
     if isinstance(model, CustomModelConfig):
         return None
-    in_products = [
+    in_gemms = [
         name
         for name, shape in shapes.items()
         if len(shape) == 2
         and (not name.startswith("embedding.") or (name == EMBEDDING and model.tie_embeddings))
     ]
-    # A frozen weight needs no gradient of its own, which is one product of the three.
-    costs = {name: (6 if name in trained else 4) * math.prod(shapes[name]) for name in in_products}
+    # A frozen weight skips the weight-gradient GEMM, one of the three.
+    costs = {name: (6 if name in trained else 4) * math.prod(shapes[name]) for name in in_gemms}
     chosen = model.moe.router_topk / model.moe.num_experts if model.moe else 1
-    products = sum(cost * (chosen if EXPERT.search(name) else 1) for name, cost in costs.items())
+    gemm_flops = sum(cost * (chosen if EXPERT.search(name) else 1) for name, cost in costs.items())
     window = min(model.sliding_window or model.seq_length, model.seq_length)
     mean_keys = window if model.is_encoder else window - window**2 / (2 * model.seq_length)
     width = model.num_attention_heads * model.head_size
-    return products + 12 * model.num_layers * width * mean_keys
+    return gemm_flops + 12 * model.num_layers * width * mean_keys

@@ -1,4 +1,4 @@
-"""Moments on a rank's device. On a GPU the host runs ahead, so the device has to keep the time."""
+"""Timestamps on a rank's device. On a GPU they are CUDA events, since the host runs ahead."""
 
 import time
 from typing import Any
@@ -9,7 +9,7 @@ Mark = Any
 
 
 def mark(run: Run) -> Mark:
-    """Never waits."""
+    """A timestamp, taken without synchronising the device."""
     if run.device.type != "cuda":
         return time.perf_counter()
     from torch.cuda import Event
@@ -24,7 +24,7 @@ def has_passed(moment: Mark) -> bool:
 
 
 def seconds_between(start: Mark, end: Mark) -> float:
-    """Waits for the device to get to `end`."""
+    """The time between two marks. It waits until the device has reached `end`."""
     if isinstance(end, float):
         return float(end - start)
     end.synchronize()

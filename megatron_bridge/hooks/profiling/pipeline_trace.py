@@ -15,7 +15,7 @@ from megatron_bridge.hooks.profiling import clock
 _log = logging.getLogger(__name__)
 
 
-class Slice(NamedTuple):
+class TraceSlice(NamedTuple):
     name: str
     microbatch: int | None
     chunk: int | None
@@ -24,7 +24,7 @@ class Slice(NamedTuple):
 
 
 class PipelineTrace(Hook):
-    """Write a timeline of all ranks' passes for some steps, and log the pipeline's bubble.
+    """Write a timeline of all ranks' forward and backward passes, and log the pipeline bubble.
 
     The files are `traces/pipeline_step_N.json`, for Perfetto.
     """
@@ -37,14 +37,15 @@ class PipelineTrace(Hook):
     """How many of the data-parallel replicas to show."""
 
     _origin: clock.Mark = None
-    _open: list[Slice] = []  # noqa: RUF012
-    _closed: list[Slice] = []  # noqa: RUF012
+    _open: list[TraceSlice] = []  # noqa: RUF012
+    _closed: list[TraceSlice] = []  # noqa: RUF012
 
     def on_step_start(self, event: events.StepStart) -> None:
-        self._origin, self._open, self._closed = None, [], []
+        self._origin = None
+        self._open, self._closed = [], []
         if event.step in self.steps:
-            # Clocks differ between machines, so each rank counts from when all have met. The first
-            # meeting lets out ranks that have been asleep for different lengths of time.
+            # Clocks differ between machines, so each rank counts from a barrier. It takes two:
+            # ranks that slept for different lengths of time leave the first one unevenly.
             event.run.gather(None)
             event.run.gather(None)
             self._origin = clock.mark(event.run)
@@ -65,9 +66,10 @@ class PipelineTrace(Hook):
     on_forward_end = on_backward_end = on_phase_end
 
     def on_step_end(self, event: events.StepEnd) -> None:
-        run, origin, self._origin = event.run, self._origin, None
+        run, origin = event.run, self._origin
         if origin is None:
             return
+        self._origin = None
         slices = [
             each._replace(
                 start=clock.seconds_between(origin, each.start),
@@ -76,21 +78,24 @@ class PipelineTrace(Hook):
             for each in self._closed
         ]
         is_shown = run.ranks.dp_rank < self.replicas
-        timelines = list(filter(None, run.gather((run.ranks, slices) if is_shown else None)))
+        timelines = run.gather((run.ranks, slices) if is_shown else None)
         if run.ranks.is_main:
-            self._write(run, event.step, timelines)
+            self._write(run, event.step, [each for each in timelines if each is not None])
 
     def _begin(self, run: Run, name: str, microbatch: int | None, chunk: int | None) -> None:
         if self._origin is not None:
-            self._open.append(Slice(name, microbatch, chunk, clock.mark(run)))
+            self._open.append(TraceSlice(name, microbatch, chunk, clock.mark(run)))
 
-    def _write(self, run: Run, step: int, timelines: Sequence[tuple[Ranks, list[Slice]]]) -> None:
+    def _write(
+        self, run: Run, step: int, timelines: Sequence[tuple[Ranks, list[TraceSlice]]]
+    ) -> None:
         passes = [[each for each in slices if each.chunk is not None] for _, slices in timelines]
         together = [each for own in passes for each in own]
         span = max(each.end for each in together) - min(each.start for each in together)
         busy = statistics.fmean(sum(each.end - each.start for each in own) for own in passes)
-        waits, turns = run.ranks.pp_size - 1, len(passes[0]) // 2
-        bubble = {"measured": 1 - busy / span, "theoretical": waits / (turns + waits)}
+        idle_slots = run.ranks.pp_size - 1
+        forwards = len(passes[0]) // 2
+        bubble = {"measured": 1 - busy / span, "theoretical": idle_slots / (forwards + idle_slots)}
         for name, share in bubble.items():
             run.log(f"bubble/{name}", share)
         trace = {
@@ -101,7 +106,8 @@ class PipelineTrace(Hook):
         path = run.directory / "traces" / f"pipeline_step_{step:08d}.json"
         try:
             path.parent.mkdir(exist_ok=True)
-            (partial := path.with_suffix(".partial")).write_text(json.dumps(trace))
+            partial = path.with_suffix(".partial")
+            partial.write_text(json.dumps(trace))
             partial.replace(path)
         except OSError as error:
             _log.warning("Cannot write %s (%s).", path, error)
@@ -110,8 +116,8 @@ class PipelineTrace(Hook):
         _log.info("Wrote %s. The bubble is %.1f%%, and in theory %.1f%%.", path, *shares)
 
 
-def _trace_events(ranks: Ranks, slices: list[Slice]) -> list[dict[str, Any]]:
-    """In the JSON format of Chrome's tracing."""
+def _trace_events(ranks: Ranks, slices: list[TraceSlice]) -> list[dict[str, Any]]:
+    """One rank's slices in Chrome's JSON trace format."""
     place = {"pid": ranks.rank, "tid": ranks.rank}
     title = f"rank {ranks.rank} (pp {ranks.pp_rank}, tp {ranks.tp_rank}, dp {ranks.dp_rank})"
     found: list[dict[str, Any]] = [
@@ -120,7 +126,9 @@ def _trace_events(ranks: Ranks, slices: list[Slice]) -> list[dict[str, Any]]:
     for name, microbatch, chunk, start, end in sorted(slices, key=lambda each: each.start):
         described: dict[str, Any] = {"cat": "phase", "name": name}
         if chunk is not None:
-            label = f"{name} {microbatch}" + f", chunk {chunk}" * (ranks.vpp_size > 1)
+            label = f"{name} {microbatch}"
+            if ranks.vpp_size > 1:
+                label += f", chunk {chunk}"
             described = {
                 "cat": name,
                 "name": label,

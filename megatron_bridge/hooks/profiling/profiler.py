@@ -1,6 +1,5 @@
 """PyTorch's profiler, Nsight Systems and CUDA memory snapshots, for some steps on some ranks."""
 
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,9 +18,11 @@ _log = logging.getLogger(__name__)
 
 
 class Recording:
+    """One rank's active profilers during one window of steps, and the files that they write."""
+
     def __init__(self, run: Run) -> None:
-        self._run, self._first_step = run, run.progress.step
-        self._last_step = self._first_step
+        self._run = run
+        self._first_step = self._last_step = run.progress.step
         self._tools = ExitStack()
         self._ranges: list[ExitStack] = []
         self._range: Callable[[str], AbstractContextManager[Any]] = nullcontext
@@ -42,7 +43,7 @@ class Recording:
     def start_nsys(self, shapes: bool) -> None:
         import torch
 
-        # Without the waits, the capture would have the step before and miss the last kernels.
+        # Unsynchronised, the capture would include the previous step and miss the last kernels.
         torch.cuda.synchronize()
         self._tools.enter_context(torch.cuda.profiler.profile())
         self._tools.callback(torch.cuda.synchronize)
@@ -70,16 +71,15 @@ class Recording:
             self._ranges.pop().close()
 
     def finish(self) -> None:
-        """Stops and writes, the last tool first. One that fails does not keep the others on."""
+        """Stop the tools in reverse order and write their files, even if one of them fails."""
         with self._tools:
             while self._ranges:  # an error leaves them open
                 self.leave()
 
     @contextmanager
     def _pass(self, direction: str, microbatch: int, chunk: int) -> Iterator[None]:
-        self.enter(
-            f"{direction} {microbatch}" + f", chunk {chunk}" * (self._run.ranks.vpp_size > 1)
-        )
+        label = f"{direction} {microbatch}"
+        self.enter(f"{label}, chunk {chunk}" if self._run.ranks.vpp_size > 1 else label)
         yield
         self.leave()
 
@@ -88,8 +88,10 @@ class Recording:
         steps = f"{self._first_step:08d}-{self._last_step:08d}"
         stem = f"{kind}_steps_{steps}_rank_{self._run.ranks.rank}"
         # After a rollback or a restart, the same steps come again.
-        stems = itertools.chain([stem], (f"{stem}_take_{n}" for n in itertools.count(2)))
-        path = next(path for each in stems if not (path := folder / f"{each}{suffix}").exists())
+        path, take = folder / f"{stem}{suffix}", 1
+        while path.exists():
+            take += 1
+            path = folder / f"{stem}_take_{take}{suffix}"
         partial = path.with_suffix(".partial")
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -109,34 +111,30 @@ _RankList = Annotated[
 
 
 class Profiler(Hook):
-    """Record some steps with PyTorch's profiler or Nsight Systems, into `traces/`."""
+    """Profile some steps with the PyTorch profiler or Nsight Systems (nsys), into `traces/`."""
 
     needs_every_step = True
 
     before: Names = ("history",)
-    """Names of hooks that must run after this one. `history` then does not count the writing of a
-    trace as training.
-    """
+    """Names of hooks that must run after this one. The default keeps `history` from counting the
+    writing of a trace as training time."""
     steps: Steps = Steps.parse("10-11")
-    """The windows to record, such as `10` or `"10-12, 500"`, with both ends included. One that the
-    run cannot reach gets a warning.
-    """
+    """The steps to profile, such as `10` or `"10-12, 500"`, with both ends included. A range that
+    the run will not reach gets a warning."""
     ranks: _RankList | Literal["all"] = (0,)
-    """The ranks that record. One that the job lacks is an error, and on a resume a warning."""
+    """The ranks to profile. A rank that does not exist is an error, or on a resume a warning."""
     tool: Literal["torch", "nsys"] | None = "torch"
-    """`torch` is torch.profiler, and `nsys` marks the windows for a job that runs under Nsight
-    Systems. With null, snapshots only.
-    """
+    """`torch` is torch.profiler. `nsys` marks the capture ranges for a job that runs under Nsight
+    Systems. With null, only memory snapshots are taken."""
     shapes: bool = False
-    """Record the shapes of each operator's inputs. With `nsys` this adds a range for each."""
+    """Record each operator's input shapes. With `nsys` this adds an NVTX range per operator."""
     stacks: bool = False
-    """Record Python's calls. With `torch` only."""
+    """Record Python call stacks. With `torch` only."""
     memory: bool = False
     """Record each operator's allocations. With `torch` only."""
     memory_snapshot: bool = False
-    """Also write the CUDA allocator's state and its history in the window, even after a failure,
-    for pytorch.org/memory_viz.
-    """
+    """Also write a CUDA memory snapshot with the allocation history of the profiled steps, for
+    pytorch.org/memory_viz. It is written even after a failure."""
     snapshot_entries: PositiveCount = 100_000
     """How many of the latest allocations and frees a snapshot keeps."""
 
@@ -170,8 +168,9 @@ class Profiler(Hook):
             notes.append(f"there is no rank {max(self.ranks)} among {size}. Ranks count from 0.")
             if not event.resumed:  # a run that is back on fewer ranks should go on
                 raise InputError(notes[-1])
-        for note in notes if run.ranks.is_main else ():
-            _log.warning("The profiler: %s", note)
+        if run.ranks.is_main:
+            for note in notes:
+                _log.warning("The profiler: %s", note)
 
     def on_step_start(self, event: events.StepStart) -> None:
         if self._step is not None and event.step != self._step + 1:  # a rollback
@@ -209,7 +208,7 @@ class Profiler(Hook):
         if recording := self._take_recording():
             recording.finish()
 
-    on_train_end = on_failure  # Ctrl-C is no failure
+    on_train_end = on_failure  # Ctrl-C emits no Failure
 
     def _start(self, recording: Recording) -> None:
         if self.tool == "torch":
@@ -223,7 +222,7 @@ class Profiler(Hook):
             recording.start_memory_history(self.snapshot_entries)
 
     def _end_window(self, run: Run) -> None:
-        """A collective: all ranks sit it out in a phase, since writing can take very long."""
+        """A collective: all ranks wait in the phase `trace`, since writing can take very long."""
         run.emit(events.PhaseStart, name="trace")
         if recording := self._take_recording():
             recording.finish()
@@ -231,7 +230,8 @@ class Profiler(Hook):
         run.emit(events.PhaseEnd, name="trace")
 
     def _take_recording(self) -> Recording | None:
-        recording, self._recording, self._step = self._recording, None, None
+        recording = self._recording
+        self._recording = self._step = None
         return recording
 
     def _problems_on_a_cpu(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Finds the rank that the others wait for."""
+"""The hook that detects stragglers: slow ranks that the others wait for."""
 
 import logging
 import statistics
@@ -18,29 +18,30 @@ _log = logging.getLogger(__name__)
 
 
 class Stragglers(Hook):
-    """Find a rank that is slower than the others.
+    """Detect a straggler: a rank that is slower than the others.
 
-    It compares each rank's time in forward and backward passes with its stage's other replicas.
-    Tensor- and context-parallel ranks wait for each other in those, and are named together.
+    It compares each rank's forward and backward time with the same stage's other data-parallel
+    replicas. Tensor- and context-parallel ranks wait for each other in those passes, so they are
+    reported together.
     """
 
     needs_every_step = True
 
     window: PositiveCount = 20
-    """Steps between comparisons, each of which is a collective."""
+    """The number of steps between comparisons. Each comparison is a collective."""
     threshold: Annotated[float, Field(gt=1)] = 1.3
-    """A rank is slow at this many times its peers' median."""
+    """A rank is slow if it takes more than this many times the median of its peers."""
     patience: PositiveCount = 2
-    """Warn of a rank that is slow in this many windows in a row."""
+    """Warn about a rank that is slow in this many consecutive windows."""
     stop: bool = False
-    """Then also save and stop as interrupted, so that the job can be requeued elsewhere."""
+    """After the warning, save and stop as `interrupted`, so the job can be requeued elsewhere."""
 
     _marks: list[Any] = []  # noqa: RUF012
     _steps: list[list[Any]] = []  # noqa: RUF012
     _slow_for: dict[int, int] = {}  # noqa: RUF012
 
     def ratios(self, times: Sequence[tuple[Ranks, float]]) -> dict[int, float]:
-        """Each rank's time over that of the ranks that do the same work in other replicas."""
+        """Each rank's time divided by the median time of the same role across the replicas."""
         alike: dict[tuple[int, ...], dict[int, float]] = {}
         for ranks, seconds in times:
             role = ranks.pp_rank, ranks.cp_rank, ranks.tp_rank
@@ -75,7 +76,8 @@ class Stragglers(Hook):
         self._marks = []
         if len(self._steps) < self.window:
             return
-        seconds, self._steps = statistics.median(map(_busy_seconds, self._steps)), []
+        seconds = statistics.median(map(_busy_seconds, self._steps))
+        self._steps = []
         ratios = self.ratios(run.gather((run.ranks, seconds)))
         slow = [rank for rank, ratio in ratios.items() if ratio > self.threshold]
         self._slow_for = {rank: self._slow_for.get(rank, 0) + 1 for rank in slow}

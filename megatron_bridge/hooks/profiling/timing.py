@@ -1,4 +1,4 @@
-"""Where each rank's time goes."""
+"""The hook that breaks each rank's time down by phase and by hook."""
 
 import csv
 import logging
@@ -22,29 +22,30 @@ Stage = tuple[str, str]
 SecondsByStage = dict[Stage, float]
 
 _OTHER: Stage = "phase", "other"
-# What is left of this phase without the passes and the gradients' sync.
+# Without the passes and the gradient sync nested in it, this phase is the pipeline schedule.
 _RENAMED = {"forward_backward": "schedule"}
 _BETWEEN_STEPS = ("evaluation", "save", "load", "export", "trace")
-_RARE_EVENTS, _RARELY = ("Checkpoint", "Epoch", "Eval", "LastStep", "LoopEnd"), " (between steps)"
+_RARE_EVENTS = ("Checkpoint", "Epoch", "Eval", "LastStep", "LoopEnd")
+_RARE_SUFFIX = " (between steps)"
 _log = logging.getLogger(__name__)
 
 
 class Timing(Hook):
-    """Time each phase and each hook on every rank, into `timing.csv`.
+    """Time each phase and each hook on every rank, and write the times to `timing.csv`.
 
-    A moment counts for the innermost alone.
+    Times are exclusive: a nested phase or hook is not counted in the one around it.
     """
 
     needs_every_step = True
 
     window: PositiveCount = 100
-    """Steps between writes to `timing.csv`, each of which is a collective."""
+    """The number of steps between writes to `timing.csv`. Each write is a collective."""
     warn_share: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """Warn once if a hook takes more than this share of a rank's steps in a window."""
+    """Warn once if a hook takes more than this fraction of a rank's step time in a window."""
     table: bool = True
-    """At the end, print each stage's share, with its mean, least and most over the ranks."""
+    """At the end, print a table of the times, with the mean, minimum and maximum over the ranks."""
     nvtx: bool = False
-    """Also mark each stage as an NVTX range, for Nsight Systems."""
+    """Also mark each phase and hook as an NVTX range, for Nsight Systems."""
 
     _stack: list[Stage] = []  # noqa: RUF012
     _marks: deque[tuple[clock.Mark, Stage]] = deque()  # noqa: RUF012
@@ -57,8 +58,12 @@ class Timing(Hook):
         run = event.run
         if self.nvtx and run.device.type != "cuda":
             raise InputError("nvtx needs CUDA. Set it to false.")
-        self._stack, self._marks, self._seconds = [], deque(), {}
-        self._totals, self._warned, self._steps = [], set(), 0
+        self._stack = []
+        self._marks = deque()
+        self._seconds = {}
+        self._totals = []
+        self._warned = set()
+        self._steps = 0
         run.around_hooks(lambda name: self._stage(run, name))
 
     def on_step_start(self, event: events.StepStart) -> None:
@@ -95,7 +100,7 @@ class Timing(Hook):
             print("\n".join(self.table_lines(self._totals)), flush=True)
 
     def on_train_end(self, event: events.TrainEnd) -> None:
-        """After a failure the other ranks may be gone, so only the main one's time is written."""
+        """After a failure other ranks may have exited, so write only the main rank's times."""
         if self._stack and event.run.ranks.is_main:
             self._write(event.run, [self._seconds], event.run.progress.step, self._steps)
         self._stack = []
@@ -120,7 +125,7 @@ class Timing(Hook):
     @contextmanager
     def _stage(self, run: Run, hook: str) -> Iterator[None]:
         is_rare = (run.activity.event or "").startswith(_RARE_EVENTS)
-        self._enter(run, ("hook", hook + _RARELY * is_rare))
+        self._enter(run, ("hook", hook + _RARE_SUFFIX if is_rare else hook))
         yield
         self._leave(run)
 
@@ -182,7 +187,7 @@ class Timing(Hook):
         in_steps = {
             (kind, name): value
             for (kind, name), value in seconds.items()
-            if not (name.endswith(_RARELY) or (kind == "phase" and name in _BETWEEN_STEPS))
+            if not (name.endswith(_RARE_SUFFIX) or (kind == "phase" and name in _BETWEEN_STEPS))
         }
         for (kind, name), value in in_steps.items():
             share = value / (sum(in_steps.values()) or 1)

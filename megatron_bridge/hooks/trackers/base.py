@@ -1,4 +1,4 @@
-"""What all trackers share: the metrics, the run's identity and the background queue."""
+"""`Tracker`, the base class of the TensorBoard, MLflow and W&B hooks."""
 
 import importlib.util
 import resource
@@ -11,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, PrivateAttr
+from pydantic import PrivateAttr
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.secrets import public_settings, without_secrets
 from megatron_bridge.config.sections.base import Positive
 from megatron_bridge.config.units import PositiveCount, Seconds
 from megatron_bridge.core import events
-from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.hook import ONE_OR_MANY, Hook
 from megatron_bridge.core.run import Run, State
 from megatron_bridge.errors import install_command
 from megatron_bridge.hooks.metrics.params_norm import log_params_norm
@@ -30,9 +30,7 @@ from megatron_bridge.hooks.metrics.throughput import (
 from megatron_bridge.hooks.trackers.delivery import Delivery
 from megatron_bridge.hooks.trackers.records import Axis, Point, Position, TrackedRun
 
-Axes = Annotated[
-    tuple[Axis, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
-]
+Axes = Annotated[tuple[Axis, ...], ONE_OR_MANY]
 
 _GIB = 2**30
 
@@ -40,28 +38,29 @@ _GIB = 2**30
 class Tracker(Hook):
     """Send the recipe and each step's metrics to an experiment tracker.
 
-    A subclass defines `write`, and as it needs `open`, `rewind` and `close`. They are called in
-    order on a background thread of the main rank, so they may block. One that raises is called
-    again later with the same arguments.
+    A subclass defines `write`, and optionally `open`, `rewind` and `close`. They are called in
+    order on a background thread of the main rank, so they may block. A call that raises is retried
+    later with the same arguments.
     """
 
     rewinds = False
 
     name: str | None = None
-    """What the tracker calls the run. By default, the name of the run's folder."""
+    """The run's name in the tracker. By default it is the name of the run's folder."""
     also_by: Axes = ()
-    """Axes besides steps to draw each curve along, as `by_tokens/loss`."""
+    """Extra x-axes, besides steps, to plot each metric against, as in `by_tokens/loss`."""
     peak_tflops: Positive | None = None
-    """One device's peak, for `mfu`. By default, a known GPU's dense 16-bit peak."""
+    """One device's peak TFLOP/s, for the metric `mfu` (model FLOPs utilisation). For a known GPU
+    the default is its dense 16-bit peak."""
     queue_size: PositiveCount = 10_000
-    """How many steps' metrics are kept through an outage."""
+    """How many steps' metrics are buffered while the tracker is unreachable."""
     exit_wait: Seconds = 15.0
-    """The longest that the end of a run waits for the tracker."""
+    """How long to wait at the end of a job for the remaining metrics to be sent."""
 
     requires: ClassVar[Mapping[str, str]] = {}
-    """Modules that must be there, each with the name of the package to install for it."""
+    """The modules that the tracker imports, each with the name of the package that provides it."""
     pause: ClassVar[float] = 1.0
-    """Seconds for points to gather between two calls of `write`."""
+    """The seconds between two calls of `write`, during which points are batched."""
 
     _id: str | None = None
     _delivery: Delivery | None = None
@@ -71,24 +70,24 @@ class Tracker(Hook):
     _loss_scale: float | None = None
 
     def open(self, run: TrackedRun) -> None:
-        """Find the tracker's run by `run.id`, or make it."""
+        """Find the tracker's run by `run.id`, or create it."""
 
     @abstractmethod
     def write(self, points: Sequence[Point]) -> None:
         """Store some steps' metrics."""
 
     def rewind(self, position: Position) -> None:
-        """The run has rolled back, and what was written after `position` no longer holds."""
+        """Called after a rollback. The metrics written after `position` are obsolete."""
 
     def close(self, state: State, reason: str) -> None:
-        """This job is over."""
+        """Called when this job ends."""
 
     def flops_per_token(self, run: Run) -> float | None:
-        """Override it to get `tflops` and `mfu` for a model of your own."""
+        """The model's FLOPs per token. Override it to get `tflops` and `mfu` for a custom model."""
         return flops_per_token(run.recipe.model, run.parameter_shapes, set(run.trained_names))
 
     def derived_metrics(self, run: Run, metrics: Mapping[str, float]) -> dict[str, float]:
-        """What is tracked besides a training step's own metrics."""
+        """The extra metrics to track with a training step's own, such as `tflops` and `mfu`."""
         derived: dict[str, float] = {
             "skipped_updates": run.progress.step - run.progress.updates,
             "seconds_left": self._eta.seconds_left(run, metrics),
@@ -97,13 +96,15 @@ class Tracker(Hook):
             derived["loss_scale"] = self._loss_scale
         if self._flops is not None:
             tflops = metrics["tokens_per_second"] * self._flops / run.ranks.world_size / 1e12
-            derived |= {"tflops": tflops} | ({"mfu": tflops / self._peak} if self._peak else {})
+            derived["tflops"] = tflops
+            if self._peak:
+                derived["mfu"] = tflops / self._peak
         return derived
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         for module, package in self.requires.items():
             spec = importlib.util.find_spec(module)
-            # Without an origin it is a mere folder, such as the `wandb` that other runs leave.
+            # Without an origin it is only a folder, such as the `wandb/` that other runs leave.
             if spec is None or spec.origin is None:
                 yield f"{module} is not installed. Run: {install_command(package)}"
 
@@ -114,8 +115,9 @@ class Tracker(Hook):
         run = event.run
         if not run.ranks.is_main:
             return
-        self._id = _lasting_id(run, self._id)
-        self._eta, self._flops = EtaEstimator(), self.flops_per_token(run)
+        self._id = _persistent_id(run, self._id)
+        self._eta = EtaEstimator()
+        self._flops = self.flops_per_token(run)
         self._peak = self.peak_tflops or _device_peak(run)
         tracked = TrackedRun(
             id=self._id,
@@ -132,7 +134,7 @@ class Tracker(Hook):
         self._loss_scale = event.loss_scale
         log_params_norm(event.run)
         for name, size in _memory(event.run).items():
-            event.run.log(name, size / _GIB, reduce="max")  # which a second tracker cannot double
+            event.run.log(name, size / _GIB, reduce="max")  # unchanged if two trackers log it
 
     def on_metrics_ready(self, event: events.MetricsReady) -> None:
         if self._delivery is None:
@@ -143,7 +145,7 @@ class Tracker(Hook):
             metrics = self.derived_metrics(event.run, metrics) | metrics
         else:  # an evaluation on resuming, at a step whose counters are written already
             metrics = {name: value for name, value in metrics.items() if name not in position}
-        self._loss_scale = None  # `every` may hide the next StepEnd, yet not its evaluation
+        self._loss_scale = None  # with `every`, MetricsReady may come without a StepEnd
         self._delivery.put(Point(**position, time=time.time(), metrics=metrics))
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
@@ -164,8 +166,8 @@ class Tracker(Hook):
         self._id = state.get("id")
 
 
-def _lasting_id(run: Run, saved: str | None) -> str:
-    """The file outlives a crash before any save; the saved one, a move of only the checkpoints."""
+def _persistent_id(run: Run, saved: str | None) -> str:
+    """The run's id. The file survives a crash before any save; `saved` survives a lost file."""
     path = run.directory / "tracking_id"
     with suppress(FileNotFoundError):
         if known := path.read_text().strip():
@@ -188,7 +190,7 @@ def _device_peak(run: Run) -> float | None:
 
 
 def _memory(run: Run) -> dict[str, int]:
-    """In bytes. The allocator's counts are on the host, so reading them waits for nothing."""
+    """Memory use in bytes. The allocator counts on the host, so this does not synchronise."""
     if run.device.type != "cuda":
         unit = 1 if sys.platform == "darwin" else 1024
         return {"memory/peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}

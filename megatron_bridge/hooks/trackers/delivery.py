@@ -1,4 +1,4 @@
-"""A bounded queue, and the thread that works it off however the other end behaves."""
+"""The bounded queue and background thread that send metrics to a tracker, with retries."""
 
 import logging
 import threading
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 class Delivery:
-    """Makes calls and writes points in order, and repeats each until it succeeds.
+    """Makes calls and writes points in order, and retries each until it succeeds.
 
     A full queue drops its oldest point, and never a call.
     """
@@ -40,10 +40,11 @@ class Delivery:
         self._thread.start()
 
     def put(self, item: Point | Call) -> None:
-        """Never waits for the other end."""
+        """Queue a point or a call, without waiting for the tracker."""
         with self._changed:
             self._queue.append(item)
-            self._queued += isinstance(item, Point)
+            if isinstance(item, Point):
+                self._queued += 1
             if self._queued > self._size:
                 del self._queue[next(i for i, e in enumerate(self._queue) if isinstance(e, Point))]
                 self._queued -= 1
@@ -53,7 +54,7 @@ class Delivery:
             self._warn_once(f"no answer for {_STALLED_SECONDS:g} s")
 
     def close(self, seconds: float) -> None:
-        """Wait at most that long for what is left, and say what was lost."""
+        """Wait up to `seconds` for the queue to drain, and warn about anything lost."""
         with self._changed:
             self._closing.set()
             self._changed.notify()
@@ -65,18 +66,17 @@ class Delivery:
             lost = self._dropped + self._queued + self._in_flight
         if self._thread.is_alive():
             _log.warning(
-                "%s: gave up after %g s (exit_wait). Dropped the metrics of %d steps, and the "
-                "run's final state.",
-                *(self._name, seconds, lost),
+                f"{self._name}: gave up after {seconds:g} s (exit_wait). Dropped the metrics of "
+                f"{lost} steps, and the run's final state."
             )
         elif lost:
             _log.warning(
-                "%s: dropped the metrics of %d steps from a full queue. Raise queue_size or every.",
-                *(self._name, lost),
+                f"{self._name}: dropped the metrics of {lost} steps from a full queue. "
+                "Raise queue_size or every."
             )
 
     def _work(self) -> None:
-        while (call := self._take()) is not None and self._insist(call):
+        while (call := self._take()) is not None and self._retry(call):
             self._in_flight = 0
             if not self._queue:
                 self._closing.wait(self._pause)
@@ -98,8 +98,8 @@ class Delivery:
             self._in_flight = len(points)
         return partial(self._write, points) if points else None
 
-    def _insist(self, call: Call) -> bool:
-        """False if the run gave up first."""
+    def _retry(self, call: Call) -> bool:
+        """Retry `call` with exponential backoff. Returns False if `close` gave up first."""
         delay = _RETRY_SECONDS
         while not self._abandoned.is_set():
             self._busy_since = time.monotonic()
@@ -122,7 +122,6 @@ class Delivery:
             had_warned, self._has_warned = self._has_warned, True
         if not had_warned and not self._abandoned.is_set():
             _log.warning(
-                "%s takes no metrics (%s). Training goes on, and the latest %d steps are kept "
-                "until it does.",
-                *(self._name, trouble, self._size),
+                f"{self._name} takes no metrics ({trouble}). Training goes on, and the latest "
+                f"{self._size} steps are kept until it does."
             )

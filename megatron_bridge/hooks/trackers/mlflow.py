@@ -1,4 +1,4 @@
-"""MLflow."""
+"""The MLflow tracker."""
 
 import importlib
 import logging
@@ -31,12 +31,12 @@ _log = logging.getLogger(__name__)
 
 
 class MLflow(Tracker):
-    """Log to one MLflow run, however many jobs the training takes."""
+    """Log to MLflow, continuing the same MLflow run after every resume."""
 
     tracking_uri: str | None = None
-    """The server or folder. By default MLflow's own, which MLFLOW_TRACKING_URI sets."""
+    """The tracking server or folder. By default MLflow chooses, following MLFLOW_TRACKING_URI."""
     experiment: str = "Default"
-    """The experiment's name. It is made if there is none."""
+    """The experiment's name. It is created if it does not exist."""
     tags: dict[str, str] = Field(default_factory=dict)
     """Tags for the MLflow run."""
 
@@ -91,7 +91,7 @@ class MLflow(Tracker):
         self._client = None
 
     def _find_or_create(self, run: TrackedRun) -> Any:
-        """By a tag, since the server's own id for the run is lost if its answer is."""
+        """Look the run up by a tag, since a lost response would lose the server's own run id."""
         client = self._client
         known = client.get_experiment_by_name(self.experiment)
         experiment = known.experiment_id if known else client.create_experiment(self.experiment)
@@ -105,7 +105,7 @@ class MLflow(Tracker):
         self._send("tags", [RunTag(_key(key), _value(value)) for key, value in tags.items()])
 
     def _send(self, kind: str, items: list[Any], size: int | None = None) -> None:
-        """A server refuses a whole batch for one item, so a refused batch is halved."""
+        """A server rejects a whole batch for one bad item, so a rejected batch is bisected."""
         from mlflow.exceptions import MlflowException
 
         size = size or _BATCH_SIZES[kind]
@@ -124,13 +124,13 @@ class MLflow(Tracker):
                     _log.warning("MLflow refuses %s, which is left out: %s", batch[0].key, error)
 
     def _check_not_deleted(self) -> None:
-        """A deleted run refuses everything, in the same words as for a bad name."""
+        """A deleted run rejects everything, with the same error code as for a bad name."""
         if self._client.get_run(self._run_id).info.lifecycle_stage != "active":
             raise RuntimeError(f"its run {self._run_id} was deleted. Restore it")
 
 
 def _key(name: str) -> str:
-    """A name that MLflow takes. If it had to change, a checksum keeps it apart from others."""
+    """A key that MLflow accepts. A changed name gets a checksum, so that it stays unique."""
     parts = re.sub(r"[^/\w.\- :]", "_", name).split("/")
     clean = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
     if clean == name and len(name) <= _LONGEST_KEY:

@@ -1,4 +1,4 @@
-"""What a tracker is given. None of it refers to the live run, so another thread may keep it."""
+"""The data passed to a tracker. None of it refers to the live run, so a thread may keep it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ Axis = Literal["samples", "tokens"]
 
 @dataclass(frozen=True, kw_only=True)
 class Position:
-    """A point of the run, on each axis that a curve may have."""
+    """A position in the run, on each x-axis that a plot may have."""
 
     step: int
     """Steps so far."""
@@ -25,26 +25,26 @@ class Point(Position):
     """One step's metrics, which may include NaN and infinity."""
 
     time: float
-    """In seconds since 1970."""
+    """The Unix time, in seconds."""
     metrics: Mapping[str, float]
-    """By name."""
+    """The values by metric name."""
 
     def by(self, axis: Axis) -> dict[str, float]:
-        """The metrics under the names of their curves along another axis than steps."""
+        """The metrics, renamed to `by_<axis>/<name>` for plotting against `axis`."""
         return {f"by_{axis}/{name}": value for name, value in self.metrics.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrackedRun:
-    """What a tracker must know to find or make its run."""
+    """What a tracker needs to find or create its run."""
 
     id: str
-    """The same in every job of the run, and in every tracker."""
+    """The run's id, which is the same in every job of the run and in every tracker."""
     name: str
-    """What to call it."""
+    """The run's display name."""
     directory: Path
     """The run's folder."""
     settings: Mapping[str, Any]
     """The recipe, by dotted keys and without its secrets."""
     resumed_at: Position | None
-    """Where this job goes on from, or None in a new run."""
+    """The position from which this job resumed, or None in a new run."""

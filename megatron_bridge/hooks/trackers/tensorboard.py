@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""The TensorBoard tracker, which writes event files."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,11 @@ from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
 
 
 class TensorBoard(Tracker):
-    """Write TensorBoard's event files, which read as one unbroken run."""
+    """Write TensorBoard event files, which show one continuous run across resumes and rollbacks."""
 
     directory: Path | None = None
-    """A folder that runs share, each under its `name`, with a suffix if another run has that. By
-    default the files are in the run's `tensorboard/`.
-    """
+    """A log folder shared by several runs. Each gets a subfolder by its `name`, with a suffix if
+    the name is taken. By default the files go in the run's `tensorboard/`."""
 
     requires: ClassVar[Mapping[str, str]] = {"tensorboard": "tensorboard"}
     pause = 0.0
@@ -58,7 +57,7 @@ class TensorBoard(Tracker):
 
 
 def _own_folder(folder: Path, run_id: str) -> Path:
-    """Two runs in one folder would discard each other's steps."""
+    """A folder for this run alone, since two runs in one would discard each other's steps."""
     folder.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError), (folder / "tracking_id").open("x") as file:
         file.write(run_id)
@@ -67,9 +66,9 @@ def _own_folder(folder: Path, run_id: str) -> Path:
 
 
 class _EventFile:
-    """TensorBoard's own writer would add a thread, and name its files by the node's clock.
+    """Replaces TensorBoard's writer, which would add a thread and name files by the node's clock.
 
-    Readers go by the order of the names, so here each job takes the next number.
+    TensorBoard reads the files in the order of their names, so each job takes the next number.
     """
 
     def __init__(self, folder: Path) -> None:

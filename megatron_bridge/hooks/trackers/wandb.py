@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""The Weights & Biases tracker."""
 
 import json
 import subprocess
@@ -18,22 +18,22 @@ _PROGRAM = Path(__file__).with_name("wandb_process.py")
 
 
 class WandB(Tracker):
-    """Log to one W&B run, however many jobs the training takes.
+    """Log to Weights & Biases (W&B), continuing the same W&B run after every resume.
 
-    The library runs in a process of its own. In this one it would patch the console and
-    `sys.exit`, ask for a login, and hold up the exit until its server answered.
+    The library runs in a separate process. In the training process it would patch the console and
+    `sys.exit`, prompt for a login, and delay the exit until its server answered.
     """
 
     project: str | None = None
-    """The W&B project. By default W&B's own choice."""
+    """The W&B project. By default W&B chooses."""
     entity: str | None = None
-    """The user or team that owns it."""
+    """The user or team that owns the project."""
     group: str | None = None
     """A name under which W&B groups runs."""
     tags: Names = ()
     """Tags for the W&B run."""
     mode: Literal["online", "offline"] | None = None
-    """Whether to send, or only to write files. By default W&B's own, which WANDB_MODE sets."""
+    """`online` uploads, and `offline` only writes files. The default follows WANDB_MODE."""
 
     requires: ClassVar[Mapping[str, str]] = {"wandb": "wandb"}
 
@@ -52,7 +52,7 @@ class WandB(Tracker):
             "group": self.group,
             "tags": self.tags or None,
             "mode": self.mode,
-            # Its metadata and code would describe the helper process, and not the training.
+            # W&B's metadata and saved code would describe the subprocess, not the training job.
             "settings": {"console": "off", "x_disable_meta": True, "save_code": False},
         }
 

@@ -1,4 +1,4 @@
-"""The program that holds a W&B run. It answers each line of JSON with an error, or null."""
+"""The subprocess that holds a W&B run. It answers each JSON request with an error, or null."""
 
 import json
 import os
