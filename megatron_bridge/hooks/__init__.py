@@ -18,9 +18,8 @@ from megatron_bridge.hooks.finetune import FineTune, Patch
 from megatron_bridge.hooks.lora import LoRA
 from megatron_bridge.hooks.metrics.console import Console
 from megatron_bridge.hooks.metrics.history import History
-from megatron_bridge.hooks.metrics.layer_statistics import LayerStatistics
+from megatron_bridge.hooks.metrics.layer_statistics import LayerStatistics, QuantizationStatistics
 from megatron_bridge.hooks.metrics.metrics_file import MetricsFile
-from megatron_bridge.hooks.metrics.quantization_statistics import QuantizationStatistics
 from megatron_bridge.hooks.metrics.source_metrics import SourceMetrics
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
 from megatron_bridge.hooks.profiling.pipeline_trace import PipelineTrace
