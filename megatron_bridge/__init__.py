@@ -42,40 +42,27 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "Activity": "core.run",
-    "Batch": "core.batch",
-    "Code": "config.references",
-    "DType": "core.precision",
-    "ExportFormat": "core.run",
-    "Hook": "core.hook",
-    "HookError": "core.bus",
-    "InputError": "errors",
-    "Interval": "config.units",
-    "ModelContext": "core.model_context",
-    "ParameterState": "core.parameter_state",
-    "Placement": "placement",
-    "Precision": "core.precision",
-    "Progress": "core.progress",
-    "Ranks": "core.run",
-    "Recipe": "config.recipe",
-    "RecipeError": "errors",
-    "Reduction": "core.run",
-    "Result": "training.result",
-    "Rollback": "core.progress",
-    "Run": "core.run",
-    "SaveError": "errors",
-    "SavedCheckpoint": "core.progress",
-    "Source": "core.progress",
-    "Split": "config.sections.base",
-    "SplitLinear": "core.split_linear",
-    "State": "core.run",
-    "Steps": "config.units",
-    "Trainer": "training.trainer",
-    "TrainingPass": "core.run",
-    "evaluate_checkpoint": "training.evaluation.checkpoint",
-    "export_checkpoint": "convert.export",
-    "generate_text": "convert.generation",
+_EXPORTS = {
+    "config.recipe": ["Recipe"],
+    "config.references": ["Code"],
+    "config.sections.base": ["Split"],
+    "config.units": ["Interval", "Steps"],
+    "convert.export": ["export_checkpoint"],
+    "convert.generation": ["generate_text"],
+    "core.batch": ["Batch"],
+    "core.bus": ["HookError"],
+    "core.hook": ["Hook"],
+    "core.model_context": ["ModelContext"],
+    "core.parameter_state": ["ParameterState"],
+    "core.precision": ["DType", "Precision"],
+    "core.progress": ["Progress", "Rollback", "SavedCheckpoint", "Source"],
+    "core.run": ["Activity", "ExportFormat", "Ranks", "Reduction", "Run", "State", "TrainingPass"],
+    "core.split_linear": ["SplitLinear"],
+    "errors": ["InputError", "RecipeError", "SaveError"],
+    "placement": ["Placement"],
+    "training.evaluation.checkpoint": ["evaluate_checkpoint"],
+    "training.result": ["Result"],
+    "training.trainer": ["Trainer"],
 }
 
 __all__ = [
@@ -120,8 +107,9 @@ if not TYPE_CHECKING:  # a visible __getattr__ would hide misspelt imports from 
     def __getattr__(name: str) -> object:
         if name == "events":
             return importlib.import_module(f"{__name__}.events")
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        for module, names in _EXPORTS.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
