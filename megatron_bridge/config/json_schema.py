@@ -130,7 +130,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def _either(*choices: Schema) -> Schema:
-    flat = []
+    flat: list[Schema] = []
     for choice in choices:
         flat += choice["anyOf"] if choice.keys() == {"anyOf"} else [choice]
     return {"anyOf": flat}
