@@ -24,7 +24,7 @@ from megatron_bridge.checkpoint.manifest import (
     read_chunk,
     read_index,
 )
-from megatron_bridge.core.split_linear import Merges
+from megatron_bridge.core.split_linear import LORA_FORMULA, Merges
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
 
@@ -75,7 +75,7 @@ class StoredTensors:
                 has_own_formula = self.index.pop(f"{prefix}own_formula", None) is not None
                 is_whole = all(prefix + n in self.index for n in ("weight", "lora_a", "lora_b"))
                 if is_whole and not has_own_formula:
-                    self.merges[layer[1]] = ({"weight": "weight + lora_scale * (lora_b @ lora_a)"},)
+                    self.merges[layer[1]] = ({"weight": LORA_FORMULA},)
 
 
 def dtype_named(name: str) -> torch.dtype:

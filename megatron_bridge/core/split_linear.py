@@ -17,6 +17,8 @@ Merge = dict[str, str]
 Merges = dict[str, tuple[Merge, ...]]
 """By the name of the layer, in the order of their declaration."""
 
+LORA_FORMULA = "weight + lora_scale * (lora_b @ lora_a)"
+
 WHOLE_GRADIENT = "has_whole_gradient"
 """Marks a replicated parameter of a tensor-parallel layer whose gradient needs no reduction."""
 
@@ -130,7 +132,7 @@ class SplitLinear:
         earlier = vars(self.module).get(_MERGES, ())
         if twice := adapter_tensors(earlier) & adapter_tensors([merge]):
             raise InputError(f"{min(twice)} is merged already. Declare each adapter's merge once.")
-        vars(self.module)[_MERGES] = (*earlier, merge)
+        vars(self.module)[_MERGES] = (*earlier, merge) if merge else earlier
 
     def sum_over_inputs(self, partial: Tensor) -> Tensor:
         """Complete a partial sum over the input features: an all-reduce in a row-parallel layer."""
@@ -181,7 +183,14 @@ class SplitLinear:
 
 
 def declared_merges(modules: Iterable[tuple[str, torch.nn.Module]]) -> Merges:
-    return {name: vars(module)[_MERGES] for name, module in modules if _MERGES in vars(module)}
+    """A layer that declares nothing, and has tensors of LoRA's names, merges as LoRA does."""
+    merges: Merges = {}
+    for name, module in modules:
+        if _MERGES in vars(module):
+            merges[name] = vars(module)[_MERGES]
+        elif all(hasattr(module, key) for key in ("weight", "lora_a", "lora_b", "lora_scale")):
+            merges[name] = ({"weight": LORA_FORMULA},)
+    return {name: each for name, each in merges.items() if each}
 
 
 def adapter_tensors(merges: Iterable[Merge]) -> set[str]:

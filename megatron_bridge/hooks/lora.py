@@ -126,8 +126,10 @@ class LoRA(Hook):
         if type(module).__name__ == "NonDynamicallyQuantizableLinear":
             raise InputError("torch's MultiheadAttention never calls it. Choose other targets.")
         self.add_parameters(linear)
-        if type(self).adapted_output is LoRA.adapted_output:  # another formula merges differently
+        if type(self).adapted_output is LoRA.adapted_output:
             linear.declare_merge(weight="weight + lora_scale * (lora_b @ lora_a)")
+        else:
+            linear.declare_merge()  # so that the tensors' names do not imply LoRA's formula
         linear.adapt(functools.partial(self.adapted_output, linear))
         self._unchecked = [*(self._unchecked or ()), module]
         return module

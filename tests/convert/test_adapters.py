@@ -1,5 +1,7 @@
 """Any adapter that declares its merge can be exported, and old LoRA checkpoints still load."""
 
+import functools
+
 import pytest
 import torch
 from pretrained_models import load, recipe_for, save_model, tensors_in
@@ -142,6 +144,21 @@ class SquashedInTheFirstRelease(Squashed):
         linear.module.register_buffer("own_formula", torch.ones(()))
 
 
+def lora_by_its_names(module):
+    linear, hook = SplitLinear(module), LoRA()
+    hook.add_parameters(linear)
+    linear.adapt(functools.partial(hook.adapted_output, linear))
+    return module
+
+
+def test_a_patch_with_the_names_of_loras_tensors_needs_no_declaration(workspace):
+    patch = Patch(replace="*.linear_proj", build=lora_by_its_names)
+    (by_name,) = workspace.fit(SMALL, hooks=[FineTune(patches=[patch], train="*.lora_?"), Export()])
+    (declared,) = workspace.fit(SMALL, hooks=[LoRA(targets="*.linear_proj"), Export()])
+    exports = [tensors_in(run.result.directory / "export") for run in (by_name, declared)]
+    assert same_weights(*exports)
+
+
 def test_lora_of_the_first_release_exports_without_declared_merges(workspace):
     (run,) = workspace.fit(SMALL, hooks=[LoRA()])
     declared = export_checkpoint(run.checkpoint(), workspace.folder / "declared")
@@ -164,4 +181,6 @@ def test_an_own_formula_of_the_first_release_resumes_and_is_not_merged_as_lora(w
     (resumed,) = workspace.fit(SMALL, {"run_dir": old.result.directory}, hooks=[Squashed()])
     metrics = evaluate_checkpoint(resumed.checkpoint(), hooks=[Squashed()])
     assert resumed.result.step == 4
+    with pytest.raises(InputError, match=r"has no place for .*lora_a"):
+        export_checkpoint(resumed.checkpoint(), workspace.folder / "out", ignore_patches=True)
     assert metrics["val/loss"] == resumed.result.metrics["val/loss"]
