@@ -1,1 +1,1 @@
-"""The model families, their initial weights, and how they map to transformers' models. Internal."""
+"""Builds a model from a recipe, initialises it, and maps its weights to transformers'. Internal."""

@@ -43,11 +43,13 @@ def build_model(
 ) -> Model:
     """A `blank` model has zeros for weights, for a caller that is about to load them all.
 
-    `draw` takes the place of `initialise`.
+    `draw` initialises one shard, and defaults to `initialise`.
     """
     draw = draw or functools.partial(initialise, config=recipe.model, seed=recipe.seed)
-    settings, ranks, family = recipe.model, world.ranks, traits_of(recipe.model)
-    kernels = select_kernels(recipe, DTYPES[precision.dtype], world)
+    settings, ranks = recipe.model, world.ranks
+    family = traits_of(settings)
+    dtype = DTYPES[precision.dtype]
+    kernels = select_kernels(recipe, dtype, world)
     config = _transformer_config(recipe, precision, kernels)
     is_custom = isinstance(settings, CustomModelConfig)
     multiple = VOCABULARY_MULTIPLE * ranks.tp_size
@@ -62,7 +64,7 @@ def build_model(
             "transformer_layer_spec": block_spec(
                 config, has_experts, family.chunk.is_causal, is_custom=is_custom
             ),
-            "vocab_size": -(-vocab_size // multiple) * multiple,
+            "vocab_size": math.ceil(vocab_size / multiple) * multiple,
             "max_sequence_length": settings.positions,
             "pre_process": stage == 0,
             "post_process": stage == ranks.pp_size * ranks.vpp_size - 1,
@@ -72,20 +74,18 @@ def build_model(
             "pg_collection": world.groups,
             "vp_stage": index if ranks.vpp_size > 1 else None,
         }
-        if isinstance(settings, CustomModelConfig):
+        if is_custom:
             chunks.append(build_custom_chunk(recipe, vocab_size, arguments, world))
         else:
-            storage = (
-                deferred_init(config.params_dtype, world.device) if is_deferred else nullcontext()
-            )
+            storage = deferred_init(dtype, world.device) if is_deferred else nullcontext()
             with world.constructing(), storage:
                 chunk = family.chunk(**arguments, **family.options(settings))
             if stored := settings.stored_frequencies:
                 chunk.rotary_pos_emb.inv_freq = torch.tensor(stored, device=world.device)
             if settings.rope_scaling is not None:
                 rotary = chunk.rotary_pos_emb
-                rotary.inv_freq = scale_frequencies(rotary.inv_freq, settings.rope_scaling)
-            chunks.append(chunk.to(world.device, config.params_dtype))
+                rotary.inv_freq = _scale_rope(rotary.inv_freq, settings.rope_scaling)
+            chunks.append(chunk.to(world.device, dtype))
     model = Model(chunks, vocab_size, kernels, world)
     model.uses_all_parameters = not is_custom
     if settings.moe is not None:
@@ -101,7 +101,7 @@ def build_model(
 
 
 def _leave_unset(weight: torch.Tensor) -> None:
-    """Megatron's own values would differ by layout. Its initialiser still marks the shards."""
+    """Megatron's initial values depend on the layout. Its caller still sets the TP attributes."""
 
 
 def _uneven_layout(parallel: ParallelConfig) -> list[list[str]] | None:
@@ -122,7 +122,7 @@ def _expert_settings(moe: MoEConfig, ffn_size: int) -> dict[str, Any]:
         "moe_router_pre_softmax": moe.router_topk == 1,
         "moe_router_dtype": "fp32",
         "moe_token_dispatcher_type": "alltoall",
-        "moe_router_load_balancing_type": "none",  # `MoEAuxLoss` does it
+        "moe_router_load_balancing_type": "none",  # `MoEAuxLoss` adds the load-balancing loss
     }
 
 
@@ -173,7 +173,8 @@ def _transformer_config(
     )
 
 
-def scale_frequencies(frequencies: torch.Tensor, scaling: RopeScaling) -> torch.Tensor:
+def _scale_rope(frequencies: torch.Tensor, scaling: RopeScaling) -> torch.Tensor:
+    """Linear or Llama 3 RoPE scaling. Megatron's own option lets only one constant be set."""
     slowed = frequencies / scaling.factor
     if scaling.rope_type == "linear":
         return slowed

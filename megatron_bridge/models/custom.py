@@ -1,4 +1,4 @@
-"""A model that a user's function builds: Megatron's modules, or any plain one."""
+"""Builds a custom model by calling the user's function: Megatron's modules, or a plain module."""
 
 import inspect
 from collections.abc import Mapping
@@ -19,14 +19,16 @@ from megatron_bridge.seeds import derive_seed, generators_restored, seed_generat
 def build_custom_chunk(
     recipe: Recipe, vocab_size: int, megatron: Mapping[str, Any], world: World
 ) -> CustomChunk:
-    """Every rank builds under one seed, so that a plain module starts the same on all of them."""
+    """Every rank builds with the same seed, so that a plain module's replicas start equal."""
     settings, config = recipe.model, megatron["config"]
     assert isinstance(settings, CustomModelConfig)
-    build, options = settings.builder(), dict(settings.options)
+    build = settings.builder()
+    options = dict(settings.options)
     if "context" in inspect.signature(build).parameters:
         options["context"] = ModelContext(recipe=recipe, vocab_size=vocab_size, megatron=megatron)
+    seed = derive_seed(recipe.seed, "own model")
     with generators_restored(), world.constructing():
-        seed_generators(seed := derive_seed(recipe.seed, "own model"))
+        seed_generators(seed)
         world.reseed(seed)
         module = build(**options)
     if not isinstance(module, torch.nn.Module):
@@ -37,7 +39,7 @@ def build_custom_chunk(
             f"{settings.family} returns a plain module, which can only be data-parallel. "
             "Set parallel.tp and parallel.pp to 1, or build it from Megatron's modules."
         )
-    # What a checkpoint leaves out, such as rotary frequencies, is a constant that 16 bits spoil.
+    # Non-persistent buffers, such as RoPE frequencies, are constants that must keep their dtype.
     constants = [
         (each, name, buffer)
         for each in module.modules()

@@ -1,4 +1,4 @@
-"""What sets one family of models apart from another."""
+"""The norm, position embedding, activation and chunk class of each built-in model family."""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class FamilyTraits:
     biases: bool
     chunk: type[Chunk] = Chunk
     options: Callable[[ModelConfig], dict[str, Any]] = lambda settings: {}
-    """The chunk's arguments, beyond Megatron's."""
+    """Returns the chunk class's arguments, other than those of Megatron's `GPTModel`."""
 
 
 FAMILY_TRAITS = {
@@ -51,5 +51,5 @@ FAMILY_TRAITS = {
 
 
 def traits_of(settings: ModelConfig) -> FamilyTraits:
-    """A user's own model starts from GPT's settings, which are Megatron's usual ones."""
+    """A custom model gets GPT's traits, which are the usual ones in Megatron."""
     return FAMILY_TRAITS.get(settings.family, FAMILY_TRAITS["gpt"])

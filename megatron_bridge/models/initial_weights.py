@@ -1,4 +1,4 @@
-"""Initial weights that depend on the seed and a parameter's name, and on no layout or device."""
+"""Weight initialisation that depends only on the seed and the name, not on layout or device."""
 
 import itertools
 import math
@@ -27,7 +27,8 @@ _FEEDS_THE_RESIDUAL = ("linear_proj.weight", "linear_fc2.weight")
 def threads_for_drawing(world: World) -> int:
     """This rank's cores, divided among the ranks that may run on them. A collective."""
     affinity = getattr(os, "sched_getaffinity", None)
-    host, cores = socket.gethostname(), affinity(0) if affinity else set(range(os.cpu_count() or 1))
+    cores = affinity(0) if affinity else set(range(os.cpu_count() or 1))
+    host = socket.gethostname()
     places = world.gather_objects((host, cores))
     sharing = sum(1 for its_host, its_cores in places if its_host == host and its_cores & cores)
     return max(1, len(cores) // sharing)
@@ -50,7 +51,7 @@ def initial_box(
     """GPT-2's scheme: normal matrices, smaller where they feed the residual stream."""
     if len(shape) == 1:
         is_norm_gain = name.endswith("weight")
-        return torch.full(shape, float(is_norm_gain), device="cpu")
+        return torch.full(shape, 1.0 if is_norm_gain else 0.0, device="cpu")
     std = config.init_method_std
     if name.endswith(_FEEDS_THE_RESIDUAL):
         std /= math.sqrt(2 * config.num_layers)
@@ -60,10 +61,10 @@ def initial_box(
 def _normal_box(
     seed: int, std: float, offset: tuple[int, ...], shape: tuple[int, ...], threads: int
 ) -> torch.Tensor:
-    """A box of the endless random matrix that `seed` stands for."""
+    """A box cut from an unbounded matrix of normal values that `seed` determines."""
     (top, left), (height, width) = offset, shape
-    rows = range(top // _TILE, -(-(top + height) // _TILE))
-    columns = range(left // _TILE, -(-(left + width) // _TILE))
+    rows = range(top // _TILE, math.ceil((top + height) / _TILE))
+    columns = range(left // _TILE, math.ceil((left + width) / _TILE))
     tiles = np.empty((len(rows), _TILE, len(columns), _TILE), np.float32)
 
     def draw(places: list[tuple[int, int]]) -> None:
@@ -100,7 +101,7 @@ _READS_NO_VALUES = {
 
 
 class LazyInit(TorchFunctionMode):
-    """Inside this context, the first use of a deferred weight draws it."""
+    """For a resume: in this context, a weight is initialised only if a hook uses its values."""
 
     def __init__(self, draw: Callable[[Shard], None]) -> None:
         super().__init__()
@@ -112,7 +113,7 @@ class LazyInit(TorchFunctionMode):
         self._undrawn[id(shard.parameter)] = shard
 
     def finish(self, to_be_loaded: Container[int]) -> None:
-        """Draw the others: a hook may keep a module that it has taken out of the model."""
+        """Initialise the weights that will not be loaded: a hook may keep a module it replaced."""
         for identity, shard in self._undrawn.items():
             if identity not in to_be_loaded:
                 self._draw(shard)

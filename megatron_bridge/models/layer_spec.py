@@ -32,9 +32,9 @@ def block_spec(
     *,
     is_custom: bool = False,
 ) -> TransformerBlockSubmodules:
-    """The layers of one chunk of the model, of which `has_experts` tells one by one.
+    """The spec of one chunk's layers. `has_experts` says for each whether it is an MoE layer.
 
-    A user's own model may set any of Megatron's options, so it keeps Megatron's forward passes.
+    A custom model may set any of Megatron's options, so it keeps Megatron's forward passes.
     """
     layers = []
     for is_moe in has_experts:
@@ -52,7 +52,7 @@ def _megatrons_layer(config: ConfigWithKernels, is_causal: bool) -> ModuleSpec:
     layer = get_gpt_layer_local_spec(normalization=config.normalization)
     attention = layer.submodules.self_attention
     attention.params["attn_mask_type"] = AttnMaskType.causal if is_causal else AttnMaskType.no_mask
-    # In the spec, since a user's own model may build it with another config.
+    # Passed in the spec, since a custom model may build the layer with a config of its own.
     kernels = {"kernels": config.kernels}
     attention.submodules.core_attention = ModuleSpec(FusedAttention, params=kernels)
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm

@@ -1,4 +1,4 @@
-"""Which of transformers' tensors hold which rows of ours, and the config.json to go with them."""
+"""Maps our parameters to Hugging Face transformers' tensors, and our config to config.json."""
 
 import itertools
 import re
@@ -18,13 +18,13 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class HFTensor:
-    """One of their tensors."""
+    """One of transformers' tensors, and the rows of our parameter that it holds."""
 
     name: str
     rows: tuple[range, ...]
-    """The rows of our tensor that it holds, in its order."""
+    """In the order in which transformers stores them."""
     columns: Shape
-    """Of our tensor: none for a vector."""
+    """Our parameter's shape after the first axis: empty for a vector."""
     transposed: bool
 
     @property
@@ -45,7 +45,7 @@ class WeightMap:
         self.model, self.vocab_size = model, vocab_size
         self.architecture = architecture = _architecture_for(model)
         self.parts: dict[str, list[HFTensor]] = {}
-        """By the name of each parameter that the model has before any patch."""
+        """The tensors that make up each of our parameters, by its name before any patch."""
         self.shapes: dict[str, Shape] = parameter_shapes(model, vocab_size)
         for name, shape in self.shapes.items():
             module, _, kind = name.rpartition(".")
@@ -57,12 +57,11 @@ class WeightMap:
             elif name in architecture.head:
                 self._add(name, shape, [architecture.head[name]])
             else:
-                self._add(
-                    name, shape, [f"{architecture.body}.{architecture.modules[module]}.{kind}"]
-                )
+                theirs = [f"{architecture.body}.{architecture.modules[module]}.{kind}"]
+                self._add(name, shape, theirs)
 
     def config(self) -> dict[str, Any]:
-        """RoPE is in transformers 4's spelling, which version 5 and other programs read too."""
+        """RoPE is in transformers 4's format, which version 5 and other programs read too."""
         model, architecture = self.model, self.architecture
         keys = model.explicit()
         keys |= {"vocab_size": self.vocab_size, "max_position_embeddings": model.positions}
@@ -90,15 +89,15 @@ class WeightMap:
         ]
 
     def _query_key_value_rows(self) -> list[tuple[range, ...]]:
-        """Megatron keeps each group's queries, key and value together."""
+        """The rows of Q, K and V in `linear_qkv`, which Megatron interleaves by GQA group."""
         model, head = self.model, self.model.head_size
-        sharing = model.num_attention_heads // model.query_groups
-        # A type without grouped queries computes the same from a copy for each head.
-        copies = sharing if "num_query_groups" in self.architecture.implied else 1
+        heads_per_group = model.num_attention_heads // model.query_groups
+        # An architecture without GQA computes the same with a copy of K and V for each head.
+        copies = heads_per_group if "num_query_groups" in self.architecture.implied else 1
         queries, keys, values = [], [], []
         for group in range(model.query_groups):
-            key = (group * (sharing + 2) + sharing) * head
-            queries.append(range(key - sharing * head, key))
+            key = (group * (heads_per_group + 2) + heads_per_group) * head
+            queries.append(range(key - heads_per_group * head, key))
             keys += [range(key, key + head)] * copies
             values += [range(key + head, key + 2 * head)] * copies
         return [tuple(queries), tuple(keys), tuple(values)]
@@ -107,16 +106,21 @@ class WeightMap:
 def _architecture_for(model: ModelConfig) -> Architecture:
     has_usual_heads = model.head_size * model.num_attention_heads == model.hidden_size
     keys = model.model_dump() | {"num_query_groups": None}  # any type can copy keys and values
-    keys |= {"kv_channels": None} if has_usual_heads else {}
-    kin = [each for each in ARCHITECTURES.values() if each.family == model.family]
+    if has_usual_heads:
+        keys["kv_channels"] = None
+    candidates = [each for each in ARCHITECTURES.values() if each.family == model.family]
     original = (model.pretrained_config or {}).get("model_type")
-    for each in sorted(kin, key=lambda each: each.model_type != original):
+    for each in sorted(candidates, key=lambda each: each.model_type != original):
         if all(keys[key] == value for key, value in each.implied.items()):
             return each
-    odd = [key for key, value in kin[0].implied.items() if keys[key] != value] if kin else []
+    unsupported = (
+        [key for key, value in candidates[0].implied.items() if keys[key] != value]
+        if candidates
+        else []
+    )
     raise InputError(
         f"transformers has no model of the family {model.family}"
-        + (f" with {' and '.join(odd)}" if odd else "")
+        + (f" with {' and '.join(unsupported)}" if unsupported else "")
         + ". Use the checkpoint as it is, with `eval` or init_from."
     )
 

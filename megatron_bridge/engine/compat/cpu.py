@@ -1,7 +1,7 @@
 """Lets Megatron-Core, which assumes CUDA, run on the CPU with Gloo.
 
-Megatron's modules get a stand-in for their name `torch` that answers "the CPU" where they ask for
-a GPU. The real `torch` is never changed, so users' code sees the machine as it is.
+In Megatron's modules, the name `torch` is bound to a proxy that returns the CPU where they ask for
+a GPU, and replaces the collectives that Gloo gets wrong. Users' code sees the real `torch`.
 """
 
 import functools
@@ -26,25 +26,25 @@ from torch.overrides import TorchFunctionMode
 from megatron_bridge.engine.compat import versions
 
 
-def gather_uneven(parts: list[torch.Tensor], mine: torch.Tensor, group: Any) -> None:
-    """Gloo's own takes parts of one size, and experts get different numbers of tokens."""
+def _all_gather_uneven(parts: list[torch.Tensor], mine: torch.Tensor, group: Any) -> None:
+    """Gloo's all-gather needs parts of equal size, but MoE experts get different token counts."""
     parts[group.rank()].copy_(mine)
     for rank, part in enumerate(parts):
         dist.broadcast(part, group=group, group_src=rank)
 
 
-def scatter_uneven(mine: torch.Tensor, parts: list[torch.Tensor], group: Any) -> None:
+def _reduce_scatter_uneven(mine: torch.Tensor, parts: list[torch.Tensor], group: Any) -> None:
     total = torch.cat(parts)
     dist.all_reduce(total, group=group)
     mine.copy_(total.split([len(part) for part in parts])[group.rank()])
 
 
-def gather_uncoalesced(
+def _all_gather_uncoalesced(
     output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool = False
 ) -> Any:
-    """`all_gather_into_tensor`, finished on return and out of a coalescing manager's reach.
+    """A blocking `all_gather_into_tensor` that a coalescing manager does not intercept.
 
-    A group's two threads each write the name of what they have finished into one string, without
+    A Gloo group's two threads write the name of each finished operation into one string, without
     a lock. A coalesced gather's name is long enough to be on the heap, and may be freed twice.
     """
     parts = list(output_tensor.view(group.size(), -1))
@@ -57,7 +57,7 @@ _CPU = torch.device("cpu")
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "empty_like", "zeros_like")
 
 
-class _StandIn(ModuleType):
+class _ModuleProxy(ModuleType):
     """A module with some of its names replaced."""
 
     def __init__(self, module: ModuleType, **replacements: Any) -> None:
@@ -69,14 +69,14 @@ class _StandIn(ModuleType):
         return value
 
 
-class _Idle:
-    """A stream or an event. Work on the CPU is done when its call returns."""
+class _NoOp:
+    """Replaces a CUDA stream or event. Work on the CPU is finished when its call returns."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __getattr__(self, name: str) -> type["_Idle"]:
-        return _Idle
+    def __getattr__(self, name: str) -> type["_NoOp"]:
+        return _NoOp
 
 
 class _DeviceType(type):
@@ -112,21 +112,21 @@ def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     torch.set_rng_state(state)
 
 
-_TORCH = _StandIn(
+_TORCH = _ModuleProxy(
     torch,
     device=_DeviceType("device", (), {}),
-    cuda=_StandIn(
+    cuda=_ModuleProxy(
         torch.cuda,
         current_device=lambda: _CPU,
         is_current_stream_capturing=lambda: False,
         stream=nullcontext,
-        nvtx=_Idle(),
+        nvtx=_NoOp(),
         manual_seed=torch.default_generator.manual_seed,
         get_rng_state=_get_rng_state,
         set_rng_state=_set_rng_state,
         **dict.fromkeys(
             ("Stream", "Event", "current_stream", "default_stream", "synchronize", "empty_cache"),
-            _Idle,
+            _NoOp,
         ),
     ),
     **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
@@ -134,12 +134,12 @@ _TORCH = _StandIn(
 
 
 def _to_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
-    """Megatron's own converts only what it finds on a GPU, and an all-to-all needs numbers."""
+    """Megatron's version converts only GPU tensors, but the all-to-all needs sizes as numbers."""
     return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
 
 
 def _with_collectives(**replacements: Any) -> ModuleType:
-    return _StandIn(_TORCH, distributed=_StandIn(dist, **replacements))
+    return _ModuleProxy(_TORCH, distributed=_ModuleProxy(dist, **replacements))
 
 
 class _MeshOnCpu:
@@ -152,16 +152,20 @@ _REPLACEMENTS: list[tuple[ModuleType, str, object]] = [
     (random, "_get_cuda_rng_state", _get_rng_state),
     (random, "_set_cuda_rng_state", _set_rng_state),
     (versions.FSDP_ADAPTER, "DeviceMesh", _MeshOnCpu),
-    (ddp_buffers, "dist_all_gather_func", gather_uncoalesced),
-    (fsdp_buffers, "torch", _with_collectives(all_gather_into_tensor=gather_uncoalesced)),
-    (mappings, "torch", _with_collectives(all_gather=gather_uneven, reduce_scatter=scatter_uneven)),
+    (ddp_buffers, "dist_all_gather_func", _all_gather_uncoalesced),
+    (fsdp_buffers, "torch", _with_collectives(all_gather_into_tensor=_all_gather_uncoalesced)),
+    (
+        mappings,
+        "torch",
+        _with_collectives(all_gather=_all_gather_uneven, reduce_scatter=_reduce_scatter_uneven),
+    ),
     (token_dispatcher, "maybe_move_tensor_to_cpu", _to_host),
-    # Where Transformer Engine is installed the router takes its product, which needs a GPU.
+    # Where Transformer Engine is installed the router uses its GEMM, which needs a GPU.
     (moe_utils, "te_general_gemm", None),
 ]
 
 
-def _needs_stand_in(name: str) -> bool:
+def _needs_proxy(name: str) -> bool:
     # The fusions are compiled, and the compiler must see the real torch.
     return name.startswith("megatron.core") and ".fusions." not in name
 
@@ -173,7 +177,7 @@ def _swap_torch(module: ModuleType, old: ModuleType, new: ModuleType) -> None:
 
 def _swap_everywhere(old: ModuleType, new: ModuleType) -> None:
     for name, module in list(sys.modules.items()):
-        if _needs_stand_in(name):
+        if _needs_proxy(name):
             _swap_torch(module, old, new)
 
 
@@ -184,12 +188,12 @@ class _AdaptingLoader(SourceFileLoader):
 
 
 class _LateImports(MetaPathFinder):
-    """Megatron imports some of its modules inside functions, after the first sweep."""
+    """Adapts the modules that Megatron imports inside functions, after the run has started."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if _needs_stand_in(name) else None
+        spec = PathFinder.find_spec(name, path) if _needs_proxy(name) else None
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return None
         spec.loader = _AdaptingLoader(name, spec.loader.path)
@@ -210,7 +214,7 @@ def megatron_on_cpu() -> Iterator[None]:
 
 
 class TensorsPassAsCuda(TorchFunctionMode):
-    """Megatron's constructors call `.cuda()` and test `.type()`: methods, beyond a stand-in."""
+    """Fakes `.cuda()` and `.type()` for Megatron's constructors. The proxy cannot reach methods."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

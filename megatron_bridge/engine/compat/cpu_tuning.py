@@ -1,4 +1,4 @@
-"""Keeps glibc from handing a step's memory back to the system, to fault it in again in the next."""
+"""Tunes glibc's allocator and Linux's scheduler for the duration of a run on the CPU."""
 
 import ctypes
 import os
@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _DURING_A_RUN = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
-# Where glibc's own adjustments end up. It makes no more of them after `mallopt`.
+# The limits of glibc's dynamic thresholds, which it stops adjusting once `mallopt` is called.
 _AFTERWARDS = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20, _M_MMAP_MAX: 65536}
 
 
 @contextmanager
 def freed_memory_kept() -> Iterator[None]:
-    """Unless the user has tuned the allocator."""
+    """Keep freed memory, so that no step faults it in again. A user's own tuning is left alone."""
     is_tuned = any(
         name.startswith(("MALLOC_", "GLIBC_TUNABLES")) and name != "MALLOC_ARENA_MAX"
         for name in os.environ
@@ -36,11 +36,10 @@ def freed_memory_kept() -> Iterator[None]:
 
 @contextmanager
 def without_preemption_on_waking() -> Iterator[None]:
-    """For this thread and those that it starts, unless the user has chosen a policy.
+    """Use SCHED_BATCH for this thread and those it starts, unless the user has chosen a policy.
 
-    Gloo's socket thread wakes when data arrives, takes the core from the thread that holds its
-    lock, and polls for that lock until its time slice ends. Linux's batch policy has the same
-    priority, but a thread that wakes waits for its turn.
+    Gloo's socket thread wakes when data arrives, preempts the thread that holds its lock, and spins
+    on that lock for a time slice. SCHED_BATCH has the same priority, but waking does not preempt.
     """
     is_changed = False
     if sys.platform == "linux":

@@ -1,4 +1,4 @@
-"""Keeps Megatron's notices about things that our users cannot act on off their screens."""
+"""Silences Megatron's warnings about things that our users cannot act on."""
 
 import importlib
 import logging

@@ -25,7 +25,7 @@ FSDP_ADAPTER: Any = import_module(
     f"megatron.core.distributed.fsdp.mcore_{'fsdp_adapter' if _IS_OLDEST else 'adapter_v1'}"
 )
 """The module that makes Megatron-FSDP's device mesh."""
-# Without Transformer Engine, 0.16.1 gives this to `isinstance` though it is no class.
+# Without Transformer Engine, 0.16.1 passes this to `isinstance` though it is not a class.
 if _IS_OLDEST and not isinstance(FSDP_ADAPTER.TELinear, type):
     FSDP_ADAPTER.TELinear = type("TELinear", (), {})
 
@@ -35,12 +35,12 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 
 @contextmanager
 def frozen_parameters_ignore_hooks(module: torch.nn.Module) -> Iterator[None]:
-    """0.16.1's FSDP asks every parameter to announce its gradient, which a frozen one refuses."""
+    """0.16.1's FSDP registers a gradient hook on every parameter, which fails on a frozen one."""
     frozen = [each for each in module.parameters() if _IS_OLDEST and not each.requires_grad]
-    idle = torch.zeros((), requires_grad=True)
+    dummy = torch.zeros((), requires_grad=True)
     for parameter in frozen:
         vars(parameter)["register_post_accumulate_grad_hook"] = (
-            idle.register_post_accumulate_grad_hook
+            dummy.register_post_accumulate_grad_hook
         )
     try:
         yield
@@ -50,14 +50,16 @@ def frozen_parameters_ignore_hooks(module: torch.nn.Module) -> Iterator[None]:
 
 
 def mend_lone_gradient_buffers(fsdp: Any) -> None:
-    """Where an expert has one rank, 0.16.1 sums its gradients in place and adds them again."""
-    for group in fsdp.param_and_grad_buffer.parameter_groups if _IS_OLDEST else ():
+    """For an expert with no replica, 0.16.1 sums the gradients in place, then adds them again."""
+    if not _IS_OLDEST:
+        return
+    for group in fsdp.param_and_grad_buffer.parameter_groups:
         if group.main_grad_buffer is not None:
             group.main_grad_buffer.is_data_distributed = True
 
 
 def fsdp_gradient_options(in_fp32: bool) -> dict[str, Any]:
-    """The settings of `DistributedDataParallelConfig` for the type that gradients are summed in."""
+    """The `DistributedDataParallelConfig` options that set the dtype of gradient reduction."""
     options: dict[str, Any] = {"grad_reduce_in_fp32": in_fp32}
     if in_fp32 and hasattr(DistributedDataParallelConfig, "megatron_fsdp_main_grads_dtype"):
         options["megatron_fsdp_main_grads_dtype"] = torch.float32
@@ -69,9 +71,6 @@ WAITS_BEFORE_FREEING_OUTPUTS = not _IS_OLDEST
 
 
 def pipeline_options(interleaved: bool) -> dict[str, Any]:
-    """The settings of `TransformerConfig` under which every version's pipeline is right."""
-    return {
-        # On 0.16.1, batched transfers between two interleaved stages cross over: a wrong loss.
-        "batch_p2p_comm": not interleaved,
-        "batch_p2p_sync": False,
-    }
+    """The `TransformerConfig` options under which the pipeline is correct in every version."""
+    # On 0.16.1, batched transfers between two interleaved stages get swapped: a wrong loss.
+    return {"batch_p2p_comm": not interleaved, "batch_p2p_sync": False}

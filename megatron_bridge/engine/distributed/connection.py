@@ -1,4 +1,4 @@
-"""Chooses this rank's device and joins the other ranks."""
+"""Starts torch.distributed: the rendezvous, the check of devices, and the process groups."""
 
 import json
 import os
@@ -37,14 +37,14 @@ from megatron_bridge.placement import Placement
 
 @contextmanager
 def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
-    """Join the other ranks. Leaving undoes it all, so a process can hold one run after another."""
+    """Join the other ranks. Exiting undoes everything, so a process can do several runs in turn."""
     parallel = recipe.parallel
     timeout = timedelta(minutes=parallel.distributed_timeout_minutes)
     set_cuda_connections(parallel, recipe.device, is_main=placement.rank == 0)
     claim = claim_device(recipe.device, placement)
-    # A caller's script may have made the default group, and will then also end it.
+    # A caller's script may have made the default group, and will then also destroy it.
     store = None if dist.is_initialized() else _fresh_store(placement, timeout)
-    peer = roll_call(store, placement, claim)
+    peer = _check_claims(store, placement, claim)
     device = torch.device(claim.device)
     with ExitStack() as stack:
         stack.enter_context(quiet_megatron())
@@ -94,7 +94,7 @@ def connect(recipe: Recipe, placement: Placement) -> Iterator[World]:
 
 @contextmanager
 def _deterministic_kernels() -> Iterator[None]:
-    """cuBLAS and NCCL read their variables when first used, so these must come before that."""
+    """Must be entered before cuBLAS and NCCL are first used, when they read their variables."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("NCCL_ALGO", "Ring")
     was_on = torch.are_deterministic_algorithms_enabled()
@@ -119,7 +119,7 @@ def _default_group(
         try:
             yield
         except BaseException:
-            if device.type == "cpu":  # ending NCCL's groups could wait for ranks that are gone
+            if device.type == "cpu":  # destroying NCCL's groups could wait for ranks that are gone
                 parallel_state.destroy_model_parallel()
             raise
         parallel_state.destroy_model_parallel()
@@ -134,11 +134,11 @@ def _default_group(
     try:
         yield
     except BaseException:
-        if device.type == "cuda":  # an orderly end would wait for ranks that may be gone
+        if device.type == "cuda":  # a clean shutdown would wait for ranks that may be gone
             dist.distributed_c10d._abort_process_group()
         raise
     finally:
-        # Some versions end their groups here, and complain of those that are aborted already.
+        # Some versions destroy their groups here, and raise for groups that were aborted.
         with nullcontext() if dist.is_initialized() else suppress(Exception):
             parallel_state.destroy_model_parallel()
         if dist.is_initialized():
@@ -151,12 +151,12 @@ _stores: dict[Placement, Store] = {}
 def _fresh_store(placement: Placement, timeout: timedelta) -> Store:
     if placement.world_size == 1:
         return HashStore()
-    shared = PrefixStore("megatron_bridge", _meet(placement, timeout))
+    shared = PrefixStore("megatron_bridge", _rendezvous_store(placement, timeout))
     return PrefixStore(_fresh_prefix(shared, placement, timeout), shared)
 
 
-def _meet(placement: Placement, timeout: timedelta) -> Store:
-    """Once a process: a store that closed between two runs could strand a slower rank."""
+def _rendezvous_store(placement: Placement, timeout: timedelta) -> Store:
+    """One store per process: closing it between two runs could strand a slower rank."""
     if placement not in _stores:
         meeting = rendezvous(
             placement.rendezvous, placement.rank, placement.world_size, timeout=timeout
@@ -166,17 +166,18 @@ def _meet(placement: Placement, timeout: timedelta) -> Store:
 
 
 def _fresh_prefix(store: Store, placement: Placement, timeout: timedelta) -> str:
-    """A name that all ranks know, though the store may hold the keys of earlier attempts.
+    """Agree on a new key prefix, since the store may hold the keys of earlier attempts.
 
-    torchrun keeps its store over restarts, and its count of them differs between nodes. So each
-    rank draws a ticket that no attempt has had, and the main rank answers that very ticket.
+    torchrun keeps its store across restarts, and its restart count differs between nodes. So each
+    rank draws a ticket that no earlier attempt had, and rank 0 answers that ticket with the prefix.
     """
     if placement.rank > 0:
         ticket = store.add(f"ticket/{placement.rank}", 1)
         prefix = store.get(f"answer/{placement.rank}/{ticket}").decode()
         store.set(f"{prefix}/heard/{placement.rank}", "")
         return prefix
-    prefix, waiting = uuid.uuid4().hex, list(range(1, placement.world_size))
+    prefix = uuid.uuid4().hex
+    waiting = list(range(1, placement.world_size))
     deadline = time.monotonic() + timeout.total_seconds()
     while waiting := [rank for rank in waiting if not store.check([f"{prefix}/heard/{rank}"])]:
         if time.monotonic() > deadline:
@@ -187,32 +188,33 @@ def _fresh_prefix(store: Store, placement: Placement, timeout: timedelta) -> str
     return prefix
 
 
-def roll_call(store: Store | None, placement: Placement, claim: DeviceClaim) -> str | None:
-    """Every rank raises any rank's problem. Returns the first outward address that a rank has.
+def _check_claims(store: Store | None, placement: Placement, claim: DeviceClaim) -> str | None:
+    """Raise any rank's device or network problem on all ranks. Return the first outward address.
 
-    Without a store, a rank speaks only for itself.
+    This precedes the process groups: ranks with different backends would hang until the timeout.
+    Without a store, a rank checks only itself.
     """
     claim = replace(claim, problem=claim.problem or interface_problem())
     problem, peer = claim.problem, None
     if store is not None and placement.world_size > 1:
-        problem, peer = _exchange(store, placement, claim)
+        problem, peer = _exchange_claims(store, placement, claim)
     if problem is not None:
         raise RecipeError(problem)
     return peer
 
 
-def _exchange(
+def _exchange_claims(
     store: Store, placement: Placement, claim: DeviceClaim
 ) -> tuple[str | None, str | None]:
     ranks = range(placement.world_size)
     store.set(f"claim/{placement.rank}", json.dumps([asdict(claim), outward_address(placement)]))
-    if placement.rank == 0:  # one reader, so that the store's load grows only with the ranks
+    if placement.rank == 0:  # one reader, so that the store's load is linear in the ranks
         answers = [json.loads(store.get(f"claim/{rank}")) for rank in ranks]
         problem = device_problem([DeviceClaim(**fields) for fields, _ in answers])
         peer = next((address for _, address in answers if address), None)
         store.set("verdict", json.dumps([problem, peer]))
     problem, peer = json.loads(store.get("verdict"))
-    if problem is not None:  # the store may end with the main rank
+    if problem is not None:  # rank 0 may host the store, so it waits until all have read this
         store.set(f"told/{placement.rank}", "")
         if placement.rank == 0:
             store.wait([f"told/{rank}" for rank in ranks])

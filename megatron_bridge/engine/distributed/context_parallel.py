@@ -1,7 +1,7 @@
-"""Shares the tokens of each row among the context-parallel ranks, and joins them again.
+"""Context parallelism: shards each row's tokens over the ranks, and all-gathers them again.
 
-A row is cut into two slices a rank. The first rank takes the first and the last, the next rank
-their neighbours, and so on, which gives each the same work under causal attention.
+A row is cut into two slices per rank. Rank 0 takes the first and the last slice, rank 1 their
+neighbours, and so on. This zigzag balances the work of causal attention.
 """
 
 from collections.abc import Callable
@@ -14,21 +14,21 @@ from megatron_bridge.engine.compat import versions
 
 
 def local_ranges(length: int, group: Any) -> tuple[range, range]:
-    """This rank's positions in a row."""
+    """The two ranges of positions in a row that this rank holds."""
     size = length // (2 * group.size())
     early, late = group.rank() * size, length - (group.rank() + 1) * size
     return range(early, early + size), range(late, late + size)
 
 
 def my_slices(rows: Tensor, group: Any) -> Tensor:
-    """Of `[batch, sequence, ...]`."""
+    """This rank's positions of a `[batch, sequence, ...]` tensor."""
     if group.size() == 1:
         return rows
     return torch.cat([rows[:, s.start : s.stop] for s in local_ranges(rows.size(1), group)], dim=1)
 
 
 def whole_rows(output: Tensor, axis: int, length: int, groups: Any) -> Tensor:
-    """A module's output for all `length` positions, however they are shared out. A collective."""
+    """All-gather a module's output over sequence and context parallelism. A collective."""
     mine = length // groups.cp.size()
     if groups.tp.size() > 1 and output.size(axis) * groups.tp.size() == mine:
         part = output.movedim(axis, 0).contiguous()
@@ -39,13 +39,13 @@ def whole_rows(output: Tensor, axis: int, length: int, groups: Any) -> Tensor:
 
 
 def all_gather_slices(mine: Tensor, group: Any, axis: int) -> Tensor:
-    """Whole rows on every rank. A collective, whose backward pass sums the ranks' gradients."""
+    """Whole rows on every rank. A collective, whose backward pass is a reduce-scatter."""
     if group.size() == 1:
         return mine
-    return _join(mine.movedim(axis, 0), group).movedim(0, axis)
+    return _all_gather_slices(mine.movedim(axis, 0), group).movedim(0, axis)
 
 
-class _Join(torch.autograd.Function):
+class _AllGatherSlices(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mine: Tensor, group: Any) -> Tensor:
         ctx.group = group
@@ -62,4 +62,4 @@ class _Join(torch.autograd.Function):
         return mine.flatten(0, 1), None
 
 
-_join: Callable[[Tensor, Any], Tensor] = _Join.apply
+_all_gather_slices: Callable[[Tensor, Any], Tensor] = _AllGatherSlices.apply

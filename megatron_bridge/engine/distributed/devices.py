@@ -1,4 +1,4 @@
-"""Which device a rank takes, and whether the ranks' choices fit together."""
+"""Chooses a rank's device, and checks that the ranks' choices fit together."""
 
 import os
 import socket
@@ -20,12 +20,12 @@ class DeviceClaim:
     node: str
     device: str = "cpu"
     gpu: str | None = None
-    """The same for two ranks that NCCL would refuse as sharing a GPU."""
+    """Identifies the GPU as NCCL does, which refuses two ranks on the same GPU."""
     problem: str | None = None
 
 
 def claim_device(wanted: str, placement: Placement) -> DeviceClaim:
-    """Makes a GPU the current one. A fault is returned, so that every rank can hear of it."""
+    """Set the current GPU. A problem is returned, not raised, so that all ranks can be told."""
     node = socket.gethostname()
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return DeviceClaim(node)
@@ -45,12 +45,12 @@ def claim_device(wanted: str, placement: Placement) -> DeviceClaim:
             "Check its driver with nvidia-smi, or leave that node out."
         )
         return DeviceClaim(node, problem=problem)
-    # Ranks with NCCL_HOSTIDs of their own pass for separate nodes, and may share a GPU.
+    # NCCL treats ranks with different NCCL_HOSTIDs as separate nodes, which may share a GPU.
     return DeviceClaim(node, f"cuda:{index}", f"{os.environ.get('NCCL_HOSTID', node)}/{uuid}")
 
 
 def device_problem(claims: Sequence[DeviceClaim]) -> str | None:
-    """Of all the ranks' claims, in the ranks' order."""
+    """The first problem with the claims of all ranks, which are given in rank order."""
     for claim in claims:
         if claim.problem is not None:
             return claim.problem
@@ -60,9 +60,10 @@ def device_problem(claims: Sequence[DeviceClaim]) -> str | None:
             f"device: torch finds no GPU on {_listed(on_cpu)}, though other ranks have one. "
             "Check the driver there with nvidia-smi, or leave such nodes out."
         )
-    holders: dict[str, int] = {}
+    rank_of_gpu: dict[str, int] = {}
     for rank, claim in enumerate(claims):
-        if claim.gpu is not None and (first := holders.setdefault(claim.gpu, rank)) != rank:
+        first = rank if claim.gpu is None else rank_of_gpu.setdefault(claim.gpu, rank)
+        if first != rank:
             return (
                 f"device: each rank needs a GPU of its own, and ranks {first} and {rank} have the "
                 f"same one on {claim.node}. Start fewer ranks there, show them more GPUs, or set "

@@ -1,7 +1,7 @@
-"""Which network interface Gloo uses.
+"""Chooses Gloo's network interface.
 
-Left alone, it listens at the address of the host's name. That may be loopback, or on a network that
-the other nodes cannot reach. The network on which the ranks have met is known to work.
+By default Gloo listens on the address of the host's name, which may be loopback or unreachable from
+other nodes. We use the interface that leads to the rendezvous, since that is known to work.
 """
 
 import ipaddress
@@ -25,10 +25,10 @@ def outward_address(placement: Placement) -> str | None:
 
 
 def interface_problem() -> str | None:
-    """With the user's own choice."""
+    """What is wrong with the user's GLOO_SOCKET_IFNAME, if anything."""
     known = _interface_names()
-    for name in filter(None, os.environ.get(VARIABLE, "").split(",")):
-        if name.partition(":")[0] not in known:  # eth0:1 is a second address of eth0
+    for name in os.environ.get(VARIABLE, "").split(","):
+        if name and name.partition(":")[0] not in known:  # eth0:1 is a second address of eth0
             return (
                 f"{VARIABLE} names {name}, and {socket.gethostname()} has only {', '.join(known)}. "
                 "Set it to one of those, or unset it."
@@ -42,7 +42,7 @@ def choose_interface(placement: Placement, peer: str | None) -> str | None:
         return None
     if placement.on_one_machine or placement.world_size == 1:
         return next((name for name in _interface_names() if name in ("lo", "lo0")), None)
-    # The rendezvous node may know its own name as loopback, and then goes by its route to a peer.
+    # The rendezvous node may resolve its own name to loopback. It then uses its route to a peer.
     address = outward_address(placement) or _address_towards(peer or _rendezvous_host(placement))
     if address is None:
         return None
@@ -56,7 +56,7 @@ def choose_interface(placement: Placement, peer: str | None) -> str | None:
 
 @contextmanager
 def gloo_on(interface: str | None) -> Iterator[None]:
-    """The context in which to make process groups."""
+    """Process groups created in this context use `interface`."""
     with patch.dict(os.environ, {VARIABLE: interface}) if interface else nullcontext():
         try:
             yield

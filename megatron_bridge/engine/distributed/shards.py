@@ -1,4 +1,4 @@
-"""Where each of a rank's parameters lies in the whole model, under a layout-free name."""
+"""Maps each of a rank's parameters to its tensor-parallel slice of the whole parameter."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,28 +25,29 @@ class Shard:
     name: str
     parameter: torch.nn.Parameter
     shape: tuple[int, ...]
-    """Of the whole parameter, without the vocabulary's padding."""
+    """The whole parameter's shape, without the vocabulary's padding."""
     blocks: tuple[Block, ...]
-    """They cover the slice, apart from that padding."""
+    """Together they cover this rank's slice, except for the vocabulary's padding."""
     is_copy: bool
-    """Whether another rank of this model replica holds the same values, and counts them."""
+    """Whether another rank of this model replica holds the same values and is their owner."""
 
     def views(self, tensor: torch.Tensor) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
-        """The blocks of a tensor that is shaped like the parameter, each after its offset."""
+        """The offset and the view of each block, in a tensor that is shaped like the parameter."""
         return ((block.offset, tensor[block.local]) for block in self.blocks)
 
 
 def replica_group(name: str, groups: Any) -> Any:
-    """The ranks that hold the same slice of a tensor, and work on other tokens."""
+    """The data-parallel group of a parameter: the ranks that hold the same slice of it."""
     return groups.expt_dp if EXPERT.search(name) else groups.dp_cp
 
 
 def describe(name: str, parameter: torch.nn.Parameter, ranks: Ranks, rows: int | None) -> Shard:
-    """Read Megatron's marks on a parameter. `rows` is its true length, if it is padded."""
+    """Read Megatron's tensor-parallel attributes. `rows` is the length without padding, if any."""
     is_split = getattr(parameter, "tensor_model_parallel", False)
     is_copy = getattr(parameter, "shared", False) or (not is_split and ranks.tp_rank > 0)
     shape = list(parameter.shape)
-    everything, origin = [slice(None)] * len(shape), [0] * len(shape)
+    everything = [slice(None)] * len(shape)
+    origin = [0] * len(shape)
     if not is_split:
         whole = Block(tuple(everything), tuple(origin))
         return Shard(name, parameter, tuple(shape), (whole,), is_copy)

@@ -1,4 +1,4 @@
-"""This rank's device, its process groups, and our own few collectives."""
+"""This rank's device and process groups, and the trainer's own collectives."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -27,7 +27,7 @@ class World:
     ranks: Ranks
     groups: ProcessGroupCollection
     _group: Any
-    """Ours alone, so that a hook's stray collective cannot pair up with one of ours."""
+    """Private, so that a hook's unmatched collective cannot pair up with one of the trainer's."""
     background_group: Any
     """On Gloo, for the thread that writes checkpoints."""
 
@@ -37,33 +37,33 @@ class World:
         return values.tolist()
 
     def maximise(self, values: torch.Tensor) -> None:
-        """In place, and without a read from the device."""
+        """All-reduce with MAX, in place and without synchronizing with the device."""
         if self.ranks.world_size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=self._group)
 
     def gather_rows(self, row: Sequence[float]) -> NDArray[np.float64]:
-        """Every rank's row. All rows have one length."""
+        """All-gather a row of numbers, which has the same length on every rank."""
         mine = torch.tensor(row, dtype=torch.float64, device=self.device)
         rows = mine.new_empty(self.ranks.world_size * len(row))
         versions.all_gather_single(rows, mine, group=self._group)
         return rows.view(self.ranks.world_size, -1).cpu().numpy()
 
     def gather_objects(self, value: T) -> list[T]:
-        """Every rank's value. Slow: not for an ordinary step."""
-        values = [value] * self.ranks.world_size
-        if self.ranks.world_size > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        """All-gather a Python object. Too slow for an ordinary step."""
+        return self._gather_objects(value, self._group)
 
     def gather_for_hook(self, value: T) -> list[T]:
-        """On the default group, like any collective of a hook's."""
+        """Like `gather_objects`, but on the default group, like any collective of a hook."""
+        return self._gather_objects(value, None)
+
+    def _gather_objects(self, value: T, group: Any) -> list[T]:
         values = [value] * self.ranks.world_size
         if self.ranks.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=group)
         return values
 
     def from_main(self, value: T) -> T:
-        """The main rank's value. Slow, too."""
+        """Broadcast a Python object from the main rank. Too slow for an ordinary step."""
         return self.from_rank(value, 0)
 
     def from_rank(self, value: T, rank: int) -> T:
@@ -77,11 +77,11 @@ class World:
         return TensorsPassAsCuda() if self.device.type == "cpu" else nullcontext()
 
     def private_randomness(self) -> AbstractContextManager[Any]:
-        """A context that leaves the random generators as it found them."""
+        """A context that restores the random generators' states on exit."""
         return fork_rng(self.device)
 
     def reseed(self, seed: int, *, tensor_parallel_stream: bool = False) -> None:
-        """Seed the stream that tensor-parallel ranks share and, if asked, each rank's own."""
+        """Seed the RNG that tensor-parallel ranks share and, if asked, each rank's own RNG."""
         torch.default_generator.manual_seed(seed)
         if tensor_parallel_stream:
             tensor_parallel.model_parallel_cuda_manual_seed(seed)

@@ -1,5 +1,5 @@
-"""Faster ways to compute the layers and the loss, all of which a CPU can run too.
+"""Fast kernels for the layers and the loss. Each can also run on a CPU.
 
-Each is made of torch's operators (`eager`), or is a plain formula given to `torch.compile`
-(`compiled`). `selection` chooses among them, and `modules` puts them into Megatron's layer spec.
+A kernel is either written with torch's operators (`eager`) or is a formula for `torch.compile`
+(`compiled`). `selection` chooses among them, and the modules in `model/layers` call them.
 """

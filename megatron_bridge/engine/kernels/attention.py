@@ -1,6 +1,7 @@
-"""The attention kernels, fastest first, and which of them a machine has.
+"""The attention kernels: FlashAttention-2 and -3, cuDNN, Transformer Engine and torch's SDPA.
 
-Where there are fewer queries than keys, every causal mask takes them for the last ones.
+All take grouped-query attention (GQA). With fewer queries than keys, the causal mask is aligned
+to the bottom right: the queries are the last positions.
 """
 
 import functools
@@ -20,28 +21,29 @@ from torch.nn.attention.varlen import varlen_attn
 
 _GENERAL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 WHOLE_ROWS = {
-    # By name, since torch's own order does not always put it first.
+    # Listed first, since torch's default priority does not always prefer cuDNN.
     "cudnn": [SDPBackend.CUDNN_ATTENTION, *_GENERAL],
     "flash2": _GENERAL,
     "sdpa": _GENERAL[1:],
 }
 """The backends of torch's SDPA that each name allows on CUDA. A CPU has one fused kernel."""
 
-# SDPA pads a head to this for the flash kernel, and the packed kernels do not.
+# FlashAttention needs a head size that is a multiple of this. SDPA pads, the packed kernels do not.
 _HEAD_MULTIPLE = 8
 _HOPPER = 9
-# Before torch 2.12 grouped queries need no such argument.
+# Before torch 2.12, `varlen_attn` does GQA without being asked.
 _TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, kernel: str
 ) -> Tensor:
-    """On `[sequence, batch, heads, head size]`."""
-    is_square, sharing = len(query) == len(key), query.size(2) // key.size(2)
-    if sharing > 1 and query.is_cuda and kernel == "sdpa":
-        # The memory-efficient kernel, which alone takes fp32, does not take grouped queries.
-        key, value = (each.repeat_interleave(sharing, dim=2) for each in (key, value))
+    """Attention over whole rows, on tensors of `[sequence, batch, heads, head size]`."""
+    is_square = len(query) == len(key)
+    heads_per_group = query.size(2) // key.size(2)
+    if heads_per_group > 1 and query.is_cuda and kernel == "sdpa":
+        # The memory-efficient kernel, the only fused one for fp32, does not support GQA.
+        key, value = (each.repeat_interleave(heads_per_group, dim=2) for each in (key, value))
     mask = causal_lower_right(len(query), len(key)) if causal and not is_square else None
     query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
     with sdpa_kernel(WHOLE_ROWS[kernel], set_priority=True) if query.is_cuda else nullcontext():
@@ -64,12 +66,12 @@ def attend_packed(
     dropout: float,
     kernel: str,
 ) -> Tensor:
-    """On the query, key and value as `[tokens, heads, head size]`.
+    """Attention within packed documents. `heads` is query, key and value: `[tokens, heads, size]`.
 
-    `counts` has each document's number of queries, and then each one's number of keys.
+    `counts` is the number of queries in each document, and the number of keys in each document.
     """
     query, key, value = heads
-    if kernel != "sdpa" and not dropout:  # none of those is given dropout
+    if kernel != "sdpa" and not dropout:  # the variable-length kernels run without dropout
         bounds = [[0, *itertools.accumulate(each)] for each in counts]
         starts = to_device(torch.tensor(bounds, dtype=torch.int32), query.device)
         return PACKED[kernel](query, key, value, *starts, *map(max, counts), causal)
@@ -86,7 +88,7 @@ def attend_packed(
 
 
 def to_device(numbers: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, the copy does not wait for the GPU's queue."""
+    """Copy through pinned memory, so that the host does not wait for the GPU's queue."""
     return numbers.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else numbers
 
 
@@ -94,28 +96,28 @@ def _flash3(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
     from flash_attn_interface import flash_attn_varlen_func  # type: ignore[import-not-found]
 
     *bounds, causal = layout
-    repeats = torch.are_deterministic_algorithms_enabled()
+    deterministic = torch.are_deterministic_algorithms_enabled()
     context: Tensor = flash_attn_varlen_func(
-        query, key, value, *bounds, causal=causal, deterministic=repeats
+        query, key, value, *bounds, causal=causal, deterministic=deterministic
     )
     return context
 
 
 @functools.cache
-def _engine_attention(heads: int, groups: int, head_size: int) -> Any:
+def _te_attention_module(heads: int, groups: int, head_size: int) -> Any:
     from transformer_engine.pytorch import DotProductAttention
 
     return DotProductAttention(heads, head_size, num_gqa_groups=groups, qkv_format="thd")
 
 
 def _transformer_engine(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
-    """It calls cuDNN's ragged kernel, which torch offers neither causal nor grouped."""
+    """Reaches cuDNN's variable-length kernel, which torch offers neither causal nor with GQA."""
     from transformer_engine.pytorch import autocast
 
     query_starts, key_starts, most_queries, most_keys, causal = layout
     causal_mask = "padding_causal" if len(query) == len(key) else "padding_causal_bottom_right"
     with autocast(enabled=False):  # one module serves all layers, so it must keep no FP8 state
-        context: Tensor = _engine_attention(query.size(1), *key.shape[1:])(
+        context: Tensor = _te_attention_module(query.size(1), *key.shape[1:])(
             *(each.contiguous() for each in (query, key, value)),
             cu_seqlens_q=query_starts,
             cu_seqlens_kv=key_starts,
@@ -142,23 +144,24 @@ PACKED: dict[str, Callable[..., Tensor]] = {
     "transformer_engine": _transformer_engine,
     "varlen": _varlen,
 }
-"""Each takes all documents in one call. Last comes "sdpa", which takes them one by one."""
+"""The variable-length kernels, fastest first. The fallback, "sdpa", makes a call per document."""
 
 
 def available_kernels(query: Tensor, key: Tensor, causal: bool) -> tuple[list[str], list[str]]:
-    """For whole rows and for packed ones, fastest first, given examples of `attend`'s arguments."""
+    """The kernels for whole rows and for packed rows, fastest first, that accept such tensors."""
     if not query.is_cuda:
         return ["sdpa"], ["sdpa"]
     query, key = (each.permute(1, 2, 0, 3) for each in (query, key))
-    cuda, generation = torch.backends.cuda, torch.cuda.get_device_capability(query.device)[0]
+    cuda = torch.backends.cuda
+    generation = torch.cuda.get_device_capability(query.device)[0]
     call = cuda.SDPAParams(query, key, key, None, 0.0, causal, query.size(1) != key.size(1))
-    # Before Hopper cuDNN is no faster. Its backward pass, and so TE's, does not repeat to the bit.
-    must_repeat = torch.are_deterministic_algorithms_enabled()
-    wants_cudnn = generation >= _HOPPER and not must_repeat
+    # Before Hopper cuDNN is no faster. Its backward pass, which TE uses too, is not deterministic.
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    wants_cudnn = generation >= _HOPPER and not deterministic
     has_flash = cuda.can_use_flash_attention(call)
     can_pack = has_flash and query.size(3) % _HEAD_MULTIPLE == 0
-    # From 2.14 on `varlen_attn` takes cuDNN for these, whatever `deterministic` says.
-    may_vary = torch.__version__ >= "2.14.0a0" and not causal and query.size(1) == key.size(1)
+    # From torch 2.14 on, `varlen_attn` uses cuDNN here, whatever `deterministic` says.
+    uses_cudnn = torch.__version__ >= "2.14.0a0" and not causal and query.size(1) == key.size(1)
     whole = {
         "cudnn": wants_cudnn and cuda.can_use_cudnn_attention(call),
         "flash2": has_flash,
@@ -167,7 +170,7 @@ def available_kernels(query: Tensor, key: Tensor, causal: bool) -> tuple[list[st
     packed = {
         "flash3": can_pack and generation == _HOPPER and find_spec("flash_attn_interface"),
         "transformer_engine": can_pack and wants_cudnn and find_spec("transformer_engine"),
-        "varlen": can_pack and not (must_repeat and may_vary and generation >= _HOPPER),
+        "varlen": can_pack and not (deterministic and uses_cudnn and generation >= _HOPPER),
         "sdpa": True,
     }
     return [name for name in whole if whole[name]], [name for name in packed if packed[name]]

@@ -1,4 +1,7 @@
-"""Tries kernels against their formulas, forward and backward, on this rank's device."""
+"""Checks each kernel against a reference formula, forward and backward, on this rank's device.
+
+The inputs are small enough for the checks to run before every run on a GPU.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,12 +12,15 @@ from torch import Tensor
 
 from megatron_bridge.engine.kernels import attention, compiled, eager, grouped, linear, logits
 from megatron_bridge.engine.kernels.choice import Mode
-from megatron_bridge.engine.kernels.compiled import missing_compiler
 from megatron_bridge.errors import first_line
+
+_EPS = 1e-5
+# For the error's norm, relative to the norm of the result in fp64. A wrong kernel gives about 1.
+_TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 class Case(NamedTuple):
-    """Both functions take tensors of these shapes, and return a tensor or several."""
+    """A kernel and its reference. Both take tensors of `shapes`, and return one or more tensors."""
 
     kernel: Callable[..., Any]
     formula: Callable[..., Any]
@@ -22,38 +28,36 @@ class Case(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """What decides whether an attention kernel can serve a model."""
+    """The properties of a model's attention that decide which kernels can compute it."""
 
     size: int = 64
     is_grouped: bool = True
     causal: bool = True
     has_fewer_queries: bool = False
-    """As under context parallelism."""
+    """Fewer queries than keys, as under context parallelism."""
 
     def shapes(self, *leading: int) -> list[tuple[int, ...]]:
         groups = 2 if self.is_grouped else 4
         return [(*leading, count, self.size) for count in (4, groups, groups)]
 
 
-_EPS = 1e-5
-
-
 def loss_case(mode: Mode) -> Case:
     """The kernel has no backward pass of its own: the gradient is one of its results."""
-    real, targets = 300, torch.arange(24) * 17 - 30  # some are another rank's
+    real = 300
+    targets = torch.arange(24) * 17 - 30  # some lie in another rank's part of the vocabulary
 
     def kernel(values: Tensor, factors: Tensor) -> tuple[Tensor, ...]:
-        chunk = logits.LOGITS[mode](values.detach().clone(), mine(values), real)
+        chunk = logits.LOGITS[mode](values.detach().clone(), local_targets(values), real)
         logsumexp, target = chunk.statistics()
         return logsumexp, target, chunk.gradient(logsumexp, *factors.detach().float())
 
     def formula(values: Tensor, factors: Tensor) -> tuple[Tensor, ...]:
-        is_target = mine(values)[:, None] == torch.arange(values.size(1))
+        is_target = local_targets(values)[:, None] == torch.arange(values.size(1))
         softmax = F.pad(values[:, :real].softmax(1), (0, values.size(1) - real))
         gradient = factors[0, :, None] * softmax - factors[1, :, None] * is_target
         return values[:, :real].logsumexp(1), (values * is_target).sum(1), gradient
 
-    def mine(values: Tensor) -> Tensor:
+    def local_targets(values: Tensor) -> Tensor:
         return targets.where(targets < real, values.size(1)).to(values.device)
 
     return Case(kernel, formula, [(24, 320), (2, 24)])
@@ -68,14 +72,14 @@ def norm_case(mode: Mode, has_bias: bool = False) -> Case:
     def kernel(residual: Tensor, branch: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if mode == "compiled":
             return compiled.add_and_norm(residual, branch, weight, bias, _EPS)
-        return (total := residual + branch), eager.rms_norm(total, weight, _EPS)
+        total = residual + branch
+        return total, eager.rms_norm(total, weight, _EPS)
 
     def formula(residual: Tensor, branch: Tensor, weight: Tensor, bias: Any = 0) -> Any:
         total = residual + branch
         values = total - total.mean(-1, keepdim=True) if has_bias else total
-        return total, values / (
-            values.square().mean(-1, keepdim=True) + _EPS
-        ).sqrt() * weight + bias
+        rms = (values.square().mean(-1, keepdim=True) + _EPS).sqrt()
+        return total, values / rms * weight + bias
 
     vectors = [(40,), (40,)] if has_bias else [(40,)]
     return Case(kernel, formula, [(6, 3, 40), (6, 3, 40), *vectors])
@@ -94,22 +98,22 @@ def rotation_case(mode: Mode) -> Case:
         query, key, value = split(mixed)
         return eager.rotate(query, table), eager.rotate(key, table), value
 
-    def turned(heads: Tensor) -> Tensor:
+    def rotated(heads: Tensor) -> Tensor:
         angles = (positions.T[:, :, None, None] * frequencies).double()
         pairs = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
         return torch.cat([pairs.real, pairs.imag], -1)
 
     def formula(mixed: Tensor) -> tuple[Tensor, ...]:
         query, key, value = split(mixed)
-        return turned(query), turned(key), value
+        return rotated(query), rotated(key), value
 
     return Case(kernel, formula, [(6, 3, 2, 4, 16)])
 
 
 def weight_gradient_case() -> Case:
-    def kernel(total: Tensor, of_outputs: Tensor, inputs: Tensor) -> Tensor:
+    def kernel(total: Tensor, grad_outputs: Tensor, inputs: Tensor) -> Tensor:
         total = total.detach().to(torch.float32, copy=True)
-        linear.add_weight_gradient(total, of_outputs.detach(), inputs.detach())
+        linear.add_weight_gradient(total, grad_outputs.detach(), inputs.detach())
         return total
 
     return Case(kernel, lambda total, g, x: total + g.T @ x, [(48, 32), (24, 48), (24, 32)])
@@ -118,14 +122,15 @@ def weight_gradient_case() -> Case:
 def experts_case(mode: Mode) -> Case:
     """The third of four experts gets no token, and the others get odd numbers of them."""
     chosen = torch.tensor([[0, 1], [3, 0], [1, 3], [3, 1], [0, 3]]).repeat(3, 1)
-    kernels, is_compiled = (compiled, True) if mode == "compiled" else (eager, False)
+    is_compiled = mode == "compiled"
+    kernels = compiled if is_compiled else eager
 
     def kernel(tokens: Tensor, weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
         routes = grouped.find_routes(chosen.to(tokens.device), len(first))
         ends = routes.counts.cumsum(0, dtype=torch.int32)
         rows = grouped.permute(tokens, routes, is_compiled)
-        both = grouped.grouped_linear(rows, ends, first.unbind())
-        gated = kernels.weighted_swiglu(both, weights.flatten().float()[routes.choices])
+        gate_up = grouped.grouped_linear(rows, ends, first.unbind())
+        gated = kernels.weighted_swiglu(gate_up, weights.flatten().float()[routes.choices])
         rows = grouped.grouped_linear(gated, ends, second.unbind())
         return grouped.unpermute(rows, routes, is_compiled)
 
@@ -161,8 +166,8 @@ def packed_attention_case(name: str, heads: Heads) -> Case:
     return Case(kernel, formula, [heads.shapes(sum(queries))[0], *heads.shapes(sum(keys))[1:]])
 
 
-def _swiglu(both: Tensor) -> Tensor:
-    gate, values = both.chunk(2, -1)
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, values = gate_up.chunk(2, -1)
     return gate * gate.sigmoid() * values
 
 
@@ -175,10 +180,6 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tenso
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), value)
 
 
-# Of the error's norm, relative to the formula's in fp64. A wrong kernel is off by about 1.
-_TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-
-
 class KernelCheck(NamedTuple):
     name: str
     status: Literal["ok", "failed", "absent"]
@@ -186,7 +187,7 @@ class KernelCheck(NamedTuple):
 
 
 def check(name: str, case: Case, device: torch.device, dtype: torch.dtype) -> KernelCheck:
-    """It draws from no global generator, and never raises."""
+    """Run one case. It leaves the global random generators alone, and never raises."""
     # A GPU may be set to multiply fp32 as TF32, which has the mantissa of fp16.
     rounds_as = torch.float16 if device.type == "cuda" and dtype == torch.float32 else dtype
     try:
@@ -204,18 +205,18 @@ def failed(name: str, error: Exception) -> KernelCheck:
 
 @torch.enable_grad()
 def relative_error(case: Case, device: torch.device, dtype: torch.dtype) -> float:
-    """The largest among the results and the inputs' gradients."""
+    """The largest relative error among the outputs and the inputs' gradients."""
     generator = torch.Generator().manual_seed(0)
 
-    def drawn(shape: Sequence[int]) -> Tensor:
+    def draw(shape: Sequence[int]) -> Tensor:
         return torch.randn(shape, generator=generator).to(dtype)
 
-    values = [drawn(shape) for shape in case.shapes]
+    values = [draw(shape) for shape in case.shapes]
     ours = [each.to(device, copy=True).requires_grad_() for each in values]
     exact = [each.double().requires_grad_() for each in values]
     got, wanted = _listed(case.kernel(*ours)), _listed(case.formula(*exact))
     if got[0].requires_grad:
-        upstream = [drawn(each.shape) for each in wanted]
+        upstream = [draw(each.shape) for each in wanted]
         got += torch.autograd.grad(got, ours, [each.to(device) for each in upstream])
         wanted += torch.autograd.grad(wanted, exact, [each.double() for each in upstream])
     errors = [(a.cpu() - b).norm() / b.norm() for a, b in zip(got, wanted, strict=True)]
@@ -234,18 +235,19 @@ def available_attention_kernels(
 
 
 def check_kernels(device: torch.device) -> list[KernelCheck]:
-    """Every kernel, in the type that this device usually trains in. No collective."""
+    """Check every kernel, in the dtype that this device usually trains in. Not a collective."""
     dtype = torch.float32
     if device.type == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if is_native else torch.float16
     cases = _cases_in("eager") | {"weight gradients": weight_gradient_case()}
     absent: dict[str, str] = {}
-    if lack := missing_compiler(device):
-        absent = dict.fromkeys(_cases_in("compiled"), lack)
+    if reason := compiled.missing_compiler(device):
+        absent = dict.fromkeys(_cases_in("compiled"), reason)
     else:
         cases |= _cases_in("compiled")
-    whole, packed = available_attention_kernels(heads := Heads(), device, dtype)
+    heads = Heads()
+    whole, packed = available_attention_kernels(heads, device, dtype)
     cases |= {f"{name} attention": attention_case(name, heads) for name in whole}
     for name in *attention.PACKED, "sdpa":
         if name in packed:

@@ -1,4 +1,4 @@
-"""Which kernel computes each part of the model."""
+"""The record of which kernel computes each part of the model."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,7 +6,6 @@ from typing import Literal
 from megatron.core.transformer import TransformerConfig
 
 Mode = Literal["eager", "compiled"]
-COMPILABLE = ("loss", "norm", "swiglu", "rotation")
 
 
 @dataclass(frozen=True)
@@ -20,17 +19,17 @@ class Kernels:
     attention: str = "sdpa"
     """For whole rows: a key of `attention.WHOLE_ROWS`."""
     packed_attention: str = "sdpa"
-    """For documents within rows: a key of `attention.PACKED`."""
+    """For packed documents: a key of `attention.PACKED`, or "sdpa"."""
     experts: Literal["grouped", "sequential"] = "grouped"
     weight_gradients: Literal["in_place", "autograd"] = "in_place"
 
     @property
     def is_compiled(self) -> bool:
-        return any(getattr(self, part) == "compiled" for part in COMPILABLE)
+        return "compiled" in (self.loss, self.norm, self.swiglu, self.rotation)
 
 
 @dataclass
 class ConfigWithKernels(TransformerConfig):  # type: ignore[misc]
-    """Megatron hands its config to every module that it builds, and so the choice goes there."""
+    """Megatron passes its config to every module it builds, so the config carries `kernels`."""
 
     kernels: Kernels = field(default_factory=Kernels)

@@ -1,4 +1,4 @@
-"""Lets a backward pass add a weight's gradient straight into DDP's buffer."""
+"""Gradient accumulation fusion: the backward pass adds a weight's gradient into DDP's buffer."""
 
 import itertools
 from collections.abc import Iterable
@@ -14,14 +14,17 @@ _numbers = itertools.count()
 
 
 def accumulate_in_place(parameters: Iterable[torch.nn.Parameter]) -> list[Any]:
-    """Call it before DDP adds its hooks, and keep the result for as long as those.
+    """Call this before DDP adds its hooks, and keep the result for as long as DDP's hooks live.
 
-    DDP takes either a gradient from autograd or word that it was added already. Which it is gets
-    decided for each backward pass, since a patch or a loss may also use a weight the usual way.
+    DDP expects either a gradient from autograd or a flag that it was added already. The flag is set
+    in each backward pass, since a patch or a loss may also use the weight through plain autograd.
     """
     nodes = []
-    for parameter in filter(lambda each: each.requires_grad, parameters):
-        _weights[number := next(_numbers)] = parameter
+    for parameter in parameters:
+        if not parameter.requires_grad:
+            continue
+        number = next(_numbers)
+        _weights[number] = parameter
         vars(parameter)[_HANDLE] = torch.tensor(number, device="cpu")
         vars(parameter).pop("zero_out_wgrad", None)  # or DDP would add the placeholder
         placeholder = parameter.new_zeros(()).expand(parameter.shape)
@@ -37,31 +40,31 @@ def accumulate_in_place(parameters: Iterable[torch.nn.Parameter]) -> list[Any]:
 
 
 def gradient_buffer(weight: Any) -> Tensor | None:
-    """Inside a backward pass: where to add a weight's gradient, unless somebody waits for it."""
-    # That is false within `torch.autograd.grad`, which must leave the buffers alone.
+    """The buffer to add a weight's gradient into, or None if autograd must return the gradient."""
+    # This is false within `torch.autograd.grad`, which must leave the buffers alone.
     is_ordinary_pass = torch.autograd._is_checkpoint_valid()
     is_open = _HANDLE in vars(weight) and is_ordinary_pass and not _is_awaited(weight)
     return weight.main_grad if is_open else None
 
 
-def offer_handles(weights: Iterable[Tensor]) -> None:
-    """Before compiled layers run. They cannot see a hook on a weight, but do notice its handle."""
+def refresh_handles(weights: Iterable[Tensor]) -> None:
+    """Call before compiled layers run. They cannot see hooks, so a hooked weight has no handle."""
     for weight in weights:
         is_wanted = _is_awaited(weight) or _HELD in vars(weight)
         vars(weight)["offered_handle"] = None if is_wanted else vars(weight).get(_HANDLE)
 
 
 def mark_as_held(weight: Tensor) -> None:
-    """A hook may ask `torch.autograd.grad` for its gradient, so compiled layers return that."""
+    """A hook holds `weight` and may call `torch.autograd.grad`, so do not fuse it when compiled."""
     vars(weight)[_HELD] = True
 
 
 def handle_of(weight: Tensor) -> Tensor | None:
-    """It names the weight to an operator. As a tensor, it lets all layers share one graph."""
+    """Identifies the weight to a custom operator. Being a tensor, it lets layers share a graph."""
     return getattr(weight, "offered_handle", None)
 
 
-def weight_behind(handle: Tensor) -> Tensor:
+def weight_for_handle(handle: Tensor) -> Tensor:
     return _weights[int(handle)]
 
 

@@ -1,7 +1,7 @@
-"""All of a layer's experts in one product, and the rows on their way to them and back.
+"""Grouped GEMM over all of an MoE layer's experts, and the permutation of tokens around it.
 
-Each expert keeps its own parameter. Where those lie evenly in memory, as in DDP's buffers, one
-strided view takes in all of them, so no operator is called an expert at a time.
+Each expert keeps its own parameter. If the parameters are evenly spaced in memory, as in DDP's
+buffers, one strided view stacks them, and no operator is called once per expert.
 """
 
 import itertools
@@ -30,11 +30,13 @@ def grouped_linear(rows: Tensor, ends: Tensor, weights: Sequence[Tensor]) -> Ten
 
 
 def stacked_view(tensors: Sequence[Tensor]) -> Tensor | None:
-    """A view that stacks them, if they lie at even, aligned steps in one storage."""
-    first, addresses = tensors[0], [each.data_ptr() for each in tensors]
+    """A view that stacks the tensors, if they lie at equal, aligned steps in one storage."""
+    first = tensors[0]
+    addresses = [each.data_ptr() for each in tensors]
     steps = {after - before for before, after in itertools.pairwise(addresses)} or {first.nbytes}
-    step, storages = steps.pop(), {each.untyped_storage().data_ptr() for each in tensors}
-    is_even = not steps and len(storages) == 1 and step >= first.nbytes
+    storages = {each.untyped_storage().data_ptr() for each in tensors}
+    step = min(steps)
+    is_even = len(steps) == 1 and len(storages) == 1 and step >= first.nbytes
     if not is_even or step % _ALIGNMENT or addresses[0] % _ALIGNMENT:
         return None
     strides = step // first.element_size(), *first.stride()
@@ -46,7 +48,7 @@ def _stacked(weights: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(weights)) if view is None else view
 
 
-def _product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+def _grouped_gemm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """Under expert parallelism a rank may get no row at all, and then launches no kernel."""
     if left.numel():
         return F.grouped_mm(left, right, offs=ends)
@@ -59,33 +61,34 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
         ctx.weights = weights  # FSDP may move them before the backward pass
         ctx.save_for_backward(rows if any(ctx.needs_input_grad[2:]) else None, ends)
-        return _product(rows, _stacked(weights).mT, ends)
+        return _grouped_gemm(rows, _stacked(weights).mT, ends)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, ends), weights, gradient = ctx.saved_tensors, ctx.weights, gradient.contiguous()
-        of_rows, of_weights = None, [None] * len(weights)
+        rows, ends = ctx.saved_tensors
+        weights, gradient = ctx.weights, gradient.contiguous()
+        grad_rows, grad_weights = None, [None] * len(weights)
         if ctx.needs_input_grad[0]:
-            of_rows = _product(gradient, _stacked(weights), ends)
+            grad_rows = _grouped_gemm(gradient, _stacked(weights), ends)
         if rows is None:
-            return of_rows, None, *of_weights
-        stacked = _product(gradient.T, rows, ends)
+            return grad_rows, None, *grad_weights
+        stacked = _grouped_gemm(gradient.T, rows, ends)
         buffers = [each for each in map(gradient_buffer, weights) if each is not None]
         if len(buffers) < len(weights):
-            return of_rows, None, *stacked.unbind()
+            return grad_rows, None, *stacked.unbind()
         if (totals := stacked_view(buffers)) is not None:
             totals.add_(stacked)
         else:  # DDP has padded the end of a bucket between two of them
             torch._foreach_add_(buffers, stacked.to(buffers[0].dtype).unbind())
-        return of_rows, None, *of_weights
+        return grad_rows, None, *grad_weights
 
 
 class Routes(NamedTuple):
-    """A row is one token's visit to one expert. Rows are sorted by expert, and then by token."""
+    """The router's choices. A row is a pair of token and expert, sorted by expert, then token."""
 
     choices: Tensor
-    """For each row, its place in the flattened `[tokens, top k]`."""
+    """For each row, its index in the flattened `[tokens, top k]`."""
     tokens: Tensor
     """For each row, its token."""
     rows: Tensor
@@ -95,22 +98,12 @@ class Routes(NamedTuple):
 
 
 def find_routes(chosen: Tensor, num_experts: int) -> Routes:
-    """From `[tokens, top k]` expert numbers, with no read from the device."""
+    """Sort the `[tokens, top k]` expert numbers, without synchronizing with the device."""
     experts, choices = chosen.flatten().sort(stable=True)
     places = torch.arange(max(len(choices), num_experts + 1), device=chosen.device)
     rows = torch.empty_like(choices).scatter_(0, choices, places[: len(choices)])
     counts = torch.searchsorted(experts, places[: num_experts + 1]).diff()
     return Routes(choices, choices // chosen.size(1), rows.view_as(chosen), counts)
-
-
-def permute(tokens: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
-    """A copy of each token for each of its experts."""
-    return _permute(tokens, routes, is_compiled)
-
-
-def unpermute(rows: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
-    """The sum of each token's rows."""
-    return _unpermute(rows, routes, is_compiled)
 
 
 @compile_formula
@@ -124,8 +117,10 @@ def _sums(rows: Tensor, places: Tensor, is_compiled: bool) -> Tensor:
     return F.embedding_bag(places, rows.detach(), mode="sum")
 
 
-# Each is the other's backward pass. Both only gather, so no atomic addition varies the bits.
+# Each is the other's backward pass. Both only gather: atomic adds would not be deterministic.
 class _Permute(torch.autograd.Function):
+    """Copies each token once for each of its experts."""
+
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
         ctx.places, ctx.is_compiled = routes.rows, is_compiled
@@ -138,6 +133,8 @@ class _Permute(torch.autograd.Function):
 
 
 class _Unpermute(torch.autograd.Function):
+    """Sums each token's rows."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, routes: Routes, is_compiled: bool) -> Tensor:
         ctx.tokens = routes.tokens
@@ -150,5 +147,5 @@ class _Unpermute(torch.autograd.Function):
 
 
 _grouped_linear: Callable[..., Tensor] = _GroupedLinear.apply
-_permute: Callable[[Tensor, Routes, bool], Tensor] = _Permute.apply
-_unpermute: Callable[[Tensor, Routes, bool], Tensor] = _Unpermute.apply
+permute: Callable[[Tensor, Routes, bool], Tensor] = _Permute.apply
+unpermute: Callable[[Tensor, Routes, bool], Tensor] = _Unpermute.apply

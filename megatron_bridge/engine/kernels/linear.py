@@ -1,4 +1,4 @@
-"""The matrix products of a linear layer, and its weight's gradient added where DDP keeps it."""
+"""The GEMMs of a linear layer, and the embedding, with weight gradients added in place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,19 +10,19 @@ from torch import Tensor
 from megatron_bridge.engine.kernels.gradient_buffers import (
     gradient_buffer,
     handle_of,
-    weight_behind,
+    weight_for_handle,
 )
 from megatron_bridge.engine.kernels.recompute import Recomputation, how_to_recompute
 
-# torch sends fp32 products to MKL, which on AMD's processors reaches half of oneDNN's rate.
+# torch sends fp32 GEMMs to MKL, which on AMD's processors runs at half of oneDNN's speed.
 _IS_AMD = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
-# In multiplications. Below it, calling oneDNN takes longer than the product.
+# Below this many multiplications, the call to oneDNN takes longer than the GEMM.
 _SMALLEST_FOR_ONEDNN = 1 << 22
 _BLOCK = 8192
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def gemm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right.T + bias`, for matrices, outside autograd."""
     if _suits_onednn(left, right):
         result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
@@ -30,24 +30,24 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(left, right, bias)
 
 
-def add_weight_gradient(total: Tensor, of_outputs: Tensor, inputs: Tensor) -> None:
+def add_weight_gradient(total: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
     """`total += of_outputs.T @ inputs`. `total` may be in fp32 where the others are not."""
-    if _suits_onednn(of_outputs.T, inputs.T):
-        # oneDNN cannot add in place, and a whole vocabulary's product would raise the peak.
-        for rows, part in zip(total.split(_BLOCK), of_outputs.split(_BLOCK, 1), strict=True):
+    if _suits_onednn(grad_outputs.T, inputs.T):
+        # oneDNN cannot add in place, and a vocabulary-sized result would raise peak memory.
+        for rows, part in zip(total.split(_BLOCK), grad_outputs.split(_BLOCK, 1), strict=True):
             rows.add_(weight_gradient(part.contiguous(), inputs))
     elif total.dtype == inputs.dtype:
-        total.addmm_(of_outputs.T, inputs)
+        total.addmm_(grad_outputs.T, inputs)
     elif total.is_cuda:
-        torch.addmm(total, of_outputs.T, inputs, out_dtype=total.dtype, out=total)
+        torch.addmm(total, grad_outputs.T, inputs, out_dtype=total.dtype, out=total)
     else:
-        total.add_(of_outputs.T @ inputs)
+        total.add_(grad_outputs.T @ inputs)
 
 
-def weight_gradient(of_outputs: Tensor, inputs: Tensor) -> Tensor:
-    if _suits_onednn(of_outputs.T, inputs.T) and inputs.size(1) < of_outputs.size(1):
-        return product(inputs.T, of_outputs.T).T  # it copies a transposed left side: the smaller
-    return product(of_outputs.T, inputs.T)
+def weight_gradient(grad_outputs: Tensor, inputs: Tensor) -> Tensor:
+    if _suits_onednn(grad_outputs.T, inputs.T) and inputs.size(1) < grad_outputs.size(1):
+        return gemm(inputs.T, grad_outputs.T).T  # oneDNN copies the left side, the smaller here
+    return gemm(grad_outputs.T, inputs.T)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -64,15 +64,16 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def linear(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, *, recomputes: bool = True
 ) -> Tensor:
-    """`F.linear`. If it `recomputes`, it does not keep inputs that are marked for that."""
+    """`F.linear`. With `recomputes`, an input marked by `recompute.mark` is not saved."""
     if torch.is_autocast_enabled(inputs.device.type):
         return F.linear(inputs, weight, bias)
-    rows, shape = inputs.flatten(0, -2), (*inputs.shape[:-1], len(weight))
+    rows = inputs.flatten(0, -2)
+    shape = (*inputs.shape[:-1], len(weight))
     if not torch.compiler.is_compiling():
         recomputation = how_to_recompute(inputs if recomputes else inputs.detach())
         return _linear(rows, weight, bias, recomputation).view(shape)
     handle = handle_of(weight)
-    # Only the inputs' gradient keeps the compiler from dropping the operator that adds in place.
+    # If the inputs need no gradient, the compiler would drop the operator that adds in place.
     if handle is None or not inputs.requires_grad:
         return F.linear(inputs, weight, bias)
     output: Tensor = _TracedLinear.apply(rows, weight, handle)  # type: ignore[no-untyped-call]
@@ -80,46 +81,42 @@ def linear(
     return output if bias is None else output + bias
 
 
-def embedding(ids: Tensor, weight: Tensor) -> Tensor:
-    """Its backward pass touches the rows that were read, in place of filling a whole table."""
-    return _embedding(ids, weight)
-
-
-class _Linear(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, recomputation: Recomputation
     ) -> Tensor:
-        ctx.weight = weight  # with its marks, which a saved tensor may lose
+        ctx.weight = weight  # with its attributes, which a saved tensor may lose
         ctx.make_inputs, sources = recomputation
         ctx.save_for_backward(*sources if weight.requires_grad else ())
-        return product(inputs, weight, bias)
+        return gemm(inputs, weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, of_weight = ctx.weight, None
+        weight = ctx.weight
+        grad_weight = None
         needs_inputs, needs_weight, needs_bias, _ = ctx.needs_input_grad
         gradient = gradient.contiguous()
-        of_inputs = product(gradient, weight.T) if needs_inputs else None
+        grad_inputs = gemm(gradient, weight.T) if needs_inputs else None
         if needs_weight:
             inputs = ctx.make_inputs(*ctx.saved_tensors).flatten(0, -2)
             if (total := gradient_buffer(weight)) is not None:
                 add_weight_gradient(total, gradient, inputs)
             else:
-                of_weight = weight_gradient(gradient, inputs)
-        return of_inputs, of_weight, gradient.sum(0) if needs_bias else None, None
+                grad_weight = weight_gradient(gradient, inputs)
+        return grad_inputs, grad_weight, gradient.sum(0) if needs_bias else None, None
 
 
 @torch.library.custom_op("megatron_bridge::linear_backward", mutates_args=())
 def _linear_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, handle: Tensor) -> Tensor:
-    """The inputs' gradient. The weight's goes into a buffer that the compiler never sees.
+    """Return the inputs' gradient, and add the weight's to a buffer that the compiler cannot see.
 
     DDP's buffers are views of one tensor, which a graph could change only by copying it whole.
     """
-    if (total := gradient_buffer(weight_behind(handle))) is not None:
+    if (total := gradient_buffer(weight_for_handle(handle))) is not None:
         add_weight_gradient(total, gradient, inputs)
-    return product(gradient, weight.T)
+    return gemm(gradient, weight.T)
 
 
 @_linear_backward.register_fake
@@ -139,6 +136,8 @@ class _TracedLinear(torch.autograd.Function):
 
 
 class _Embedding(torch.autograd.Function):
+    """The backward pass adds to the rows that were read, instead of filling a whole table."""
+
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
@@ -148,7 +147,8 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None]:
-        (ids,), total = ctx.saved_tensors, gradient_buffer(ctx.weight)
+        (ids,) = ctx.saved_tensors
+        total = gradient_buffer(ctx.weight)
         if total is None or total.dtype != torch.float32:  # 16 bits would round at every row
             dense = torch.ops.aten.embedding_dense_backward
             return None, dense(gradient, ids, len(ctx.weight), -1, False)
@@ -156,5 +156,5 @@ class _Embedding(torch.autograd.Function):
         return None, None
 
 
-_linear: Callable[[Tensor, Tensor, Tensor | None, Recomputation], Tensor] = _Linear.apply
-_embedding: Callable[[Tensor, Tensor], Tensor] = _Embedding.apply
+_linear: Callable[[Tensor, Tensor, Tensor | None, Recomputation], Tensor] = _LinearFunction.apply
+embedding: Callable[[Tensor, Tensor], Tensor] = _Embedding.apply

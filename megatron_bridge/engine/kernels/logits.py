@@ -1,6 +1,4 @@
-"""Cross-entropy over some rows of one rank's logits: its statistics, and its gradient."""
-
-from typing import Protocol
+"""Cross-entropy kernels for some rows of one rank's logits: the statistics and the gradient."""
 
 import torch
 from torch import Tensor
@@ -12,24 +10,12 @@ from megatron_bridge.engine.kernels.compiled import compile_formula
 _PADDING_LOGIT = -1e30
 
 
-class Logits(Protocol):
-    """Of `[rows, columns]`, in the model's type, which it may overwrite.
-
-    Columns from `real` on are padding. `targets` has a column for each row, which lies outside
-    these logits where another rank has it.
-    """
-
-    def __init__(self, values: Tensor, targets: Tensor, real: int) -> None: ...
-
-    def statistics(self) -> tuple[Tensor, Tensor]:
-        """Each row's logsumexp, and its target's logit or else zero. In fp32."""
-
-    def gradient(self, logsumexp: Tensor, of_softmax: Tensor, of_target: Tensor) -> Tensor:
-        """`of_softmax * softmax - of_target * one_hot`, whether or not `statistics` came first."""
-
-
 class EagerLogits:
-    """Works in place on one copy in fp32."""
+    """A `[rows, columns]` block of logits, which it may overwrite. It works in place, in fp32.
+
+    Columns from `real` on are padding. `targets` holds each row's target column, which is out of
+    range if another tensor-parallel rank has that part of the vocabulary.
+    """
 
     def __init__(self, values: Tensor, targets: Tensor, real: int) -> None:
         self._values = values.float()
@@ -38,14 +24,16 @@ class EagerLogits:
         self._column, self._is_here = _locate(targets, values.size(1))
 
     def statistics(self) -> tuple[Tensor, Tensor]:
+        """Each row's logsumexp and its target's logit (zero if on another rank), in fp32."""
         target = self._values.gather(1, self._column).where(self._is_here, 0.0)[:, 0]
         shift = self._exponentiate()
         return self._values.sum(1).log_().add_(shift), target
 
-    def gradient(self, logsumexp: Tensor, of_softmax: Tensor, of_target: Tensor) -> Tensor:
+    def gradient(self, logsumexp: Tensor, softmax_scale: Tensor, target_scale: Tensor) -> Tensor:
+        """`softmax_scale * softmax - target_scale * one_hot`. `statistics` need not come first."""
         shift = self._exponentiate()
-        self._values.mul_((of_softmax * (shift - logsumexp).exp_())[:, None])
-        return self._values.scatter_add_(1, self._column, -of_target[:, None] * self._is_here)
+        self._values.mul_((softmax_scale * (shift - logsumexp).exp_())[:, None])
+        return self._values.scatter_add_(1, self._column, -target_scale[:, None] * self._is_here)
 
     def _exponentiate(self) -> Tensor:
         if self._shift is None:
@@ -55,7 +43,7 @@ class EagerLogits:
 
 
 class CompiledLogits:
-    """Reads the logits as they are, three times at most, and writes their gradient once."""
+    """The same interface. It reads the logits at most three times, and writes the gradient once."""
 
     def __init__(self, values: Tensor, targets: Tensor, real: int) -> None:
         self._given = values, targets, real
@@ -63,10 +51,11 @@ class CompiledLogits:
     def statistics(self) -> tuple[Tensor, Tensor]:
         return _statistics(*self._given)
 
-    def gradient(self, logsumexp: Tensor, of_softmax: Tensor, of_target: Tensor) -> Tensor:
-        return _gradient(*self._given, logsumexp, of_softmax, of_target)
+    def gradient(self, logsumexp: Tensor, softmax_scale: Tensor, target_scale: Tensor) -> Tensor:
+        return _gradient(*self._given, logsumexp, softmax_scale, target_scale)
 
 
+Logits = EagerLogits | CompiledLogits
 LOGITS: dict[Mode, type[Logits]] = {"eager": EagerLogits, "compiled": CompiledLogits}
 
 
@@ -83,7 +72,8 @@ def _without_padding(values: Tensor, real: int) -> Tensor:
 
 @compile_formula
 def _statistics(values: Tensor, targets: Tensor, real: int) -> tuple[Tensor, Tensor]:
-    logits, (column, is_here) = _without_padding(values, real), _locate(targets, values.size(1))
+    logits = _without_padding(values, real)
+    column, is_here = _locate(targets, values.size(1))
     shift = logits.amax(1, keepdim=True)
     logsumexp = (logits - shift).exp().sum(1).log() + shift[:, 0]
     return logsumexp, values.gather(1, column).float().where(is_here, 0.0)[:, 0]
@@ -95,10 +85,10 @@ def _gradient(
     targets: Tensor,
     real: int,
     logsumexp: Tensor,
-    of_softmax: Tensor,
-    of_target: Tensor,
+    softmax_scale: Tensor,
+    target_scale: Tensor,
 ) -> Tensor:
     softmax = (_without_padding(values, real) - logsumexp[:, None]).exp()
     columns = torch.arange(values.size(1), device=values.device, dtype=torch.int32)
-    at_target = of_target[:, None].where(columns == targets.int()[:, None], 0.0)
-    return (softmax * of_softmax[:, None] - at_target).to(values.dtype)
+    at_target = target_scale[:, None].where(columns == targets.int()[:, None], 0.0)
+    return (softmax * softmax_scale[:, None] - at_target).to(values.dtype)

@@ -1,4 +1,4 @@
-"""Activations that are cheaper to recompute in the backward pass than to keep until then."""
+"""Activation checkpointing of single tensors that are cheaper to recompute than to save."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,35 +11,33 @@ Recomputation = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
 
 
 def mark(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """For `linear`: `function(*inputs)` gives `result` again, from tensors that are kept anyway."""
+    """Tell `linear` that `function(*inputs)` recomputes `result` from tensors saved anyway."""
     if result.requires_grad:
         vars(result)["recomputation"] = result._version, (function, inputs)
     return result
 
 
 def how_to_recompute(tensor: Tensor) -> Recomputation:
-    """An unmarked tensor, or one that was edited since, is its own input."""
+    """The function and inputs from `mark`. An unmarked or edited tensor is its own input."""
     version, marked = vars(tensor).get("recomputation", (None, None))
     return marked if marked and version == tensor._version else (Tensor.detach, (tensor,))
 
 
 @contextmanager
-def not_kept(
+def instead_of_saving(
     result: Tensor, function: Callable[[Tensor], Tensor], source: Tensor
 ) -> Iterator[None]:
-    """Whatever saves `result` or a view of it inside gets `function(source)` in the backward pass.
+    """In this context, autograd does not save `result` but recomputes it as `function(source)`.
 
-    Unlike `mark`, this needs nothing of the module that takes `result`.
+    That includes views of `result`. Unlike `mark`, this works with any module that takes `result`.
     """
     address, version = result.untyped_storage().data_ptr(), result._version
     source = source.detach()
 
     def pack(tensor: Tensor) -> Any:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        if is_plain and (tensor.untyped_storage().data_ptr(), tensor._version) == (
-            address,
-            version,
-        ):
+        is_view = is_plain and tensor.untyped_storage().data_ptr() == address
+        if is_view and tensor._version == version:
             return tensor.shape, tensor.stride(), tensor.storage_offset()
         return tensor.detach()  # an output would otherwise hold its own graph, in a cycle
 

@@ -1,6 +1,5 @@
-"""Chooses the kernels for a run: the same on all ranks and, on a GPU, only those that pass."""
+"""Chooses a run's kernels: the same on all ranks and, on a GPU, only those that pass a check."""
 
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,16 +20,16 @@ _log = logging.getLogger(__name__)
 
 class _Part(NamedTuple):
     kernels: list[Any]
-    """Fastest first. The last is the plain one, which is taken on trust."""
+    """Fastest first. The last is the fallback, which is not checked."""
     case: Callable[[Any], Case]
 
 
 def select_kernels(recipe: Recipe, dtype: torch.dtype, world: World) -> Kernels:
-    """A collective."""
-    if recipe.kernels == "compiled" or recipe.compile:
-        _need_compiler(
-            "kernels=compiled" if recipe.kernels == "compiled" else "compile=true", world
-        )
+    """For each part of the model, the fastest kernel that works on every rank. A collective."""
+    if recipe.kernels == "compiled":
+        _need_compiler("kernels=compiled", world)
+    elif recipe.compile:
+        _need_compiler("compile=true", world)
     chosen: dict[str, Any] = {}
     failures = []
     for name, part in _parts(recipe, dtype, world, chosen).items():
@@ -58,50 +57,47 @@ def is_gpu(world: World) -> bool:
 def _parts(
     recipe: Recipe, dtype: torch.dtype, world: World, chosen: dict[str, Any]
 ) -> dict[str, _Part]:
-    """Those that the model has. A case may look at what was `chosen` for the parts before it."""
+    """The parts that the model has. A case may read what was `chosen` for the parts before it."""
     model, parallel = recipe.model, recipe.parallel
     compiles = recipe.kernels == "compiled" or (recipe.kernels == "auto" and is_gpu(world))
     modes = ["compiled", "eager"] if compiles else ["eager"]
     is_grouped = model.query_groups < model.num_attention_heads
     heads = Heads(model.head_size, is_grouped, not model.is_encoder, parallel.cp > 1)
-    at_hand = world.gather_objects(available_attention_kernels(heads, world.device, dtype))
+    available = world.gather_objects(available_attention_kernels(heads, world.device, dtype))
     whole, packed = (
         [name for name in lists[0] if all(name in each for each in lists)]
-        for lists in zip(*at_hand, strict=True)
+        for lists in zip(*available, strict=True)
     )
     parts = {
         "loss": _Part(modes, checks.loss_case),
         "weight_gradients": _Part(
             ["in_place", "autograd"], lambda _: checks.weight_gradient_case()
         ),
-        "attention": _Part(whole, functools.partial(checks.attention_case, heads=heads)),
-        "packed_attention": _Part(
-            packed, functools.partial(checks.packed_attention_case, heads=heads)
-        ),
+        "attention": _Part(whole, lambda name: checks.attention_case(name, heads)),
+        "packed_attention": _Part(packed, lambda name: checks.packed_attention_case(name, heads)),
     }
     if isinstance(model, CustomModelConfig):
         return parts
-    parts["norm"] = _Part(modes, functools.partial(checks.norm_case, has_bias=model.is_like_gpt2))
+    parts["norm"] = _Part(modes, lambda mode: checks.norm_case(mode, model.is_like_gpt2))
     if model.family != "gpt":
         parts["rotation"] = _Part(modes, checks.rotation_case)
     if not model.is_like_gpt2:
         parts["swiglu"] = _Part(modes, checks.swiglu_case)
     if model.moe is not None:
-        parts["experts"] = _Part(
-            ["grouped", "sequential"], lambda _: checks.experts_case(chosen["swiglu"])
-        )
+        ways = ["grouped", "sequential"]
+        parts["experts"] = _Part(ways, lambda _: checks.experts_case(chosen["swiglu"]))
     return parts
 
 
 def _failure(name: str, case: Case, dtype: torch.dtype, world: World) -> str | None:
-    """The first rank's that has one. What a CPU computes, the project's tests have seen."""
+    """The first failure on any rank. CPU kernels are not checked: the test suite covers them."""
     if not is_gpu(world):
         return None
     results = world.gather_objects(check(name.replace("_", " "), case, world.device, dtype))
-    failed = (
-        f"{r.name} on rank {n}: {r.detail}" for n, r in enumerate(results) if r.status != "ok"
-    )
-    return next(failed, None)
+    for rank, result in enumerate(results):
+        if result.status != "ok":
+            return f"{result.name} on rank {rank}: {result.detail}"
+    return None
 
 
 def _need_compiler(setting: str, world: World) -> None:

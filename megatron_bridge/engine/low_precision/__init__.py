@@ -1,4 +1,4 @@
-"""FP8 and FP4 in the layers' linear products, by torch, by Transformer Engine or emulated."""
+"""FP8 and FP4 matmuls in the linear layers: by torch, by Transformer Engine, or emulated."""
 
 from collections.abc import Container
 
@@ -22,9 +22,9 @@ __all__ = ["Quantization", "check", "optimizer_options", "quantize", "transforme
 def quantize(
     model: Model, precision: Precision, recipe: Recipe, world: World, exposed: Container[str]
 ) -> Quantization:
-    """Put the layers that `precision` names into their formats. A collective.
+    """Switch the layers that `precision` names to their low-precision formats. A collective.
 
-    `exposed` names the parameters that hooks hold, and grows as they ask for more.
+    `exposed` names the parameters that hooks hold, and grows as hooks ask for more.
     """
     if not precision.is_quantized:
         return Quantization(model, precision, recipe.seed, world)

@@ -1,4 +1,4 @@
-"""Linear products whose operands are rounded through FP8 or FP4, on any device."""
+"""`backend: emulated`: fp32 matmuls whose operands are rounded to FP8 or FP4, on any device."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,9 +10,8 @@ from torch import Tensor
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision.formats import Format, hadamard_transform
+from megatron_bridge.engine.low_precision.formats import OPERANDS, Format, hadamard_transform
 from megatron_bridge.engine.low_precision.quantization import (
-    OPERANDS,
     Quantization,
     QuantizedLinear,
     QuantizedMatmul,
@@ -25,12 +24,12 @@ class EmulatedMatmul(QuantizedMatmul):
         self.formats = formats
         self.generator: torch.Generator | None = None
         self.scales: Tensor | None = None
-        """In delayed scaling, one for each operand."""
+        """With delayed scaling, the scale of each operand."""
         self.seen: Tensor | None = None
-        """In delayed scaling and while training, where each operand's largest magnitude goes."""
+        """With delayed scaling, collects each operand's amax during a training step."""
 
     def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        return _multiply(inputs, weight, self)
+        return _emulated_linear(inputs, weight, self)
 
     def round(self, operand: Operand, matrix: Tensor) -> Tensor:
         place = OPERANDS.index(operand)
@@ -40,43 +39,44 @@ class EmulatedMatmul(QuantizedMatmul):
         return self.formats[operand].round(matrix, scale, self.generator).values
 
 
-class _Products(torch.autograd.Function):
-    """Each of the three products rounds its own operands, in blocks along the axis of its sum."""
+class _EmulatedLinear(torch.autograd.Function):
+    """Each of the three matmuls rounds its own operands, in blocks along the axis it sums over."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, product: EmulatedMatmul) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, matmul: EmulatedMatmul) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.product = product
-        rows = product.round("input", inputs.flatten(0, -2)).reshape(inputs.shape)
-        return (rows @ product.round("weight", weight).T).to(inputs.dtype)
+        ctx.matmul = matmul
+        rows = matmul.round("input", inputs.flatten(0, -2)).reshape(inputs.shape)
+        return (rows @ matmul.round("weight", weight).T).to(inputs.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (inputs, weight), product = ctx.saved_tensors, ctx.product
-        gradient, of_inputs, of_weight = gradient.flatten(0, -2), None, None
+        inputs, weight = ctx.saved_tensors
+        matmul, gradient = ctx.matmul, gradient.flatten(0, -2)
+        grad_inputs = grad_weight = None
         if ctx.needs_input_grad[0]:
-            of_inputs = product.round("gradient", gradient) @ product.round("weight", weight.T).T
-            of_inputs = of_inputs.to(inputs.dtype).view(inputs.shape)
+            grad_inputs = matmul.round("gradient", gradient) @ matmul.round("weight", weight.T).T
+            grad_inputs = grad_inputs.to(inputs.dtype).view(inputs.shape)
         if ctx.needs_input_grad[1]:
             left, right = gradient.T, inputs.flatten(0, -2).T
-            if product.formats["input"].dtype is None:
+            if matmul.formats["input"].dtype is None:
                 left, right = hadamard_transform(left), hadamard_transform(right)
-            of_weight = product.round("gradient", left) @ product.round("input", right).T
-            of_weight = of_weight.to(weight.dtype)
-        return of_inputs, of_weight, None
+            grad_weight = matmul.round("gradient", left) @ matmul.round("input", right).T
+            grad_weight = grad_weight.to(weight.dtype)
+        return grad_inputs, grad_weight, None
 
 
-_multiply: Callable[[Tensor, Tensor, EmulatedMatmul], Tensor] = _Products.apply
+_emulated_linear: Callable[[Tensor, Tensor, EmulatedMatmul], Tensor] = _EmulatedLinear.apply
 
 
 class EmulatedBackend(Quantization):
-    """Delayed scales move once a step, by what all ranks saw, and so suit any layout."""
+    """Delayed scales are updated once per step from the amax over all ranks, in any layout."""
 
     def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
         super().__init__(model, precision, seed, world)
-        self._products = {linear: EmulatedMatmul(linear.formats) for linear in self._linears}
-        for linear, product in self._products.items():
-            product.install(linear.module)
+        self._matmuls = {linear: EmulatedMatmul(linear.formats) for linear in self._linears}
+        for linear, matmul in self._matmuls.items():
+            matmul.install(linear.module)
         self._histories: dict[QuantizedLinear, Tensor] = {}
         self.load_scaling(lambda key: None, precision)
         delayed = sorted(name for name in self._writers if precision.scheme_of(name) == "delayed")
@@ -87,12 +87,12 @@ class EmulatedBackend(Quantization):
     def training(self, step: int, bus: Bus) -> Iterator[None]:
         generator = self._generator("rounding", step)
         self._all_seen.zero_()
-        for linear, product in self._products.items():
-            product.generator, product.seen = generator, self._seen.get(linear.name)
+        for linear, matmul in self._matmuls.items():
+            matmul.generator, matmul.seen = generator, self._seen.get(linear.name)
         with super().training(step, bus):
             yield
-        for product in self._products.values():
-            product.seen = None
+        for matmul in self._matmuls.values():
+            matmul.seen = None
         if self._seen:
             self._update_scales()
 
@@ -100,7 +100,7 @@ class EmulatedBackend(Quantization):
         self._world.maximise(self._all_seen.nan_to_num_(nan=torch.inf, posinf=torch.inf))
         for linear, history in self._histories.items():
             seen = self._seen[linear.name]
-            # An overflow, or a step that an expert sat out, says nothing of the next step.
+            # An overflow, or a step in which an expert had no tokens, stays out of the history.
             longer = torch.cat([seen[None], history[:-1]])
             self._set_scaling(linear, longer.where(seen.isfinite() & (seen > 0), history), None)
 
@@ -109,9 +109,9 @@ class EmulatedBackend(Quantization):
 
     def _set_scaling(self, linear: QuantizedLinear, history: Tensor, scales: Tensor | None) -> None:
         self._histories[linear] = history
-        self._products[linear].scales = self._scales_from(linear, history)
+        self._matmuls[linear].scales = self._scales_from(linear, history)
 
     def _delayed_scale(self, linear: QuantizedLinear, operand: Operand) -> Tensor:
-        scales = self._products[linear].scales
+        scales = self._matmuls[linear].scales
         assert scales is not None
         return scales[OPERANDS.index(operand)]

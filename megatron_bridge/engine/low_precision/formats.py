@@ -1,8 +1,8 @@
-"""Rounding through FP8 and FP4, with Transformer Engine's scales and blocks. All in fp32."""
+"""Rounds to FP8 or FP4 and back to fp32, with the same scales and blocks as Transformer Engine."""
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +10,21 @@ from torch import Tensor
 
 from megatron_bridge.core.precision import Operand, Precision, Scheme
 
+OPERANDS: tuple[Operand, ...] = get_args(Operand)
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 _LARGEST_E2M1 = 6.0
 _FP32_EXPONENT_BITS = 0x7F800000
 # The rows and columns that share a scale: in an input or a gradient, then in a weight.
 _BLOCKS = {"block": ((1, 128), (128, 128)), "mx": ((1, 32), (1, 32)), "nvfp4": ((1, 16), (16, 16))}
-# Transformer Engine's "random" Hadamard transform always has these.
+# Transformer Engine's "random" Hadamard transform always uses these signs.
 _HADAMARD_SIGNS = "+++-+------+-+--"
 
 
 class Rounded(NamedTuple):
     values: Tensor
-    """With the scaling undone."""
+    """Dequantised: the scaling is undone."""
     scales: Tensor
-    """A factor for each block, or 0 if nothing is left of the block."""
+    """A factor for each block, or 0 if the whole block became zero."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,15 @@ class Format:
     """How one operand of a linear layer is rounded."""
 
     dtype: torch.dtype | None
-    """None is E2M1, to which torch cannot cast."""
+    """None means FP4 (E2M1), to which torch cannot cast."""
     block: tuple[int, int] | None
-    """None is the whole tensor."""
+    """The rows and columns that share a scale. None means one scale for the whole tensor."""
     is_stochastic: bool = False
 
     @classmethod
     def of(cls, scheme: Scheme, operand: Operand, precision: Precision) -> "Format":
-        block = _BLOCKS[scheme][operand == "weight"] if scheme in _BLOCKS else None
+        activation_block, weight_block = _BLOCKS.get(scheme, (None, None))
+        block = weight_block if operand == "weight" else activation_block
         if scheme == "nvfp4":
             return cls(None, block, is_stochastic=operand == "gradient")
         return cls(E5M2 if precision.fp8 == "hybrid" and operand == "gradient" else E4M3, block)
@@ -50,12 +52,13 @@ class Format:
     def round(
         self, matrix: Tensor, scale: Tensor | None = None, generator: torch.Generator | None = None
     ) -> Rounded:
-        """Blocks run along the rows, which is the axis that a product sums over.
+        """Quantise and dequantise. Blocks run along the rows, the axis that a matmul sums over.
 
-        A positive `scale` takes the place of the tensor's own. What is not finite becomes NaN,
-        so that the step is still skipped.
+        A positive `scale` replaces the scale computed from the tensor. Values that are not finite
+        become NaN, so that the step is still skipped.
         """
-        (rows, columns), (height, width) = matrix.shape, self.block or matrix.shape
+        rows, columns = matrix.shape
+        height, width = self.block or matrix.shape
         blocks = matrix.float()
         if rows % height or columns % width:
             blocks = F.pad(blocks, (0, -columns % width, 0, -rows % height))
@@ -73,7 +76,7 @@ class Format:
         return Rounded(values.reshape(padded)[:rows, :columns], scales.flatten())
 
     def _scales(self, amax: Tensor) -> Tensor:
-        if self.dtype is None:  # a block's scale is itself stored in E4M3, under one of fp32
+        if self.dtype is None:  # NVFP4 stores each block's scale in E4M3, under one fp32 scale
             whole = scale_for(amax.max(), _LARGEST_E2M1 * torch.finfo(E4M3).max)
             stored = to_fp8(amax * (whole / _LARGEST_E2M1), E4M3)
             return (whole / stored).clamp(max=torch.finfo().max).where(stored != 0, 0.0)
@@ -84,32 +87,33 @@ class Format:
 
 
 def scale_for(amax: Tensor, largest: float) -> Tensor:
-    """The factor that takes `amax` to `largest`, or 0 where `amax` is."""
+    """The factor that maps `amax` to `largest`, or 0 where `amax` is 0."""
     # Not `largest / amax`, which multiplies by a reciprocal and so may miss a power of two.
     scales = torch.full_like(amax, largest).div_(amax).clamp_(max=torch.finfo(torch.float32).max)
     return scales.where(amax != 0, 0.0)
 
 
 def to_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Saturating, as a GPU's cast is."""
+    """Round to an FP8 dtype and back. It saturates, like a GPU's cast."""
     largest = torch.finfo(dtype).max
     return values.clamp(-largest, largest).to(dtype).float()
 
 
 def to_e2m1(values: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """To 0, 0.5, 1, 1.5, 2, 3, 4 or 6: the nearest with ties to even, or by chance without bias."""
+    """Round to 0, 0.5, 1, 1.5, 2, 3, 4 or 6: ties to even, or stochastically with a `generator`."""
     values = values.clamp(-_LARGEST_E2M1, _LARGEST_E2M1)
     binade = (values.view(torch.int32) & _FP32_EXPONENT_BITS).view(torch.float32)
     spacing = binade.clamp_(min=1.0).mul_(0.5)
     steps = values.div_(spacing)
     if generator is None:
         return steps.round_().mul_(spacing)
-    chance, below = torch.rand(steps.shape, generator=generator, device=steps.device), steps.floor()
+    chance = torch.rand(steps.shape, generator=generator, device=steps.device)
+    below = steps.floor()
     return below.add_(chance < steps - below).mul_(spacing)
 
 
 def hadamard_transform(matrix: Tensor) -> Tensor:
-    """Mix each 16 values of a row, to flatten outliers. Products of such rows stay the same."""
+    """Mix each 16 values of a row to flatten outliers. Dot products of rows are unchanged."""
     padded = F.pad(matrix.float(), (0, -matrix.shape[1] % 16))
     return (padded.reshape(-1, 16) @ _hadamard(matrix.device)).view(padded.shape)
 

@@ -1,11 +1,11 @@
-"""What the backends share: which layers are quantised, their saved state, and their event."""
+"""What the FP8 and FP4 backends share: the quantised layers, their scaling state, their event."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -15,18 +15,21 @@ from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Operand, Precision, Scheme
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision.formats import Format, scale_for
+from megatron_bridge.engine.low_precision.formats import OPERANDS, Format, scale_for
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import derive_seed
 
+Read = Callable[[str], Tensor | None]
+"""Reads a tensor of a checkpoint's scaling state by its key, or returns None."""
+
 
 class QuantizedMatmul(ABC):
-    """It is called as `_forward_impl` is, and makes tensor parallelism's transfers as that does."""
+    """Replaces a linear layer's `_forward_impl`, with the same tensor-parallel collectives."""
 
     @abstractmethod
     def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        """`inputs @ weight.T`, in autograd, for at least one row."""
+        """`inputs @ weight.T`, differentiable. `inputs` has at least one row."""
 
     def install(self, layer: Any) -> None:
         if hasattr(layer, "quantized_matmul"):
@@ -55,11 +58,6 @@ class QuantizedMatmul(ABC):
         return output if bias is None else output + bias
 
 
-OPERANDS: tuple[Operand, ...] = get_args(Operand)
-Read = Callable[[str], Tensor | None]
-"""A checkpoint's scaling state by key, if it has that."""
-
-
 @dataclass(frozen=True, eq=False)
 class QuantizedLinear:
     """One of this rank's quantised linear layers."""
@@ -71,17 +69,15 @@ class QuantizedLinear:
 
 
 class Quantization:
-    """As it stands, that of a run without FP8 or FP4. Each backend is a subclass."""
+    """The base class of the backends. A run without FP8 or FP4 uses it directly."""
 
     def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
         self.precision, self._model, self._seed, self._world = precision, model, seed, world
-        self._linears = [
-            QuantizedLinear(
-                name, module, scheme, {o: Format.of(scheme, o, precision) for o in OPERANDS}
-            )
-            for name, module in model.modules()
-            if (scheme := precision.scheme_of(name))
-        ]
+        self._linears: list[QuantizedLinear] = []
+        for name, module in model.modules():
+            if scheme := precision.scheme_of(name):
+                formats = {operand: Format.of(scheme, operand, precision) for operand in OPERANDS}
+                self._linears.append(QuantizedLinear(name, module, scheme, formats))
         self._delayed = [each for each in self._linears if each.scheme == "delayed"]
         self._writers: dict[str, int] = {}
         """The whole model's quantised layers, each with the first rank that holds it."""
@@ -95,11 +91,11 @@ class Quantization:
                 )
 
     def finish_weights(self) -> None:
-        """The weights are loaded and patched, and the optimizer comes next."""
+        """Called after the weights are loaded and patched, before the optimizer is built."""
 
     @contextmanager
     def training(self, step: int, bus: Bus) -> Iterator[None]:
-        """Around a step's passes. A collective."""
+        """The context around a step's forward and backward passes. A collective."""
         with ExitStack() as watching:
             if self._linears and bus.subscribers(events.TensorQuantized):
                 generator = self._generator("watching", step)
@@ -111,11 +107,11 @@ class Quantization:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """What happens inside leaves no trace in the scales."""
+        """A context whose forward passes do not affect the scales."""
         yield
 
     def scaling_to_write(self) -> dict[str, Tensor]:
-        """This rank's share of delayed scaling's state, under keys that no layout changes."""
+        """The delayed-scaling state that this rank saves, under keys that no layout changes."""
         return {
             f"{linear.name}/{key}": tensor.contiguous()
             for linear in self._delayed
@@ -124,8 +120,9 @@ class Quantization:
         }
 
     def load_scaling(self, read: Read, saved: Precision) -> None:
-        """A layer of which the checkpoint knows nothing starts afresh."""
-        now, length = self.precision, self.precision.fp8_amax_history_len
+        """Restore the delayed-scaling state. A layer that the checkpoint lacks starts afresh."""
+        now = self.precision
+        length = now.fp8_amax_history_len
         same_meaning = (saved.fp8, saved.fp8_margin) == (now.fp8, now.fp8_margin)
         for linear in self._delayed:
             history = torch.zeros(length, len(OPERANDS), device=self._world.device)
@@ -135,26 +132,25 @@ class Quantization:
             self._set_scaling(linear, history, scales)
 
     def _scaling(self, linear: QuantizedLinear) -> dict[str, Tensor]:
-        """`amax_history`, newest first with a column an operand, and any `scales` to keep."""
+        """`amax_history` (newest row first, a column per operand), and any `scales` to save."""
         raise NotImplementedError
 
     def _set_scaling(self, linear: QuantizedLinear, history: Tensor, scales: Tensor | None) -> None:
         raise NotImplementedError
 
     def _delayed_scale(self, linear: QuantizedLinear, operand: Operand) -> Tensor:
-        """The one that is in force."""
+        """The scale that is currently used for `operand`."""
         raise NotImplementedError
 
     def _scales_from(self, linear: QuantizedLinear, history: Tensor) -> Tensor:
-        """One for each operand, or 0 if it has no history."""
+        """A scale for each operand, or 0 for an operand with no history."""
         amax = history.amax(0) if self.precision.fp8_amax_compute_algo == "max" else history[0]
-        scales = [
-            scale_for(a, linear.formats[o].largest) for a, o in zip(amax, OPERANDS, strict=True)
-        ]
+        limits = [linear.formats[operand].largest for operand in OPERANDS]
+        scales = [scale_for(each, limit) for each, limit in zip(amax, limits, strict=True)]
         return torch.stack(scales).div_(2**self.precision.fp8_margin)
 
     def _generator(self, purpose: str, step: int) -> torch.Generator:
-        """A stream of its own for stochastic rounding, which so leaves dropout as it is."""
+        """A separate generator for stochastic rounding, so that dropout is not affected."""
         seed = derive_seed(self._seed, purpose, step, self._world.ranks.rank)
         return torch.Generator(self._world.device).manual_seed(seed)
 

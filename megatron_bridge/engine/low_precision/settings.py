@@ -1,4 +1,4 @@
-"""A precision in the terms of Megatron's settings, and what it asks of the machine."""
+"""Translates a `Precision` into Megatron's options, and checks that the machine supports it."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -14,8 +14,8 @@ from megatron_bridge.engine.low_precision.torch_backend import why_unavailable
 from megatron_bridge.errors import RecipeError, install_command
 
 _RECIPES = {"delayed": "delayed", "current": "tensorwise", "block": "blockwise", "mx": "mxfp8"}
-# The least compute capability, and Transformer Engine's own test, which knows of CUDA's version.
-_NEEDS = {
+# The minimum compute capability, and Transformer Engine's test, which also checks CUDA's version.
+_REQUIREMENTS = {
     "delayed": ((8, 9), "is_fp8_available"),
     "current": ((8, 9), "is_fp8_available"),
     "block": ((9, 0), "is_fp8_block_scaling_available"),
@@ -25,7 +25,7 @@ _NEEDS = {
 
 
 def transformer_options(precision: Precision, parallel: ParallelConfig) -> dict[str, Any]:
-    """For `TransformerConfig`, which takes one format. Layers that differ override it."""
+    """Options for `TransformerConfig`. It takes one format, which other layers override."""
     if not precision.uses_transformer_engine:
         return {"transformer_impl": "local"}
     options: dict[str, Any] = {"transformer_impl": "transformer_engine"}
@@ -43,7 +43,7 @@ def transformer_options(precision: Precision, parallel: ParallelConfig) -> dict[
 
 
 def optimizer_options(precision: Precision) -> dict[str, Any]:
-    """For `OptimizerConfig`."""
+    """Options for `OptimizerConfig`."""
     scaling = set(LossScaling.model_fields) if precision.dtype == "fp16" else set()
     options = precision.model_dump(include=scaling)
     if precision.quantized_params:
@@ -66,9 +66,7 @@ def check(precision: Precision, recipe: Recipe, world: World) -> None:
         return
     is_cuda = world.device.type == "cuda"
     capability = torch.cuda.get_device_capability(world.device) if is_cuda else None
-    mine = list(missing_requirements(precision, capability)) or list(
-        _objections_of_the_package(precision)
-    )
+    mine = list(missing_requirements(precision, capability)) or list(_package_problems(precision))
     if missing := dict.fromkeys(each for rank in world.gather_objects(mine) for each in rank):
         raise RecipeError(
             f"Transformer Engine cannot run here: {'; '.join(missing)}. For fp8 without it, set "
@@ -78,25 +76,25 @@ def check(precision: Precision, recipe: Recipe, world: World) -> None:
 
 
 def missing_requirements(precision: Precision, capability: tuple[int, int] | None) -> Iterator[str]:
-    """`capability` is the GPU's, if there is one."""
+    """Why Transformer Engine cannot run. `capability` is the GPU's, or None without a GPU."""
     if find_spec("transformer_engine") is None:
         yield f"the package is missing (run: {install_command('transformer-engine')})"
     if capability is None:
         yield "the run has no GPU"
         return
     for scheme in _schemes(precision):
-        if capability < (least := _NEEDS[scheme][0]):
+        if capability < (least := _REQUIREMENTS[scheme][0]):
             yield (
                 f"{scheme} scaling needs compute capability {least[0]}.{least[1]}, and the GPU "
                 f"has {capability[0]}.{capability[1]}"
             )
 
 
-def _objections_of_the_package(precision: Precision) -> Iterator[str]:
+def _package_problems(precision: Precision) -> Iterator[str]:
     try:
         import transformer_engine.pytorch as te
 
-        tests = [getattr(te, _NEEDS[scheme][1]) for scheme in _schemes(precision)]
+        tests = [getattr(te, _REQUIREMENTS[scheme][1]) for scheme in _schemes(precision)]
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
         yield f"the package is too old or does not load ({error})"
         return
@@ -106,4 +104,5 @@ def _objections_of_the_package(precision: Precision) -> Iterator[str]:
 
 
 def _schemes(precision: Precision) -> list[str]:
-    return [precision.fp8_recipe] * bool(precision.fp8) + ["nvfp4"] * bool(precision.fp4)
+    schemes: list[str] = [precision.fp8_recipe] if precision.fp8 else []
+    return [*schemes, "nvfp4"] if precision.fp4 else schemes

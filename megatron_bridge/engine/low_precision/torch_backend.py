@@ -1,4 +1,4 @@
-"""`backend: torch`: the layers' FP8 products, and for how long a weight's cast is kept."""
+"""`backend: torch`: FP8 matmuls by `torch._scaled_mm`, with per-tensor current scaling."""
 
 import functools
 from collections.abc import Callable, Container, Iterator
@@ -16,9 +16,8 @@ from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.compiled import compile_formula, missing_compiler
 from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
 from megatron_bridge.engine.low_precision.emulated import EmulatedMatmul
-from megatron_bridge.engine.low_precision.formats import Format
+from megatron_bridge.engine.low_precision.formats import OPERANDS, Format
 from megatron_bridge.engine.low_precision.quantization import (
-    OPERANDS,
     Quantization,
     QuantizedLinear,
     QuantizedMatmul,
@@ -29,9 +28,9 @@ from megatron_bridge.errors import RecipeError
 _LEAST_CAPABILITY = (8, 9)
 # cuBLAS takes FP8 matrices only in multiples of this.
 _MULTIPLE = 16
-# Of the error that rounding itself makes. A wrong layout or scale is off by far more.
-_TOLERATED_SHARE = 0.2
-_PRODUCTS = ("output", "input's gradient", "weight's gradient")
+# As a fraction of the rounding error itself. A wrong layout or scale is off by far more.
+_TOLERANCE = 0.2
+_RESULTS = ("output", "input's gradient", "weight's gradient")
 
 
 class Cast(NamedTuple):
@@ -45,13 +44,13 @@ class Cast(NamedTuple):
 def _cast(
     matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    """What is not finite becomes NaN, so that the step is still skipped."""
+    """Scale and cast to FP8. Non-finite values become NaN, so that the step is still skipped."""
     largest, amax = torch.finfo(dtype).max, matrix.abs().amax().double()
-    # In fp64, since a compiled fp32 division is inexact, and would move the values that are ties.
+    # In fp64, since a compiled fp32 division is inexact, and ties would round differently.
     scale = (largest / amax).clamp(max=torch.finfo(torch.float32).max).float()
     scale = scale.where(amax != 0, 1.0)
-    small = (matrix.float() * scale).clamp(-largest, largest).to(dtype)
-    return small if by_rows else None, small.T.contiguous() if by_columns else None, 1 / scale
+    fp8 = (matrix.float() * scale).clamp(-largest, largest).to(dtype)
+    return fp8 if by_rows else None, fp8.T.contiguous() if by_columns else None, 1 / scale
 
 
 _compiled_cast = compile_formula(_cast)
@@ -59,7 +58,7 @@ _compiled_cast_of_any_rows = compile_formula(_cast, any_rows=True)
 
 
 class ScaledMatmul(QuantizedMatmul):
-    """`rows_vary` is for an expert, whose number of tokens changes with every microbatch."""
+    """Set `rows_vary` for an MoE expert, whose number of tokens changes with every microbatch."""
 
     def __init__(
         self, formats: dict[Operand, Format], *, is_compiled: bool = False, rows_vary: bool = False
@@ -72,12 +71,12 @@ class ScaledMatmul(QuantizedMatmul):
         self._kept: Cast | None = None
 
     def keep_weight(self, is_constant: Callable[[Tensor], bool] | None) -> None:
-        """From now on, cast the weight only once for as long as it `is_constant`."""
+        """Cache the weight's FP8 cast while `is_constant(weight)`. None turns the cache off."""
         self._may_keep, self._kept = is_constant, None
 
     def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
         needs_columns = weight.requires_grad and torch.is_grad_enabled()
-        return _multiply(inputs, weight, self, needs_columns)
+        return _scaled_linear(inputs, weight, self, needs_columns)
 
     def cast(self, operand: Operand, matrix: Tensor, *, by_rows: bool, by_columns: bool) -> Cast:
         rows, columns = matrix.shape
@@ -97,68 +96,70 @@ class ScaledMatmul(QuantizedMatmul):
         return self._kept
 
 
-def _product(
+def _scaled_mm(
     left: tuple[Tensor | None, Tensor],
     right: tuple[Tensor | None, Tensor],
     shape: tuple[int, ...],
     dtype: torch.dtype,
-    sums_fast: bool = False,
+    fast_accum: bool = False,
 ) -> Tensor:
-    """`left @ right.T`, each with its inverse scale, without the padding and in `shape`."""
-    (a, of_a), (b, of_b) = left, right
+    """`left @ right.T`, unpadded to `shape`. Each side is an FP8 matrix and its inverse scale."""
+    (a, scale_a), (b, scale_b) = left, right
     assert a is not None
     assert b is not None
-    padded = torch._scaled_mm(a, b.T, of_a, of_b, out_dtype=dtype, use_fast_accum=sums_fast)
+    padded = torch._scaled_mm(a, b.T, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast_accum)
     result = padded[: torch.Size(shape[:-1]).numel(), : shape[-1]].contiguous()
     return result.view(shape).detach()  # a view could not be edited in place
 
 
-class _Products(torch.autograd.Function):
+class _ScaledLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, product: ScaledMatmul, needs_columns: bool
+        ctx: Any, inputs: Tensor, weight: Tensor, matmul: ScaledMatmul, needs_columns: bool
     ) -> Tensor:
-        x = product.cast("input", inputs.flatten(0, -2), by_rows=True, by_columns=needs_columns)
-        w = product.cast_weight(weight, by_rows=True)
+        x = matmul.cast("input", inputs.flatten(0, -2), by_rows=True, by_columns=needs_columns)
+        w = matmul.cast_weight(weight, by_rows=True)
         ctx.save_for_backward(x.columns, x.inverse_scale)
-        # Not its cast, which under FSDP would keep every layer's weight until the backward pass.
-        ctx.weight, ctx.product, ctx.shape = weight, product, inputs.shape
+        # Saving the cast would, under FSDP, keep every layer's weight until the backward pass.
+        ctx.weight, ctx.matmul, ctx.shape = weight, matmul, inputs.shape
         shape = (*inputs.shape[:-1], len(weight))
-        # As in Transformer Engine, only this product takes the faster, coarser accumulation.
-        return _product(
+        # As in Transformer Engine, only the forward matmul uses fast accumulation.
+        return _scaled_mm(
             (x.rows, x.inverse_scale), (w.rows, w.inverse_scale), shape, inputs.dtype, True
         )
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, product, of_inputs, of_weight = ctx.weight, ctx.product, None, None
+        weight, matmul = ctx.weight, ctx.matmul
+        grad_inputs = grad_weight = None
         needs_inputs, needs_weight = ctx.needs_input_grad[:2]
-        g = product.cast(
+        g = matmul.cast(
             "gradient", gradient.flatten(0, -2), by_rows=needs_inputs, by_columns=needs_weight
         )
         if needs_inputs:
-            w = product.cast_weight(weight, by_rows=False)
-            of_inputs = _product(
+            w = matmul.cast_weight(weight, by_rows=False)
+            grad_inputs = _scaled_mm(
                 (g.rows, g.inverse_scale), (w.columns, w.inverse_scale), ctx.shape, gradient.dtype
             )
         if needs_weight:
-            of_weight = _product(
+            grad_weight = _scaled_mm(
                 (g.columns, g.inverse_scale), ctx.saved_tensors, weight.shape, weight.dtype
             )
             if (total := gradient_buffer(weight)) is not None:
-                total.add_(of_weight)  # `_scaled_mm` cannot accumulate
-                of_weight = None
-        return of_inputs, of_weight, None, None
+                total.add_(grad_weight)  # `_scaled_mm` cannot accumulate
+                grad_weight = None
+        return grad_inputs, grad_weight, None, None
 
 
-_multiply: Callable[[Tensor, Tensor, ScaledMatmul, bool], Tensor] = _Products.apply
+_scaled_linear: Callable[[Tensor, Tensor, ScaledMatmul, bool], Tensor] = _ScaledLinear.apply
 
 
 def why_unavailable(device: torch.device) -> str | None:
     if device.type != "cuda":
         return None
-    if (found := torch.cuda.get_device_capability(device)) >= _LEAST_CAPABILITY:
+    found = torch.cuda.get_device_capability(device)
+    if found >= _LEAST_CAPABILITY:
         return None
     return "FP8 needs compute capability {}.{}, and the GPU has {}.{}".format(
         *_LEAST_CAPABILITY, *found
@@ -176,9 +177,9 @@ def check(device: torch.device) -> None:
 
 
 def compare(
-    product: ScaledMatmul, formats: dict[Operand, Format], dtype: torch.dtype, device: torch.device
+    matmul: ScaledMatmul, formats: dict[Operand, Format], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Raise unless all three products agree with the emulated ones, on a small input."""
+    """Raise unless the output and both gradients match the emulation's, on a small input."""
     generator = torch.Generator("cpu").manual_seed(0)
     inputs, weight, gradient = (
         torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
@@ -186,24 +187,23 @@ def compare(
     )
 
     @torch.enable_grad()
-    def three_products(multiply: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+    def three_results(multiply: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
         output = multiply(inputs.requires_grad_(), weight.requires_grad_())
         gradients = torch.autograd.grad(output, (inputs, weight), gradient)
         return [each.detach().float() for each in (output, *gradients)]
 
-    ours, plain = three_products(product.multiply), three_products(EmulatedMatmul(formats).multiply)
-    for name, found, emulated, exact in zip(
-        _PRODUCTS, ours, plain, three_products(F.linear), strict=True
-    ):
+    ours, plain = three_results(matmul.multiply), three_results(EmulatedMatmul(formats).multiply)
+    unrounded = three_results(F.linear)
+    for name, found, emulated, exact in zip(_RESULTS, ours, plain, unrounded, strict=True):
         error = (found - emulated).norm()
-        if not error <= _TOLERATED_SHARE * (exact - emulated).norm():
+        if not error <= _TOLERANCE * (exact - emulated).norm():
             raise RuntimeError(
                 f"the {name} differs from its plain formula by {error / emulated.norm():.1%}"
             )
 
 
 class TorchBackend(Quantization):
-    """A cast lasts for one step's passes, so no update, rollback or resume can outdate it."""
+    """A weight's cast is cached for one step, so no update, rollback or resume makes it stale."""
 
     def __init__(
         self,
@@ -214,17 +214,14 @@ class TorchBackend(Quantization):
         exposed: Container[str],
     ) -> None:
         super().__init__(model, precision, recipe.seed, world)
-        self._exposed, self._is_sharded = exposed, recipe.parallel.shard == "parameters"
-        self._products = {
-            linear: ScaledMatmul(
-                linear.formats,
-                is_compiled=model.kernels.is_compiled,
-                rows_vary=_is_expert(linear),
+        self._exposed = exposed
+        self._is_sharded = recipe.parallel.shard == "parameters"
+        self._matmuls: dict[QuantizedLinear, ScaledMatmul] = {}
+        for linear in self._linears:
+            self._matmuls[linear] = ScaledMatmul(
+                linear.formats, is_compiled=model.kernels.is_compiled, rows_vary=_is_expert(linear)
             )
-            for linear in self._linears
-        }
-        for linear, product in self._products.items():
-            product.install(linear.module)
+            self._matmuls[linear].install(linear.module)
         self._kept: list[QuantizedLinear] = []
         self._check()
 
@@ -238,31 +235,31 @@ class TorchBackend(Quantization):
     @contextmanager
     def training(self, step: int, bus: Bus) -> Iterator[None]:
         for linear in self._kept:
-            self._products[linear].keep_weight(functools.partial(self._is_constant, linear))
+            self._matmuls[linear].keep_weight(functools.partial(self._is_constant, linear))
         try:
             with super().training(step, bus):
                 yield
         finally:
             for linear in self._kept:
-                self._products[linear].keep_weight(None)
+                self._matmuls[linear].keep_weight(None)
 
     def _is_constant(self, linear: QuantizedLinear, weight: Tensor) -> bool:
-        """A hook that holds a weight may edit it at any time, through `.data` without a trace."""
+        """A hook that holds a weight may edit it at any time, undetectably through `.data`."""
         return weight is linear.module.weight and f"{linear.name}.weight" not in self._exposed
 
     def _check(self) -> None:
-        """One layer of each kind, against its plain formula. A collective."""
+        """Compare one dense layer and one expert layer with the emulation. A collective."""
         problem = None
         try:
             for linear in {_is_expert(each): each for each in self._linears}.values():
                 dtype, device = self._model.config.params_dtype, self._world.device
-                compare(self._products[linear], linear.formats, dtype, device)
+                compare(self._matmuls[linear], linear.formats, dtype, device)
         except Exception as error:  # the compiler and cuBLAS raise many kinds
             problem = f"on rank {self._world.ranks.rank}: {str(error).strip().rstrip('.')}"
-        if problem := next(filter(None, self._world.gather_objects(problem)), None):
+        if problems := [each for each in self._world.gather_objects(problem) if each]:
             raise RecipeError(
-                f"FP8 by torch fails {problem}. Remove hooks.mixed_precision.fp8 and backend, or "
-                "choose another backend."
+                f"FP8 by torch fails {problems[0]}. Remove hooks.mixed_precision.fp8 and backend, "
+                "or choose another backend."
             )
 
 

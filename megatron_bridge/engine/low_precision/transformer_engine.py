@@ -1,4 +1,4 @@
-"""Transformer Engine's layers in Megatron's spec, each in its own format, and their scales."""
+"""`backend: transformer_engine`: its layers in the spec, each layer's format, and the scales."""
 
 import dataclasses
 import functools
@@ -14,11 +14,8 @@ from torch import Tensor
 
 from megatron_bridge.core.precision import Operand, Precision
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.engine.low_precision.quantization import (
-    OPERANDS,
-    Quantization,
-    QuantizedLinear,
-)
+from megatron_bridge.engine.low_precision.formats import OPERANDS
+from megatron_bridge.engine.low_precision.quantization import Quantization, QuantizedLinear
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError
 
@@ -31,7 +28,7 @@ _PLACES = {
 
 
 def replace_classes(spec: Any, replacements: Mapping[type, type]) -> None:
-    """In place, at any depth of a spec. A subclass is replaced as its base is."""
+    """Replace classes in place, at any depth of a layer spec. Subclasses are replaced too."""
     if isinstance(spec, list):
         parts: dict[Any, Any] = dict(enumerate(spec))
     elif isinstance(spec, functools.partial):
@@ -49,7 +46,7 @@ def replace_classes(spec: Any, replacements: Mapping[type, type]) -> None:
 
 @functools.cache
 def counterparts(norm: type) -> dict[type, type]:
-    """Not the fused norm and linear layer, which would rename the norms' parameters."""
+    """Transformer Engine's classes. Not its fused norm and linear, which renames parameters."""
     from megatron.core.extensions import transformer_engine as te
 
     return {
@@ -62,8 +59,8 @@ def counterparts(norm: type) -> dict[type, type]:
 def _marked(base: Any, split_axis: int) -> type:
     def initialise(self: Any, input_size: int, *arguments: Any, **options: Any) -> None:
         base.__init__(self, input_size, *arguments, **options)
-        self.input_size = input_size  # as in Megatron's own layers, which adapters go by
-        # Transformer Engine is not told that an expert is split, and checkpoints go by the marks.
+        self.input_size = input_size  # adapters read it, as on Megatron's own layers
+        # Transformer Engine is not told that an expert is split, but checkpoints must know.
         self.weight.partition_dim = split_axis
         if split_axis == 0 and self.use_bias:
             vars(self.bias).update(tensor_model_parallel=True, partition_dim=0)
@@ -72,7 +69,7 @@ def _marked(base: Any, split_axis: int) -> type:
 
 
 def override_of(name: str, precision: Precision) -> QuantizationConfig | None:
-    """Megatron's setting for a linear layer whose format is not that of the whole model."""
+    """Megatron's override for a linear layer whose format differs from the whole model's."""
     scheme = precision.scheme_of(name)
     if scheme == (precision.fp8_recipe if precision.fp8 else precision.fp4):
         return None
@@ -84,7 +81,7 @@ def override_of(name: str, precision: Precision) -> QuantizationConfig | None:
 
 
 class TransformerEngineBackend(Quantization):
-    """Its own record of the scales, `_extra_state`, is a pickle. We keep the tensors instead."""
+    """Saves the scales as tensors, since Transformer Engine's own `_extra_state` is a pickle."""
 
     def __init__(self, model: Model, precision: Precision, seed: int, world: World) -> None:
         from transformer_engine.pytorch.quantization import FP8GlobalStateManager
@@ -97,10 +94,10 @@ class TransformerEngineBackend(Quantization):
                 finish_init(override_of(name, precision))
         with torch.no_grad(), get_fp8_context(model.config):
             for linear in self._linears if precision.quantized_params else self._delayed:
-                linear.module.init_fp8_metadata()  # ahead of the first pass, to be loaded into
+                linear.module.init_fp8_metadata()  # before the first pass, so that it can be loaded
 
     def finish_weights(self) -> None:
-        """Only now: nothing can be drawn or loaded into a slice of a quantised tensor."""
+        """Quantise the weights last: a slice of a quantised tensor cannot be written to."""
         if not self.precision.quantized_params:
             return
         trained = set(self._model.trainable_names)
@@ -110,12 +107,12 @@ class TransformerEngineBackend(Quantization):
             )
         self._model.config.fp8_param = True
         for linear in self._linears:
-            if f"{linear.name}.weight" in trained:  # a frozen one has no master to be saved from
+            if f"{linear.name}.weight" in trained:  # a frozen one has no master weights to save
                 _keep_only_quantized(linear.module)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        # Without gradients the scales stay, but what was seen would enter their next update.
+        # Evaluation does not update the scales, but its amax would enter their next update.
         seen = [_history(linear, operand)[:1] for linear in self._delayed for operand in OPERANDS]
         before = [each.clone() for each in seen]
         yield
@@ -123,7 +120,7 @@ class TransformerEngineBackend(Quantization):
             each.copy_(values)
 
     def _scaling(self, linear: QuantizedLinear) -> dict[str, Tensor]:
-        # Its first row is for the pass under way, and the others run from the oldest on.
+        # Transformer Engine's first row is for the current pass. The others are oldest first.
         history = torch.stack([_history(linear, operand) for operand in OPERANDS], 1).flip(0)
         history[-1] = 0
         scales = torch.stack([self._delayed_scale(linear, operand) for operand in OPERANDS])

@@ -1,1 +1,1 @@
-"""This rank's chunks of the model: layers, patches, the LM head and the MoE loss."""
+"""This rank's model chunks: layers, patches, the LM head and the MoE auxiliary loss."""

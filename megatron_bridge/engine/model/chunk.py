@@ -1,4 +1,4 @@
-"""One piece of a built-in model: Megatron's modules from the tokens to the final hidden states."""
+"""A model chunk: the part of a built-in model that one (virtual) pipeline stage runs."""
 
 import functools
 import re
@@ -12,15 +12,18 @@ from torch import Tensor
 
 from megatron_bridge.engine.distributed.context_parallel import my_slices
 from megatron_bridge.engine.kernels.eager import rotary_table
-from megatron_bridge.engine.kernels.gradient_buffers import offer_handles
+from megatron_bridge.engine.kernels.gradient_buffers import refresh_handles
 from megatron_bridge.engine.model.layers.linear import UnshardedEmbedding, weights_of
+
+_LAYER = re.compile(r"decoder\.layers\.(\d+)")
+_LOCAL_EXPERT = re.compile(r"\.experts\.local_experts\.(\d+)")
 
 
 class LMHeadInputs(NamedTuple):
-    """What the logits are made of.
+    """What the last chunk returns instead of logits.
 
-    Megatron gathers a module's weights when it is called, and learns of a backward pass from a
-    chunk's outputs. So the output layer is called for its weights, and they are outputs.
+    Megatron all-gathers a module's weights when it is called, and detects the backward pass on a
+    chunk's outputs. So the output layer is called to get its weights, and the chunk returns them.
     """
 
     hidden: Tensor
@@ -28,12 +31,12 @@ class LMHeadInputs(NamedTuple):
     bias: Tensor | None
 
 
-def _hand_over(output_layer: Any, tied: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _return_weights(output_layer: Any, tied: Tensor | None) -> tuple[Tensor, Tensor | None]:
     return output_layer.weight if tied is None else tied, output_layer.bias
 
 
 class Chunk(GPTModel):  # type: ignore[misc]
-    """`OutputLayer` goes on from where this ends."""
+    """Runs up to the final hidden states. `cross_entropy.OutputLayer` computes the rest."""
 
     is_causal: ClassVar[bool] = True
 
@@ -44,7 +47,7 @@ class Chunk(GPTModel):  # type: ignore[misc]
         if self.pre_process and self.pg_collection.tp.size() == 1:
             self.embedding.word_embeddings = self._whole_embedding()
         if self.post_process:
-            self.output_layer.forward = functools.partial(_hand_over, self.output_layer)
+            self.output_layer.forward = functools.partial(_return_weights, self.output_layer)
 
     def forward(
         self, tokens: Tensor, position_ids: Tensor, document_lengths: Tensor | None
@@ -58,7 +61,7 @@ class Chunk(GPTModel):  # type: ignore[misc]
         return LMHeadInputs(self.head(hidden), *weights)
 
     def _whole_embedding(self) -> UnshardedEmbedding:
-        """No spec reaches the embedding. The weight stays the one that Megatron has tied."""
+        """The layer spec cannot set the embedding's class. The tied weight object is kept."""
         table = UnshardedEmbedding(
             self.vocab_size,
             self.config.hidden_size,
@@ -70,11 +73,11 @@ class Chunk(GPTModel):  # type: ignore[misc]
         return table
 
     def embedding_scale(self, tokens: Tensor, document_lengths: Tensor | None) -> Tensor | None:
-        """A factor for each token's embedding. It sees whole rows, in every layout."""
+        """An optional factor for each token's embedding. It gets whole rows in every layout."""
         return None
 
     def head(self, hidden: Tensor) -> Tensor:
-        """What comes between the final norm and the output layer, a token at a time.
+        """A per-token transformation between the final norm and the output layer.
 
         All tensor-parallel ranks have the same `hidden`, also under sequence parallelism.
         """
@@ -88,21 +91,23 @@ def run_layers(
     document_lengths: Tensor | None,
     embedding_scale: Tensor | None = None,
 ) -> Tensor:
-    """From whole rows to `[sequence, batch, features]`, for this context-parallel rank's slices."""
-    groups, splits_sequence = model.pg_collection, model.config.sequence_parallel
+    """Run the embedding and layers on this context-parallel rank's slices of the given rows.
+
+    Returns `[sequence, batch, features]`.
+    """
+    groups = model.pg_collection
     row_length = tokens.size(1)
     tokens, position_ids = (my_slices(each, groups.cp) for each in (tokens, position_ids))
     embedded = model.embedding(tokens, position_ids) if model.pre_process else None
     if embedded is not None and embedding_scale is not None:
         scale = my_slices(embedding_scale, groups.cp).T[..., None]
-        if splits_sequence:
+        if model.config.sequence_parallel:
             scale = scale.chunk(groups.tp.size())[groups.tp.rank()]
         embedded = (embedded * scale).to(embedded.dtype)
     angles = None
     if model.position_embedding_type == "rope" and isinstance(model, Chunk):
-        angles = rotary_table(
-            position_ids, model.rotary_pos_emb.inv_freq, model.config.params_dtype
-        )
+        frequencies = model.rotary_pos_emb.inv_freq
+        angles = rotary_table(position_ids, frequencies, model.config.params_dtype)
     elif model.position_embedding_type == "rope":
         # Megatron's own angles count along the row, whatever `position_ids` says.
         frequencies = model.rotary_pos_emb.inv_freq
@@ -110,12 +115,12 @@ def run_layers(
     elif model.position_embedding_type not in ("learned_absolute", "none"):
         angles = model._preprocess(tokens, position_ids, decoder_input=embedded)[1]
     if any(layer._compiled_call_impl for layer in model.decoder.layers):
-        offer_handles(weights_of([model.decoder]))
+        refresh_handles(weights_of([model.decoder]))
         document_lengths = _at_full_width(document_lengths, row_length)
     hidden: Tensor = model.decoder(
         hidden_states=embedded, attention_mask=document_lengths, rotary_pos_emb=angles
     )
-    if splits_sequence and model.post_process:
+    if model.config.sequence_parallel and model.post_process:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(
             hidden, tensor_parallel_output_grad=False, group=groups.tp
         )
@@ -123,18 +128,14 @@ def run_layers(
 
 
 def _at_full_width(document_lengths: Tensor | None, row_length: int) -> Tensor | None:
-    """Compiled layers would be compiled again for another number of documents."""
+    """Pad to a fixed width, or compiled layers would recompile for each number of documents."""
     if document_lengths is None:
         return None
     return F.pad(document_lengths, (0, max(0, row_length - document_lengths.size(1))))
 
 
-_LAYER = re.compile(r"decoder\.layers\.(\d+)")
-_LOCAL_EXPERT = re.compile(r"\.experts\.local_experts\.(\d+)")
-
-
 def global_name(chunk: Any, name: str, ep_rank: int) -> str:
-    """Number the layers through the whole model and the experts through their layer, from 0."""
+    """The name in the whole model: layers and experts are numbered from 0 across all ranks."""
     if (layer := _LAYER.match(name)) is None:
         return name
     if expert := _LOCAL_EXPERT.search(name):
@@ -144,6 +145,7 @@ def global_name(chunk: Any, name: str, ep_rank: int) -> str:
 
 
 def model_order(name: str) -> tuple[int, int, str]:
+    """A sort key for global names: the embedding, the layers in order, then the rest."""
     if layer := _LAYER.match(name):
         return 1, int(layer[1]), name
     return 0 if name.startswith("embedding") else 2, 0, name

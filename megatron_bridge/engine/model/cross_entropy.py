@@ -1,6 +1,6 @@
-"""The output layer and its cross-entropy in one, a few rows at a time, over a sharded vocabulary.
+"""The output layer fused with vocabulary-parallel cross-entropy, computed in chunks of rows.
 
-The logits of a whole microbatch, usually the largest tensor of a step, never exist.
+The logits of a whole microbatch, usually the largest tensor of a step, are never materialized.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from megatron_bridge.core.shapes import rows_per_chunk
 from megatron_bridge.engine.compat import versions
 from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
-from megatron_bridge.engine.kernels.linear import add_weight_gradient, product, weight_gradient
+from megatron_bridge.engine.kernels.linear import add_weight_gradient, gemm, weight_gradient
 from megatron_bridge.engine.kernels.logits import LOGITS, Logits
 
 
@@ -50,23 +50,16 @@ class OutputLayer:
     ) -> tuple[Tensor, Tensor]:
         """The sum of the losses under `mask`, and each token's loss, detached.
 
-        It takes three matrix products in place of four. With the results of `token_losses` as
-        `known` it is no collective, and equal to the bit.
+        It takes three matmuls instead of four. If `known` is the result of `token_losses`, it needs
+        no collective, and the losses are the same bit for bit.
         """
-        # Gradients formed ahead of the backward pass miss the loss scale that fp16 needs.
+        # Gradients computed in the forward pass would lack the loss scale that fp16 needs.
         if hidden.dtype == torch.float16 or not torch.is_grad_enabled():
             losses, _ = known or self.token_losses(hidden, labels)
             return masked_sum(losses, mask), losses.detach()
         flat = None if known is None else [_flat(each.detach()) for each in known]
-        total, losses = _loss_sum(
-            self._rows(hidden),
-            self.weight,
-            self.bias,
-            _flat(labels),
-            _flat(mask.float()),
-            self,
-            flat,
-        )
+        rows, labels, mask = self._rows(hidden), _flat(labels), _flat(mask.float())
+        total, losses = _loss_sum(rows, self.weight, self.bias, labels, mask, self, flat)
         return total, losses.view(hidden.shape[:2]).T
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -76,7 +69,7 @@ class OutputLayer:
         return whole[..., : self.vocab_size].transpose(0, 1).float()
 
     def mean_logit(self, hidden: Tensor) -> Tensor:
-        """Over the vocabulary: the logit of its mean row."""
+        """Each token's mean logit over the vocabulary, from the sum of the weight's rows."""
         real = max(0, self.vocab_size - self.group.rank() * len(self.weight))
         mine = self._rows(hidden).float() @ self.weight[:real].sum(0, dtype=torch.float32)
         if self.bias is not None:
@@ -90,7 +83,7 @@ class OutputLayer:
 
 
 def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
-    """Whatever stands under a zero of the mask, NaN included, adds nothing."""
+    """Sum `values * mask`. A value where the mask is zero adds nothing, even if it is NaN."""
     return (values.where(mask != 0, 0.0) * mask).sum()
 
 
@@ -101,14 +94,14 @@ def _flat(per_token: Tensor) -> Tensor:
 def _chunks(layer: OutputLayer, hidden: Tensor, labels: Tensor) -> Iterator[tuple[slice, Logits]]:
     """This rank's logits, for some of the rows at a time."""
     width, mode = len(layer.weight), layer.kernels.loss
-    first, size = layer.group.rank() * width, rows_per_chunk(width, hidden.device.type, mode)
-    real, targets = min(width, max(0, layer.vocab_size - first)), labels - first
+    first = layer.group.rank() * width
+    size = rows_per_chunk(width, hidden.device.type, mode)
+    real = min(width, max(0, layer.vocab_size - first))
+    targets = labels - first
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        yield (
-            rows,
-            LOGITS[mode](product(hidden[rows], layer.weight, layer.bias), targets[rows], real),
-        )
+        # No variable holds the logits, so that the caller can free them before the next chunk.
+        yield rows, LOGITS[mode](gemm(hidden[rows], layer.weight, layer.bias), targets[rows], real)
 
 
 def _losses(logits: Logits, group: Any) -> tuple[Tensor, Tensor]:
@@ -125,27 +118,28 @@ class _Gradients:
     """Collects the gradients of the inputs from those of the logits, chunk by chunk."""
 
     def __init__(self, layer: OutputLayer, hidden: Tensor, needed: tuple[bool, ...]) -> None:
-        self._layer, self._hidden, weight = layer, hidden, layer.weight
+        self._layer, self._hidden = layer, hidden
+        weight = layer.weight
         self.hidden = torch.empty_like(hidden) if needed[0] else None
         self.weight: Tensor | None = None
         """In fp32 once there is more than one chunk to add up."""
         self._needs_weight = needed[1]
         self.bias = weight.new_zeros(len(weight), dtype=torch.float32) if needed[2] else None
 
-    def add(self, rows: slice, of_logits: Tensor) -> None:
+    def add(self, rows: slice, grad_logits: Tensor) -> None:
         hidden = self._hidden[rows]
         if self.bias is not None:
-            self.bias.add_(of_logits.sum(0, dtype=torch.float32))
-        of_logits = of_logits.to(hidden.dtype)
+            self.bias.add_(grad_logits.sum(0, dtype=torch.float32))
+        grad_logits = grad_logits.to(hidden.dtype)
         if self.hidden is not None:
-            self.hidden[rows] = product(of_logits, self._layer.weight.T)
+            self.hidden[rows] = gemm(grad_logits, self._layer.weight.T)
         if self.weight is not None and self._layer.kernels.weight_gradients == "in_place":
             self.weight = self.weight.float()
-            add_weight_gradient(self.weight, of_logits, hidden)
+            add_weight_gradient(self.weight, grad_logits, hidden)
         elif self.weight is not None:
-            self.weight = self.weight.float().add_(weight_gradient(of_logits, hidden))
+            self.weight = self.weight.float().add_(weight_gradient(grad_logits, hidden))
         elif self._needs_weight:
-            self.weight = weight_gradient(of_logits, hidden)
+            self.weight = weight_gradient(grad_logits, hidden)
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -168,18 +162,18 @@ class _TokenLosses(torch.autograd.Function):
         return losses, logsumexp
 
     @staticmethod
-    def backward(ctx: Any, of_losses: Tensor, of_logsumexp: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_losses: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         hidden, _, labels, logsumexp = ctx.saved_tensors
         gradients = _Gradients(ctx.layer, hidden, ctx.needs_input_grad)
-        of_softmax = of_losses + of_logsumexp
+        scale = grad_losses + grad_lse
         for rows, logits in _chunks(ctx.layer, hidden, labels):
-            gradients.add(rows, logits.gradient(logsumexp[rows], of_softmax[rows], of_losses[rows]))
+            gradients.add(rows, logits.gradient(logsumexp[rows], scale[rows], grad_losses[rows]))
             del logits
         return gradients.hidden, gradients.weight, gradients.bias, None, None
 
 
 class _LossSum(torch.autograd.Function):
-    """The mask is every token's gradient up to one factor, so the forward pass can form them."""
+    """Computes the gradients in the forward pass: each loss's is the mask times one scalar."""
 
     @staticmethod
     def forward(
@@ -192,7 +186,8 @@ class _LossSum(torch.autograd.Function):
         layer: OutputLayer,
         known: list[Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
-        gradients, parts = _Gradients(layer, hidden, ctx.needs_input_grad), []
+        gradients = _Gradients(layer, hidden, ctx.needs_input_grad)
+        parts = []
         for rows, logits in _chunks(layer, hidden, labels):
             if known is None:
                 losses, logsumexp = _losses(logits, layer.group)
@@ -202,18 +197,20 @@ class _LossSum(torch.autograd.Function):
             parts.append(losses)
             del logits
         ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
-        ctx.weight, losses = weight, torch.cat(parts)
+        ctx.weight = weight
+        losses = torch.cat(parts)
         ctx.mark_non_differentiable(losses)
         return masked_sum(losses, mask), losses
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        of_hidden, of_weight, of_bias = ctx.gradients
+        grad_hidden, grad_weight, grad_bias = ctx.gradients
         del ctx.gradients
-        if of_weight is not None and (total := gradient_buffer(ctx.weight)) is not None:
-            total.addcmul_(of_weight, factor)
-            of_weight = None
-        scaled = [None if g is None else g.mul_(factor) for g in (of_hidden, of_weight, of_bias)]
+        if grad_weight is not None and (total := gradient_buffer(ctx.weight)) is not None:
+            total.addcmul_(grad_weight, factor)
+            grad_weight = None
+        gradients = grad_hidden, grad_weight, grad_bias
+        scaled = [None if each is None else each.mul_(factor) for each in gradients]
         return *scaled, None, None, None, None
 
 

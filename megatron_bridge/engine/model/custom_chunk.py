@@ -1,4 +1,4 @@
-"""A user's module as a chunk that Megatron's schedules can run, under its own parameter names."""
+"""Wraps a user's module as a model chunk that Megatron's pipeline schedules can run."""
 
 import inspect
 from typing import Any, Self, cast
@@ -19,14 +19,14 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 
 
 class CustomChunk(torch.nn.Module):
-    """It shares the module's children in place of holding it, so that no name gains a prefix."""
+    """Shares the module's children instead of being its parent, so that no name gains a prefix."""
 
     def __init__(
         self, module: torch.nn.Module, config: TransformerConfig, is_megatron: bool
     ) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(module)[name] for name in shared}, _own=module)
+        vars(self).update({name: vars(module)[name] for name in shared}, _wrapped=module)
         layers = getattr(getattr(module, "decoder", None), "layers", None) if is_megatron else None
         vars(self).update(
             is_megatron=is_megatron,
@@ -46,28 +46,30 @@ class CustomChunk(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if self.is_megatron:
-            return getattr(self._own, name)
+            return getattr(self._wrapped, name)
         raise AttributeError(name)  # Megatron would take a child called `decoder` for its own
 
     def get_submodule(self, target: str) -> torch.nn.Module:
-        return cast(torch.nn.Module, self._own.get_submodule(target))
+        return cast(torch.nn.Module, self._wrapped.get_submodule(target))
 
     def set_submodule(self, target: str, module: torch.nn.Module, strict: bool = False) -> None:
-        self._own.set_submodule(target, module, strict)
+        self._wrapped.set_submodule(target, module, strict)
 
     def train(self, mode: bool = True) -> Self:
-        self.training = self._own.train(mode).training
+        self.training = self._wrapped.train(mode).training
         return self
 
     def forward(self, batch: Batch) -> Any:
         if self.ends_in_hidden_states:
-            own = self._own
-            hidden = run_layers(own, batch.tokens, batch.position_ids, batch.document_lengths)
-            if not own.post_process:
+            model = self._wrapped
+            hidden = run_layers(model, batch.tokens, batch.position_ids, batch.document_lengths)
+            if not model.post_process:
                 return hidden
-            tied = own.share_embeddings_and_output_weights
-            weight = own.shared_embedding_or_output_weight() if tied else own.output_layer.weight
-            return LMHeadInputs(hidden, weight, own.output_layer.bias)
+            tied = model.share_embeddings_and_output_weights
+            weight = (
+                model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+            )
+            return LMHeadInputs(hidden, weight, model.output_layer.bias)
         positional, named = [], {}
         for place, (name, parameter) in enumerate(self._signature.parameters.items()):
             is_needed = parameter.default is parameter.empty and parameter.kind in _NAMED
@@ -75,15 +77,16 @@ class CustomChunk(torch.nn.Module):
                 positional.append(self._argument(name, batch, is_first=True))
             elif is_needed or (name in _GIVEN_IF_TAKEN and _ALIASES.get(name, name) in batch):
                 named[name] = self._argument(name, batch, is_first=False)
-        return self._own(*positional, **named)
+        return self._wrapped(*positional, **named)
 
     def _argument(self, name: str, batch: Batch, is_first: bool) -> Any:
-        """Floats come in the model's type. Targets stay as they are, for the loss."""
+        """The batch's value for an argument of `forward`. Floats are cast to the model's dtype."""
         if name == "batch":
             return Batch({key: self._cast(value) for key, value in batch.items()})
         if name == "attention_mask" and self.is_megatron:
             return batch.document_lengths
-        for field in (_ALIASES.get(name, name), *("inputs", "tokens") * is_first):
+        fallbacks = ("inputs", "tokens") if is_first else ()
+        for field in (_ALIASES.get(name, name), *fallbacks):
             if field in batch:
                 return self._cast(batch[field])
         raise InputError(
@@ -95,6 +98,7 @@ class CustomChunk(torch.nn.Module):
         return tensor.to(self.config.params_dtype) if tensor.is_floating_point() else tensor
 
     def share_buffers(self, group: Any) -> None:
-        """Running statistics are each rank's own, and a checkpoint keeps the first rank's."""
-        for buffer in self.buffers() if group.size() > 1 else ():
-            dist.broadcast(buffer, group=group, group_src=0)
+        """Broadcast rank 0's buffers, such as running statistics: a checkpoint saves those."""
+        if group.size() > 1:
+            for buffer in self.buffers():
+                dist.broadcast(buffer, group=group, group_src=0)

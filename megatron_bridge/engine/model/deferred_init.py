@@ -1,4 +1,4 @@
-"""Parameters with a shape and no storage, for a model too large for any one rank."""
+"""Deferred initialisation for ZeRO-3: parameters without storage, for a model no rank can hold."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,16 +10,16 @@ from megatron_bridge.engine.distributed.shards import Shard
 
 
 class DeferredParameters(dict[int, Shard]):
-    """The parameters that have no storage yet, by their identity, under their first names."""
+    """The parameters that have no storage yet, keyed by `id`, with their names before any patch."""
 
     fill: Callable[[Shard], None]
-    """Writes the first values of one that has been given storage."""
+    """Writes a parameter's initial values, once it has storage."""
 
     @contextmanager
     def holding(self, module: torch.nn.Module) -> Iterator[None]:
-        """A patch may read a module's weights, or edit them. Those that it leaves go again."""
+        """Materialize a module's weights for a patch. Those it does not edit are freed again."""
         held = []
-        for shard in filter(None, (self.get(id(each)) for each in module.parameters())):
+        for shard in [self[id(each)] for each in module.parameters() if id(each) in self]:
             shard.parameter.data = shard.parameter.data.new_zeros(shard.parameter.shape)
             self.fill(shard)
             held.append((shard.parameter, shard.parameter.detach().clone()))
@@ -35,16 +35,17 @@ class DeferredParameters(dict[int, Shard]):
 
 @contextmanager
 def deferred_init(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """Each module gives up its weights' storage on joining its parent, so one exists at a time."""
+    """Free each module's weights when it is added to its parent, so few exist at any time."""
 
     def on_joining(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
-        for parameter in module.parameters(recurse=False) if module is not None else ():
-            _free_storage(parameter, dtype, device)
+        if module is not None:
+            for parameter in module.parameters(recurse=False):
+                _free_storage(parameter, dtype, device)
 
     with register_module_module_registration_hook(on_joining):
         yield
 
 
 def _free_storage(parameter: torch.nn.Parameter, dtype: torch.dtype, device: torch.device) -> None:
-    """One zero stands for all its values. Unlike a meta tensor, it can get storage in place."""
+    """Replace the data with one expanded zero. Unlike a meta tensor, it can be refilled later."""
     parameter.data = torch.zeros((), dtype=dtype, device=device).expand(parameter.shape)

@@ -1,4 +1,4 @@
-"""A chunk of ESM-2: attention both ways, token dropout, and a masked-language-model head."""
+"""A model chunk of ESM-2: bidirectional attention, token dropout, and a masked-LM head."""
 
 from typing import Any, ClassVar
 
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from megatron_bridge.engine.model.chunk import Chunk
 
-# ESM-2 scales by the share that was not <mask> in its pretraining, whatever today's share is.
+# ESM-2 scales by the fraction of tokens that were not <mask> in its pretraining, not in this run.
 _UNMASKED_IN_PRETRAINING = 1 - 0.15 * 0.8
 
 
-class MaskedHead(torch.nn.Module):
-    """Whole on every tensor-parallel rank, where it gets the same input and the same gradient."""
+class MaskedLMHead(torch.nn.Module):
+    """Replicated on the tensor-parallel ranks, which all have the same input and gradient."""
 
     def __init__(self, hidden_size: int, eps: float) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class MaskedHead(torch.nn.Module):
 
 
 class EncoderChunk(Chunk):
-    """`dropped_token` is the id whose embedding token dropout zeroes, or None for no such thing."""
+    """Token dropout zeroes the embedding of `dropped_token`. None turns token dropout off."""
 
     is_causal: ClassVar[bool] = False
 
@@ -35,13 +35,13 @@ class EncoderChunk(Chunk):
         super().__init__(**arguments)
         self._dropped_token = dropped_token
         if self.post_process:
-            self.lm_head = MaskedHead(self.config.hidden_size, self.config.layernorm_epsilon)
+            self.lm_head = MaskedLMHead(self.config.hidden_size, self.config.layernorm_epsilon)
             bias = torch.nn.Parameter(torch.empty(self.output_layer.output_size_per_partition))
             tensor_parallel.set_tensor_model_parallel_attributes(bias, True, 0, 1)
             self.output_layer.bias = bias
 
     def embedding_scale(self, tokens: Tensor, document_lengths: Tensor | None) -> Tensor | None:
-        """Zero at a mask. The rest of its document makes up for that, as after dropout."""
+        """Zero for a <mask> token. The rest of its document is scaled up, as in dropout."""
         if self._dropped_token is None:
             return None
         is_kept = (tokens != self._dropped_token).flatten()

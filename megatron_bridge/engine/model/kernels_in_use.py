@@ -14,7 +14,7 @@ from megatron_bridge.errors import RecipeError
 
 
 def kernels_in_use(model: Model, recipe: Recipe, world: World) -> dict[str, str]:
-    """By the part that each computes, once the hooks have patched the model. A collective."""
+    """The kernel of each part of the model, after hooks have patched it. A collective."""
     chunk = model.chunks[0]
     is_built_in = isinstance(chunk, Chunk)
     modules = [module for _, module in model.modules()]
@@ -34,7 +34,9 @@ def kernels_in_use(model: Model, recipe: Recipe, world: World) -> dict[str, str]
         "weight_gradients": model.kernels.weight_gradients != "in_place",
     }
     parts, grouping = zip(*world.gather_objects((mine, all(are_grouped))), strict=True)
-    names = asdict(model.kernels) | ({} if all(grouping) else {"experts": "sequential"})
+    names = asdict(model.kernels)
+    if not all(grouping):
+        names["experts"] = "sequential"
     in_use = {part: names[part] for part in mine if any(each[part] for each in parts)}
     if recipe.kernels == "compiled" and "compiled" not in in_use.values():
         raise RecipeError(

@@ -1,4 +1,4 @@
-"""Checks and fits the modules that hooks put into the model, and takes them out again."""
+"""Checks and casts the modules that hooks patch into the model, and undoes a failed patch."""
 
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -10,9 +10,9 @@ from megatron_bridge.errors import InputError
 
 # Each tensor-parallel rank sees only its part of what goes into or comes out of these.
 _SPLIT_MODULES = (
-    *("linear_qkv", "q_layernorm", "k_layernorm", "core_attention", "linear_proj"),
-    *("linear_fc1", "linear_fc2", "experts"),
-)
+    "linear_qkv", "q_layernorm", "k_layernorm", "core_attention", "linear_proj",
+    "linear_fc1", "linear_fc2", "experts",
+)  # fmt: skip
 
 
 def check_keeps_tied_weight(name: str, module: torch.nn.Module, tied: str) -> None:
@@ -25,16 +25,11 @@ def check_keeps_tied_weight(name: str, module: torch.nn.Module, tied: str) -> No
 
 
 def check_gradients_are_whole(name: str, module: torch.nn.Module, known: Container[int]) -> None:
-    """Under tensor parallelism. `known` has the `id` of each parameter from before the patch."""
+    """Refuse new parameters with partial gradients under TP. `known` has the old ones' `id`s."""
     if not any(part in _SPLIT_MODULES for part in name.split(".")):
         return
     for key, parameter in module.named_parameters():
-        marks = vars(parameter)
-        if not (
-            id(parameter) in known
-            or marks.get("tensor_model_parallel")
-            or marks.get(WHOLE_GRADIENT)
-        ):
+        if id(parameter) not in known and not _has_whole_gradient(parameter):
             raise InputError(
                 f"each tensor-parallel rank would get only part of the gradient of {name}.{key}. "
                 "Make it with SplitLinear.parameter, patch the enclosing self_attention or mlp "
@@ -42,9 +37,13 @@ def check_gradients_are_whole(name: str, module: torch.nn.Module, known: Contain
             )
 
 
+def _has_whole_gradient(parameter: torch.nn.Parameter) -> bool:
+    return any(vars(parameter).get(key) for key in ("tensor_model_parallel", WHOLE_GRADIENT))
+
+
 def sees_part_of_a_row(name: str, parameter: torch.nn.Parameter, chunk: Any) -> bool:
-    """Under sequence parallelism: whether tensor-parallel ranks must add up its gradient."""
-    if vars(parameter).get("tensor_model_parallel") or vars(parameter).get(WHOLE_GRADIENT):
+    """Whether sequence parallelism must all-reduce the parameter's gradient over the TP ranks."""
+    if _has_whole_gradient(parameter):
         return False
     if name.startswith("embedding.word_embeddings."):
         return bool(chunk.embedding.reduce_scatter_embeddings)
@@ -52,7 +51,7 @@ def sees_part_of_a_row(name: str, parameter: torch.nn.Parameter, chunk: Any) -> 
 
 
 def convert(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Scalar buffers keep their precision: they promote nothing that they are combined with."""
+    """`module.to`, except that scalar buffers keep their dtype, since they cause no promotion."""
     scalars = [
         (owner, key, buffer)
         for owner in module.modules()
@@ -65,7 +64,7 @@ def convert(module: torch.nn.Module, device: torch.device, dtype: torch.dtype) -
 
 
 def remember(roots: Iterable[torch.nn.Module]) -> Callable[[], None]:
-    """Returns a function that gives each module its present attributes, members and hooks back."""
+    """Return a function that restores every module's current attributes, children and hooks."""
     modules = [vars(module) for root in roots for module in root.modules()]
     # torch keeps a module's children, parameters, buffers and hooks in dicts of their own.
     members = [each for module in modules for each in module.values() if isinstance(each, dict)]

@@ -1,4 +1,4 @@
-"""The predictions of a model that ends in hidden states, and of one that gives its own outputs."""
+"""`Predictions` for a model that ends in hidden states, and for one that returns its outputs."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -17,21 +17,20 @@ from megatron_bridge.errors import InputError
 
 
 def predictions_of(model: Model, output: Any, batch: Batch) -> Predictions:
-    """From what the model's last chunk returned."""
+    """Wrap what the model's last chunk returned."""
     if isinstance(output, LMHeadInputs):
-        layer = OutputLayer(
-            output.weight, model.vocab_size, model.groups.tp, output.bias, model.kernels
-        )
-        return HiddenStates(layer, output.hidden, batch, model.groups.cp)
+        hidden, weight, bias = output
+        layer = OutputLayer(weight, model.vocab_size, model.groups.tp, bias, model.kernels)
+        return HiddenStates(layer, hidden, batch, model.groups.cp)
     is_padded = model.chunks[-1].is_megatron and "tokens" in batch
     return Outputs(output, batch, model.vocab_size if is_padded else None)
 
 
 class HiddenStates(Predictions):
-    """Only `logits` holds all the logits.
+    """Computes losses from the final hidden states. Only `logits` materializes all the logits.
 
-    Each rank of the `context` group computes for its slices of the rows, and gets whole rows back.
-    The gradient that it receives is then the group's size times its share.
+    Each rank of the context-parallel group computes its slices, and all-gathers whole rows. The
+    gradient of a rank's slices is therefore multiplied by the group's size.
     """
 
     def __init__(self, layer: OutputLayer, hidden: Tensor, batch: Batch, context: Any) -> None:
@@ -54,8 +53,9 @@ class HiddenStates(Predictions):
         return self._whole(self._layer.mean_logit(self._hidden))
 
     def summed_cross_entropy(self) -> tuple[Tensor, Tensor]:
-        """The sum under the mask and each token's part, detached: the cheapest way to both."""
-        known, mask = vars(self).get("_my_losses"), self.batch.loss_mask
+        """The sum under the loss mask and the detached per-token losses, in the cheapest way."""
+        known = vars(self).get("_my_losses")  # if the property is cached
+        mask = self.batch.loss_mask
         labels, my_mask = self._mine(self.batch.labels), self._mine(mask)
         total, losses = self._layer.loss_sum(self._hidden, labels, my_mask, known)
         if (ranks := self._context.size()) > 1:
@@ -87,7 +87,7 @@ class HiddenStates(Predictions):
 
 
 class Outputs(Predictions):
-    """`vocab_size` cuts off the padding of a Megatron model's vocabulary."""
+    """A custom model's own outputs. `vocab_size` cuts off a Megatron model's padded vocabulary."""
 
     def __init__(self, output: Any, batch: Batch, vocab_size: int | None) -> None:
         self.batch, self._vocab_size = batch, vocab_size
@@ -104,7 +104,8 @@ class Outputs(Predictions):
         return self._logits
 
     def cross_entropy(self) -> Tensor:
-        logits, name = self._logits, "labels" if "labels" in self.batch else "targets"
+        logits = self._logits
+        name = "labels" if "labels" in self.batch else "targets"
         labels = self.batch.get(name)
         if labels is None or labels.is_floating_point() or labels.numel() != logits[..., 0].numel():
             found = "no labels" if labels is None else f"{labels.dtype} {name} of {labels.shape}"

@@ -1,4 +1,8 @@
-"""Megatron's DDP, and which elements of the model each data-parallel rank looks after."""
+"""Data parallelism on Megatron's DDP: plain replicas, or ZeRO-1 (the distributed optimizer).
+
+Replicas all-reduce the gradients. ZeRO-1 reduce-scatters them, updates one slice of the fp32 master
+weights on each rank, and all-gathers the weights. ZeRO-2 and ZeRO-3 are in `fsdp`.
+"""
 
 import functools
 import math
@@ -23,7 +27,7 @@ from megatron_bridge.errors import RecipeError
 
 @dataclass(frozen=True, eq=False)
 class ParamSlice:
-    """The run of a flattened shard that this rank loads."""
+    """The contiguous range of a flattened shard that this rank loads from a checkpoint."""
 
     shard: Shard
     start: int
@@ -40,16 +44,16 @@ class ParamSlice:
 
 @dataclass(frozen=True, eq=False)
 class OptimizerSlice(ParamSlice):
-    """A share that this rank updates."""
+    """A slice that this rank's optimizer updates."""
 
     master: torch.Tensor
-    """In fp32. Its `grad` is the reduced gradient, which `parameter.main_grad` is not."""
+    """The fp32 master weights. Their `grad` is the reduced gradient; `main_grad` is not."""
     adam_state: dict[str, torch.Tensor]
     """Empty until the first update."""
 
 
 class DataParallel:
-    """For `shard: optimizer`: each rank has the whole weights, and updates a part of them."""
+    """ZeRO-1, or `shard: optimizer`: each rank has all the weights, and updates a slice of them."""
 
     shards_optimizer = True
 
@@ -59,11 +63,11 @@ class DataParallel:
         self.replicas = self._wrap()
 
     def shard_of(self, parameter: torch.Tensor) -> Shard:
-        """Of a parameter as the optimizer finds it."""
+        """The shard of a parameter from one of the optimizer's parameter groups."""
         return self._shards[id(parameter)]
 
     def slots(self, part: Any) -> Iterator[OptimizerSlice]:
-        """Those of one of Megatron's optimizers."""
+        """The slices that `part`, one of Megatron's chained optimizers, updates on this rank."""
         if part.is_stub_optimizer:
             return
         # Not `model_param_group_index_map`: on 0.16.1 it pairs the wrong tensors when dtypes mix.
@@ -78,9 +82,8 @@ class DataParallel:
                 live = master.detach()  # a quantised weight has no flat view; `publish` sets it
                 if not is_float8tensor(parameter):
                     live = parameter.detach().view(-1)[start : start + len(master)]
-                yield OptimizerSlice(
-                    shard, start, live, shard.is_copy, master, part.optimizer.state[master]
-                )
+                state = part.optimizer.state[master]
+                yield OptimizerSlice(shard, start, live, shard.is_copy, master, state)
 
     def frozen(self) -> Iterator[ParamSlice]:
         return (ParamSlice.whole(shard, self._world.groups) for shard in self._frozen_shards())
@@ -89,10 +92,10 @@ class DataParallel:
         megatron.prepare_grads()
 
     def finish_gathering(self) -> None:
-        """Before the shares' live values change. A collective."""
+        """Wait for all-gathers in flight, before a slice's `live` values change. A collective."""
 
     def publish(self) -> None:
-        """After they have changed. A collective."""
+        """All-gather the weights after the slices' `live` values have changed. A collective."""
         for replica in self.replicas:
             replica.start_param_sync(force_sync=True)
 
@@ -104,7 +107,7 @@ class DataParallel:
             vars(replica).update(bucket_groups=[], expert_parallel_bucket_groups=[])
 
     def _size_on_a_rank(self, names: Iterable[str]) -> int:
-        """Roughly, but alike on all: ranks with other experts must still cut the same buckets."""
+        """An estimate that is the same on all ranks, since they must all build the same buckets."""
         ranks = self._world.ranks
         sizes = (
             math.prod(self._model.shapes[n]) // (ranks.ep_size if EXPERT.search(n) else 1)
@@ -126,7 +129,7 @@ class DataParallel:
                 "switched off. Remove it or, if every parameter is always used, set both."
             )
         replicas = self._world.groups.dp_cp.size()
-        overlap &= replicas > 1
+        overlap = overlap and replicas > 1
         trained = self._size_on_a_rank(model.trainable_names)
         config = DistributedDataParallelConfig(
             use_distributed_optimizer=self.shards_optimizer,
@@ -137,31 +140,28 @@ class DataParallel:
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap and bool(parallel.overlap_param_gather),
         )
-        # Transformer Engine has its own way.
-        if (
-            model.config.transformer_impl == "local"
-            and model.kernels.weight_gradients == "in_place"
-        ):
+        is_local = model.config.transformer_impl == "local"  # Transformer Engine fuses it itself
+        if is_local and model.kernels.weight_gradients == "in_place":
             self._gradient_nodes = accumulate_in_place(weights_of(model.chunks))
         for experts in experts_of(model.chunks):
             is_trained = any(each.requires_grad for each in experts.parameters())
             if experts.are_grouped() and not (is_trained and self.shards_optimizer):
-                experts.stack_weights()  # DDP keeps only the weights that it has to gather
+                experts.stack_weights()  # DDP's buffer has only the weights that it all-gathers
         with experts_reversed(model.chunks):
             wrapped = [
-                # A later chunk's reduction hides behind the backward passes of the earlier ones.
+                # A later chunk's reduction overlaps with the earlier chunks' backward passes.
                 DistributedDataParallel(model.config, config, chunk, disable_bucketing=index > 0)
                 for index, chunk in enumerate(model.chunks)
             ]
         if overlap:
             for replica in wrapped:
-                InOrder(replica.bucket_groups)
-                InOrder(replica.expert_parallel_bucket_groups)
+                _OrderedReductions(replica.bucket_groups)
+                _OrderedReductions(replica.expert_parallel_bucket_groups)
         return wrapped
 
 
 class Replicated(DataParallel):
-    """For `shard: none`, or a single replica: each rank updates all of its weights."""
+    """Plain DDP, for `shard: none` or a single replica: each rank updates all of its weights."""
 
     shards_optimizer = False
 
@@ -180,10 +180,9 @@ class Replicated(DataParallel):
             parameter = parameters.get(id(whole), whole)
             source = "main_grad" if parameter is whole else "grad"
             self._gradients.append((master, functools.partial(getattr, whole, source)))
-            share = ParamSlice.whole(self.shard_of(parameter), self._world.groups)
-            yield OptimizerSlice(
-                **vars(share), master=master, adam_state=part.optimizer.state[master]
-            )
+            param_slice = ParamSlice.whole(self.shard_of(parameter), self._world.groups)
+            state = part.optimizer.state[master]
+            yield OptimizerSlice(**vars(param_slice), master=master, adam_state=state)
 
     def prepare_gradients(self, megatron: Any) -> None:
         megatron.prepare_grads()
@@ -197,9 +196,11 @@ class Replicated(DataParallel):
 def flatten_parameters(
     optimizer: torch.optim.Optimizer | None, values: Callable[[Any], torch.Tensor]
 ) -> list[tuple[Any, torch.Tensor]]:
-    """Have Adam work on a flat view of each parameter's `values`, as it does under sharding."""
+    """Make Adam update a flat view of each parameter's `values`, as it does under ZeRO-1."""
+    if optimizer is None:
+        return []
     pairs = []
-    for group in optimizer.param_groups if optimizer is not None else ():
+    for group in optimizer.param_groups:
         views = ((each, values(each).detach().view(-1)) for each in group["params"])
         held = [(each, view) for each, view in views if len(view)]
         group["params"] = [view for _, view in held]
@@ -207,15 +208,16 @@ def flatten_parameters(
     return pairs
 
 
-class InOrder:
-    """Megatron reduces each bucket once its gradients are ready, whichever comes first.
+class _OrderedReductions:
+    """Makes each bucket's gradient reduction wait for the buckets before it.
 
-    A rank whose experts run one after another finishes its buckets in another order than one that
-    groups them, and their collectives would pair up wrongly. So a bucket waits for those before it.
+    Megatron reduces a bucket as soon as it is ready. A rank that runs its experts one by one fills
+    its buckets in a different order than a rank that groups them, so collectives would mismatch.
     """
 
     def __init__(self, groups: Sequence[Any]) -> None:
-        self._groups, self._starts = groups, [group.start_grad_sync for group in groups]
+        self._groups = groups
+        self._starts = [group.start_grad_sync for group in groups]
         self._waiting: set[int] = set()
         for index, group in enumerate(groups):
             group.start_grad_sync = functools.partial(self._start, index)

@@ -1,4 +1,8 @@
-"""Megatron-FSDP, for `shard: gradients` and `shard: parameters`."""
+"""ZeRO-2 (`shard: gradients`) and ZeRO-3 (`shard: parameters`), on Megatron-FSDP.
+
+Both reduce-scatter the gradients of every microbatch. ZeRO-3 also all-gathers each layer's weights
+when the layer runs, and frees them afterwards.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,16 +14,12 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from megatron_bridge.engine.compat import versions
 from megatron_bridge.engine.distributed.shards import Shard
-from megatron_bridge.engine.optim.ddp import (
-    DataParallel,
-    OptimizerSlice,
-    ParamSlice,
-    flatten_parameters,
-)
+from megatron_bridge.engine.optim import ddp
+from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, ParamSlice
 
 
 class _Root(torch.nn.Module):
-    """FSDP bypasses the hooks that it puts on its own module, and this way the chunk's run."""
+    """FSDP skips the hooks of the module that it wraps. With this parent, the chunk's hooks run."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
@@ -30,22 +30,21 @@ class _Root(torch.nn.Module):
 
 
 class FullySharded(DataParallel):
-    """Between passes, FSDP puts DTensors of this rank's shares in the parameters' place."""
+    """Between passes, FSDP replaces the parameters with DTensors of this rank's slices."""
 
     def shard_of(self, parameter: Any) -> Shard:
         return super().shard_of(parameter.orig_param)
 
     def slots(self, part: Any) -> Iterator[OptimizerSlice]:
         # Plain tensors, since neither fused Adam nor the loss scaler takes uneven DTensors.
-        self._masters = flatten_parameters(part.optimizer, lambda each: each._local_tensor)
+        self._masters = ddp.flatten_parameters(part.optimizer, lambda each: each._local_tensor)
         for parameter, master in self._masters:
-            share = self._share(self.shard_of(parameter))
-            yield OptimizerSlice(
-                **vars(share), master=master, adam_state=part.optimizer.state[master]
-            )
+            param_slice = self._slice_of(self.shard_of(parameter))
+            state = part.optimizer.state[master]
+            yield OptimizerSlice(**vars(param_slice), master=master, adam_state=state)
 
     def frozen(self) -> Iterator[ParamSlice]:
-        return (share for share in map(self._share, self._frozen_shards()) if len(share.live))
+        return (each for each in map(self._slice_of, self._frozen_shards()) if len(each.live))
 
     def prepare_gradients(self, megatron: Any) -> None:
         for parameter, master in self._masters:
@@ -75,13 +74,13 @@ class FullySharded(DataParallel):
             data_parallel_sharding_strategy="optim_grads_params" if frees_layers else "optim_grads",
             overlap_grad_reduce=True,
             overlap_param_gather=parallel.gathers_weights_late,
-            # FSDP's own sizes keep a billion elements in flight, which for most models is all.
+            # FSDP's defaults keep a billion elements in flight, which is most models whole.
             bucket_size=layer,
             suggested_communication_unit_size=2 * layer,
             **versions.fsdp_gradient_options(parallel.grad_reduce_in_fp32),
         )
         for parameter in self._model.maybe_unused():
-            # FSDP then sums it at the end of the pass, in one order on all ranks.
+            # FSDP then reduces its gradient at the end of the pass, in one order on all ranks.
             vars(parameter)["_is_shared"] = True
         with versions.frozen_parameters_ignore_hooks(chunk):
             replica = FullyShardedDataParallel(
@@ -95,7 +94,7 @@ class FullySharded(DataParallel):
         versions.mend_lone_gradient_buffers(self._fsdp)
         return [replica]
 
-    def _share(self, shard: Shard) -> ParamSlice:
+    def _slice_of(self, shard: Shard) -> ParamSlice:
         buffers = self._fsdp.param_and_grad_buffer
         group = buffers.parameter_groups[buffers.param_to_param_group[shard.parameter]]
         weights = group.model_weight_buffer

@@ -1,4 +1,4 @@
-"""Unscaling, the token correction and clipping as one factor, which fused AdamW applies."""
+"""Loss unscaling, token-count correction and clipping as one factor, applied by fused AdamW."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from megatron_bridge.engine.optim.ddp import OptimizerSlice
 
 
 class GradientScale:
-    """The true gradients are those in the slots, times a factor that has not been applied yet."""
+    """The true gradients are the slots' gradients times a factor that has not been applied yet."""
 
     def __init__(self, slots: Sequence[OptimizerSlice]) -> None:
         self._slots = slots
         self._factor = 1.0
         self._originals: list[torch.Tensor] = []
-        """While hooks see the true gradients: what the slots held before."""
+        """The gradients before the factor was applied, kept while hooks see the true ones."""
 
     def reset(self, factor: float = 1.0) -> None:
-        """The slots hold new gradients."""
+        """Call when the slots hold new gradients."""
         self._factor, self._originals = factor, []
 
     def show(self) -> None:
@@ -36,7 +36,7 @@ class GradientScale:
                 gradient.mul_(self._factor)
 
     def take_divisor(self, clipping: float, device: torch.device) -> torch.Tensor | None:
-        """AdamW's `grad_scale`. Its step leaves the true, clipped gradients in the slots."""
+        """Return AdamW's `grad_scale`. Its step leaves the true, clipped gradients in the slots."""
         if self._originals:
             for shown, original in zip(self._gradients(), self._originals, strict=True):
                 is_unedited = shown == original * self._factor

@@ -137,7 +137,9 @@ def test_each_library_is_told_the_documents(name, heads, monkeypatch):
     flash3 = SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func)
     monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", engine)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", flash3)
-    monkeypatch.setattr(attention, "_engine_attention", attention._engine_attention.__wrapped__)
+    monkeypatch.setattr(
+        attention, "_te_attention_module", attention._te_attention_module.__wrapped__
+    )
     with_torchs_signature = create_autospec(attention.varlen_attn, side_effect=varlen_attn)
     monkeypatch.setattr(attention, "varlen_attn", with_torchs_signature)
     assert relative_error(checks.packed_attention_case(name, heads), CPU, torch.float32) < 1e-6

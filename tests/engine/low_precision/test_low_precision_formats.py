@@ -12,12 +12,12 @@ from megatron_bridge.engine.low_precision.emulated import EmulatedMatmul
 from megatron_bridge.engine.low_precision.formats import (
     E4M3,
     E5M2,
+    OPERANDS,
     Format,
     hadamard_transform,
     to_e2m1,
     to_fp8,
 )
-from megatron_bridge.engine.low_precision.quantization import OPERANDS
 
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 SCHEMES = ["delayed", "current", "block", "mx", "nvfp4"]

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.low_precision import torch_backend
 from megatron_bridge.engine.low_precision.emulated import EmulatedMatmul
-from megatron_bridge.engine.low_precision.formats import Format
-from megatron_bridge.engine.low_precision.quantization import OPERANDS
+from megatron_bridge.engine.low_precision.formats import OPERANDS, Format
 from megatron_bridge.engine.low_precision.torch_backend import ScaledMatmul
 
 pytestmark = pytest.mark.engine

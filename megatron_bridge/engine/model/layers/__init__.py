@@ -1,1 +1,1 @@
-"""Megatron's modules for the layer spec, with the same parts and names, on our kernels."""
+"""Subclasses of Megatron's modules for the layer spec: the same names, but our kernels."""

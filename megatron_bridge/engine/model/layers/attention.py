@@ -1,4 +1,4 @@
-"""Self-attention that takes its rotary positions from a table."""
+"""Self-attention with RoPE and GQA, and core attention over whole rows or packed documents."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ class RotarySelfAttention(SelfAttention):  # type: ignore[misc]
         rotary_pos_emb: Tensor | None = None,
         **_: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """`rotary_pos_emb` is an `eager.rotary_table`, in place of angles."""
+        """`rotary_pos_emb` is an `eager.rotary_table`, where Megatron's class expects angles."""
         if rotary_pos_emb is None:
             heads = self.get_query_key_value_tensors(hidden_states)
         elif self.config.kernels.rotation == "compiled" and not torch.compiler.is_compiling():
@@ -42,12 +42,12 @@ class RotarySelfAttention(SelfAttention):  # type: ignore[misc]
 
     def _eager_heads(self, hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = self.get_query_key_value_tensors(hidden)
-        # As a view it would keep the unrotated queries and keys in memory.
+        # As a view, the value would keep the unrotated queries and keys in memory.
         value = value.permute(1, 2, 0, 3).contiguous().permute(2, 0, 1, 3)
         return eager.rotate(query, table), eager.rotate(key, table), value
 
     def _compiled_heads(self, hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self.config.qk_layernorm:  # whose modules come between the split and the rotation
+        if self.config.qk_layernorm:  # QK norm comes between the split and the rotation
             query, key, value = self.get_query_key_value_tensors(hidden)
             return compiled.rotate(query, table), compiled.rotate(key, table), value.contiguous()
         mixed, _ = self.linear_qkv(hidden)
@@ -56,7 +56,7 @@ class RotarySelfAttention(SelfAttention):  # type: ignore[misc]
 
 
 class AttentionSegment(NamedTuple):
-    """A run of queries, and the positions in their row that they may attend to."""
+    """A number of consecutive queries, and the positions in their row that they may attend to."""
 
     row: int
     queries: int
@@ -64,7 +64,7 @@ class AttentionSegment(NamedTuple):
 
 
 class FusedAttention(torch.nn.Module):
-    """In place of Megatron's local core attention, which holds every score in memory."""
+    """Runs FlashAttention or another fused kernel. Megatron's local class stores every score."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class FusedAttention(torch.nn.Module):
         self.causal = attn_mask_type == AttnMaskType.causal
         self._context_group = pg_collection.cp if config.context_parallel_size > 1 else None
         # Tensor-parallel ranks hold different heads, which must not share one dropout mask.
-        # Under sequence parallelism, all of a layer has a stream of its own already.
+        # Under sequence parallelism, the whole layer already runs on the rank's own RNG stream.
         self._needs_own_stream = not config.sequence_parallel
 
     def forward(
@@ -88,7 +88,7 @@ class FusedAttention(torch.nn.Module):
     ) -> Tensor:
         """From `[sequence, batch, heads, head size]` to `[sequence, batch, features]`.
 
-        `document_lengths` arrives as Megatron's `attention_mask`, which recomputation keeps.
+        `document_lengths` arrives as Megatron's `attention_mask`, which checkpointing saves.
         """
         if self._context_group is not None:
             key, value = all_gather_slices(torch.stack([key, value]), self._context_group, axis=1)
@@ -105,7 +105,7 @@ class FusedAttention(torch.nn.Module):
     def _by_documents(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None, dropout: float
     ) -> Tensor:
-        """Not compiled, since the lengths change. Its result's strides do not, for what follows."""
+        """Not compiled, since the lengths vary. The result is contiguous, for compiled callers."""
         length, rows = key.shape[:2]
         documents = [[length]] * rows
         if lengths is not None:
@@ -117,13 +117,11 @@ class FusedAttention(torch.nn.Module):
         if self._context_group is None:
             query_counts = key_counts = [size for row in documents for size in row]
         else:
-            sights = list(
-                attention_segments(
-                    documents, local_ranges(length, self._context_group), self.causal
-                )
-            )
-            query_counts, key_counts = [s.queries for s in sights], [len(s.keys) for s in sights]
-            seen = [torch.arange(s.keys.start, s.keys.stop) + s.row * length for s in sights]
+            mine = local_ranges(length, self._context_group)
+            segments = list(attention_segments(documents, mine, self.causal))
+            query_counts = [segment.queries for segment in segments]
+            key_counts = [len(segment.keys) for segment in segments]
+            seen = [torch.arange(s.keys.start, s.keys.stop) + s.row * length for s in segments]
             places = to_device(torch.cat(seen), key.device)
             keys, values = keys.index_select(0, places), values.index_select(0, places)
         counts, kernel = (query_counts, key_counts), self._kernels.packed_attention
@@ -134,15 +132,15 @@ class FusedAttention(torch.nn.Module):
 def attention_segments(
     documents: Sequence[Sequence[int]], mine: Sequence[range], causal: bool
 ) -> Iterator[AttentionSegment]:
-    """For the queries at the positions `mine` of each row, in order."""
-    for (row, lengths), stretch in itertools.product(enumerate(documents), mine):
+    """Split the queries at the positions `mine` of each row by document, in order."""
+    for (row, lengths), local in itertools.product(enumerate(documents), mine):
         for start, stop in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
-            first, last = max(start, stretch.start), min(stop, stretch.stop)
+            first, last = max(start, local.start), min(stop, local.stop)
             if first < last:
                 yield AttentionSegment(row, last - first, range(start, last if causal else stop))
 
 
 def _merge_heads(context: Tensor) -> Tensor:
-    """A copy, of what attention keeps for its own backward pass."""
+    """The result copies a tensor that attention saves anyway, so it is marked for recomputation."""
     merge = functools.partial(torch.flatten, start_dim=2)
     return merge(context) if torch.compiler.is_compiling() else mark(merge(context), merge, context)

@@ -1,4 +1,4 @@
-"""The dense MLP and the shared expert, with SwiGLU in one kernel."""
+"""The dense SwiGLU MLP and the MoE shared expert, with SwiGLU in one kernel."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from megatron_bridge.engine.kernels import compiled, eager
 
 class GatedMLP(MLP):  # type: ignore[misc]
     def __init__(self, config: TransformerConfig, submodules: MLPSubmodules, **_: Any) -> None:
-        """The other arguments, which differ by Megatron's version, repeat its defaults."""
+        """The ignored arguments differ between Megatron's versions, and only repeat defaults."""
         super().__init__(config, submodules, ffn_hidden_size=config.ffn_hidden_size)
 
     def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
@@ -26,10 +26,9 @@ class SharedExpert(SharedExpertMLP):  # type: ignore[misc]
 
 
 def _through_swiglu(mlp: MLP, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
-    both, bias = mlp.linear_fc1(hidden)
+    gate_up, bias = mlp.linear_fc1(hidden)
     is_compiled = mlp.config.kernels.swiglu == "compiled" and not torch.compiler.is_compiling()
     swiglu = compiled.swiglu if is_compiled else eager.swiglu
-    output: tuple[Tensor, Tensor | None] = mlp.linear_fc2(
-        swiglu(both if bias is None else both + bias)
-    )
+    gated = swiglu(gate_up if bias is None else gate_up + bias)
+    output: tuple[Tensor, Tensor | None] = mlp.linear_fc2(gated)
     return output

@@ -1,4 +1,4 @@
-"""A fused kernel computes for modules that it does not call, and so must mind their hooks."""
+"""Inspects and runs torch's module hooks, for fused kernels that skip a module's `forward`."""
 
 import functools
 from collections.abc import Callable
@@ -14,14 +14,14 @@ def has_hooks_on_inputs(module: torch.nn.Module) -> bool:
 
 
 def is_customized(module: torch.nn.Module) -> bool:
-    """Whether it matters to anybody but Megatron that the module itself is called."""
+    """Whether the module has a replaced method or a hook that is not Megatron's."""
     has_own_method = "forward" in vars(module) or "_forward_impl" in vars(module)
     has_hooks_on_output = not all(map(_is_megatrons, module._forward_hooks.values()))
     return has_own_method or has_hooks_on_output or has_hooks_on_inputs(module)
 
 
 def wait_for_weights(module: torch.nn.Module) -> None:
-    """DDP and FSDP gather a module's weights in pre-hooks, which may run more than once."""
+    """Run the pre-hooks in which DDP and FSDP all-gather weights. They are safe to run twice."""
     for key, hook in module._forward_pre_hooks.items():
         if not _is_megatrons(hook):
             continue
@@ -34,7 +34,7 @@ def wait_for_weights(module: torch.nn.Module) -> None:
 def wait_for_weights_ahead(layer: torch.nn.Module) -> None:
     """Move DDP's pre-hooks out of a layer that will be compiled, to just before it.
 
-    Traced, they would tie the graph to this layer's parameters.
+    If they were traced, they would tie the graph to this layer's parameters.
     """
     waits = []
     for module in layer.modules():

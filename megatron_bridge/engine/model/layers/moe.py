@@ -1,4 +1,4 @@
-"""Megatron's MoE layer, with its experts in grouped products."""
+"""Megatron's mixture-of-experts (MoE) layer, with the experts computed by grouped GEMM."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,10 +23,10 @@ _LINEARS = {"linear_fc1": ColumnParallelLinear, "linear_fc2": RowParallelLinear}
 
 
 class Experts(SequentialMLP):  # type: ignore[misc]
-    """Once one expert is patched, quantised or watched, they all run one after another."""
+    """Falls back to running the experts one by one if any is patched, quantised or hooked."""
 
     may_group = True
-    """False where some rank cannot, so that all ranks finish their gradients in one order."""
+    """False if some rank cannot group, so that gradients are ready in one order on all ranks."""
 
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """`rows` are sorted by expert, and `weights` has the router's weight for each."""
@@ -34,11 +34,11 @@ class Experts(SequentialMLP):  # type: ignore[misc]
         if not self.are_grouped():
             return super().forward(rows, counts, weights)[0], None
         ends = counts.cumsum(0, dtype=torch.int32)
-        if ends.device != rows.device:  # Megatron's dispatcher has read them
+        if ends.device != rows.device:  # Megatron's dispatcher has moved the counts to the host
             ends = to_device(ends, rows.device)
         kernels = compiled if self.config.kernels.swiglu == "compiled" else eager
-        both = grouped.grouped_linear(rows.contiguous(), ends, self._weights("linear_fc1"))
-        gated = kernels.weighted_swiglu(both, weights)
+        gate_up = grouped.grouped_linear(rows.contiguous(), ends, self._weights("linear_fc1"))
+        gated = kernels.weighted_swiglu(gate_up, weights)
         return grouped.grouped_linear(gated, ends, self._weights("linear_fc2")), None
 
     def are_grouped(self) -> bool:
@@ -50,7 +50,7 @@ class Experts(SequentialMLP):  # type: ignore[misc]
         )
 
     def stack_weights(self) -> None:
-        """Move each layer's weights next to each other, where DDP does not."""
+        """Make the experts' weights adjacent in memory, for when DDP's buffer does not."""
         for name in _LINEARS:
             weights = self._weights(name)
             stacked = torch.stack([each.detach() for each in weights])
@@ -61,7 +61,7 @@ class Experts(SequentialMLP):  # type: ignore[misc]
         return [expert._modules[name]._parameters["weight"] for expert in self.local_experts]
 
     def _wait_for_weights(self) -> None:
-        """A wait may start a gather, so both ways to run wait in one order: that of DDP's."""
+        """Waiting may start an all-gather, so the grouped and sequential paths use DDP's order."""
         for expert in reversed(self.local_experts):
             for module in expert.children():
                 wait_for_weights(module)
@@ -78,20 +78,20 @@ def _is_plain(expert: torch.nn.Module) -> bool:
 
 
 class MoE(MoELayer):  # type: ignore[misc]
-    """Without expert parallelism no row counts are sent, and so none is read from the device."""
+    """Without expert parallelism it skips the dispatcher, which synchronizes with the device."""
 
     def __init__(self, config: TransformerConfig, submodules: MoESubmodules, **given: Any) -> None:
         super().__init__(config, submodules, pg_collection=given.get("pg_collection"))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, **options: Any) -> Any:
-        """Its kernels are compiled one by one, so the whole would gain little."""
+        """Not compiled as a whole, which would gain little: its kernels are compiled singly."""
         is_patched = type(self.router) is not TopKRouter or type(self.experts) is not Experts
         if self.ep_group.size() > 1 or is_patched:
             return super().forward(hidden_states, **options)
         shared = self.shared_experts_compute(hidden_states)
         probabilities, is_chosen = self.route(hidden_states)
-        # By the choices, not their probabilities, of which one may have rounded to zero.
+        # From the routing map, since the probability of a chosen expert may have rounded to zero.
         chosen = is_chosen.float().topk(self.config.moe_router_topk, sorted=False).indices
         output = self._mix(hidden_states.flatten(0, 1), chosen, probabilities.gather(1, chosen))
         output = output.view(hidden_states.shape)
@@ -137,7 +137,7 @@ def decide_expert_grouping(
 
 @contextmanager
 def experts_reversed(chunks: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """DDP fills its buffers from the last parameter on, and a view cannot step backwards."""
+    """List experts in reverse: DDP fills its buffers backwards, and strides cannot be negative."""
     lists = [experts.local_experts._modules for experts in experts_of(chunks)]
 
     def reverse() -> None:

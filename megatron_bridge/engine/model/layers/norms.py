@@ -1,4 +1,4 @@
-"""torch's norms, which can take the residual addition before them into their kernel."""
+"""RMSNorm and LayerNorm, which can be fused with the residual addition before them."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from megatron_bridge.engine.model.layers.module_hooks import has_hooks_on_inputs
 
 class RMSNorm(torch.nn.RMSNorm):
     def forward(self, x: Tensor, fused: Tensor | None = None) -> Tensor:
-        """`fused` is the result, where `add_and_norm` has it already."""
+        """`fused` is the result, if `add_and_norm` has computed it already."""
         assert self.eps is not None
         return eager.rms_norm(x, self.weight, self.eps) if fused is None else fused
 
@@ -30,7 +30,7 @@ class Norm:
 
 
 def can_fuse(norm: torch.nn.Module) -> bool:
-    """Not if a patch has replaced it, or if a hook needs the result to come from its input."""
+    """False if a patch has replaced the norm, or a hook needs the result to depend on its input."""
     is_ours = type(norm) in (RMSNorm, LayerNorm) and "forward" not in vars(norm)
     return is_ours and not has_hooks_on_inputs(norm)
 

@@ -1,4 +1,4 @@
-"""Megatron's transformer layer, with a forward pass that all layers can share when compiled."""
+"""The transformer layer: residual connections, and selective activation checkpointing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,16 +16,15 @@ from megatron_bridge.engine.model.layers import norms
 
 Branch = Callable[[Tensor], Tensor]
 
-# What Megatron's layer hands on, and so what a module in the place of attention may expect.
+# The arguments that Megatron's layer passes to attention, which a patched module may expect.
 _FOR_ATTENTION = (
-    *("attention_mask", "inference_context", "attention_bias", "packed_seq_params"),
-    *("rotary_pos_emb", "rotary_pos_cos", "rotary_pos_sin", "rotary_pos_cos_sin"),
-    "sequence_len_offset",
-)
+    "attention_mask", "inference_context", "attention_bias", "packed_seq_params", "rotary_pos_emb",
+    "rotary_pos_cos", "rotary_pos_sin", "rotary_pos_cos_sin", "sequence_len_offset",
+)  # fmt: skip
 
 
 class Layer(TransformerLayer):  # type: ignore[misc]
-    """Megatron's own forward pass reads the layer's number, and so compiles anew for each."""
+    """All layers share one compiled graph. Megatron's `forward` reads the layer's number."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,28 +44,29 @@ class Layer(TransformerLayer):  # type: ignore[misc]
     def _block(
         self, norm: torch.nn.Module, branch: Branch, residual: Tensor, pending: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Returns the residual stream plus `pending`, and what the branch makes of that."""
-        is_traced, recomputes = torch.compiler.is_compiling(), "layernorm" in self._recomputed
+        """Add `pending` to the residual stream. Return the sum, and the branch's output for it."""
+        is_traced = torch.compiler.is_compiling()
+        recomputes = "layernorm" in self._recomputed
         fuses = self.config.kernels.norm == "compiled" and not is_traced and not recomputes
         if fuses and norms.can_fuse(norm):
             residual, normed = norms.add_and_norm(norm, residual, pending)
             output = branch(normed)
         else:
             residual = residual if pending is None else residual + pending
-            is_recomputed = recomputes and torch.is_grad_enabled()
-            output = (
-                _recomputing(norm, branch, residual) if is_recomputed else branch(norm(residual))
-            )
+            if recomputes and torch.is_grad_enabled():
+                output = _recomputing(norm, branch, residual)
+            else:
+                output = branch(norm(residual))
         return residual, F.dropout(output, self.hidden_dropout, self.training)
 
     def _mlp(self, normed: Tensor) -> Any:
         def mlp(normed: Tensor) -> Tensor:
-            # A checkpoint that returned the bias would become that parameter's history.
+            # A checkpoint that returned the bias would become that parameter's `grad_fn`.
             return _with_bias(*self.mlp(normed, padding_mask=None))
 
         if "mlp" not in self._recomputed or not self.training:
             return mlp(normed)
-        if self.config.fp8 or self.config.fp4:  # which brings back the forward pass's scales
+        if self.config.fp8 or self.config.fp4:  # this checkpoint restores the forward pass's scales
             tracker = tensor_parallel.get_cuda_rng_tracker
             return transformer_engine.te_checkpoint(mlp, False, tracker, self.tp_group, normed)
         return tensor_parallel.checkpoint(mlp, False, normed)
@@ -77,9 +77,9 @@ def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _recomputing(norm: torch.nn.Module, branch: Branch, residual: Tensor) -> Tensor:
-    """`branch(norm(residual))`, which does not keep the norm's output."""
-    if torch.compiler.is_compiling():  # there a checkpoint covers its own output too
+    """`branch(norm(residual))`, with the norm's output recomputed in the backward pass."""
+    if torch.compiler.is_compiling():  # when compiled, a checkpoint recomputes its output too
         return branch(checkpoint(norm, residual, use_reentrant=False))
     normed = norm(residual)
-    with recompute.not_kept(normed, norm, residual):
+    with recompute.instead_of_saving(normed, norm, residual):
         return branch(normed)
