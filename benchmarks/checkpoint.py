@@ -107,7 +107,7 @@ def main() -> None:
     print(f"first save   {first:.3f} s, {first / copy:.2f} x a plain copy")
     print(f"later saves  {later:.3f} s, {later / copy:.2f} x a plain copy")
     print(f"memory       {(timer._peak - peak) / timer._size:.3f} x the state more at the peak")
-    print(f"committed    {statistics.median(timer._landings):.1f} s after the request")
+    print(f"committed    {statistics.median(timer._commit_times):.1f} s after the request")
     print(f"a step       {quiet:.2f} s, and {busy:.2f} s while the writer shares the cores")
 
 

@@ -1,6 +1,6 @@
 """Compares 20 steps on compiled kernels with the same steps on eager kernels, in each layout.
 
-python benchmarks/kernels.py data.train=tinyshakespeare.txt [key=value ...]
+python benchmarks/compiled_kernels.py data.train=tinyshakespeare.txt [key=value ...]
 """
 
 from layouts import largest_differences, metrics
