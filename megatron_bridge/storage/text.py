@@ -70,8 +70,8 @@ def _detect_encoding(path: Path, start: bytes) -> str:
     """json reads the byte-order mark. No library reliably recognises UTF-16 that lacks one.
 
     json judges by the first character, and silently misreads text that starts with a curly quote
-    or an ideographic space. chardet takes UTF-8 with colour codes for binary data. So the zero
-    bytes are counted here: in UTF-16, each Latin character has one.
+    or an ideographic space. chardet takes UTF-8 with colour codes for binary data, and
+    charset-normalizer for UTF-16. So zero bytes are counted: in UTF-16, a Latin character has one.
     """
     if (encoding := json.detect_encoding(start)) in ("utf-16", "utf-32"):
         return encoding
