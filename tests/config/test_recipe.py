@@ -206,7 +206,7 @@ def test_pretraining_recipes_pass_their_checks_on_their_clusters(workspace, name
         batch_file = (BUNDLED / f"{name}.sbatch").read_text()
         assert f" {name} " in batch_file.splitlines()[-1]
         ranks = math.prod(map(int, re.findall(r"--(?:nodes|gpus-per-node)=(\d+)", batch_file)))
-        assert f"for {ranks} GPUs" in bundled_recipes()[name].read_text()
+        assert f"on {ranks} GPUs" in bundled_recipes()[name].read_text()
     if name.startswith("llama3"):  # its tokenizer is gated
         overrides |= {"data.train": workspace.folder / "train.txt", "data.tokenizer": "bytes"}
     checked = preview(Recipe.load(name, overrides), ranks)

@@ -54,7 +54,7 @@ def test_windows_are_labelled_and_cost_nothing_outside(workspace):
             is_inside, run = event.step in (2, 4), event.run
             assert torch.autograd._profiler_enabled() == is_inside
             assert bool(run.engine.pipeline.pass_contexts) == is_inside
-            assert not run._state.bus.subscribers(events.ForwardStart)
+            assert not run.bus.subscribers(events.ForwardStart)
 
     options = {"steps": "2, 4-9", "shapes": True, "stacks": True, "memory": True}
     [outcome] = workspace.fit(SMALL, {"hooks.profiler": options}, hooks=[Watch()])
