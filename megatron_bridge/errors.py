@@ -3,6 +3,7 @@
 import difflib
 import importlib.metadata
 import importlib.util
+import re
 import shlex
 import shutil
 import sys
@@ -13,9 +14,9 @@ from typing import Literal
 LOST_CONNECTION = "lost the connection to another rank"
 
 _DISTRIBUTION = "megatron-bridge-hooks"
-_ECHO = "Another rank met this failure, or its cause, first."
-_SIGNS = ("closed by peer", "reset by peer", "remote process exited", "Broken pipe")
-_TRANSPORTS = ("gloo", "nccl")
+_SECONDARY_NOTE = "Another rank met this failure, or its cause, first."
+_DISCONNECTED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
+_TRANSPORT = re.compile("gloo|nccl", re.IGNORECASE)
 
 
 class InputError(ValueError):
@@ -78,25 +79,25 @@ def refuse(problems: list[str]) -> None:
         raise ValueError("\n".join(problems))
 
 
-def mark_as_echo(error: BaseException) -> None:
+def mark_as_secondary(error: BaseException) -> None:
     """Mark an error as secondary: another rank hit it, or its cause, first."""
-    error.add_note(_ECHO)
+    error.add_note(_SECONDARY_NOTE)
 
 
-def is_echo(error: BaseException) -> bool:
-    return _ECHO in getattr(error, "__notes__", ())
+def is_secondary(error: BaseException) -> bool:
+    return _SECONDARY_NOTE in getattr(error, "__notes__", ())
 
 
 def is_lost_connection(error: BaseException | None) -> bool:
     while error is not None:
         text = str(error)
-        if any(sign in text for sign in _SIGNS) and any(t in text.lower() for t in _TRANSPORTS):
+        if _DISCONNECTED.search(text) and _TRANSPORT.search(text):
             return True
         error = error.__cause__
     return False
 
 
-def ending_by(error: BaseException) -> tuple[Literal["interrupted", "failed"], str]:
+def final_state_after(error: BaseException) -> tuple[Literal["interrupted", "failed"], str]:
     """The final state and reason of a run that `error` ended."""
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "Ctrl-C, without a save"

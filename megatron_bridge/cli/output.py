@@ -12,8 +12,8 @@ from megatron_bridge.errors import (
     LOST_CONNECTION,
     InputError,
     SaveError,
-    is_echo,
     is_lost_connection,
+    is_secondary,
 )
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.notices import show_notices
@@ -35,7 +35,7 @@ def reporting() -> Iterator[None]:
         raise typer.Exit(130) from None
     except Exception as error:
         status = 2 if isinstance(error, InputError) else 1
-        if is_echo(error):
+        if is_secondary(error):
             time.sleep(_REPORTING_SECONDS)
         elif isinstance(error, InputError):
             is_from_a_hook = error.__cause__ is not None  # so other ranks may not have the error

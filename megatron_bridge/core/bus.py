@@ -27,9 +27,9 @@ class Bus:
         self._intervals = {name: hook.every for name, hook in hooks.items() if hook.every}
         # One subscriber table per set of paused hooks, so that `every` adds no cost per event.
         self._tables: dict[frozenset[str], dict[type[Event], _Subscribers]] = {}
-        self.wake_all()
+        self.unpause_all()
 
-    def thin(self, before: Progress, after: Progress) -> None:
+    def pause_hooks_not_due(self, before: Progress, after: Progress) -> None:
         """Pause per-step events for the hooks whose `every` is not due in this step."""
         not_due = frozenset(
             name
@@ -38,20 +38,20 @@ class Bus:
         )
         self._pause(not_due)
 
-    def wake_all(self) -> None:
-        """Undo `thin`, so that all hooks receive per-step events."""
+    def unpause_all(self) -> None:
+        """Undo `pause_hooks_not_due`, so that all hooks receive per-step events."""
         self._pause(frozenset())
 
-    def surround(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
+    def wrap_handlers(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
         """Run every other hook's handlers inside `context(hook name)`. It is free while unused."""
 
-        def surrounded(name: str, method: Callable[[Any], None], event: Event) -> None:
+        def wrapped(name: str, method: Callable[[Any], None], event: Event) -> None:
             with context(name):
                 method(event)
 
         for name, methods in self._handlers.items():
             if name != self.activity.hook:
-                methods |= {key: partial(surrounded, name, each) for key, each in methods.items()}
+                methods |= {key: partial(wrapped, name, each) for key, each in methods.items()}
         self._tables.clear()
         self._pause(self._paused)
 

@@ -90,7 +90,7 @@ class Boundary:
             and (ending := self._find_ending())
         ):
             self.ending = ending
-            self._bus.wake_all()
+            self._bus.unpause_all()
             self._bus.emit(
                 events.LastStep,
                 step=self._progress.now.step,

@@ -42,7 +42,7 @@ from megatron_bridge.engine.engine import BuiltModel, Engine
 from megatron_bridge.engine.optim import statistics
 from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState
-from megatron_bridge.errors import InputError, ending_by, suggest
+from megatron_bridge.errors import InputError, final_state_after, suggest
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.agreement import (
     Agreement,
@@ -104,7 +104,7 @@ class HookRun:
         if self._has_ended:
             return
         self._has_ended = True
-        state, reason = ending_by(error)
+        state, reason = final_state_after(error)
         errors = self.bus.emit_despite_errors(Failure, error=error) if state == "failed" else []
         for each in errors + self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason):
             _log.warning("While the run was ending: %s", each)
@@ -235,7 +235,7 @@ class HookRun:
         self.bus.emit(event, **fields)
 
     def around_hooks(self, context: Callable[[str], AbstractContextManager[Any]]) -> None:
-        self.bus.surround(context)
+        self.bus.wrap_handlers(context)
 
     @contextmanager
     def around_passes(self, context: PassContext) -> Iterator[None]:

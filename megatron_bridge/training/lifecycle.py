@@ -10,7 +10,7 @@ from megatron_bridge.config.sections.train import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.errors import InputError, ending_by, mark_as_echo
+from megatron_bridge.errors import InputError, final_state_after, mark_as_secondary
 from megatron_bridge.garbage_collection import collected_afterwards
 from megatron_bridge.hooks.fault_tolerance.numeric_checks import NumericChecks
 from megatron_bridge.placement import Placement
@@ -139,14 +139,14 @@ class _Job:
 
     def _record(self, error: BaseException) -> None:
         """The first rank to fail writes this, since the main one may be stuck waiting for it."""
-        state, reason = ending_by(error)
+        state, reason = final_state_after(error)
         folder, step = self._folder, self._progress.now.step
         if state == "interrupted":
             folder.write_status(state, step, reason)
         elif folder.has_begun or not isinstance(error, InputError):
             details = f"rank {self._world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
             if not folder.record_failure(self._run.job, step, reason, details):
-                mark_as_echo(error)
+                mark_as_secondary(error)
 
 
 def _check_same_data(plan: Plan, world: World) -> None:

@@ -19,7 +19,7 @@ def train(step: Step, boundary: Boundary, progress: RunProgress, bus: Bus, resum
 
         sample_ids = step.draw()
         now = progress.now
-        bus.thin(before, now)
+        bus.pause_hooks_not_due(before, now)
         emit(events.StepStart, step=now.step, sample_ids=tuple(sample_ids.tolist()))
 
         with phase("data"):
@@ -48,6 +48,6 @@ def train(step: Step, boundary: Boundary, progress: RunProgress, bus: Bus, resum
                 emit(events.EpochStart, epoch=epoch + 1)
 
         boundary.settle(step.metrics(gradients, skipped))
-        bus.wake_all()
+        bus.unpause_all()
 
     return boundary.ending

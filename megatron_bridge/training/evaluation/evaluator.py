@@ -61,7 +61,7 @@ class Evaluator:
         for_later: list[Evaluate] = []
         while pending := list(filter(is_new, for_later + agreement.take(Evaluate))):
             split, prefix = pending[0].split, metric_prefix(pending[0].split)
-            bus.wake_all()
+            bus.unpause_all()
             with bus.phase("evaluation"):
                 with agreement.logged.prefixed(prefix):
                     samples = max(each.samples for each in pending if each.split == split)

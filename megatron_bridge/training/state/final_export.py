@@ -40,7 +40,7 @@ def export_requested(
             write_export(*open_newest(path), export, moved)
             _log.info("Exported step %d to %s", step, export.out)
 
-    bus.wake_all()
+    bus.unpause_all()
     on_main_rank(lambda moved: _clear(scratch))  # a killed job may have left it
     try:
         if not is_saved:

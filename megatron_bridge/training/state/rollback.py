@@ -52,7 +52,7 @@ class Rollbacks:
         committed = self.saver.checkpoints.committed
         earlier = [each for each in committed if each.step < request.before]
         later = [each for each in committed if request.before <= each.step < left.step]
-        self.bus.wake_all()
+        self.bus.unpause_all()
         with self.bus.phase("load"):
             if not (earlier or later):
                 return False

@@ -122,7 +122,7 @@ class Saver:
 
     def _save(self, tags: tuple[str, ...], metrics: dict[str, float], background: bool) -> bool:
         """Returns whether any checkpoint was announced."""
-        self._bus.wake_all()
+        self._bus.unpause_all()
         with self._bus.phase("save"):
             announced = self._finish()
             if self.checkpoints.has_step(self._progress.now.step):
