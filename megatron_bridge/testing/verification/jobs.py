@@ -84,7 +84,7 @@ def _trace_rank(inputs: VerifyInputs, job: TrialJob, placement: Placement) -> Tr
         shrink_hook(name, hook, inputs.keep, in_fp32=job.is_plain)
         hook.before = tuple(other for other in hook.before if other in hooks)
         hook.after = tuple(other for other in hook.after if other in hooks)
-    observer = Observer(save_at=job.save_at, stops=job.stops, drops_out=not job.is_plain)
+    observer = Observer(save_at=job.save_at, stops=job.stops, keeps_dropout=not job.is_plain)
     slow = 3 * job.step_timeout
     ours: dict[str, Hook] = {
         "watchdog": Watchdog(step=job.step_timeout, setup=slow, save=slow),

@@ -1,4 +1,4 @@
-"""The hook that traces a trial. It makes no collective, so it cannot hide or cause a hang."""
+"""The hook that records a trial's trace. It calls no collective, so it cannot cause a hang."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -20,20 +20,20 @@ from megatron_bridge.testing.verification.attribution import is_built_in
 from megatron_bridge.testing.verification.hook_state import saved_leaves, working_leaves
 from megatron_bridge.testing.verification.trace import Snapshot, StepTrace, Trace
 
-_MOST_ELEMENTS = 1 << 16
+_SAMPLED_ELEMENTS = 1 << 16
 _TARGETS = ("labels", "loss_mask", "targets")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
 class Observer(Hook):
-    """Put it first, so that it sees each step's end last."""
+    """Must be the first hook, so that it is the last to handle `StepEnd`."""
 
     rewinds = False
 
     save_at: int
-    """Every run saves here, so that a stop adds no checkpoint that hooks could tell it by."""
+    """Every run saves at this step, so that hooks see the same saves with and without a stop."""
     stops: bool
-    drops_out: bool
+    keeps_dropout: bool
 
     _trace: Trace = PrivateAttr(default_factory=Trace)
 
@@ -61,9 +61,11 @@ class Observer(Hook):
     def on_train_start(self, event: events.TrainStart) -> None:
         precision = event.run.precision
         self._trace.is_fp32 = precision.dtype == "fp32" and not (precision.fp8 or precision.fp4)
-        # The process is the trial's own, and modules, patches and adapters all come through here.
-        for name in () if self.drops_out else _DROPOUTS:
-            setattr(torch.nn.functional, name, lambda input, *_, **__: input)
+        if (
+            not self.keeps_dropout
+        ):  # a global patch also reaches adapters; the process is disposable
+            for name in _DROPOUTS:
+                setattr(torch.nn.functional, name, lambda input, *_, **__: input)
 
     def on_step_start(self, event: events.StepStart) -> None:
         if not self._trace.steps:
@@ -72,10 +74,10 @@ class Observer(Hook):
 
     def on_forward_end(self, event: events.ForwardEnd) -> None:
         if event.run.ranks.pp_rank == 0 and event.chunk == 0:
-            self._note_rows(event.run, event.batch, event.batch.keys() - _TARGETS)
+            self._record_rows(event.run, event.batch, event.batch.keys() - _TARGETS)
 
     def on_loss_ready(self, event: events.LossReady) -> None:
-        self._note_rows(event.run, event.batch, event.batch.keys() & _TARGETS)
+        self._record_rows(event.run, event.batch, event.batch.keys() & _TARGETS)
 
     def on_gradients_ready(self, event: events.GradientsReady) -> None:
         self._trace.steps[-1].gradient_norms = event.norms()
@@ -85,7 +87,9 @@ class Observer(Hook):
 
     def on_step_end(self, event: events.StepEnd) -> None:
         run, step = event.run, self._trace.steps[-1]
-        step.loss, step.tensors, step.hooks = event.loss, _tensors(run), [_snapshot(run)]
+        step.loss = event.loss
+        step.tensors = _tensors(run)
+        step.hooks = [_snapshot(run)]
         if event.step == self.save_at:
             run.request_save(background=False)
             if self.stops:
@@ -103,18 +107,19 @@ class Observer(Hook):
     def on_loop_end(self, event: events.LoopEnd) -> None:
         self._trace.at_end = [_snapshot(event.run)]
 
-    def _note_rows(self, run: Run, batch: Batch, names: Iterable[str]) -> None:
-        for name in names if run.ranks.tp_rank == run.ranks.cp_rank == 0 else ():
+    def _record_rows(self, run: Run, batch: Batch, names: Iterable[str]) -> None:
+        if run.ranks.tp_rank != 0 or run.ranks.cp_rank != 0:
+            return
+        for name in names:
             rows, ids = batch[name], batch.sample_ids.tolist()
             if not isinstance(rows, torch.Tensor) or rows.shape[:1] != (len(ids),):
-                continue  # a hook's own note
+                continue  # a field that a hook added, without one row per sample
             for sample, row in zip(ids, rows.detach(), strict=True):
                 row = row[row > 0] if name == "document_lengths" else row
                 # Coarser than fp32, so that rounding inside a hook's arithmetic seldom shows.
                 values = row.bfloat16().float() if row.is_floating_point() else row
-                self._trace.steps[-1].rows[name].append(
-                    (sample, zlib.crc32(values.numpy().tobytes()))
-                )
+                checksum = zlib.crc32(values.numpy().tobytes())
+                self._trace.steps[-1].rows[name].append((sample, checksum))
 
 
 def _snapshot(run: Run) -> Snapshot:
@@ -128,7 +133,7 @@ def _snapshot(run: Run) -> Snapshot:
 
 
 def _tensors(run: Run) -> dict[tuple[str | None, str], NDArray[np.float32]]:
-    """As a checkpoint would have them: over all ranks, every value once."""
+    """The weights and parameter states. As in a checkpoint, each value is on exactly one rank."""
     engine = run.engine
     found: dict[tuple[str | None, str], NDArray[np.float32]] = {}
     engine.optimizer.adopt_edits()
@@ -143,9 +148,9 @@ def _tensors(run: Run) -> dict[tuple[str | None, str], NDArray[np.float32]]:
 
 
 def _sample(span: Span) -> NDArray[np.float32]:
-    """Of a large tensor, such as the embedding, evenly spread elements."""
+    """The tensor's elements, or an evenly spaced sample of a large one such as the embedding."""
     whole = torch.zeros(span.whole_shape)
     for piece in span.pieces():
         box = tuple(slice(at, at + n) for at, n in zip(piece.offset, piece.view.shape, strict=True))
         whole[box] = piece.view
-    return whole.view(-1)[:: whole.numel() // _MOST_ELEMENTS | 1].numpy().copy()
+    return whole.view(-1)[:: whole.numel() // _SAMPLED_ELEMENTS | 1].numpy().copy()
