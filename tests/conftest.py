@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -14,6 +15,7 @@ from jobs import ROOT, Job, environment, wait_until
 pytest.register_assert_rewrite("support")
 from support import Workspace  # noqa: E402
 
+from megatron_bridge import garbage_collection  # noqa: E402
 from megatron_bridge.data.workers import usable_cores  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -25,10 +27,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Vector instructions would take far longer to compile. A process cannot switch them part-way.
 torch._inductor.config.cpp.vec_isa_ok = False
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+# Collect rarely: with torch and every test module loaded, a full collection takes half a second.
+gc.set_threshold(100_000, 10, 10)
 
 # A worker takes a whole file, so a long one must not start last.
-LONGEST_FILES = ["clusters", "failures", "resume", "verify", "layouts", "sharding", "trackers"]
-LONGEST_FILES += ["compiled_runs", "compile", "doctor", "benchmark"]
+LONGEST_FILES = ["clusters", "compiled_runs", "failures", "compile", "verify", "resume", "layouts"]
+LONGEST_FILES += ["sharding", "sequence_and_context_parallel", "pretrained", "trackers", "doctor"]
+LONGEST_FILES += ["benchmark", "moe", "examples", "low_precision", "formulas", "command"]
 MOST_WORKERS = 8
 
 
@@ -36,7 +41,18 @@ def pytest_xdist_auto_num_workers():
     return min(usable_cores() + 1, MOST_WORKERS)  # many tests wait, for a watchdog or a signal
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked `slow`")
+
+
+def is_slow(item):
+    return item.get_closest_marker("slow") and not item.get_closest_marker("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
+        items[:] = [item for item in items if not is_slow(item)]
     places = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
@@ -54,6 +70,18 @@ def _private_token_cache(tmp_path_factory):
 def _fork_server(worker_id, _private_token_cache):
     if worker_id != "master":  # a run of a few tests may never need it
         start_fork_server()
+
+
+@pytest.fixture(autouse=True)
+def _garbage_collected():
+    """Collects the young generations after each test, which takes milliseconds.
+
+    That frees a failed run, for which the trainer's next run would make a full collection.
+    """
+    yield
+    gc.collect(1)
+    failed = garbage_collection._failed_runs
+    failed[:] = [run for run in failed if run() is not None]
 
 
 @pytest.fixture

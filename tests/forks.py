@@ -1,5 +1,6 @@
 """Ranks and commands fork from one process that has done the slow imports."""
 
+import functools
 import multiprocessing
 import os
 import runpy
@@ -13,16 +14,24 @@ from pathlib import Path
 import shared_gpus
 import torch
 
+import megatron_bridge
 from megatron_bridge.launch.local import make_room_for_a_socket
 
-# What a rank would import along with the test's module. On a GPU, these may initialise CUDA.
-_LIBRARIES = [f"megatron_bridge.{name}" for name in ("engine", "cli", "testing.observer")]
-_LIBRARIES += ["pytest", "datasets", "peft"]
+# What ranks would otherwise each import for themselves. On a GPU, these may initialise CUDA.
+_LIBRARIES = ["pytest", "hypothesis", "datasets", "peft", "torch._inductor.compile_fx"]
+
+
+@functools.cache
+def _our_modules():
+    """All but the entry points. They are found, since the fork server ignores a wrong name."""
+    package = Path(megatron_bridge.__file__).parent
+    files = [file for file in sorted(package.rglob("[!_]*.py")) if file.parent.name != "launch"]
+    return [".".join(file.relative_to(package.parent).with_suffix("").parts) for file in files]
 
 
 def start_fork_server():
     """Unless it is running. The launcher then uses it in place of its own."""
-    libraries = [] if torch.cuda.is_available() else _LIBRARIES
+    libraries = [] if torch.cuda.is_available() else [*_our_modules(), *_LIBRARIES]
     multiprocessing.set_forkserver_preload([*libraries, "megatron_bridge.launch.preload"])
     make_room_for_a_socket()
     forkserver.ensure_running()

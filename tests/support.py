@@ -1,6 +1,7 @@
 """A tiny recipe, and ways to run it on real ranks and watch."""
 
 import dataclasses
+import functools
 import json
 import random
 import shutil
@@ -14,7 +15,7 @@ import pytest
 import torch
 from forks import run_forked, start_fork_server
 
-from megatron_bridge import Hook, Recipe, testing
+from megatron_bridge import Hook, Recipe, Trainer, testing
 from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import read_rows
 from megatron_bridge.data.sampling.sampler import Draw
@@ -90,6 +91,7 @@ class Workspace:
     runs: int = 0
 
     def __post_init__(self):
+        self._references = {}
         self.file = self.write("recipe.yaml", TINY)
         self.write("train.txt", prose(20_000))
 
@@ -115,6 +117,13 @@ class Workspace:
         nproc, parallel = layout
         return fit(self.recipe(parallel, *overrides), hooks, nproc)
 
+    def reference(self, *overrides, layout=ONE_RANK):
+        """Rank 0's outcome of a run that is trained once in this workspace. Only read it."""
+        key = repr((overrides, layout))
+        if key not in self._references:
+            self._references[key] = self.fit(*overrides, layout=layout)[0]
+        return self._references[key]
+
 
 class Outcome(testing.Outcome):
     def checkpoint(self, step=None):
@@ -138,9 +147,26 @@ def fit(recipe, hooks=(), nproc=1):
     return [Outcome(result=each.result, hooks=each.hooks) for each in outcomes]
 
 
-def on_ranks(work, nproc):
+def on_ranks(work, nproc, timeout=200):
     start_fork_server()
-    return run_local(work, nproc, timeout=200)
+    return run_local(work, nproc, timeout=timeout)
+
+
+def in_one_launch(jobs, nproc, timeout=200):
+    """Trains each of `{name: (recipe, hooks)}` in turn. Returns each rank's outcomes, by name.
+
+    The jobs share the cost of starting ranks, and the kernels that those ranks have compiled.
+    """
+    if nproc == 1:
+        return [_fit_each(jobs, None)]
+    return on_ranks(functools.partial(_fit_each, jobs), nproc, timeout)
+
+
+def _fit_each(jobs, placement):
+    return {
+        name: Outcome(result=Trainer(recipe, hooks, placement=placement).fit(), hooks=hooks)
+        for name, (recipe, hooks) in jobs.items()
+    }
 
 
 def read_metrics(directory):

@@ -65,6 +65,7 @@ def test_the_fine_tuning_recipe_names_its_model(tmp_path, monkeypatch, arguments
     assert written["data"]["train"] == "???"
 
 
+@pytest.mark.slow
 def test_the_plan_is_what_the_run_then_does(workspace):
     workspace.text_of(40, "a.txt")
     workspace.text_of(80, "b.txt")
@@ -126,6 +127,7 @@ def test_data_that_is_absent_or_large_is_left_out_unless_asked_for(workspace, mo
     assert plan(workspace, f"data.cache_dir={cache}") == read
 
 
+@pytest.mark.slow
 def test_check_plans_a_large_job_without_importing_torch(workspace):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -168,6 +170,7 @@ class Holdings(Probe):
         self._seen.append(self._most)
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("settings", "layout"),
@@ -207,6 +210,7 @@ class PeakOfTensors(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(
     "settings",

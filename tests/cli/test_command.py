@@ -50,6 +50,7 @@ def test_help_needs_no_torch(workspace):
     assert "--nproc" in run_without_torch(workspace, "train", "--help").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -117,6 +118,7 @@ def test_tiny_prints_a_summary_and_plain_lines_and_no_warning(tmp_path):
     assert read_status(tmp_path / "runs/tiny")["state"] == "finished"
 
 
+@pytest.mark.slow
 def test_nproc_torchrun_and_the_saved_recipe_all_give_the_same_run(workspace, tmp_path_factory):
     (expected,) = workspace.fit()
     workspace.write("my_hooks.py", HOOKS)
@@ -160,6 +162,7 @@ def test_nproc_torchrun_and_the_saved_recipe_all_give_the_same_run(workspace, tm
         assert losses == pytest.approx(expected.column("loss"), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failure_on_one_rank_is_shown_once_with_status_1(workspace):
     workspace.write("my_hooks.py", HOOKS)
     arguments = ["train", "recipe.yaml", "hooks.bad.type=my_hooks.py:Raises", "--nproc=2"]
@@ -172,6 +175,7 @@ def test_a_failure_on_one_rank_is_shown_once_with_status_1(workspace):
     assert read_status(workspace.folder / "run")["state"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_shows_live_progress_on_a_terminal(workspace):
     script = workspace.write(
         "script.py",

@@ -70,6 +70,7 @@ class Logits(Probe):
         self._seen.append((event.batch["tokens"].tolist(), event.logits().tolist()))
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("family", "layout"), [({}, ONE_RANK), (GPT, TP2_PP2)], ids=["llama", "gpt-tp2-pp2"]

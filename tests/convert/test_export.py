@@ -19,6 +19,8 @@ from megatron_bridge.convert.huggingface import writing as huggingface
 from megatron_bridge.hooks import Export, LoRA
 from megatron_bridge.testing import Interrupt
 
+pytestmark = pytest.mark.slow
+
 
 class Patch(Hook):
     adds_a_weight: bool
@@ -69,6 +71,7 @@ def trained(shared_workspace):
     return shared_workspace.fit(settings, hooks=[Batches()])[0]
 
 
+@pytest.mark.quick
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("keys", "model_type"),
@@ -263,6 +266,7 @@ def test_generated_text_cannot_command_the_terminal(monkeypatch):
     assert invoke("generate", "run", "a").stdout == "a\\x1b[2J\nb\n"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("function", [export_checkpoint, generate_text])
 def test_a_tilde_in_a_runs_path_is_the_home_folder(function, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))

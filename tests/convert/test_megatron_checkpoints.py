@@ -27,7 +27,7 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.models.family_traits import FAMILY_TRAITS
 from megatron_bridge.placement import Placement
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 MODELS = {
     "llama": {"model.tie_embeddings": False},

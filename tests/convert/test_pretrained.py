@@ -22,34 +22,21 @@ from support import (
     ONE_RANK,
     PP2,
     TP2,
-    Outcome,
     Probe,
     documents,
     fit,
+    in_one_launch,
     json_lines,
-    on_ranks,
     same_weights,
 )
 
-from megatron_bridge import InputError, Recipe, Trainer, evaluate_checkpoint, export_checkpoint
+from megatron_bridge import InputError, Recipe, evaluate_checkpoint, export_checkpoint
 from megatron_bridge.models import build
 from megatron_bridge.testing import Interrupt
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 LAYOUTS = {"one rank": ONE_RANK, "pp2": PP2, "tp2": TP2}
-
-
-def fit_each(jobs, placement=None):
-    return {
-        name: Outcome(result=Trainer(recipe, hooks, placement=placement).fit(), hooks=hooks)
-        for name, (recipe, hooks) in jobs.items()
-    }
-
-
-def in_one_launch(jobs, nproc):
-    """The last rank's outcomes, since it is on the last stage."""
-    return fit_each(jobs) if nproc == 1 else on_ranks(functools.partial(fit_each, jobs), nproc)[-1]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +62,7 @@ def runs(shared_workspace, folders):
         jobs["packed"] = job("llama3", {"data.train": packed, "data.packing": True})
         for name in ("gpt2", "llama3") if nproc > 1 else CONFIGS:
             jobs[name, "untrained"] = job(name, untrained, bf16, hooks=[SkipUpdates()])
-        return in_one_launch(jobs, nproc)
+        return in_one_launch(jobs, nproc)[-1]  # the last rank is on the last stage
 
     return in_layout
 

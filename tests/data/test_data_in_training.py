@@ -81,6 +81,7 @@ def unbroken(shared_workspace, blend):
     return shared_workspace.fit(blend, hooks=[Rows()])
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_a_packed_blend_with_a_stream_resumes_on_any_ranks(shared_workspace, blend, unbroken):
     run, seen = {"run_dir": shared_workspace.folder / "carried"}, {}
@@ -209,6 +210,7 @@ class Noise(torch.utils.data.Dataset):
 """
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_job_with_loader_workers_saves_and_leaves_nothing(workspace):
     source = f"{workspace.write('own.py', OWN_DATA)}:Noise"
     settings = {"data.train": source, "data.split": [8, 2], "model.dropout": 0.1}
@@ -251,6 +253,7 @@ def fit_on_own_data(recipe, placement):
     return Trainer(recipe, datasets={"train": texts}, placement=placement).fit()
 
 
+@pytest.mark.slow
 def test_ranks_that_hold_different_data_are_refused(workspace):
     with pytest.raises(InputError, match="rank 1 has other data or another tokenizer than rank 0"):
         on_ranks(functools.partial(fit_on_own_data, workspace.recipe()), 2)

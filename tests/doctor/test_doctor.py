@@ -12,6 +12,8 @@ from forks import run_forked, start_fork_server
 from jobs import reserved_port
 from support import command
 
+pytestmark = pytest.mark.slow
+
 PROMISES = ["layouts", "resume", "hooks"]
 
 
@@ -170,6 +172,7 @@ def test_a_rank_that_dies_is_blamed_and_not_those_that_lose_it(tmp_path):
     assert "no answer" in checks["all_reduce"]["detail"]
 
 
+@pytest.mark.quick
 def test_a_run_folder_that_cannot_be_made_is_a_fault(tmp_path):
     (tmp_path / "run").write_text("a file")
     (alone,) = launch([tmp_path], {})

@@ -83,6 +83,7 @@ def check_cross_entropy(placement):
     return errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_chunked_loss_equals_the_plain_formula_and_never_holds_all_logits(ranks, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -104,6 +105,7 @@ class ComparesShards(Probe):
             self._seen.append(([block.offset for block in shard.blocks], offsets))
 
 
+@pytest.mark.slow
 def test_shards_lie_where_megatrons_checkpoints_put_them(workspace):
     for outcome in workspace.fit({"train.train_iters": 1}, layout=TP2, hooks=[ComparesShards()]):
         assert len(outcome.seen) == 26

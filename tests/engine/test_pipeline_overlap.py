@@ -11,7 +11,7 @@ from megatron_bridge import Trainer
 from megatron_bridge.engine import pipeline
 from megatron_bridge.engine.compat import versions
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 SETTINGS = {
     "model.num_layers": 6,

@@ -47,6 +47,7 @@ def averages(outcomes):
     return values.unique().tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [ONE_RANK, DP2, TP2, PP2_VPP2, PP2_DP2])
 def test_decay_one_half_from_zero_over_one_two_three(workspace, layout):
     settings = {"hooks.ema.decay": 0.5, "train.train_iters": 3}
@@ -112,6 +113,7 @@ def test_before_the_average_starts_the_live_weights_are_evaluated_and_it_says_so
     assert outcome.column("val/ema/loss") == [before["val/ema/loss"], after["val/ema/loss"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_evaluating_the_average_leaves_training_as_it_was(workspace, dtype):
     settings = {"hooks.mixed_precision.dtype": dtype, "data.valid": workspace.text_of(3)}
@@ -136,6 +138,7 @@ class MeasuresTheAverage(Probe):
         self._seen.append((held, sum(each.numel() for each in event.run.parameters().values())))
 
 
+@pytest.mark.slow
 def test_the_average_costs_four_bytes_a_parameter_over_the_data_parallel_size(workspace):
     settings = {"hooks": {"ema": True, "mixed_precision": True}, "train.train_iters": 1}
     for outcome in workspace.fit(settings, layout=(4, {}), hooks=[MeasuresTheAverage()]):

@@ -68,6 +68,7 @@ def patched(workspace):
     return workspace
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("layers", "layout", "settings"),
@@ -100,6 +101,7 @@ def test_train_wins_over_freeze_and_the_summary_counts_it(workspace, capsys):
     assert "39.2k parameters (14.1k trained, 36%)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_patches_start_alike_and_resume_in_other_layouts(patched):
     settings, here = {"data.split": [99, 1]}, {"run_dir": patched.folder / "here"}
@@ -143,6 +145,7 @@ class Forgiving(FineTune):
             self._problems = error.problems
 
 
+@pytest.mark.slow
 def test_all_problems_come_together_and_nothing_has_changed(workspace):
     patches = [
         {"add": "*.mlp.extra", "build": small},

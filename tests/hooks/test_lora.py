@@ -11,6 +11,8 @@ from megatron_bridge import Hook, InputError, SplitLinear, evaluate_checkpoint, 
 from megatron_bridge.hooks import FineTune, LoRA, Patch
 from megatron_bridge.testing import Interrupt
 
+pytestmark = pytest.mark.slow
+
 RANK, ALPHA = 3, 7.0  # bf16 cannot hold their ratio
 LORA = {"hooks.lora": {"rank": RANK, "alpha": ALPHA}, "optimizer.lr": 1e-2}
 GPT = {"model.family": "gpt", "model.num_query_groups": 4}

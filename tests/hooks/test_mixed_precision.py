@@ -18,9 +18,10 @@ pytestmark = pytest.mark.engine
 SMALL = {"model.num_layers": 1, "train.micro_batch_size": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_sixteen_bits_follow_fp32_in_any_layout(workspace, dtype):
-    (expected,) = workspace.fit()
+def test_sixteen_bits_follow_fp32_in_any_layout(workspace, shared_workspace, dtype):
+    expected = shared_workspace.reference()
     for layout in (ONE_RANK, (4, {"parallel": {"tp": 2, "pp": 2, "vpp": 2}})):
         outcomes = workspace.fit(
             {"hooks.mixed_precision.dtype": dtype}, layout=layout, hooks=[Weights()]
@@ -39,6 +40,7 @@ def test_sixteen_bits_follow_fp32_in_any_layout(workspace, dtype):
         assert not same_weights(masters, rounded)
 
 
+@pytest.mark.slow
 def test_an_overflow_skips_the_update_and_lowers_the_scale(workspace):
     scaling = {"dtype": "fp16", "initial_loss_scale": 2**24, "hysteresis": 1}
     outcomes = workspace.fit(

@@ -27,6 +27,7 @@ class Signals(Hook):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_to_one_rank_and_again_during_the_save_is_one_joint_save(workspace, number):
     outcomes = workspace.fit(BARE, layout=PP2_DP2, hooks=[Signals(number=number), EventRecorder()])
@@ -66,6 +67,7 @@ class StartsAWorker(Hook):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["every process", "Ctrl-C"])
 def test_a_signal_to_the_whole_job_saves_and_leaves_nothing_running(workspace, target):
     worker = f"hooks.worker.type={workspace.write('worker.py', WORKER)}:StartsAWorker"
@@ -83,6 +85,7 @@ def test_a_signal_to_the_whole_job_saves_and_leaves_nothing_running(workspace, t
     assert saved_steps(workspace.folder / "run") == str(status["step"])
 
 
+@pytest.mark.slow
 def test_ranks_do_not_outlive_a_killed_launcher(workspace):
     arguments = ["recipe.yaml", "train.train_iters=999", paced(workspace), "--nproc=2"]
     with Job([*TRAIN, *arguments], workspace.folder) as job:
@@ -116,6 +119,7 @@ def test_a_stop_file_stops_the_run_until_it_is_removed(workspace):
     assert workspace.fit(BARE, settings)[0].result.state == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["duration", "SLURM"])
 def test_the_job_ends_before_its_time_is_up(workspace, monkeypatch, by):
     options = {"duration": "0.001 s"} if by == "duration" else {"slurm_margin": "1 h"}

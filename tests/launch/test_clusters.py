@@ -7,6 +7,8 @@ import pytest
 from jobs import ROOT, Job, paced, reserved_port, state_of, steps_done, wait_until
 from support import DP2, read_metrics, saved_steps
 
+pytestmark = pytest.mark.slow
+
 STEPS = 150
 SETTINGS = [f"train.train_iters={STEPS}", "model.num_layers=1", "train.micro_batch_size=4"]
 SETTINGS += ["optimizer.lr=3e-4"]  # at ten times this, training amplifies any rounding past 1e-4

@@ -100,6 +100,7 @@ def test_each_term_is_its_formula_and_is_logged_with_its_weight(
     assert line["val/loss"] == pytest.approx(weighted, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_a_composed_loss_does_not_depend_on_the_layout_or_on_a_resume(shared_workspace, composed):
     (expected,) = shared_workspace.fit(composed)

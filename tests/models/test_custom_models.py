@@ -70,6 +70,7 @@ class Tape(Probe):
         self._seen.append(event.batch.clone())
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_a_plain_module_trains_as_in_a_plain_loop(workspace):
     (outcome,) = fit(own(workspace, {"train.micro_batch_size": 8}), hooks=[tape := Tape()])
@@ -96,6 +97,7 @@ def test_a_plain_module_trains_as_in_a_plain_loop(workspace):
     assert line["val/ema/loss"] != line["val/loss"]
 
 
+@pytest.mark.slow
 def test_running_statistics_resume_exactly_in_bf16(workspace):
     settings = {"hooks.mixed_precision.dtype": "bf16", "model.options.normalised": True}
     unbroken = fit(own(workspace, settings), nproc=2)[0]
@@ -142,11 +144,12 @@ def megatron_gpt(context, own_forward):
     return (WithOwnForward if own_forward else GPTModel)(**context.megatron)
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize("own_forward", [False, True])
-def test_megatrons_modules_run_in_any_layout(workspace, own_forward):
+def test_megatrons_modules_run_in_any_layout(workspace, shared_workspace, own_forward):
     shared = {"data.split": [99, 1], "optimizer.lr": 3e-4}
-    (expected,) = workspace.fit(shared, {"model.family": "gpt"})
+    expected = shared_workspace.reference(shared, {"model.family": "gpt"})
     model = {"family": f"{__file__}:megatron_gpt", "options": {"own_forward": own_forward}}
     for stop, layout in [(1, TP2), (3, PP2_VPP2), (4, DP2)]:
         run = {"run_dir": workspace.folder / "own", "model": model}
@@ -155,6 +158,7 @@ def test_megatrons_modules_run_in_any_layout(workspace, own_forward):
         assert line == pytest.approx(expected_line, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_pendulum_example_learns(tmp_path):
     overrides = {"run_dir": tmp_path, "hooks.evaluation.at_start": True, "device": "cpu"}
     (outcome,) = fit(Recipe.load(PENDULUM, overrides))

@@ -20,6 +20,8 @@ from megatron_bridge.data.tokenizers import ProteinTokenizer
 from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.testing import Interrupt
 
+pytestmark = pytest.mark.slow
+
 PUBLISHED, PAD = "facebook/esm2_t6_8M_UR50D", 1
 
 

@@ -73,6 +73,7 @@ def drawn_by_a_resume(workspace, settings, layout=(1, {}), make_hooks=list):
     return set(resumed.seen)
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_a_resume_draws_nothing(workspace):
     frozen_base = {"hooks.lora.rank": 2, "hooks.mixed_precision.dtype": "bf16"}

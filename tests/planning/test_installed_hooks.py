@@ -193,6 +193,7 @@ def test_a_built_in_keeps_its_name_and_a_run_that_has_it_is_told(workspace, inst
     assert "a_fork" not in sys.modules
 
 
+@pytest.mark.slow
 def test_a_checkpoint_imports_it_only_if_trusted_and_resumes_without_it(workspace, install):
     site = install("a-fork", FORK)
     settings = {"data.split": [9, 1], "run_dir": workspace.folder / "run", "hooks.counter": {}}

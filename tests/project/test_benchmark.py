@@ -74,6 +74,7 @@ def test_each_loop_of_a_triton_kernel_counts_again(counts, logits):
     assert counts.logit_bytes(kernels["gradient"], arguments) == (2 + 4) * logits.numel()
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_each_loop_of_a_cpp_kernel_counts_again(counts, logits):
     @torch.compile(dynamic=True)  # which gives each vectorised loop a tail
@@ -90,6 +91,7 @@ def test_each_loop_of_a_cpp_kernel_counts_again(counts, logits):
     assert counted == (2 + 2 + 4) * logits.numel()
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_compiled_loss_moves_at_most_ten_bytes_a_logit(counts):
     for overrides in counts.LOSSES.values():
@@ -97,6 +99,7 @@ def test_the_compiled_loss_moves_at_most_ten_bytes_a_logit(counts):
         assert 2 + 2 <= sum(parts.values()) <= 10, parts
 
 
+@pytest.mark.slow
 def test_64_experts_take_as_many_operators_as_4(counts):
     assert counts.operators(ON_A_CPU, 64) == pytest.approx(counts.operators(ON_A_CPU, 4), rel=0.2)
 
@@ -108,6 +111,7 @@ def test_mfu_counts_the_chosen_experts_and_half_of_attention(counts):
     assert workload.flops_per_token == 6 * (4 * layer + 2048 * 50304) + 4 * attention
 
 
+@pytest.mark.slow
 def test_a_peer_trains_the_same_moe_and_others_are_told_apart():
     finished = speed(
         "moe", "--tiny", "--peers", "liger", "transformers", "--variant", "optimizer.lr=0.1"

@@ -158,6 +158,7 @@ def test_each_plateau_is_saved(small):
     assert run.seen == flat
 
 
+@pytest.mark.slow
 def test_the_installed_fork_gives_its_hook_a_name(small, installed_fork, monkeypatch):
     def is_left_out(context):
         digest = 0
@@ -180,6 +181,7 @@ def test_the_installed_fork_gives_its_hook_a_name(small, installed_fork, monkeyp
     assert sum(run.column("kept")) / (8 * 4 * 32) == pytest.approx(0.75, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_forks_own_tests_pass(installed_fork, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(installed_fork)
     defined = runpy.run_path(str(EXAMPLES / "research_fork/tests/test_goldfish.py"))
@@ -189,6 +191,7 @@ def test_the_forks_own_tests_pass(installed_fork, tmp_path, monkeypatch):
         test(**dict.fromkeys(inspect.signature(test).parameters, tmp_path))
 
 
+@pytest.mark.slow
 def test_all_together_are_the_same_in_any_layout_and_after_a_resume(small):
     def code(example, reference):
         return f"{EXAMPLES / example}/{reference}"

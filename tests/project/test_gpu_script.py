@@ -5,9 +5,12 @@ import subprocess
 import sys
 import venv
 
+import pytest
 import shared_gpus
 from jobs import ROOT, Job
 from support import command, on_ranks
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = [sys.executable, ROOT / "scripts/gpu"]
 REPORTER = """

@@ -92,6 +92,7 @@ def test_the_events_module_holds_the_built_in_events_and_nothing_else():
     assert set(events.__all__) == ours | {"Event"}
 
 
+@pytest.mark.slow
 def test_a_users_hook_type_checks_and_its_mistakes_do_not(tmp_path):
     (tmp_path / "mine.py").write_text(USERS_HOOK)
     # Found as an installed package is, which needs py.typed. Checking torch would take a minute.

@@ -12,6 +12,8 @@ from urllib.parse import urlparse
 import pytest
 from pretrained_models import save_model
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "c0" * 20
 TEMPLATE = "{{ messages[0].content }}"
 

@@ -89,6 +89,7 @@ def test_a_trial_run_may_end_inside_its_warm_up(workspace):
     assert outcome.column("lr") == pytest.approx([0, 3e-5])
 
 
+@pytest.mark.slow
 def test_ten_samples_in_batches_of_six_on_three_ranks(workspace):
     settings = {"train": {"train_iters": 5, "global_batch_size": 6, "micro_batch_size": 1}}
     outcomes = workspace.fit(

@@ -58,6 +58,7 @@ class ChecksBackwardLabels(Probe):
     on_backward_end = on_backward_start
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(("layout", "chunks"), [(ONE_RANK, 1), (PP2, 1), (PP2_VPP2, 2)])
 def test_microbatch_events_under_each_schedule(workspace, layout, chunks):
@@ -107,6 +108,7 @@ class AddsLoss(Probe):
         event.add_loss("z", event.logsumexp.square())
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_loss_ready_gives_each_tokens_cross_entropy_at_no_cost(workspace, dtype):
@@ -135,6 +137,7 @@ class WatchesModules(Probe):
         self._seen.append((event.step, event.microbatch, event.name, float(event.output.norm())))
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_a_module_reports_once_under_its_global_name_despite_recomputation(workspace):
     (expected,) = workspace.fit(hooks=[WatchesModules(every=2)])
@@ -244,6 +247,7 @@ def test_a_run_lets_go_of_its_model_and_its_groups(workspace):
     assert [each() for each in outcome.seen] == [None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 def test_a_failed_run_is_let_go_of_once_its_traceback_is(workspace):
     earlier = []
@@ -277,6 +281,7 @@ def policies_during_and_after(recipe, placement):
     return set(probe.seen), os.sched_getscheduler(0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
 def test_gloos_threads_wait_their_turn_while_a_run_lasts(workspace):
     found = on_ranks(functools.partial(policies_during_and_after, workspace.recipe()), 2)

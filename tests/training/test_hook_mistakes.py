@@ -40,6 +40,7 @@ class Draws(Probe):
     on_model_built = on_step_start = on_weights_updated = on_step_end = on_train_start
 
 
+@pytest.mark.slow
 def test_hooks_draw_alike_on_all_ranks_and_for_a_batch_on_all_stages(workspace):
     outcomes = workspace.fit({"model.dropout": 0.1}, layout=PP2_DP2, hooks=[Draws()])
     shared, by_batch = (
@@ -79,6 +80,7 @@ class Patches(Hook):
             event.patch(self.name, Scaled)
 
 
+@pytest.mark.slow
 def test_a_patched_in_parameter_may_go_without_a_gradient(workspace):
     losses = [
         workspace.fit(layout=each, hooks=[Patches(name="*.mlp")])[0].column("loss")
@@ -110,6 +112,7 @@ class MisnamesPrecision(Hook):
         event.set_precision("bfloat16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "layout", "message"),
     [
@@ -144,6 +147,7 @@ class FailsOnRankOne(Hook):
         time.sleep(60 * self.main_is_busy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("main_is_busy", [False, True])
 def test_the_status_gives_the_first_cause_whichever_rank_met_it(workspace, main_is_busy):
     recipe = workspace.recipe()

@@ -7,8 +7,9 @@ from support import DP2, PP2, PP2_VPP2, TP2, Weights, prose, same_weights, weigh
 
 from megatron_bridge.testing import EventRecorder
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
+QUICK = pytest.mark.quick
 ALL_FOUR = (8, {"parallel.tp": 2, "parallel.pp": 2, "parallel.vpp": 2})
 MODELS = {
     "llama": {},
@@ -54,6 +55,7 @@ def assert_same_run(outcomes, expected):
         assert recorder.values("MetricsReady", "metrics") == outcomes[0].metrics
 
 
+@pytest.mark.quick
 def test_the_reference_learns_with_clipping_active(reference):
     (outcome,) = reference("llama")
     assert len(outcome.metrics) == 20
@@ -65,11 +67,11 @@ def test_the_reference_learns_with_clipping_active(reference):
 @pytest.mark.parametrize(
     ("family", "layout", "changes"),
     [
-        pytest.param("llama", DP2, {"train.micro_batch_size": 2}, id="dp2"),
+        pytest.param("llama", DP2, {"train.micro_batch_size": 2}, id="dp2", marks=QUICK),
         pytest.param("llama", DP2, {"parallel.overlap_grad_reduce": False}, id="dp2-no-overlap"),
-        pytest.param("llama", TP2, {"train.micro_batch_size": 8}, id="tp2"),
+        pytest.param("llama", TP2, {"train.micro_batch_size": 8}, id="tp2", marks=QUICK),
         pytest.param("llama", PP2, {}, id="pp2"),
-        pytest.param("llama", PP2_VPP2, {}, id="pp2-vpp2"),
+        pytest.param("llama", PP2_VPP2, {}, id="pp2-vpp2", marks=QUICK),
         pytest.param("llama", PP2_VPP2, {"parallel.layers_per_chunk": [2, 1, 1, 0]}, id="uneven"),
         pytest.param("llama", ALL_FOUR, {}, id="dp2-tp2-pp2-vpp2"),
         pytest.param("llama", (4, {"parallel.pp": 4}), {"train.micro_batch_size": 8}, id="pp4"),

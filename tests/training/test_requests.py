@@ -76,6 +76,7 @@ class StopsIn(Hook):
     on_train_start = on_step_start = on_eval_end = on_metrics_ready = ask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("handler", "evaluate_every", "last_step"),
     [
@@ -125,6 +126,7 @@ class LogsUnevenly(Hook):
             run.log(f"only/{event.step}", math.nan if event.step == 4 else 7)
 
 
+@pytest.mark.slow
 def test_metrics_come_from_any_subset_of_ranks(workspace):
     outcomes = workspace.fit(layout=PP2_DP2, hooks=[LogsUnevenly()])
     expected = {"mean": -19 / 3, "sum": -19, "max": -3, "min": -12, "rms": 13 / 3**0.5, "norm": 13}
@@ -182,6 +184,7 @@ class CountsCollectives(Probe):
         sys.setprofile(None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "expected"), [(ONE_RANK, 0), (PP2, 3)])
 def test_an_ordinary_step_makes_three_collectives_and_none_on_one_rank(workspace, layout, expected):
     checks = {"numeric_checks": {"num_zeros": True, "params_norm": True}}
@@ -212,6 +215,7 @@ class ReadsTheClock(Probe):
         self._seen.append(event.step)
 
 
+@pytest.mark.slow
 def test_an_interval_of_time_falls_on_the_same_steps_on_every_rank(workspace):
     first, second = workspace.fit({"train.train_iters": 20}, layout=DP2, hooks=[ReadsTheClock()])
     assert first.seen == second.seen != []

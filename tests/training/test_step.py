@@ -60,6 +60,7 @@ class MaskSamples(Hook):
             event.batch.loss_mask[row, kept:] = 0
 
 
+@pytest.mark.slow
 def test_masked_samples_and_ranks_count_for_nothing(workspace):
     constant = {"scheduler.lr_decay_style": "constant"}
     two_ranks = workspace.fit(constant, layout=DP2, hooks=[MaskSamples(), Weights()])
@@ -88,6 +89,7 @@ class PoisonOneGradient(Probe):
         self._seen.append((zlib.crc32(b"".join(state)), optimizer.lr, event.run.progress.updates))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [math.inf, math.nan])
 def test_one_ranks_bad_gradient_skips_the_update_everywhere(workspace, value):
     hooks = [EventRecorder(), Weights(), PoisonOneGradient(value=value)]
@@ -105,6 +107,7 @@ def test_one_ranks_bad_gradient_skips_the_update_everywhere(workspace, value):
     assert outcomes[0].column("grad_norm")[1] is None
 
 
+@pytest.mark.slow
 def test_tied_embeddings_stay_equal_and_count_once_under_clipping(workspace):
     clipped = {"optimizer.clip_grad": 0.05, "numeric_checks.num_zeros": True}
     outcomes = workspace.fit(clipped, layout=PP2_DP2, hooks=[Weights()])
@@ -128,6 +131,7 @@ class EditBatch(Probe):
         batch.loss_mask[:, ::2] = 0
 
 
+@pytest.mark.slow
 def test_each_chunk_gets_the_same_unedited_samples_and_counts_them_once(workspace):
     outcomes = workspace.fit(layout=PP2_VPP2, hooks=[EditBatch()])
     (expected,) = workspace.fit(hooks=[EditBatch()])
@@ -147,6 +151,7 @@ class ExtraLosses(Hook):
         event.add_loss("z", logsumexp.square(), weight=0.1)
 
 
+@pytest.mark.slow
 def test_added_losses_have_gradients_and_depend_on_no_layout(workspace):
     (plain,) = workspace.fit()
     (expected,) = workspace.fit(hooks=[ExtraLosses(through_logits=True)])
@@ -186,6 +191,7 @@ class DrawsRandomNumbers(Hook):
     on_forward_start = on_module_output = on_backward_start = on_step_start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [ONE_RANK, TP2])
 def test_dropout_is_disturbed_by_no_hook_evaluation_or_recomputation(workspace, layout):
     def losses(*settings, hooks=()):
@@ -245,15 +251,22 @@ class FreezeAndPatch(Hook):
             event.freeze("decoder.layers.[01].*")
 
 
+@pytest.fixture(scope="module")
+def patched_run(shared_workspace):
+    return shared_workspace.fit(hooks=[FreezeAndPatch()])[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "recompute"), [(ONE_RANK, "full"), (PP2_DP2, None), (PP2_VPP2, "full"), (TP2, None)]
 )
-def test_frozen_and_patched_models_train_alike_in_any_layout(workspace, layout, recompute):
-    (expected,) = workspace.fit(hooks=[FreezeAndPatch()])
+def test_frozen_and_patched_models_train_alike_in_any_layout(
+    workspace, patched_run, layout, recompute
+):
     settings = {"model.recompute_granularity": recompute}
     outcomes = workspace.fit(settings, layout=layout, hooks=[FreezeAndPatch(), Weights()])
     for name in ("loss", "grad_norm"):
-        assert outcomes[0].column(name) == pytest.approx(expected.column(name), rel=1e-4)
+        assert outcomes[0].column(name) == pytest.approx(patched_run.column(name), rel=1e-4)
     before, after = weights_at(0, outcomes), weights_at(4, outcomes)
     assert "decoder.layers.3.mlp.gain" in after
     for name in before:
@@ -261,6 +274,7 @@ def test_frozen_and_patched_models_train_alike_in_any_layout(workspace, layout, 
         assert torch.equal(before[name], after[name]) == frozen, name
 
 
+@pytest.mark.slow
 def test_numeric_checks_report_whole_model_figures(workspace):
     untied = {"model.tie_embeddings": False, "train.train_iters": 1}
     checks = {"numeric_checks": {"num_zeros": True, "params_norm": True}}
@@ -281,6 +295,7 @@ class DriftOnOneRank(Hook):
                 weight.data[5, 5] += 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [DP2, PP2])
 def test_the_replica_hash_names_a_weight_that_drifted(workspace, layout):
     with pytest.raises(

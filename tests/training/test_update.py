@@ -50,6 +50,7 @@ class FollowsAdam(Probe):
             assert torch.equal(slot.live, slot.master.to(slot.live.dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "shard"),
     [

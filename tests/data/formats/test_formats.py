@@ -336,6 +336,7 @@ def test_finding_files(tmp_path, names, path, format, expected):
     assert find(tmp_path, names, path, format) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "path", "format", "message"),
     [

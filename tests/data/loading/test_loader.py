@@ -125,6 +125,7 @@ jobs = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     packing=st.booleans(),

@@ -216,6 +216,7 @@ def test_a_prompt_and_completion_are_turns_or_else_joined(tokenizer):
     assert trained_texts(BYTES, encode(BYTES, {"prompt": "é", "completion": "ü"})) == ["ü<eod>"]
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_keeps_its_order_and_its_documents_borders(tokenizer):
     empty = [" \n", {"text": None}, {"text": []}, {"messages": []}]
     empty.append({"prompt": None, "completion": ""})

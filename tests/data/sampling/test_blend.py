@@ -38,6 +38,7 @@ def test_a_weight_of_one_in_a_billion_gets_its_samples():
         assert abs(blend.counts(billions * 10**9)[2] - billions) <= 1
 
 
+@pytest.mark.slow
 def test_rounding_does_not_add_up_over_the_stages_of_a_schedule():
     values = np.random.default_rng(0).random((200, 5))
     sources, _ = Blend({7 * i: shares(row) for i, row in enumerate(values)}).take(0, 1400)

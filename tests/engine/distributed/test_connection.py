@@ -76,6 +76,7 @@ def errors_with_one_bad_node(recipes, placement):
         ]
 
 
+@pytest.mark.slow
 def test_every_rank_names_the_node_that_cannot_join(workspace):
     recipes = {device: workspace.recipe({"device": device}) for device in ("auto", "cuda", "cpu")}
     errors, others = on_ranks(functools.partial(errors_with_one_bad_node, recipes), 2)
@@ -126,6 +127,7 @@ def meet_across_nodes(recipe, nodes, placement):
     return total.item(), str(caught.value)
 
 
+@pytest.mark.slow
 def test_gloo_takes_the_route_to_the_rendezvous_unless_the_user_chooses(workspace, two_nodes):
     for total, error in on_ranks(
         functools.partial(meet_across_nodes, workspace.recipe(), two_nodes), 2
@@ -141,6 +143,7 @@ sleep 1; kill -USR1 $PPID; sleep 60 & wait
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "is_saved"), [(0, False), (100, True)])
 def test_torchrun_gives_a_rank_the_time_to_save_that_it_is_told(
     tmp_path, monkeypatch, seconds, is_saved

@@ -15,7 +15,7 @@ from support import (
 
 from megatron_bridge import Hook
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 CP2 = {"parallel.cp": 2}
 SP2 = {"parallel.tp": 2, "parallel.sequence_parallel": True}

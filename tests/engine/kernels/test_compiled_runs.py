@@ -7,16 +7,18 @@ import torch
 from support import (
     DP2,
     ONE_RANK,
-    PP2_VPP2,
     Probe,
     assert_resumes_exactly,
     assert_same_metrics,
+    in_one_launch,
     needs_compiler,
 )
 
 from megatron_bridge import Hook, InputError
 from megatron_bridge.engine.kernels import compiled, grouped, selection
 from megatron_bridge.testing import Interrupt
+
+pytestmark = pytest.mark.slow
 
 COMPILED = {"kernels": "compiled"}
 # Dense layers, routed experts and a shared one, and a loss that takes two backward paths.
@@ -25,13 +27,13 @@ MIXED = {
     "loss.terms": {"cross_entropy": {"label_smoothing": 0.1}, "z_loss": {"weight": 1e-3}},
     "train.train_iters": 20,
 }
-LAYOUTS = {
-    "tp2": (2, {"parallel.tp": 2, "parallel.sequence_parallel": True}),
-    "pp2 x vpp2": PP2_VPP2,
-    "cp2": (2, {"parallel.cp": 2}),
-    "ep2": (2, {"parallel.ep": 2, "parallel.overlap_param_gather": True}),
-    "zero2": (2, {"parallel.shard": "gradients"}),
-    "zero3": (2, {"parallel.shard": "parameters"}),
+ON_TWO_RANKS = {
+    "tp2": {"parallel.tp": 2, "parallel.sequence_parallel": True},
+    "pp2 x vpp2": {"parallel.pp": 2, "parallel.vpp": 2},
+    "cp2": {"parallel.cp": 2},
+    "ep2": {"parallel.ep": 2, "parallel.overlap_param_gather": True},
+    "zero2": {"parallel.shard": "gradients"},
+    "zero3": {"parallel.shard": "parameters"},
 }
 ON_A_CPU = {"attention": "sdpa", "packed_attention": "sdpa"}
 PARTS = "loss", "norm", "swiglu", "rotation"
@@ -47,16 +49,32 @@ def eager_run(shared_workspace):
     return shared_workspace.fit(MIXED)[0]
 
 
-@needs_compiler
-@pytest.mark.parametrize(
-    "layout",
-    [pytest.param(ONE_RANK, marks=pytest.mark.engine), *LAYOUTS.values()],
-    ids=["one rank", *LAYOUTS],
-)
-def test_compiled_kernels_give_the_eager_run(workspace, eager_run, layout):
-    outcome, *_ = workspace.fit(MIXED, COMPILED, layout=layout, hooks=[KeepsKernels()])
+@pytest.fixture(scope="module")
+def compiled_runs(shared_workspace):
+    """Most layouts have the same shapes, so ranks that train them all compile each kernel once."""
+    jobs = {
+        name: (shared_workspace.recipe(parallel, MIXED, COMPILED), [KeepsKernels()])
+        for name, parallel in ON_TWO_RANKS.items()
+    }
+    return in_one_launch(jobs, nproc=2, timeout=800)[0]
+
+
+def assert_compiled_and_the_same(outcome, eager_run):
     assert outcome.seen == dict.fromkeys(PARTS, "compiled") | ON_A_CPU | {"experts": "grouped"}
     assert_same_metrics(outcome, eager_run)
+
+
+@needs_compiler
+@pytest.mark.engine
+def test_compiled_kernels_give_the_eager_run(workspace, eager_run):
+    assert_compiled_and_the_same(*workspace.fit(MIXED, COMPILED, hooks=[KeepsKernels()]), eager_run)
+
+
+@needs_compiler
+@pytest.mark.timeout(900)  # the first case waits for all the runs
+@pytest.mark.parametrize("layout", ON_TWO_RANKS)
+def test_compiled_kernels_give_the_eager_run_on_two_ranks(compiled_runs, eager_run, layout):
+    assert_compiled_and_the_same(compiled_runs[layout], eager_run)
 
 
 @pytest.mark.gpu

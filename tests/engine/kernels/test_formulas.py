@@ -59,6 +59,7 @@ def test_eager_kernels(part, device, dtype):
     assert relative_error(PARTS[part]("eager"), torch.device(device), dtype) < TOLERANCES[dtype]
 
 
+@pytest.mark.slow
 @needs_compiler
 @settings(torch.float32)
 @pytest.mark.parametrize("part", [*PARTS, *ONLY_COMPILED])
@@ -67,12 +68,14 @@ def test_compiled_kernels(part, device, dtype):
     assert relative_error(case, torch.device(device), dtype) < TOLERANCES[dtype]
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_the_compiled_loss_takes_logits_in_16_bits():
     error = relative_error(checks.loss_case("compiled"), CPU, torch.bfloat16)
     assert error < 2**-8  # only the gradient is rounded, and only once
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_experts_share_a_kernel_whatever_their_rows():
     counters = torch._dynamo.utils.counters["stats"]

@@ -22,6 +22,8 @@ from support import (
 from megatron_bridge import Hook, InputError, export_checkpoint
 from megatron_bridge.testing import Interrupt
 
+pytestmark = pytest.mark.slow
+
 DELAYED = {"fp8": "hybrid", "fp8_amax_history_len": 3}
 MIXED = DELAYED | {"fp8_layers": [1, 4], "fp4": "nvfp4", "fp4_layers": [2]}
 STATISTICS = {"hooks.quantization_statistics": {"every": 2}}
@@ -76,6 +78,7 @@ def test_each_recipe_trains_close_to_fp32(workspace, plain, plan, dtype):
     assert outcome.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=0.1)
 
 
+@pytest.mark.quick
 def test_only_the_planned_layers_compute_with_rounded_tensors(workspace):
     class Outputs(Tensors):
         modules = ("*.linear_qkv",)

@@ -10,7 +10,7 @@ from megatron_bridge import Hook, InputError
 from megatron_bridge.engine.low_precision import torch_backend
 from megatron_bridge.testing import Interrupt
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 SMALL = {"model.num_layers": 2, "model.ffn_hidden_size": 40}
 TORCH = SMALL | {"hooks.mixed_precision": {"fp8": "hybrid", "backend": "torch"}}

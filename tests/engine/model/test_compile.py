@@ -6,7 +6,7 @@ from support import DP2, ONE_RANK, Probe, assert_same_metrics, needs_compiler, r
 
 from megatron_bridge import Hook
 
-pytestmark = [pytest.mark.engine, needs_compiler]
+pytestmark = [pytest.mark.engine, needs_compiler, pytest.mark.slow]
 
 CHANGES = {"model.num_layers": 2, "hooks.layer_statistics": {"every": 2}}
 COMPILE = {"compile": True}
@@ -34,12 +34,12 @@ def test_compiled_layers_give_the_same_run(workspace, device):
 @pytest.mark.parametrize(
     "layout", [ONE_RANK, (2, {"parallel.overlap_param_gather": True})], ids=["alone", "gathering"]
 )
-def test_32_layers_share_one_compilation(workspace, layout):
+def test_32_layers_share_one_compilation(workspace, shared_workspace, layout):
     changes = {"model.num_layers": 32, "train.train_iters": 3}
     hooks = [CountsGraphs()]
     outcome, *_ = workspace.fit(changes, COMPILE, layout=layout, hooks=hooks)
     assert set(outcome.seen) == {1}
-    assert_same_metrics(outcome, *workspace.fit(changes))
+    assert_same_metrics(outcome, shared_workspace.reference(changes))
 
 
 class AsksAutograd(Probe):

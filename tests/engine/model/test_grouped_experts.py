@@ -6,7 +6,7 @@ from support import DP2, Probe, assert_same_metrics
 
 from megatron_bridge import Hook
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 # Wide experts, so that several of DDP's buckets lie within one layer's.
 MOE = {"model.moe": {"num_experts": 8, "ffn_hidden_size": 256}, "model.num_layers": 1}
@@ -49,11 +49,13 @@ class HooksAnExpertOnOneRank(Probe):
 
 
 @pytest.mark.parametrize("gathers_late", [False, True])
-def test_a_hook_on_one_ranks_expert_runs_and_splits_nothing(workspace, gathers_late):
+def test_a_hook_on_one_ranks_expert_runs_and_splits_nothing(
+    workspace, shared_workspace, gathers_late
+):
     layout = 2, {"parallel.overlap_param_gather": gathers_late}
     main, other = workspace.fit(MOE, layout=layout, hooks=[HooksAnExpertOnOneRank()])
     assert (len(main.seen), len(other.seen)) == (6, 0)
-    assert_same_metrics(main, *workspace.fit(MOE))
+    assert_same_metrics(main, shared_workspace.reference(MOE))
 
 
 class HooksAnExpertInAPatch(Hook):

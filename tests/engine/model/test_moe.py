@@ -16,7 +16,7 @@ from support import (
 
 from megatron_bridge.core.shapes import parameter_shapes
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 EXPERTS, COEFFICIENT = 4, 0.5
 MOE = {"num_experts": EXPERTS, "aux_loss_coeff": COEFFICIENT, "ffn_hidden_size": 24}
@@ -81,6 +81,7 @@ def switch_loss(logits):
     return EXPERTS * (choices * logits.softmax(-1).mean(0)).sum()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["seq_aux_loss", "aux_loss"])
 def test_loss_and_gradients_match_transformers(workspace, kind):
     data = {"train": workspace.write("d.jsonl", json_lines(documents(40))), "whole_documents": True}

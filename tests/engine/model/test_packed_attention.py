@@ -99,6 +99,7 @@ def assert_same_run(outcome, expected, rel=1e-5):
         assert outcome.column(name) == pytest.approx(expected.column(name), rel=rel), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layout", "recomputed"),
     [("llama", TP2, "selective"), ("llama", PP2_VPP2, "full"), ("gpt", PP2, "selective")],
@@ -116,6 +117,7 @@ class ChangesFirstTokens(Hook):
         event.batch.tokens[:, 0] = 0
 
 
+@pytest.mark.slow
 def test_dropout_is_recomputed_exactly_and_keeps_documents_apart(workspace):
     def fit(overrides, *hooks):
         settings = settings_of(workspace, "llama") | {"model.dropout": 0.3}

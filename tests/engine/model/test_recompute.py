@@ -61,6 +61,7 @@ def test_what_is_recomputed_is_not_kept(workspace):
     assert plain.history == norms.history == mlps.history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -76,6 +77,7 @@ def test_the_run_is_the_same(workspace, model, layout):
     assert_same_metrics(outcome, *workspace.fit(MODELS[model]))
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_compiled_layers_can_recompute(workspace):
     (outcome,) = workspace.fit(selective("mlp", "layernorm"), {"compile": True})

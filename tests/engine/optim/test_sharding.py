@@ -7,7 +7,7 @@ from support import ONE_RANK, Probe, assert_resumes_exactly, assert_same_metrics
 from megatron_bridge import Hook, InputError
 from megatron_bridge.testing import Interrupt
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 COMMON = {
     "train.train_iters": 20,
@@ -84,12 +84,14 @@ def test_a_run_moves_through_all_the_levels(train, reference, tmp_path):
     ],
     ids=str,
 )
-def test_a_resume_is_exact_with_dropout_in_16_bits(workspace, layout, dtype):
+def test_a_resume_is_exact_with_dropout_in_16_bits(workspace, shared_workspace, layout, dtype):
     changes = {"model.dropout": 0.1, "model.recompute_granularity": "full", "hooks.ema": {}}
     changes |= {"hooks.mixed_precision": {"dtype": dtype}}
     unbroken = assert_resumes_exactly(workspace, changes, layout=layout)
     # On as many ranks, which draw the same masks.
-    exact, _ = workspace.fit({"model.dropout": 0.1, "train.train_iters": 6}, layout=(2, {}))
+    exact = shared_workspace.reference(
+        {"model.dropout": 0.1, "train.train_iters": 6}, layout=(2, {})
+    )
     assert unbroken.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=0.02)
 
 
@@ -162,10 +164,12 @@ class Sometimes(torch.nn.Module):
 
 
 @pytest.mark.parametrize("shard", ["gradients", "parameters"])
-def test_a_patchs_parameter_may_go_unused_on_some_ranks(workspace, shard):
+def test_a_patchs_parameter_may_go_unused_on_some_ranks(workspace, shared_workspace, shard):
     patch = {"replace": "*.pre_mlp_layernorm", "build": f"{__file__}:Sometimes"}
     changes = {"hooks.finetune.patches": [patch]}
-    assert_same_metrics(workspace.fit(changes, layout=level(shard))[0], workspace.fit(changes)[0])
+    assert_same_metrics(
+        workspace.fit(changes, layout=level(shard))[0], shared_workspace.reference(changes)
+    )
 
 
 class Decays(Hook):
@@ -174,6 +178,7 @@ class Decays(Hook):
             weight.data *= 0.9
 
 
+@pytest.mark.quick
 def test_a_hook_edits_the_weights_where_ranks_hold_them(workspace):
     (expected,) = workspace.fit(hooks=[Decays()])
     assert_same_metrics(workspace.fit(layout=level("gradients"), hooks=[Decays()])[0], expected)

@@ -19,6 +19,7 @@ class LogSquares(Hook):
             event.run.log(name, square, reduce="sum")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "dtype"),
     [

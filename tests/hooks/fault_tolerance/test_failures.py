@@ -15,6 +15,8 @@ from megatron_bridge.hooks import Watchdog
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.testing import EventRecorder
 
+pytestmark = pytest.mark.slow
+
 
 def failure_of(workspace, settings, hooks=(), layout=DP2):
     recipe = workspace.recipe(
@@ -77,6 +79,7 @@ def test_a_limit_that_is_not_set_is_learned(workspace):
     assert re.search(r"at step 4, past the step limit of \d\d?(\.\d+)? s", reason)
 
 
+@pytest.mark.quick
 def test_a_learned_limit_stays_ahead_of_the_collectives_timeout(workspace):
     recipe = workspace.recipe({"parallel.distributed_timeout_minutes": 5})
     watchdog = Watchdog()

@@ -98,6 +98,7 @@ def test_the_figures_are_those_of_the_whole_tensors(one_rank):
     assert line["layer/decoder.layers.1/grad_norm"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "changes"),
     [
@@ -117,6 +118,7 @@ class CountPadding(Hook):
         event.run.log("padding_rows", (event.batch.sample_ids < 0).sum(), reduce="sum")
 
 
+@pytest.mark.slow
 def test_a_run_that_is_back_on_more_ranks_leaves_out_the_padding_rows(workspace, one_rank):
     changes = {"run_dir": workspace.folder / "run", "train.micro_batch_size": 8}
     train(workspace, changes, hooks=[Interrupt(at=1)])

@@ -77,6 +77,7 @@ def test_stops_and_resumes_inside_at_the_end_of_and_after_a_window(workspace, no
     assert "resumes after step 4, so it will not record steps 2-4" in notices.text
 
 
+@pytest.mark.slow
 def test_failures_leave_their_traces_and_no_profiler(workspace):
     recipe = workspace.recipe(SMALL, {"hooks.profiler.steps": "2-3"})
     with pytest.raises(RuntimeError, match="MemoryError"):
@@ -127,6 +128,7 @@ class Impatient(Hook):
         event.run.hooks["watchdog"].step = None
 
 
+@pytest.mark.slow
 def test_one_stage_writes_for_longer_than_the_watchdog_allows_a_step(workspace):
     changes = {"train.train_iters": 3, "train.global_batch_size": 4}
     hooks = [SlowToWrite(steps=2, ranks=1), Impatient()]

@@ -21,6 +21,7 @@ class SlowOnRankOne(Hook):
         time.sleep(0.2 * event.run.ranks.rank)
 
 
+@pytest.mark.slow
 def test_timing_finds_the_slow_hook_and_its_rank(workspace):
     hook = {"type": f"{__name__}:SlowOnRankOne"}
     settings = {"hooks": {"timing": {"window": 3}, HOSTILE: hook}, "data.split": [99, 1]}

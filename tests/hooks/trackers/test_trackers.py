@@ -16,6 +16,8 @@ from megatron_bridge.hooks import TensorBoard, Tracker
 from megatron_bridge.planning.hook_setup import build_hooks
 from megatron_bridge.testing import Interrupt
 
+pytestmark = pytest.mark.slow
+
 PATIENT = {"exit_wait": 120}
 DERIVED = {"loss_scale", "skipped_updates", "seconds_left", "tflops"}
 ODD_NAMES = ("pass@1", "pass#1", "../up", "_step", "x" * 300)
@@ -166,6 +168,7 @@ def test_two_trackers_and_a_numeric_check_count_each_weight_once(workspace, layo
         assert norm == pytest.approx(math.sqrt(squares), rel=1e-5)
 
 
+@pytest.mark.quick
 def test_a_rollback_discards_its_steps_and_skips_are_counted(workspace):
     class Stumble(Hook):
         def on_gradients_ready(self, event):

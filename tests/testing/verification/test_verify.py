@@ -15,6 +15,8 @@ from megatron_bridge.testing import (
     verify,
 )
 
+pytestmark = pytest.mark.slow
+
 MODEL = {"family": "llama", "num_layers": 6, "hidden_size": 4096, "num_attention_heads": 32}
 
 
@@ -218,6 +220,7 @@ class Waits(Hook):
     assert not list(scratch.glob("megatron-hooks*"))
 
 
+@pytest.mark.quick
 def test_a_run_with_nothing_to_compare_is_not_a_pass(workspace):
     class SkipAll(Hook):
         def on_gradients_ready(self, event):
@@ -229,6 +232,7 @@ def test_a_run_with_nothing_to_compare_is_not_a_pass(workspace):
         verify(workspace.recipe(), [Interrupt(at=2)], steps=6)
 
 
+@pytest.mark.quick
 def test_bad_arguments_are_refused_at_once(workspace):
     with pytest.raises(InputError, match=r"Did you mean model\.hidden_size"):
         verify(workspace.recipe(), keep="model.hiden_size")

@@ -26,6 +26,7 @@ class KeepsEvaluatedRows(Probe):
             event.run.log("tokens_seen", batch.loss_mask.sum(), reduce="sum")
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("layout", "size"),

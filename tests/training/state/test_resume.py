@@ -27,6 +27,8 @@ from support import (
 from megatron_bridge import Hook, HookError, InputError, RecipeError, Trainer
 from megatron_bridge.testing import EventRecorder, Interrupt
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def here(workspace):
@@ -96,7 +98,7 @@ def check_five_and_five(workspace, here, layout, dtype, **changes):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("layout", [ONE_RANK, PP2_DP2], ids=["one-rank", "pp2-dp2"])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("dtype", ["fp32", pytest.param("bf16", marks=pytest.mark.quick), "fp16"])
 def test_ten_steps_equal_five_and_five_bit_for_bit(workspace, here, layout, dtype):
     check_five_and_five(workspace, here, layout, dtype)
 
@@ -229,6 +231,7 @@ def test_a_changed_seed_model_or_data_is_refused_and_moved_data_is_not(workspace
     assert outcome.column("step") == [1, 2, 3, 4]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("saves", [True, False])
 def test_a_finished_run_says_so_and_stays_as_it_is(workspace, here, notices, saves):
     settings = here | {"hooks.checkpoint": saves}

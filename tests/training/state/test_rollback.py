@@ -49,11 +49,14 @@ SAVING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize("at", [4, 6], ids=["midway", "at the last step"])
-def test_one_rank_rolls_all_back_and_without_a_skip_the_run_is_the_unbroken_one(workspace, at):
+def test_one_rank_rolls_all_back_and_without_a_skip_the_run_is_the_unbroken_one(
+    workspace, shared_workspace, at
+):
     settings = SAVING | {"model.dropout": 0.1}
-    unbroken = workspace.fit(settings, layout=PP2_DP2)[0]
+    unbroken = shared_workspace.reference(settings, layout=PP2_DP2)
     hooks = [RollsBackOnce(at=at, skip_data=False), NeverForgets(), CountsSteps()]
     outcomes = workspace.fit(settings, layout=PP2_DP2, hooks=hooks)
     for outcome in outcomes:
@@ -69,6 +72,7 @@ class CrashesAfterTheRollback(Hook):
         assert not event.run.rollbacks
 
 
+@pytest.mark.slow
 def test_the_skip_is_recorded_so_that_a_resume_repeats_it(workspace):
     (expected,) = workspace.fit(SAVING, hooks=[RollsBackOnce(at=4), recorder := EventRecorder()])
     order = DataOrder(1234, expected.result.progress.epoch_size)
@@ -136,6 +140,7 @@ LONG = {
 }
 
 
+@pytest.mark.slow
 def test_a_guarded_run_recovers_from_poisoned_batches_and_an_unguarded_one_does_not(workspace):
     # Words alone: a batch of underlines is a true spike. And a rate at which rounding stays small.
     workspace.write("train.txt", " ".join(re.findall("[a-z]+", prose(24_000))))

@@ -91,6 +91,7 @@ class TagsOnOneRank(Probe):
         self._seen += [(each.step, each.tags) for each in event.run.checkpoints]
 
 
+@pytest.mark.slow
 def test_one_rank_has_all_save_and_a_tag_outlives_keep(workspace):
     outcomes = workspace.fit(
         {"hooks.checkpoint": {"every": 3, "keep": 1}}, layout=DP2, hooks=[TagsOnOneRank()]
@@ -155,15 +156,18 @@ class KilledWhileSaving(Hook):
             commit.write_index = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("at", "left"), [(4, "2 4.partial"), (2, "2.partial")])
-def test_a_kill_during_a_save_loses_no_checkpoint_even_with_keep_1(workspace, at, left):
+def test_a_kill_during_a_save_loses_no_checkpoint_even_with_keep_1(
+    workspace, shared_workspace, at, left
+):
     recipe = workspace.recipe({"hooks.checkpoint": {"every": 2, "keep": 1, "background": False}})
     with pytest.raises(RankError, match="rank 0 was killed by SIGKILL"):
         fit(recipe, [KilledWhileSaving(at=at)], nproc=2)
     assert saved_steps(recipe.run_dir) == left
     outcome = fit(recipe, [EventRecorder()], nproc=2)[0]
     assert outcome.hooks[0].values("StepStart", "step")[0] == at - 1
-    assert outcome.history == workspace.fit(layout=DP2)[0].history
+    assert outcome.history == shared_workspace.reference(layout=DP2).history
     assert saved_steps(recipe.run_dir) == "4"
 
 
@@ -185,6 +189,7 @@ def fit_until_the_save_fails(recipe, at, placement):
     return str(caught.value), recorder.values("StepEnd", "step")[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [500, 4], ids=["in the background", "in the last save"])
 def test_a_full_disk_on_one_rank_is_a_prompt_error_on_all(workspace, steps):
     settings = {"hooks.checkpoint": {"every": None, "keep": 1}, "train.train_iters": steps}
@@ -237,6 +242,7 @@ def results(line):
     return {name: line[name] for name in ("step", "val/loss", "val/ema/loss")}
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_figures_in_another_layout_and_writes_nothing(evaluated_run):
     files = {path: path.stat().st_mtime_ns for path in evaluated_run.rglob("*")}
     lines = read_metrics(evaluated_run)
@@ -258,6 +264,7 @@ class Wraps(Hook):
         event.patch("embedding.embedding_dropout", lambda _: torch.nn.Tanh())
 
 
+@pytest.mark.slow
 def test_a_patch_without_weights_cannot_be_forgotten(workspace):
     (outcome,) = workspace.fit({"data.split": [99, 1]}, hooks=[Wraps()])
     with pytest.raises(InputError, match=r"trained with a patch on embedding\.embedding_dropout"):
