@@ -71,6 +71,7 @@ class Logits(Probe):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("family", "layout"), [({}, ONE_RANK), (GPT, TP2_PP2)], ids=["llama", "gpt-tp2-pp2"]

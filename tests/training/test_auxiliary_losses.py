@@ -63,6 +63,7 @@ class AtTheEnd(Probe):
         self._seen.clear()
 
 
+@pytest.mark.slow
 def test_a_layers_loss_trains_as_a_term_at_the_end_does_in_every_layout(workspace):
     expected = workspace.fit(hooks=[MasksPrompts(), AtTheEnd()])[0]
     plain = workspace.fit(hooks=[MasksPrompts()])[0]
