@@ -73,8 +73,7 @@ class Predictions(ABC):
     batch: Batch
     """The microbatch."""
     outputs: Mapping[str, Tensor]
-    """The model's outputs by name, with one row per sample. The built-in models return `hidden`. A
-    single tensor is named `output`."""
+    """Per-sample outputs by name. Built-in models return `hidden`. A bare tensor is `output`."""
 
     @abstractmethod
     def logits(self) -> Tensor:

@@ -37,8 +37,8 @@ class LossScaling(Options):
     loss_scale_window: PositiveCount = 1000
     """The dynamic loss scale doubles after this many consecutive steps without an overflow."""
     hysteresis: PositiveCount = 2
-    """The number of overflows, since the loss scale last doubled, at which it first halves. Each
-    further overflow halves it again."""
+    """The dynamic loss scale halves once this many overflows have occurred since it last doubled.
+    Each further overflow halves it again."""
 
     @model_validator(mode="after")
     def _check_min_loss_scale(self) -> Self:

@@ -13,7 +13,7 @@ class Progress:
     """The run's counters, equal on all ranks. A step is counted as soon as its batch is drawn."""
 
     step: int = 0
-    """The number of the current step, or between steps of the last one."""
+    """The number of the current step. Between steps, the number of the step that just ended."""
     updates: int = 0
     """The number of optimizer updates applied: the steps that were not skipped."""
     samples: int = 0

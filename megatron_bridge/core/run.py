@@ -88,16 +88,16 @@ class TrainingPass(Protocol):
 
     @property
     def batch(self) -> Batch:
-        """The microbatch, with whole rows and with the edits that hooks made."""
+        """The microbatch, with whole sequences and with the edits that hooks made."""
 
     def local_tokens(self, values: torch.Tensor) -> torch.Tensor:
-        """From `[samples, seq_length, ...]` to the `[tokens, samples, ...]` that this rank has.
+        """Slice `[samples, seq_length, ...]` to this rank's `[tokens, samples, ...]`.
 
-        Those are the tokens between its layers, after context and sequence parallelism.
+        The result matches the rank's residual stream under context and sequence parallelism.
         """
 
     def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
-        """All-reduce over the ranks that have the rows' other tokens. It carries no gradient."""
+        """All-reduce over the ranks that hold slices of the same sequences, without a gradient."""
 
     def add_loss(
         self, name: str, activation: torch.Tensor, loss: torch.Tensor, weight: float = 1.0
@@ -150,7 +150,7 @@ class Run(Protocol):
 
     @property
     def split_sizes(self) -> Mapping[Split, int | None]:
-        """The number of samples in each of the run's splits, or None if it has a stream."""
+        """The number of samples in each split, or None for a split with a streaming source."""
 
     @property
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
@@ -170,7 +170,7 @@ class Run(Protocol):
 
     @property
     def training_pass(self) -> TrainingPass | None:
-        """The pass under way, for a module to read in its `forward`. None in an evaluation."""
+        """The current microbatch's pass, for a module's auxiliary loss. None in an evaluation."""
 
     @property
     def kernels(self) -> Mapping[str, str]:
@@ -203,8 +203,9 @@ class Run(Protocol):
     def weight_squares(self, pattern: str = "*") -> dict[str, torch.Tensor]:
         """This rank's part of the sum of squares of each parameter that matches a glob.
 
-        Over all ranks each element counts once, by its master weight if it is trained. So on every
-        rank, log the part as a `sum`, or its root as a `norm`. The values stay on the device.
+        Each element is counted on exactly one rank, using the master weights if it is trained. On
+        every rank, log the value with `reduce="sum"`, or its square root with `reduce="norm"`.
+        The values stay on the device.
         """
 
     def gradient_shards(self, pattern: str = "*") -> dict[str, torch.Tensor]:
@@ -264,7 +265,7 @@ class Run(Protocol):
         """
 
     def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
-        """Have all ranks save when this step ends. The checkpoint hook keeps what has a tag."""
+        """Have all ranks save when this step ends. A tagged checkpoint is never pruned."""
 
     def expect_saves(self) -> None:
         """Announce async saves, so that their buffers are allocated before the first one."""
@@ -300,7 +301,7 @@ class Run(Protocol):
         """Every rank's value, by rank. A collective, and a slow one: call it on all ranks."""
 
     def abort(self, reason: str) -> NoReturn:
-        """End this process at once as failed, from any thread: for when the loop is stuck."""
+        """End this process at once as failed. Any thread may call it when the loop is stuck."""
 
     def request_stop(self, reason: str, *, requeue: bool = False) -> None:
         """Have all ranks stop when this step ends. With `requeue` the run counts as interrupted."""

@@ -27,7 +27,7 @@ class EMA(Hook):
     start: Interval | None = None
     """When to start, such as `1000` or `"1B tokens"`. Until then the EMA equals the weights."""
     on_host: bool = False
-    """Keep it in host memory (CPU offload), at the cost of a transfer in each EMA update."""
+    """Keep the EMA in host memory (CPU offload), at the cost of a transfer in each EMA update."""
 
     _has_started: bool = False
     _updates: int = 0

@@ -12,7 +12,7 @@ from megatron_bridge.core.run import ExportFormat
 
 
 class Export(Hook):
-    """Export the model when the run finishes, or is stopped for good."""
+    """Export the model when the run finishes or is stopped, but not when it is interrupted."""
 
     path: Path | None = None
     """The folder to write. By default `export` in the run's folder."""

@@ -37,7 +37,7 @@ def _read_teacher(written: Any) -> Any:
 
 
 class Distillation(Term):
-    """Knowledge distillation: KL(teacher, student) at a temperature, times that squared.
+    """Knowledge distillation: KL(teacher, student) at temperature T, times T squared.
 
     It keeps the full logits of both models in memory.
     """

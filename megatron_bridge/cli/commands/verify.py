@@ -29,7 +29,7 @@ def verify(
         ),
     ] = None,
 ) -> None:
-    """Test on a tiny model that a recipe's hooks survive every parallel layout and a resume."""
+    """Test on a tiny model that hooks give the same run in every layout and across a resume."""
     from megatron_bridge import testing
     from megatron_bridge.config.loading import read_values
     from megatron_bridge.config.options import Unresolved

@@ -117,9 +117,11 @@ class DataConfig(Section):
     shuffle_buffer: PositiveCount = 1000
     """For streaming: the number of records that a reader shuffles at a time, up to about 8 MB."""
     readers: PositiveCount = 8
-    """For streaming: the number of logical readers that divide the shards, at most one a shard."""
+    """For streaming: the number of logical readers among which the shards are divided. It is
+    capped at the number of shards."""
     prefetch: Count = 64
-    """The steps that a thread reads ahead at once, up to 4M tokens per rank. 0 turns it off."""
+    """How many steps a background thread reads ahead at once, up to 4M tokens per rank. 0 turns
+    prefetching off."""
     workers: Count = 0
     """The number of data-loader worker processes for a Python dataset, per rank and split. With 0
     the main thread reads it. The samples are the same either way."""

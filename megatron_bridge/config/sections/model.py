@@ -39,9 +39,11 @@ class RopeScaling(Section):
     factor: Positive
     """The divisor of the RoPE frequencies."""
     low_freq_factor: Positive = 1.0
-    """For `llama3`: frequencies with fewer turns in the original context are scaled in full."""
+    """For `llama3`: a frequency that makes fewer than this many rotations over the original
+    context is divided by the full `factor`."""
     high_freq_factor: Positive = 4.0
-    """For `llama3`: frequencies with more turns are not scaled. Must exceed `low_freq_factor`."""
+    """For `llama3`: a frequency that makes more than this many rotations over the original
+    context is not scaled. It must exceed `low_freq_factor`."""
     original_max_position_embeddings: PositiveCount = 8192
     """For `llama3`: the context length before scaling, in tokens."""
 

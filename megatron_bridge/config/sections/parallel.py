@@ -42,8 +42,8 @@ class ParallelConfig(Section):
     ZeRO-3 use Megatron-FSDP and cannot be combined with `pp`."""
     overlap_grad_reduce: bool | None = None
     """Overlap the gradient reduce-scatter or all-reduce with the backward pass. Every parameter
-    must then get a gradient in every step. By default it is on, unless a hook other than `lora`
-    patches the model. ZeRO-2 and ZeRO-3 always overlap."""
+    must then get a gradient from every microbatch. By default it is on, unless a hook patches the
+    model without `uses_all_parameters`, which `lora` passes. ZeRO-2 and ZeRO-3 always overlap."""
     overlap_param_gather: bool | None = None
     """Overlap the all-gather of updated weights with the next forward pass. A rank then has
     up-to-date weights only during a pass. It is off by default, but ZeRO-3 always overlaps."""

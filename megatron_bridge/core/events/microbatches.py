@@ -117,7 +117,7 @@ class LossReady(_MicrobatchEvent):
     batch: Batch
     """The microbatch."""
     token_losses: Tensor
-    """The cross-entropy per token, `[samples, seq_length]`, before the loss mask. Detached."""
+    """The recipe's loss per token, by default the cross-entropy, before the loss mask. Detached."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -83,7 +83,8 @@ class MetricsReady(_StepEvent):
     """A step's metrics are complete. After an evaluation, hooks get it regardless of `every`."""
 
     metrics: Mapping[str, float]
-    """The step's line of `metrics.jsonl`. After an evaluation outside a step it has no `loss`."""
+    """The step's line of `metrics.jsonl`. It has no `loss` after an evaluation that no training
+    step preceded, such as one at the start."""
 
 
 @dataclass(frozen=True, kw_only=True)

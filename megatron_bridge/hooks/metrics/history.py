@@ -24,7 +24,8 @@ class History(Hook):
     needs_every_step = True
 
     heartbeat: Seconds = 60.0
-    """The longest time between lines of `history.jsonl`, and so the most that a kill can lose."""
+    """The longest time between lines of `history.jsonl`, and so the most time that goes
+    unrecorded if the job is killed."""
 
     _began: float = 0.0
     _step_began: float = 0.0
