@@ -18,7 +18,7 @@ from megatron_bridge.engine.kernels.choice import ConfigWithKernels
 from megatron_bridge.engine.low_precision import settings, transformer_engine
 from megatron_bridge.engine.model.layers.attention import FusedAttention
 from megatron_bridge.engine.model.layers.norms import Norm
-from megatron_bridge.engine.optim.lr_schedule import optimizer_config
+from megatron_bridge.engine.optim.optimizer import _optimizer_config
 from megatron_bridge.models.build import _transformer_config
 from megatron_bridge.models.layer_spec import block_spec
 from megatron_bridge.planning.hook_setup import build_hooks
@@ -138,7 +138,7 @@ def test_megatron_accepts_each_fp8_recipe(workspace, name, theirs):
     assert (config.fp8, config.fp8_recipe, config.fp4) == ("hybrid", theirs, None)
     assert (config.fp8_amax_history_len, config.fp8_amax_compute_algo) == (1024, "max")
     assert fp8_utils.get_fp8_align_size(config.fp8_recipe) == (32 if name == "mx" else 16)
-    optimizer = optimizer_config(recipe, precision, config.params_dtype, is_sharded=True)
+    optimizer = _optimizer_config(recipe, precision, config.params_dtype, is_sharded=True)
     assert optimizer.fp8_recipe == (theirs if precision.quantized_params else None)
     assert not optimizer.use_precision_aware_optimizer_no_fp8_or_ds_fp8  # it keeps the masters
     assert DistributedDataParallelConfig(use_distributed_optimizer=True, fp8_param_gather=True)
