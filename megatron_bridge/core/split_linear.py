@@ -108,9 +108,9 @@ class SplitLinear:
             if not self._splits_sequence:
                 return change(inputs, output)
             if self._splits_outputs:
-                return change(_gather_or_split(inputs, self._group, True), output)
-            changed = change(inputs, _gather_or_split(output, self._group, True))
-            return _gather_or_split(changed, self._group, False)
+                return change(_gather_sequence(inputs, self._group), output)
+            changed = change(inputs, _gather_sequence(output, self._group))
+            return _split_sequence(changed, self._group)
 
         def after_forward(module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
             if isinstance(output, Tensor):
@@ -247,49 +247,40 @@ def _all_reduced(tensor: Tensor, group: Any) -> Tensor:
     return total
 
 
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: Any) -> Tensor:
-        return _all_reduced(partial, group)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+def _unchanged(tensor: Tensor, group: Any) -> Tensor:
+    return tensor.view_as(tensor)
 
 
-class _AllReduceGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        return whole.view_as(whole)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_reduced(gradient, ctx.group), None
-
-
-def _gathered_or_split(tensor: Tensor, group: Any, gathers: bool) -> Tensor:
-    if not gathers:
-        mine: Tensor = tensor.chunk(group.size())[group.rank()]
-        return mine.clone()
+def _all_gathered(tensor: Tensor, group: Any) -> Tensor:
     parts = tensor.new_empty(group.size(), *tensor.shape)
     dist.all_gather(list(parts), tensor.contiguous(), group=group)
     return parts.flatten(0, 1).detach()
 
 
-class _GatherOrSplitSequence(torch.autograd.Function):
-    """All-gathers the sequence or takes this rank's shard. The backward pass does the opposite."""
+def _own_shard(tensor: Tensor, group: Any) -> Tensor:
+    shard: Tensor = tensor.chunk(group.size())[group.rank()]
+    return shard.clone()
+
+
+class _Collective(torch.autograd.Function):
+    """Applies `on_value` in the forward pass, and `on_gradient` in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any, gathers: bool) -> Tensor:
-        ctx.group, ctx.gathers = group, gathers
-        return _gathered_or_split(tensor, group, gathers)
+    def forward(ctx: Any, tensor: Tensor, group: Any, on_value: Any, on_gradient: Any) -> Any:
+        ctx.group, ctx.on_gradient = group, on_gradient
+        return on_value(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _gathered_or_split(gradient, ctx.group, not ctx.gathers), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.on_gradient(gradient, ctx.group), None, None, None
 
 
-_gather_or_split: Callable[[Tensor, Any, bool], Tensor] = _GatherOrSplitSequence.apply
-_sum: Callable[[Tensor, Any], Tensor] = _AllReduce.apply
-_share: Callable[[Tensor, Any], Tensor] = _AllReduceGradient.apply
+def _collective(on_value: Any, on_gradient: Any) -> Callable[[Tensor, Any], Tensor]:
+    apply: Callable[..., Tensor] = _Collective.apply
+    return lambda tensor, group: apply(tensor, group, on_value, on_gradient)
+
+
+_sum = _collective(_all_reduced, _unchanged)
+_share = _collective(_unchanged, _all_reduced)
+_gather_sequence = _collective(_all_gathered, _own_shard)
+_split_sequence = _collective(_own_shard, _all_gathered)
