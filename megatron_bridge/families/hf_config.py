@@ -1,4 +1,4 @@
-"""Translates a pretrained model's config.json to `model` keys, without transformers or torch."""
+"""Reads a pretrained model's config.json and RoPE frequencies as `model` keys, without torch."""
 
 import json
 import struct

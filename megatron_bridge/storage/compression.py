@@ -15,15 +15,12 @@ from megatron_bridge.errors import InputError
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
-_BLOCK_BYTES = 1 << 16
+BLOCK_BYTES = 1 << 16
 
 
-def decompressed(path: Path, file: BinaryIO) -> io.BufferedReader:
+class Decompressed(io.RawIOBase):
     """The content of `file`, whose `path` ends in one of `COMPRESSIONS`."""
-    return io.BufferedReader(_Decompressed(path, file), _BLOCK_BYTES)
 
-
-class _Decompressed(io.RawIOBase):
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._blocks = _decompress(path, file)
         self._left = memoryview(b"")
@@ -49,7 +46,7 @@ def _decompress(path: Path, file: BinaryIO) -> Iterator[bytes]:
     while True:
         frame = _new_decompressor(suffix)
         # bzip2 and xz can limit their output. For the others, small inputs keep it bounded.
-        limit = (_BLOCK_BYTES,) if hasattr(frame, "needs_input") else ()
+        limit = (BLOCK_BYTES,) if hasattr(frame, "needs_input") else ()
         while not frame.eof:
             if not data and getattr(frame, "needs_input", True) and not (data := file.read(2048)):
                 raise InputError(f"{path} is cut short. Download or compress it again.")

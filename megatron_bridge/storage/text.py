@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from megatron_bridge.errors import InputError
-from megatron_bridge.storage.compression import COMPRESSIONS, decompressed
+from megatron_bridge.storage.compression import BLOCK_BYTES, COMPRESSIONS, Decompressed
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _watcher: ContextVar[Callable[[BinaryIO], None] | None] = ContextVar("watcher", default=None)
@@ -63,7 +63,8 @@ def watching_files(watcher: Callable[[BinaryIO], None]) -> Iterator[None]:
 @contextmanager
 def _open_decompressed(path: Path) -> Iterator[io.BufferedReader]:
     with open_bytes(path) as file:
-        yield decompressed(path, file) if path.suffix.lower() in COMPRESSIONS else file
+        is_compressed = path.suffix.lower() in COMPRESSIONS
+        yield io.BufferedReader(Decompressed(path, file), BLOCK_BYTES) if is_compressed else file
 
 
 def _detect_encoding(path: Path, start: bytes) -> str:

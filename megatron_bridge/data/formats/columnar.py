@@ -5,13 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import (
-    DataRecord,
-    import_optional,
-    one_line,
-    too_long,
-    wanted_columns,
-)
+from megatron_bridge.data.formats.base import DataRecord, import_optional, one_line, wanted_columns
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.text import open_bytes
 
@@ -44,7 +38,7 @@ def _refuse_long_rows(path: Path, rows: Any, first_number: int) -> None:
     for row in range(rows.num_rows):
         length = sum(_length(column.slice(row, 1)) for column in rows.columns)
         if length > base.MAX_RECORD_CHARACTERS:
-            raise too_long(f"{path}, record {first_number + row}")
+            raise base.too_long(f"{path}, record {first_number + row}")
 
 
 def _length(array: Any) -> int:

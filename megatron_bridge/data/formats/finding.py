@@ -1,9 +1,9 @@
 """Resolves a source's path (a file, folder, glob or prefix) to files of one format, by name."""
 
-import glob
 import os
 import re
 from collections.abc import Iterator
+from glob import glob, has_magic
 from pathlib import Path
 
 from megatron_bridge.config.sections.sources import Format
@@ -69,7 +69,7 @@ def find_files(path: str, format: Format | None) -> tuple[Format, list[Path]]:
         format, files = format or _readable_format(path), [path]
     elif os.path.isdir(path):
         format, files = _choose(path, list(list_folder(path)), format)
-    elif is_glob(path) and (files := list(list_glob(path)) or list(list_glob(path + ".idx"))):
+    elif has_magic(path) and (files := list(list_glob(path)) or list(list_glob(path + ".idx"))):
         format, files = _choose(path, files, format)
     else:
         raise InputError(_nothing_at(path))
@@ -146,9 +146,9 @@ def _index_of(file: str) -> str:
 
 
 def _nothing_at(path: str) -> str:
-    if is_glob(os.path.basename(path)) or (is_glob(path) and not os.path.isdir(Path(path).parent)):
-        return f"no data file matches {path}. Correct the pattern."
     folder, name = os.path.split(path)
+    if has_magic(name) or (has_magic(folder) and not os.path.isdir(folder)):
+        return f"no data file matches {path}. Correct the pattern."
     try:
         near = closest(name, os.listdir(folder)[:1000])
     except OSError:
@@ -156,18 +156,12 @@ def _nothing_at(path: str) -> str:
     return f"there is no file {path}. " + (f"Did you mean {near}?" if near else "Correct the path.")
 
 
-def is_glob(path: str) -> bool:
-    return any(character in path for character in "*?[")
-
-
 def list_glob(pattern: str) -> Iterator[str]:
     """The files that match, and the files in each folder that matches."""
     root = next(folder for folder in Path(pattern).parents if os.path.isdir(folder))
     rest = Path(pattern).relative_to(root)
-    matches = {
-        match.rstrip(os.sep) for match in glob.glob(str(rest), root_dir=root, recursive=True)
-    }
-    named = {part for part in rest.parts if not is_glob(part)}
+    matches = {match.rstrip(os.sep) for match in glob(str(rest), root_dir=root, recursive=True)}
+    named = {part for part in rest.parts if not has_magic(part)}
     for match in matches:
         parts = match.split(os.sep)
         if any(_CLUTTER.fullmatch(part) and part not in named for part in parts):
@@ -202,8 +196,10 @@ def list_folder(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
             continue
         if entry.is_dir():
             yield from list_folder(entry.path, (*above, real))
+        elif entry.is_file():  # known from the listing, without another system call
+            yield entry.path
         else:
-            yield from [entry.path] if entry.is_file() else _list_file(entry.path)
+            yield from _list_file(entry.path)
 
 
 def _list_file(path: str) -> list[str]:

@@ -7,13 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.formats.base import (
-    DataRecord,
-    import_optional,
-    one_line,
-    too_long,
-    wanted_columns,
-)
+from megatron_bridge.data.formats.base import DataRecord, import_optional, one_line, wanted_columns
 from megatron_bridge.data.formats.columnar import BATCH_ROWS
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.hub import cache_first
@@ -70,7 +64,7 @@ def dataset_records(
                 where = f"{name}, record {number}"
                 fields = dict(zip(batch, map(_plain, values), strict=True))
                 if _length(fields) > base.MAX_RECORD_CHARACTERS:
-                    raise too_long(where)
+                    raise base.too_long(where)
                 yield DataRecord(fields, where)
                 number += 1
     except InputError:

@@ -71,7 +71,7 @@ class Feed:
         return StoredFeed(
             position=position,
             source_samples=tuple(self._blend.counts(position)),
-            streams=self.stream_states(),
+            streams={index: cursor.state() for index, cursor in self._cursors.items()},
         )
 
     def load_state_dict(self, state: StoredFeed | None, samples: int) -> None:
@@ -80,9 +80,6 @@ class Feed:
             self.go_to(samples, {})
         else:
             self.go_to(state.position, state.streams)
-
-    def stream_states(self) -> dict[int, Any]:
-        return {index: cursor.state() for index, cursor in self._cursors.items()}
 
     def go_to(self, position: int, stream_states: Mapping[int, Any]) -> None:
         self._consumed = np.array(self._blend.counts(position))

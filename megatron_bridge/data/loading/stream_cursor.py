@@ -58,7 +58,7 @@ class StreamCursor:
             for index, owner in enumerate(self._owners)
             if owner == peers.rank
         }
-        self._max_samples = _MAX_TOKENS // stream.seq_length
+        self._max_samples = _MAX_TOKENS // stream.rules.seq_length
         self._beginning = _State(0, 0, (ReaderPosition(),) * count)
         self.load_state(None)
 

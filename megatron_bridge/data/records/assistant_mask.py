@@ -142,9 +142,7 @@ class AssistantMasker:
     def _with_closing(self, text: str, span: CharRange) -> CharRange:
         start, end = span
         # Some templates close the last answer with one token, and earlier ones like user turns.
-        for closing in (self._answer_ending.closing, self._question_ending.closing):
-            if not closing:
-                break
+        for closing in self._closings:
             if text.startswith(closing, end):
                 return start, end + len(closing)
             if text[start:end].rstrip().endswith(closing):
@@ -157,11 +155,12 @@ class AssistantMasker:
         return self._ending([question, {"role": "assistant", "content": _PLACEHOLDER}])
 
     @cached_property
-    def _question_ending(self) -> _Ending:
-        """A user turn's ending. If answers have none, this may be a header, and is ignored."""
-        if not self._answer_ending.closing:
-            return _Ending("", "")
-        return self._ending([{"role": "user", "content": _PLACEHOLDER}])
+    def _closings(self) -> list[str]:
+        """What closes an answer, and then what closes a user turn."""
+        if not (answer := self._answer_ending.closing):
+            return []  # what follows a user turn may then be the answer's header
+        question = self._ending([{"role": "user", "content": _PLACEHOLDER}]).closing
+        return [answer, question] if question else [answer]
 
     def _ending(self, messages: list[Message]) -> _Ending:
         text = self._try_render(Chat(messages), messages) or ""

@@ -48,31 +48,22 @@ class _Conversation(NamedTuple):
 
 class Encoder:
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: ChatTemplate | None,
-        *,
-        text_field: str,
-        prompt_field: str | None,
-        completion_field: str | None,
-        vocab_size: int,
+        self, tokenizer: Tokenizer, template: ChatTemplate | None, parser: RecordParser
     ) -> None:
         self._tokenizer = tokenizer
-        self._parser = RecordParser(text_field, prompt_field, completion_field, vocab_size)
+        self._parser = parser
         self._start = np.array(tokenizer.document_start, np.uint32)
         self._end = np.array(tokenizer.document_end, np.uint32)
         self._pairs_are_chats = template is not None
         if template is None and isinstance(tokenizer, ByteTokenizer):
             template = load_chat_template("chatml", tokenizer)
         self._masker = AssistantMasker(template, tokenizer.added_tokens) if template else None
-        self.wanted: tuple[str, ...] = self._parser.wanted
+        self.wanted = parser.wanted
         """The fields that may be read, in order of preference."""
         chats = [self._pairs_are_chats, astuple(template) if template else None]
-        described = [RULES, tokenizer.fingerprint, astuple(self._parser), chats]
-        self.fingerprint = hashlib.sha256(
-            json.dumps(described, sort_keys=True).encode()
-        ).hexdigest()
-        """Changes whenever the output could."""
+        rules = [RULES, tokenizer.fingerprint, astuple(parser), chats]
+        self.fingerprint = hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
+        """Changes whenever some record's token ids or loss mask could."""
 
     def encode(self, records: Sequence[DataRecord], continues: bool = False) -> list[Encoded]:
         """Empty documents are left out. With `continues`, the first record starts mid-document."""

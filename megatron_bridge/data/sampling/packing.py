@@ -23,17 +23,16 @@ _SECONDS_BETWEEN_LINES = 30.0
 _log = logging.getLogger(__name__)
 
 
-def keeps_documents_whole(store: TokenStore, setting: bool | None, packing: bool) -> bool:
-    """`data.whole_documents`, or what the packing and the source imply."""
-    return (packing or store.prefers_whole_documents) if setting is None else setting
-
-
 class PackingRules(NamedTuple):
     seq_length: int
     packing: bool
     too_long: TooLong | None
     shift: int = 1
     """How far a label lies after its token: 0 for an encoder."""
+
+    def keeps_documents_whole(self, store: TokenStore, setting: bool | None) -> bool:
+        """`data.whole_documents`, or what the packing and the source imply."""
+        return (self.packing or store.prefers_whole_documents) if setting is None else setting
 
     def with_defaults_for(self, store: TokenStore) -> "PackingRules":
         """Chats are truncated, since a chat's later pieces would be answers without questions."""
@@ -51,8 +50,7 @@ def arrange_in_memory(store: TokenStore, rules: PackingRules) -> WholeDocuments:
 def arrange_in_cache(
     store: TokenStore, part: Range, rules: PackingRules, cache: Cache
 ) -> tuple[WholeDocuments, int]:
-    """The samples, and the number of documents that are longer than a sample."""
-    rules = rules.with_defaults_for(store)
+    """The samples, and how many documents are too long for one. `rules.too_long` must be set."""
     fill = functools.partial(_write, store, part, rules)
     (entry,) = cache.entries([CacheJob(["rows", store.version, part, rules], fill)])
 

@@ -47,10 +47,11 @@ class Sampler:
     ) -> None:
         self._blend = blend
         self.seeds = [derive_seed(seed, "source", i) if i else seed for i in range(len(sizes))]
-        self._orders = [
-            None if size is None else _order(seed, size, window)
-            for seed, size in zip(self.seeds, sizes, strict=True)
-        ]
+        self._orders = {
+            source: LocalOrder(seed, size, window) if window else DataOrder(seed, size)
+            for source, (seed, size) in enumerate(zip(self.seeds, sizes, strict=True))
+            if size is not None
+        }
         is_stream = np.array([size is None for size in sizes])
         offsets = np.cumsum([0, *(size or 0 for size in sizes)])
         self._first_ids = np.where(is_stream, offsets[-1] + is_stream.cumsum() - 1, offsets[:-1])
@@ -67,18 +68,14 @@ class Sampler:
         return self._block.rows(position - self._start, count)
 
     def _compute(self, position: int, count: int) -> Draw:
-        if len(self._orders) == 1:
+        if len(self.seeds) == 1:
             sources, turns = np.zeros(count, np.int64), np.arange(position, position + count)
         else:
             sources, turns = self._blend.take(position, count)
         indices = turns.copy()
         for source in np.unique(sources).tolist():
-            if (order := self._orders[source]) is not None:
+            if source in self._orders:
                 rows = np.flatnonzero(sources == source)
-                indices[rows] = order.take(int(turns[rows[0]]), len(rows))
+                indices[rows] = self._orders[source].take(int(turns[rows[0]]), len(rows))
         sample_ids = self._first_ids[sources] + indices * self._id_strides[sources]
         return Draw(sources, turns, indices, sample_ids)
-
-
-def _order(seed: int, size: int, window: int | None) -> DataOrder:
-    return LocalOrder(seed, size, window) if window else DataOrder(seed, size)

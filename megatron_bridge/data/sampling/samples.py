@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 
 class Samples(ABC):
-    """A source of known size."""
+    """The samples of a source of known size, which can be read by index."""
 
     reads_in_background = True
 

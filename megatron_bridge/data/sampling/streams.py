@@ -11,15 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_bridge.config.sections.data import TooLong
 from megatron_bridge.data.formats.base import DataRecord, DataShard, rough_size
 from megatron_bridge.data.order import DataOrder, Ids
 from megatron_bridge.data.records.encoding import Encoded, Encoder
-from megatron_bridge.data.sampling.packing import (
-    PackingRules,
-    arrange_in_memory,
-    keeps_documents_whole,
-)
+from megatron_bridge.data.sampling.packing import PackingRules, arrange_in_memory
 from megatron_bridge.data.sampling.samples import Sample, Samples, Windows
 from megatron_bridge.data.stores.tokenized import TokenBlock
 from megatron_bridge.seeds import derive_seed
@@ -33,11 +28,8 @@ class Stream:
     encoder: Encoder
     readers: int
     shuffle_buffer: int
-    seq_length: int
-    packing: bool
+    rules: PackingRules
     whole_documents: bool | None
-    too_long: TooLong | None
-    shift: int = 1
 
 
 class ReaderPosition(NamedTuple):
@@ -110,7 +102,7 @@ class StreamReader:
         return block
 
     def _cut(self, records: list[DataRecord], continues: bool, seed: int) -> Samples:
-        stream = self._stream
+        stream, rules = self._stream, self._stream.rules
         documents: list[list[Encoded]] = []
         for each in stream.encoder.encode(records, continues):
             if not documents or documents[-1][-1].ends_document:
@@ -120,10 +112,9 @@ class StreamReader:
             documents[-1][-1] = documents[-1][-1]._replace(ends_document=True)
         order = _shuffle(seed, len(documents))
         block = TokenBlock([each for index in order for each in documents[index]])
-        if keeps_documents_whole(block, stream.whole_documents, stream.packing):
-            rules = PackingRules(stream.seq_length, stream.packing, stream.too_long, stream.shift)
+        if rules.keeps_documents_whole(block, stream.whole_documents):
             return arrange_in_memory(block, rules)
-        return Windows(block, (0, block.length), stream.seq_length, stream.packing, keep_rest=True)
+        return Windows(block, (0, block.length), rules.seq_length, rules.packing, keep_rest=True)
 
 
 def _shuffle(seed: int, size: int) -> Ids:

@@ -9,14 +9,10 @@ from typing import Any
 
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.sources import SourceConfig
-from megatron_bridge.data.sampling.packing import (
-    PackingRules,
-    arrange_in_cache,
-    keeps_documents_whole,
-)
+from megatron_bridge.data.sampling.packing import arrange_in_cache
 from megatron_bridge.data.sampling.samples import Samples, Windows
 from megatron_bridge.data.sampling.streams import Stream
-from megatron_bridge.data.sources.source_loader import Items, SourceLoader
+from megatron_bridge.data.sources.source_loader import SourceLoader
 from megatron_bridge.data.stores.base import Range, TokenStore
 from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import derive_seed
@@ -48,13 +44,9 @@ class DatasetBuilder:
         self._name = name
         self._is_for_training = split == "train"
         self._fractions = self._recipe.data.shares if self._is_for_training else {split: 1.0}
-        self._shift = 0 if self._recipe.model.is_encoder else 1
         self.notes: list[str] = []
 
     def parts(self) -> Iterator[tuple[Split, SourceSplit]]:
-        if not self._recipe.model.reads_tokens:
-            yield from self._items(self._loader.open_arrays(self._source).dataset)
-            return
         opened = self._loader.open(self._source, may_stream=self._is_for_training)
         if isinstance(opened, Stream):
             if len(self._fractions) > 1:
@@ -62,38 +54,34 @@ class DatasetBuilder:
                     "data.split cannot divide a stream, whose length is unknown. Give data.valid."
                 )
             yield "train", SourceSplit(self._name, opened, _describe(opened))
-        elif isinstance(opened, Items):
-            yield from self._items(opened.dataset)
-        else:
+        elif isinstance(opened, TokenStore):
             yield from self._tokens(opened)
+        else:
+            yield from self._items(opened)
 
     def _items(self, dataset: Any) -> Iterator[tuple[Split, SourceSplit]]:
         from megatron_bridge.data.sources import python_datasets as python  # imports torch
 
         kind = python.DatasetSamples if self._recipe.model.reads_tokens else python.ArraySamples
-        length, vocab_size = self._recipe.model.seq_length, self._loader.vocab_size
+        rules, vocab_size = self._loader.rules, self._loader.vocab_size
         size = min(len(dataset), self._source.max_records or len(dataset))
         for split, (start, stop) in self._ranges(self._edges(size)):
             if start == stop:
                 raise InputError(f"{self._label(split)} has no items. Give more of them.")
             seed = derive_seed(self._recipe.seed, split)
-            items = range(start, stop)
-            samples = kind(dataset, self._source.path, items, length, vocab_size, seed, self._shift)
+            samples = kind(dataset, self._source.path, range(start, stop), rules, vocab_size, seed)
             yield split, SourceSplit(self._name, samples, f"items {start} to {stop} of {size}")
 
     def _tokens(self, store: TokenStore) -> Iterator[tuple[Split, SourceSplit]]:
-        config = self._recipe.data
-        length = self._recipe.model.seq_length
-        whole = not self._shift or keeps_documents_whole(
-            store, config.whole_documents, config.packing
-        )
-        rules = PackingRules(length, config.packing, config.too_long, self._shift)
-        rules = rules.with_defaults_for(store)
+        rules = self._loader.rules.with_defaults_for(store)
+        length = rules.seq_length
+        setting = self._recipe.data.whole_documents
+        whole = self._recipe.model.is_encoder or rules.keeps_documents_whole(store, setting)
         edges = self._edges(store.length)
         if whole:
             edges[1:-1] = [_document_start_near(store, edge, length) for edge in edges[1:-1]]
         for split, (start, stop) in self._ranges(edges):
-            samples: Samples = Windows(store, (start, stop), length, config.packing)
+            samples: Samples = Windows(store, (start, stop), length, rules.packing)
             long = 0
             if whole:
                 samples, long = arrange_in_cache(store, (start, stop), rules, self._loader.cache)
@@ -112,7 +100,7 @@ class DatasetBuilder:
                     f"{2 if whole else length + 1}. Give more text, or lower model.seq_length."
                 )
             described = f"tokens {start} to {stop} of {store.digest[:16]}"
-            if config.packing:
+            if rules.packing:
                 described += ", packed"
             if whole:
                 described += f", whole in {len(samples)} samples"
@@ -147,9 +135,9 @@ def _describe(stream: Stream) -> str:
     for each in first:
         digest.update(each.ids.astype("<u4").tobytes())
         digest.update(b"" if each.trained is None else each.trained.tobytes())
-    packed = ", packed" if stream.packing else ""
+    packed = ", packed" if stream.rules.packing else ""
     whole = {None: "", True: ", whole", False: ", cut"}[stream.whole_documents]
-    whole += f", {stream.too_long}" if stream.too_long else ""
+    whole += f", {stream.rules.too_long}" if stream.rules.too_long else ""
     return (
         f"a stream of {len(stream.shards)} shards of {digest.hexdigest()[:16]}, {stream.readers} "
         f"readers, a buffer of {stream.shuffle_buffer}{packed}{whole}"

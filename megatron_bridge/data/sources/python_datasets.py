@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from megatron_bridge.data.order import Ids
+from megatron_bridge.data.sampling.packing import PackingRules
 from megatron_bridge.data.sampling.samples import Sample, Samples
 from megatron_bridge.data.workers import Workers
 from megatron_bridge.errors import InputError
@@ -30,10 +31,9 @@ class DatasetSamples(Samples):
     dataset: Any
     name: str
     items: range
-    seq_length: int
+    rules: PackingRules
     vocab_size: int
     seed: int
-    shift: int
     _workers: Workers[list[tuple[int, int]], list[Sample]] | None = None
     # The random generators belong to the whole process, so a thread would disturb dropout.
     reads_in_background = False
@@ -80,7 +80,7 @@ class DatasetSamples(Samples):
         if isinstance(item, tuple) and len(item) == 2 and np.ndim(item[0]):
             given = {"tokens": item[0], "labels": item[1]}
         is_shifted = "input_ids" not in given and "labels" in given
-        is_masked = not self.shift and "labels" in given
+        is_masked = not self.rules.shift and "labels" in given
         ids = given.pop("input_ids" if "input_ids" in given else "tokens", None)
         tokens = _row(ids, "its tokens", None, "iu")
         row = functools.partial(_row, length=len(tokens))
@@ -89,12 +89,12 @@ class DatasetSamples(Samples):
         if "attention_mask" in given:
             real = row(given.pop("attention_mask"), "attention_mask", kinds="biuf") != 0
             tokens, labels, mask = tokens[real], labels[real], mask[real]
-        if self.shift and not is_shifted:
+        if self.rules.shift and not is_shifted:
             tokens, labels, mask = tokens[:-1], labels[1:], mask[1:]
-        if len(tokens) > self.seq_length:
+        if len(tokens) > self.rules.seq_length:
             raise InputError(
                 f"it has {len(tokens)} tokens to predict, and model.seq_length is "
-                f"{self.seq_length}. Cut the items, or raise that."
+                f"{self.rules.seq_length}. Cut the items, or raise that."
             )
         highest = max(tokens.max(initial=0), labels.max(initial=0))
         if highest >= self.vocab_size or tokens.min(initial=0) < 0:

@@ -1,8 +1,10 @@
 """Opens one source of a recipe, as a token store, a stream or a Python dataset."""
 
 import functools
+import hashlib
+import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,31 +16,23 @@ from megatron_bridge.config.sections.sources import CHATS, GIVEN, HUB, Format, S
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
 from megatron_bridge.data.formats import hugging_face
-from megatron_bridge.data.formats.base import DataShard
+from megatron_bridge.data.formats.base import DataRecord, DataShard
 from megatron_bridge.data.records.chat_template import load_chat_template
 from megatron_bridge.data.records.encoding import Encoder
+from megatron_bridge.data.records.parsing import RecordParser
+from megatron_bridge.data.sampling.packing import PackingRules
 from megatron_bridge.data.sampling.streams import Stream
 from megatron_bridge.data.sources.checks import FindFiles
-from megatron_bridge.data.sources.dataset_shards import (
-    dataset_shards,
-    holds_documents,
-    is_hugging_face,
-)
 from megatron_bridge.data.stores.arrays import NumpyTokens, ZarrTokens
 from megatron_bridge.data.stores.base import TokenStore, file_version, join
 from megatron_bridge.data.stores.prepare import Preparer
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
+from megatron_bridge.seeds import generators_restored, seed_generators
 
 _CHATS_FILE = Path(formats.__file__).with_name("chats.jsonl")
 _TOKEN_FORMATS = ("megatron", "numpy", "zarr")
-
-
-@dataclass(frozen=True)
-class Items:
-    """A map-style dataset whose items are samples already."""
-
-    dataset: Any
+_ITEMS_PER_SEED = 256
 
 
 @dataclass
@@ -51,13 +45,20 @@ class SourceLoader:
     workers: int
 
     def __post_init__(self) -> None:
-        self.vocab_size = self.recipe.model.vocab_size or self.tokenizer.vocab_size
-        self._config = self.recipe.data
-        self._is_encoder = self.recipe.model.is_encoder
-        self._template = load_chat_template(self._config.chat_template, self.tokenizer)
+        model = self.recipe.model
+        self._config = config = self.recipe.data
+        self.vocab_size = model.vocab_size or self.tokenizer.vocab_size
+        shift = 0 if model.is_encoder else 1
+        self.rules = PackingRules(model.seq_length, config.packing, config.too_long, shift)
+        self._template = load_chat_template(config.chat_template, self.tokenizer)
 
-    def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Items:
-        """Without `may_stream`, a stream is cached whole, so that evaluations are repeatable."""
+    def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Sized:
+        """A map-style dataset whose items are samples already is returned as it is.
+
+        Without `may_stream`, a stream is cached whole, so that evaluations are repeatable.
+        """
+        if not self.recipe.model.reads_tokens:
+            return self._array_dataset(source)
         encoder = self._encoder(source)
         is_stream = source.streaming
         whole = False
@@ -65,7 +66,7 @@ class SourceLoader:
             format, files = self.find_files(source.path, source.format)
             if format in _TOKEN_FORMATS:
                 return join([self._token_file(source, format, path) for path in files])
-            if format == "text" and self._is_encoder:
+            if format == "text" and self.recipe.model.is_encoder:
                 raise InputError(
                     f"{source.path} is read as plain text, which does not say where a sequence "
                     "ends. Give FASTA or a table, or name the file's format, as in format: fasta."
@@ -78,12 +79,12 @@ class SourceLoader:
             shards = [DataShard(formats.read_python_text, [source.path, sys.version])]
         else:
             dataset = self._dataset(source)
-            is_stream = not hasattr(dataset, "__len__")
-            if not is_stream and not holds_documents(dataset):
-                return Items(dataset)
-            shards = dataset_shards(dataset, source, encoder, is_stream)
+            if isinstance(dataset, Sized) and not _holds_documents(dataset):
+                return dataset
+            is_stream = not isinstance(dataset, Sized)
+            shards = _dataset_shards(dataset, source, encoder)
         if is_stream and may_stream and source.max_records is None:
-            return self._stream(shards, encoder, whole or self._is_encoder)
+            return self._stream(shards, encoder, whole or self.recipe.model.is_encoder)
         preparer = Preparer(encoder, self.vocab_size, self.cache, self.workers)
         store = preparer.tokens(source.path, shards, source.max_records)
         if not store.length:
@@ -91,26 +92,25 @@ class SourceLoader:
         store.prefers_whole_documents |= whole
         return store
 
-    def open_arrays(self, source: SourceConfig) -> Items:
+    def _array_dataset(self, source: SourceConfig) -> Sized:
         dataset = None if source.kind in ("files", "builtin") else self._dataset(source)
-        if not hasattr(dataset, "__len__"):
+        if not isinstance(dataset, Sized):
             raise InputError(
                 "a model without model.seq_length reads no tokens. Set that, or give a Python "
                 "dataset with a length, as in file.py:build."
             )
-        return Items(dataset)
+        return dataset
 
     def _encoder(self, source: SourceConfig) -> Encoder:
         config = self._config
         inherits = not keys_given(source, "text_field", "prompt_field", "completion_field")
-        return Encoder(
-            self.tokenizer,
-            self._template,
+        parser = RecordParser(
             text_field=source.text_field or config.text_field,
             prompt_field=config.prompt_field if inherits else source.prompt_field,
             completion_field=config.completion_field if inherits else source.completion_field,
             vocab_size=self.vocab_size,
         )
+        return Encoder(self.tokenizer, self._template, parser)
 
     def _token_file(self, source: SourceConfig, format: Format, path: Path) -> TokenStore:
         if source.streaming or source.max_records:
@@ -140,13 +140,11 @@ class SourceLoader:
         if source.kind == "given":
             dataset = self.datasets[source.path.removeprefix(GIVEN)]
         elif callable(dataset := import_reference(source.path)):
-            from megatron_bridge.seeds import generators_restored, seed_generators
-
             with generators_restored():
                 seed_generators(0)  # every rank, and every resume, must build the same one
                 dataset = dataset()
         is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if isinstance(dataset, str | Mapping) or not (is_map or is_hugging_face(dataset)):
+        if isinstance(dataset, str | Mapping) or not (is_map or _is_hugging_face(dataset)):
             raise InputError(
                 f"{source.path} is a {type(dataset).__name__}. Give a dataset with __len__ and "
                 "__getitem__, or a Hugging Face IterableDataset (see its from_generator)."
@@ -160,19 +158,70 @@ class SourceLoader:
         whole_documents = config.whole_documents
         if whole and whole_documents is None:
             whole_documents = True
-        return Stream(
-            shards,
-            encoder,
-            readers=min(config.readers, len(shards)),
-            shuffle_buffer=config.shuffle_buffer,
-            seq_length=self.recipe.model.seq_length,
-            packing=config.packing,
-            too_long=config.too_long,
-            whole_documents=whole_documents,
-            shift=0 if self._is_encoder else 1,
-        )
+        readers = min(config.readers, len(shards))
+        return Stream(shards, encoder, readers, config.shuffle_buffer, self.rules, whole_documents)
 
 
 def _file_shard(path: Path, format: Format, encoder: Encoder) -> DataShard:
     records = functools.partial(formats.read_records, path, format, encoder.wanted)
     return DataShard(records, [*file_version(path), format], path.stat().st_size, ascii(path.name))
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    library = sys.modules.get("datasets")
+    # A user's own module may be named `datasets` too.
+    names = ("Dataset", "IterableDataset")
+    return any(isinstance(dataset, getattr(library, name, ())) for name in names)
+
+
+def _holds_documents(dataset: Any) -> bool:
+    """Whether the items are tokenised into the cache: text, chats or any Hugging Face dataset."""
+    if _is_hugging_face(dataset):
+        return True
+    item = dataset[0]
+    if isinstance(item, Mapping):
+        return not item.keys() & {"input_ids", "tokens"} and any(
+            isinstance(value, str | list) for value in item.values()
+        )
+    return isinstance(item, str)
+
+
+def _dataset_shards(dataset: Any, source: SourceConfig, encoder: Encoder) -> list[DataShard]:
+    """Present a Python or Hugging Face dataset of documents as shards of records, like files."""
+    if not _is_hugging_face(dataset):
+        records = functools.partial(_item_records, dataset, source.path)
+        return [DataShard(records, _digest(records()))]
+    read = functools.partial(hugging_face.dataset_records, dataset, source.path, encoder.wanted)
+    if hasattr(dataset, "__len__"):
+        return [DataShard(read, dataset._fingerprint)]
+    # A stream has no cheap version number, so a digest of its first records serves as one.
+    first = _digest(itertools.islice(read(0), 16))
+    if source.kind != "hub" and first != _digest(itertools.islice(read(0), 16)):
+        raise InputError(
+            f"{source.path} gives other records each time that it is read, so a run could not "
+            "resume. Seed any randomness from the record itself, as with map(with_indices=True)."
+        )
+    version = [source.path, source.subset, source.split, source.revision, first]
+    count = hugging_face.shard_count(dataset)
+    return [DataShard(functools.partial(read, index), [*version, index]) for index in range(count)]
+
+
+def _item_records(dataset: Any, name: str) -> Iterator[DataRecord]:
+    """Seeded, so that random items are the same for every rank and every resume."""
+    for first in range(0, len(dataset), _ITEMS_PER_SEED):
+        with generators_restored():
+            seed_generators(first)
+            items = [dataset[i] for i in range(first, min(first + _ITEMS_PER_SEED, len(dataset)))]
+        for index, item in enumerate(items, first):
+            if not isinstance(item, str | Mapping):
+                raise InputError(
+                    f"{name}, item {index}: expected text, like item 0, not {item!r:.60}."
+                )
+            yield DataRecord(item, f"{name}, item {index}")
+
+
+def _digest(records: Iterator[DataRecord]) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(ascii(record.content).encode())
+    return digest.hexdigest()

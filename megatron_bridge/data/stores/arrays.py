@@ -75,7 +75,9 @@ class ZarrTokens(_ArrayTokens):
     def __init__(self, path: Path, vocab_size: int, end: int | None, field: str) -> None:
         self._path, self._field = path, field
         super().__init__(path, kept_open(self._open), vocab_size, end)
-        self.version += self.digest + _newest_change(path)
+        # Zarr writes a chunk by renaming, which updates its folder's modification time.
+        changes = [os.stat(folder).st_mtime_ns for folder, _, _ in os.walk(path)]
+        self.version += self.digest + str(max(changes, default=0))
 
     def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
         array = kept_open(self._open)
@@ -131,8 +133,3 @@ class ZarrTokens(_ArrayTokens):
             f"{self._path} holds the arrays {', '.join(sorted(arrays)) or '(none)'}. "
             "Set data.text_field to the one with the token ids."
         )
-
-
-def _newest_change(path: Path) -> str:
-    """Zarr writes a chunk by renaming, which updates its folder's modification time."""
-    return str(max((os.stat(folder).st_mtime_ns for folder, _, _ in os.walk(path)), default=0))

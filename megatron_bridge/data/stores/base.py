@@ -42,7 +42,7 @@ class TokenStore(ABC):
     digest: str
     """A hash of the tokens, which stays the same when the file is moved or copied."""
     version: str
-    """Changes whenever the files may have."""
+    """Changes whenever the files may have changed."""
     prefers_whole_documents = has_mask = False
 
     @abstractmethod

@@ -30,6 +30,9 @@ _BATCH_CHARACTERS = 1 << 19
 _SECONDS_BETWEEN_LINES = 30.0
 _log = logging.getLogger(__name__)
 
+_Batch = tuple[list[DataRecord], bool]
+"""Records, and whether the first of them continues a document."""
+
 
 class ProgressBar:
     """A bar on a terminal, and log lines elsewhere. It has no thread, so forking stays safe."""
@@ -78,9 +81,7 @@ class ProgressBar:
             if sys.stderr.isatty():
                 self._start()
         if self._bar is not None:
-            self._bar.update(
-                self._bar.task_ids[0], completed=done, description=tokens, refresh=True
-            )
+            self._bar.update(self._task, completed=done, description=tokens, refresh=True)
         elif now - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = now
             _log.info("  %s%s", tokens, f", {done / self._size:.0%}" if self._size else "")
@@ -88,13 +89,9 @@ class ProgressBar:
     def _start(self) -> None:
         console = rich.console.Console(stderr=True)
         self._bar = rich.progress.Progress(console=console, auto_refresh=False, transient=True)
-        self._bar.add_task("", total=self._size or None)
+        self._task = self._bar.add_task("", total=self._size or None)
         self._bar.start()
         console.show_cursor()  # a process that is killed could not restore the cursor
-
-
-_Batch = tuple[list[DataRecord], bool]
-"""Records, and whether the first of them continues a document."""
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def job(corpus, packing, *, batch, steps, dp=1, copies=1, micro=1, prefetch=4, s
             for step in range(steps):
                 ids = loader.draw(samples + step * batch, 10**6, list(skip)).sample_ids.tolist()
                 seen.append((ids, [row for each in loader.load() for row in rows_of(each)]))
-            return seen, json.dumps(feed.stream_states())
+            return seen, json.dumps(feed.state_dict(0).streams)
 
     with ThreadPoolExecutor(dp * copies) as pool:
         results = list(pool.map(rank_job, range(dp * copies)))

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from megatron_bridge.data.formats.base import DataRecord
 from megatron_bridge.data.records.chat_template import ChatTemplate, load_chat_template
 from megatron_bridge.data.records.encoding import Encoder
+from megatron_bridge.data.records.parsing import RecordParser
 from megatron_bridge.data.tokenizers import load_tokenizer
 from megatron_bridge.errors import InputError, RecipeError
 
@@ -58,7 +59,8 @@ def chat(*contents, system=None):
 def encoder_of(tokenizer, source=None, **settings):
     template = ChatTemplate(source, dict(tokenizer.named_tokens)) if source else None
     fields = {"text_field": "text", "prompt_field": None, "completion_field": None}
-    return Encoder(tokenizer, template, **fields | {"vocab_size": tokenizer.vocab_size} | settings)
+    parser = RecordParser(**fields | {"vocab_size": tokenizer.vocab_size} | settings)
+    return Encoder(tokenizer, template, parser)
 
 
 def encode(tokenizer, content, source=None, **settings):
@@ -316,11 +318,11 @@ def test_plain_bytes_do_not_import_transformers():
 import sys
 from megatron_bridge.data import tokenizers
 from megatron_bridge.data.formats import base
-from megatron_bridge.data.records import chat_template, encoding
+from megatron_bridge.data.records import chat_template, encoding, parsing
 tokenizer = tokenizers.load_tokenizer("bytes")
 encoding.Encoder(
     tokenizer, chat_template.load_chat_template(None, tokenizer),
-    text_field="text", prompt_field=None, completion_field=None, vocab_size=257,
+    parsing.RecordParser("text", None, None, vocab_size=257),
 ).encode([base.DataRecord("a", "")])
 assert "transformers" not in sys.modules
 """
@@ -332,7 +334,7 @@ def test_the_plain_template_ends_each_answer_with_the_tokenizers_own_token(token
     row = {"messages": [{"role": role, "content": text} for role, text in turns]}
     fields = {"text_field": "text", "prompt_field": None, "completion_field": None}
     template, end = load_chat_template("plain", tokenizer), tokenizer.named_tokens["eos_token"]
-    (encoded,) = Encoder(tokenizer, template, **fields, vocab_size=10**6).encode(
+    (encoded,) = Encoder(tokenizer, template, RecordParser(**fields, vocab_size=10**6)).encode(
         [DataRecord(row, "")]
     )
     assert tokenizer.decode(encoded.ids).endswith(f"User:\nSum?\n\nAssistant:\n4{end}\n\n")
