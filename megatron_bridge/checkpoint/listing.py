@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from megatron_bridge.checkpoint.manifest import INDEX, MANIFEST, Damaged, Manifest, read_manifest
@@ -31,10 +32,8 @@ def committed(run_dir: Path) -> list[Path]:
 def manifests_newest_first(run_dir: Path) -> Iterator[Manifest]:
     """Damaged manifests are skipped."""
     for path in reversed(committed(run_dir)):
-        try:
+        with suppress(Damaged):
             yield read_manifest(path)
-        except Damaged:
-            continue
 
 
 def checkpoints_at(path: Path) -> list[Path]:
@@ -52,10 +51,16 @@ def checkpoints_at(path: Path) -> list[Path]:
 def open_newest(path: Path) -> tuple[Path, Manifest]:
     """For a path that the user gave. Damage is an error, with no fallback to an older step."""
     newest = checkpoints_at(path)[-1]
-    try:
+    with damage_as_input_error(newest):
         return newest, read_manifest(newest)
+
+
+@contextmanager
+def damage_as_input_error(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Damaged as damage:
-        raise damaged_error(newest, damage) from None
+        raise damaged_error(path, damage) from None
 
 
 def damaged_error(path: Path, damage: object) -> InputError:

@@ -88,22 +88,19 @@ def read_manifest(folder: Path) -> Manifest:
         values = json.loads(content)
         if values.pop("crc32") != _checksum(values):
             raise Damaged(f"{MANIFEST} fails its checksum")
-        if values["format"] <= FORMAT:
-            manifest = Manifest.model_validate(values)
-            _check_step(folder, manifest.progress.step)
-            return manifest
+        stored_format = values["format"]
+        manifest = Manifest.model_validate(values) if stored_format <= FORMAT else None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Damaged(f"{MANIFEST} is not readable") from None
-    raise InputError(
-        f"{folder} has checkpoint format {values['format']}, and this version reads up to "
-        f"{FORMAT}. Upgrade megatron-bridge-hooks."
-    )
-
-
-def _check_step(folder: Path, step: int) -> None:
+    if manifest is None:
+        raise InputError(
+            f"{folder} has checkpoint format {stored_format}, and this version reads up to "
+            f"{FORMAT}. Upgrade megatron-bridge-hooks."
+        )
     named = re.fullmatch(r"step_(\d+)", folder.name)
-    if named and folder.parent.name == "checkpoints" and int(named[1]) != step:
-        raise Damaged(f"it holds step {step}")
+    if named and folder.parent.name == "checkpoints" and int(named[1]) != manifest.progress.step:
+        raise Damaged(f"it holds step {manifest.progress.step}")
+    return manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

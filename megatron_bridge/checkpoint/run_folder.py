@@ -1,4 +1,4 @@
-"""The run folder's other files: the lock, status.json, recipe.yaml, failures and rollbacks."""
+"""A run folder's lock, status.json, recipe.yaml, failure reports, metrics and rollbacks."""
 
 import errno
 import fcntl
@@ -67,9 +67,7 @@ class RunFolder:
 
         The system frees the lock when its process ends, however that happens.
         """
-        self._created = [
-            folder for folder in (self.path, *self.path.parents) if not folder.exists()
-        ]
+        self._created = [each for each in (self.path, *self.path.parents) if not each.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         lock = (self.path / ".lock").open("a+", encoding="utf-8")
         try:

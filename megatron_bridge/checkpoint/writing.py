@@ -206,7 +206,6 @@ class StagingBuffer:
     def _wait(self) -> None:
         if self._preparation is not None:
             self._preparation.join()
-            self._preparation = None
 
 
 def _sizes(spans: list[Span]) -> list[int]:

@@ -30,7 +30,7 @@ class ModelContents:
     recipe: Mapping[str, Any]
     vocab_size: int
     shapes: Mapping[str, Shape]
-    """Of the parameters and buffers. In a run, every buffer is listed as a scalar."""
+    """The shape of each parameter and buffer. In a run, every buffer is listed as a scalar."""
     trained: Collection[str]
     patches: Collection[str]
     merges: Merges

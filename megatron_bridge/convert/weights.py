@@ -1,14 +1,13 @@
 """Reads a checkpoint's weights as whole tensors, one at a time, and merges adapters into them."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest
+from megatron_bridge.checkpoint.listing import damage_as_input_error
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.core.precision import DType
@@ -30,8 +29,8 @@ class StoredModel:
         on_read: Callable[[], None] = lambda: None,
     ) -> None:
         self.dtype = DTYPES[dtype]
-        self._path, self._state, self._on_read = path, weights, on_read
-        with self._reading():
+        self._state, self._on_read = weights, on_read
+        with damage_as_input_error(path):
             self._stored = StoredTensors(path, manifest)
         index = self._stored.index
         names = sorted(stored_weights(index))
@@ -53,7 +52,7 @@ class StoredModel:
     def read(self, name: str) -> torch.Tensor:
         """In its stored dtype. A frozen parameter has no EMA or other state, so it is read live."""
         key = state_key(self._state, name)
-        with self._reading():
+        with damage_as_input_error(self._stored.path):
             tensor = self._stored.whole(key if key in self._stored.index else WEIGHTS + name)
         self._on_read()
         return tensor
@@ -81,10 +80,3 @@ class StoredModel:
                 "Use the checkpoint in `eval` or with init_from."
             )
         return self.cast(name, merged[kind])
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Damaged as damage:
-            raise listing.damaged_error(self._path, damage) from None

@@ -131,20 +131,15 @@ def in_running_order(hooks: Mapping[str, Hook]) -> dict[str, Hook]:
     for name, hook in hooks.items():
         for later in set(hook.before) & set(hooks):
             waits_for[later].add(name)
-    sorter = TopologicalSorter(waits_for)
     try:
-        sorter.prepare()
+        TopologicalSorter(waits_for).prepare()
     except CycleError as error:
         circle = " -> ".join(error.args[1])
         raise RecipeError(
             f"hooks: `after` and `before` form a circle ({circle}). Remove one of them."
         ) from None
     ordered: dict[str, Hook] = {}
-    ready: set[str] = set()
-    while sorter.is_active():
-        ready.update(sorter.get_ready())
-        name = next(name for name in hooks if name in ready)
-        ready.remove(name)
-        sorter.done(name)
+    while len(ordered) < len(hooks):
+        name = next(n for n in hooks if n not in ordered and waits_for[n] <= ordered.keys())
         ordered[name] = hooks[name]
     return ordered

@@ -181,9 +181,8 @@ class MemoryEstimate:
         model, parallel = self.recipe.model, self.recipe.parallel
         rows = self._local_vocabulary
         table = self._itemsize * rows * model.hidden_size
-        mlp = (
-            self._itemsize * 2 * (self._tokens + model.hidden_size) * model.ffn_size // parallel.tp
-        )
+        mlp_values = 2 * (self._tokens + model.hidden_size) * model.ffn_size
+        mlp = self._itemsize * mlp_values // parallel.tp
         recomputed = self._layer_bytes if model.recompute_granularity == "full" else 0
         if "mlp" in (model.recompute_modules or ()):
             recomputed = self._mlp_bytes

@@ -47,9 +47,8 @@ def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSampl
         if manifest and manifest.feed and manifest.data["train"] == corpus.fingerprints["train"]:
             feed.go_to(manifest.feed.position, manifest.feed.streams)
         draw = feed.draw(samples, count, [each.skipped for each in rollbacks])
-        rows = [
-            a or b for a, b in zip(read_rows(feed.parts, draw), feed.consume(draw), strict=True)
-        ]
+        stored, streamed = read_rows(feed.parts, draw), feed.consume(draw)
+    rows = [a or b for a, b in zip(stored, streamed, strict=True)]
     if corpus.masking:
         rows = corpus.masking.apply(draw, rows)
     seen = []

@@ -31,7 +31,7 @@ _FREE_WITH_INIT_FROM = (
 def check_resume_or_start(recipe: Recipe, corpus: "Corpus") -> None:
     """Check against the run's newest checkpoint or, if it has none, its initial weights."""
     manifest = next(listing.manifests_newest_first(recipe.run_dir), None)
-    if manifest and (refused := list(_changes_refused_at_resume(recipe, corpus, manifest))):
+    if manifest and (refused := list(_refused_at_resume(recipe, corpus, manifest))):
         raise RecipeError(
             f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
             + "".join(f"\n  - {change}" for change in refused)
@@ -115,15 +115,12 @@ def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _changes_refused_at_resume(
-    recipe: Recipe, corpus: "Corpus", manifest: Manifest
-) -> Iterator[str]:
+def _refused_at_resume(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
     yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": recipe.seed})
     yield from _model_changes(recipe, corpus, manifest, free=[])
     if manifest.tokenizer == corpus.tokenizer.fingerprint:  # otherwise all tokens differ
-        yield from list(_data_changes(recipe, corpus, manifest)) or _blend_changes(
-            recipe, corpus, manifest
-        )
+        changed_sources = list(_data_changes(recipe, corpus, manifest))
+        yield from changed_sources or _blend_changes(recipe, corpus, manifest)
 
 
 def _data_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:

@@ -108,7 +108,7 @@ class PretrainedWeights:
 
 
 def _overlaps(part: HFTensor, top: int, height: int) -> Iterator[tuple[slice, slice]]:
-    """The rows that our block shares with their tensor, as slices of the one and the other."""
+    """The rows that a block shares with a stored tensor: a slice of each, the block's first."""
     position = 0
     for rows in part.rows:
         first, last = max(rows.start, top), min(rows.stop, top + height)

@@ -20,6 +20,9 @@ Weights = Mapping[str, Callable[[], torch.Tensor]]
 
 # A shard is written from memory in one call, so this bounds the memory that an export needs.
 _LARGEST_SHARD = 2 << 30
+_CONTACTS = "esm.contact_head.regression"
+
+_log = logging.getLogger(__name__)
 
 
 def hf_tensors(weights: Weights, weight_map: WeightMap) -> Iterator[tuple[str, torch.Tensor]]:
@@ -72,11 +75,6 @@ def _name_shards(shards: list[list[str]], total_bytes: int, out: Path) -> None:
         (out / str(number)).rename(out / file)
         places |= dict.fromkeys(names, file)
     write_json(out / WEIGHTS_INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": places})
-
-
-_CONTACTS = "esm.contact_head.regression"
-
-_log = logging.getLogger(__name__)
 
 
 def _esm_extra_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:

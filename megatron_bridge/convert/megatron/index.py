@@ -25,6 +25,8 @@ _NORMS = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
 }
+_NOT_WEIGHTS = ("optimizer.", "rng_state", "_extra_state")
+_MOST_PROBLEMS_SHOWN = 8
 
 
 def split_layer(name: str) -> tuple[int | None, str]:
@@ -32,10 +34,6 @@ def split_layer(name: str) -> tuple[int | None, str]:
     if found := re.fullmatch(rf"{re.escape(LAYERS)}(\d+)\.(.+)", name):
         return int(found[1]), LAYERS + found[2]
     return None, name
-
-
-def in_layer(number: int, stacked: str) -> str:
-    return f"{LAYERS}{number}.{stacked.removeprefix(LAYERS)}"
 
 
 def with_fused_norms(name: str) -> str:
@@ -48,10 +46,6 @@ def with_separate_norms(key: str) -> str:
     for ours, theirs in _NORMS.items():
         key = key.replace(theirs, ours)
     return key
-
-
-_NOT_WEIGHTS = ("optimizer.", "rng_state", "_extra_state")
-_MOST_PROBLEMS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -195,7 +189,7 @@ def _weights(metadata: Any) -> Iterator[tuple[str, MegatronWeight]]:
         if name.startswith(LAYERS) and split_layer(name)[0] is None:
             for number in range(stored.size[0]):
                 layer = MegatronWeight(stored.size[1:], list(_of_layer(chunks, number)))
-                yield in_layer(number, name), layer
+                yield name.replace(LAYERS, f"{LAYERS}{number}.", 1), layer
         else:
             yield name, MegatronWeight(stored.size, chunks)
 

@@ -59,11 +59,12 @@ def write_megatron_checkpoint(
                 data.add_tensor(index.with_fused_norms(stacked), load(), (number,), (layers,))
             else:
                 data.add_tensor(index.with_fused_norms(name), load(), (), ())
-        for key in list(_extra_states(list(data.contents), layers)):
+        for key in _extra_states(list(data.contents), layers):
             data.add_object(key, [None])
         file.flush()
         os.fsync(file.fileno())
-    write_durably(out / index.METADATA, pickle.dumps(data.metadata()))
+    metadata = Metadata(data.contents, storage_data=data.places)
+    write_durably(out / index.METADATA, pickle.dumps(metadata))
     common = io.BytesIO()
     torch.save({}, common)
     write_durably(out / index.COMMON, common.getvalue())
@@ -82,7 +83,7 @@ def _extra_states(keys: list[str], layers: int) -> Iterator[str]:
 class _DataFile:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._places: dict[MetadataIndex, _StorageInfo] = {}
+        self.places: dict[MetadataIndex, _StorageInfo] = {}
         self.contents: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
 
     def add_tensor(
@@ -110,10 +111,7 @@ class _DataFile:
         self.contents[key] = BytesStorageMetadata()
         self._append(MetadataIndex(key), value)
 
-    def metadata(self) -> Metadata:
-        return Metadata(self.contents, storage_data=self._places)
-
     def _append(self, place: MetadataIndex, value: object) -> None:
         start = self._file.tell()
         torch.save(value, self._file)
-        self._places[place] = _StorageInfo(_DATA, start, self._file.tell() - start)
+        self.places[place] = _StorageInfo(_DATA, start, self._file.tell() - start)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.recipe import MegatronFolder
 from megatron_bridge.config.sections.model import ModelConfig
@@ -75,10 +75,8 @@ class StartingWeights(ABC):
         origin = self._origins.get(id(shard.parameter))
         if origin is None or origin.shape != shard.shape:
             return False
-        try:
+        with listing.damage_as_input_error(self.path):
             self._fill([_span(origin, values, start)])
-        except Damaged as damage:
-            raise listing.damaged_error(self.path, damage) from None
         return True
 
     def finish(self, model: Model, optimizer: Optimizer) -> None:
