@@ -68,9 +68,9 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
-def some_of(names: Collection[str]) -> str:
-    shown = ", ".join(list(names)[:3])
-    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
+def some_of(names: Collection[str], limit: int = 3) -> str:
+    shown = ", ".join(list(names)[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
 def refuse(problems: list[str]) -> None:

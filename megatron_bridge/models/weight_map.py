@@ -104,20 +104,16 @@ class WeightMap:
 
 
 def _architecture_for(model: ModelConfig) -> Architecture:
-    has_usual_heads = model.head_size * model.num_attention_heads == model.hidden_size
     keys = model.model_dump() | {"num_query_groups": None}  # any type can copy keys and values
-    if has_usual_heads:
+    if model.head_size * model.num_attention_heads == model.hidden_size:  # the default head size
         keys["kv_channels"] = None
     candidates = [each for each in ARCHITECTURES.values() if each.family == model.family]
     original = (model.pretrained_config or {}).get("model_type")
     for each in sorted(candidates, key=lambda each: each.model_type != original):
         if all(keys[key] == value for key, value in each.implied.items()):
             return each
-    unsupported = (
-        [key for key, value in candidates[0].implied.items() if keys[key] != value]
-        if candidates
-        else []
-    )
+    implied = candidates[0].implied if candidates else {}
+    unsupported = [key for key, value in implied.items() if keys[key] != value]
     raise InputError(
         f"transformers has no model of the family {model.family}"
         + (f" with {' and '.join(unsupported)}" if unsupported else "")

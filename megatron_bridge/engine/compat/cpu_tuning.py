@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _DURING_A_RUN = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
@@ -41,14 +41,9 @@ def without_preemption_on_waking() -> Iterator[None]:
     Gloo's socket thread wakes when data arrives, preempts the thread that holds its lock, and spins
     on that lock for a time slice. SCHED_BATCH has the same priority, but waking does not preempt.
     """
-    is_changed = False
-    if sys.platform == "linux":
+    with ExitStack() as undo:
         with suppress(OSError):  # a sandbox may forbid it
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                is_changed = True
-    try:
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-    finally:
-        if is_changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

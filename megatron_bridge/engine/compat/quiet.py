@@ -4,7 +4,7 @@ import importlib
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 _MODULES = ("models.gpt.gpt_layer_specs", "optimizer", "pipeline_parallel.schedules")
 _LOGGERS = ("megatron", "torch.utils.cpp_extension")
@@ -13,14 +13,12 @@ _LOGGERS = ("megatron", "torch.utils.cpp_extension")
 @contextmanager
 def _quiet_loggers() -> Iterator[None]:
     """A level that the user has chosen is left alone."""
-    loggers = [each for each in map(logging.getLogger, _LOGGERS) if each.level == logging.NOTSET]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, _LOGGERS):
+            if logger.level == logging.NOTSET:
+                logger.setLevel(logging.ERROR)
+                undo.callback(logger.setLevel, logging.NOTSET)
         yield
-    finally:
-        for logger in loggers:
-            logger.setLevel(logging.NOTSET)
 
 
 def import_megatron_quietly() -> None:

@@ -4,10 +4,11 @@ Megatron-Core 0.16.1 is the last release for Python 3.11; 0.21 runs on 3.12 and 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -36,17 +37,13 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 @contextmanager
 def frozen_parameters_ignore_hooks(module: torch.nn.Module) -> Iterator[None]:
     """0.16.1's FSDP registers a gradient hook on every parameter, which fails on a frozen one."""
-    frozen = [each for each in module.parameters() if _IS_OLDEST and not each.requires_grad]
-    dummy = torch.zeros((), requires_grad=True)
-    for parameter in frozen:
-        vars(parameter)["register_post_accumulate_grad_hook"] = (
-            dummy.register_post_accumulate_grad_hook
-        )
-    try:
+    name = "register_post_accumulate_grad_hook"
+    on_a_dummy = getattr(torch.zeros((), requires_grad=True), name)
+    with ExitStack() as undo:
+        for parameter in module.parameters():
+            if _IS_OLDEST and not parameter.requires_grad:
+                undo.enter_context(patch.object(parameter, name, on_a_dummy))
         yield
-    finally:
-        for parameter in frozen:
-            del vars(parameter)["register_post_accumulate_grad_hook"]
 
 
 def mend_lone_gradient_buffers(fsdp: Any) -> None:

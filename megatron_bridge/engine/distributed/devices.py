@@ -2,15 +2,13 @@
 
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from megatron_bridge.errors import first_line
+from megatron_bridge.errors import first_line, some_of
 from megatron_bridge.placement import Placement
-
-_MOST_NODES_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,9 @@ def device_problem(claims: Sequence[DeviceClaim]) -> str | None:
             return claim.problem
     on_cpu = [claim.node for claim in claims if claim.gpu is None]
     if 0 < len(on_cpu) < len(claims):
+        nodes = some_of(dict.fromkeys(on_cpu), limit=8)
         return (
-            f"device: torch finds no GPU on {_listed(on_cpu)}, though other ranks have one. "
+            f"device: torch finds no GPU on {nodes}, though other ranks have one. "
             "Check the driver there with nvidia-smi, or leave such nodes out."
         )
     rank_of_gpu: dict[str, int] = {}
@@ -70,11 +69,3 @@ def device_problem(claims: Sequence[DeviceClaim]) -> str | None:
                 "device=cpu."
             )
     return None
-
-
-def _listed(nodes: Iterable[str]) -> str:
-    names = list(dict.fromkeys(nodes))
-    listed = ", ".join(names[:_MOST_NODES_NAMED])
-    if len(names) > _MOST_NODES_NAMED:
-        return f"{listed} and {len(names) - _MOST_NODES_NAMED} more"
-    return listed

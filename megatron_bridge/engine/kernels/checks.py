@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from megatron_bridge.engine.kernels import attention, compiled, eager, grouped, linear, logits
 from megatron_bridge.engine.kernels.choice import Mode
@@ -214,7 +215,7 @@ def relative_error(case: Case, device: torch.device, dtype: torch.dtype) -> floa
     values = [draw(shape) for shape in case.shapes]
     ours = [each.to(device, copy=True).requires_grad_() for each in values]
     exact = [each.double().requires_grad_() for each in values]
-    got, wanted = _listed(case.kernel(*ours)), _listed(case.formula(*exact))
+    got, wanted = tree_leaves(case.kernel(*ours)), tree_leaves(case.formula(*exact))
     if got[0].requires_grad:
         upstream = [draw(each.shape) for each in wanted]
         got += torch.autograd.grad(got, ours, [each.to(device) for each in upstream])
@@ -268,7 +269,3 @@ def _cases_in(mode: Mode) -> dict[str, Case]:
         f"{mode} rotation": rotation_case(mode),
         f"{mode} experts": experts_case(mode),
     }
-
-
-def _listed(results: Any) -> list[Tensor]:
-    return [results] if isinstance(results, Tensor) else list(results)

@@ -31,7 +31,7 @@ def gemm(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_weight_gradient(total: Tensor, grad_outputs: Tensor, inputs: Tensor) -> None:
-    """`total += of_outputs.T @ inputs`. `total` may be in fp32 where the others are not."""
+    """`total += grad_outputs.T @ inputs`. `total` may be in fp32 even if the others are not."""
     if _suits_onednn(grad_outputs.T, inputs.T):
         # oneDNN cannot add in place, and a vocabulary-sized result would raise peak memory.
         for rows, part in zip(total.split(_BLOCK), grad_outputs.split(_BLOCK, 1), strict=True):

@@ -116,7 +116,9 @@ def run_layers(
         angles = model._preprocess(tokens, position_ids, decoder_input=embedded)[1]
     if any(layer._compiled_call_impl for layer in model.decoder.layers):
         refresh_handles(weights_of([model.decoder]))
-        document_lengths = _at_full_width(document_lengths, row_length)
+        if document_lengths is not None:  # or they would recompile for each number of documents
+            padding = max(0, row_length - document_lengths.size(1))
+            document_lengths = F.pad(document_lengths, (0, padding))
     hidden: Tensor = model.decoder(
         hidden_states=embedded, attention_mask=document_lengths, rotary_pos_emb=angles
     )
@@ -125,13 +127,6 @@ def run_layers(
             hidden, tensor_parallel_output_grad=False, group=groups.tp
         )
     return hidden
-
-
-def _at_full_width(document_lengths: Tensor | None, row_length: int) -> Tensor | None:
-    """Pad to a fixed width, or compiled layers would recompile for each number of documents."""
-    if document_lengths is None:
-        return None
-    return F.pad(document_lengths, (0, max(0, row_length - document_lengths.size(1))))
 
 
 def global_name(chunk: Any, name: str, ep_rank: int) -> str:

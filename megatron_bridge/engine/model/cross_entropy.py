@@ -173,7 +173,7 @@ class _TokenLosses(torch.autograd.Function):
 
 
 class _LossSum(torch.autograd.Function):
-    """Computes the gradients in the forward pass: each loss's is the mask times one scalar."""
+    """Computes the gradients in the forward pass. The backward pass only scales them."""
 
     @staticmethod
     def forward(

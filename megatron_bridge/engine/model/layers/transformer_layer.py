@@ -24,7 +24,7 @@ _FOR_ATTENTION = (
 
 
 class Layer(TransformerLayer):  # type: ignore[misc]
-    """All layers share one compiled graph. Megatron's `forward` reads the layer's number."""
+    """Unlike Megatron's, `forward` ignores the layer number, so layers share a compiled graph."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
