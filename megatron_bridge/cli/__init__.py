@@ -16,6 +16,9 @@ from megatron_bridge.cli.commands.inspect import inspect
 from megatron_bridge.cli.commands.report import report
 from megatron_bridge.cli.commands.train import train
 from megatron_bridge.cli.commands.verify import verify
+from megatron_bridge.cli.output import reporting
+
+_reported = reporting()  # as a decorator, so that no command handles expected errors itself
 
 app = typer.Typer(
     name="megatron-hooks",
@@ -24,20 +27,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=InitCommand)(init)
-app.command(no_args_is_help=True)(check)
-app.command(no_args_is_help=True)(verify)
+app.command(cls=InitCommand)(_reported(init))
+app.command(no_args_is_help=True)(_reported(check))
+app.command(no_args_is_help=True)(_reported(verify))
 app.command()(doctor)
-app.command()(hooks)
+app.command()(_reported(hooks))
 app.command()(schema)
-app.command(no_args_is_help=True)(train)
-app.command("eval", no_args_is_help=True)(evaluate)
-app.command(no_args_is_help=True)(export)
-app.command(no_args_is_help=True)(generate)
-app.command(no_args_is_help=True)(inspect)
-app.command(no_args_is_help=True)(report)
-app.command(no_args_is_help=True)(prepare)
-app.command(no_args_is_help=True)(data)
+app.command(no_args_is_help=True)(_reported(train))
+app.command("eval", no_args_is_help=True)(_reported(evaluate))
+app.command(no_args_is_help=True)(_reported(export))
+app.command(no_args_is_help=True)(_reported(generate))
+app.command(no_args_is_help=True)(_reported(inspect))
+app.command(no_args_is_help=True)(_reported(report))
+app.command(no_args_is_help=True)(_reported(prepare))
+app.command(no_args_is_help=True)(_reported(data))
 
 
 @app.callback()

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from megatron_bridge.cli.arguments import Overrides, RecipeName
-from megatron_bridge.cli.output import reporting
 
 
 def check(
@@ -30,13 +29,12 @@ def check(
     from megatron_bridge.planning.plan import check_apart_from_data, load_recipe
     from megatron_bridge.planning.preview import fewest_ranks, preview
 
-    with reporting():
-        ranks = world_size or fewest_ranks(recipe, overrides or ())
-        checked = load_recipe(recipe, overrides or (), ranks)
-        if not data and checked.data.tokenizer != "bytes":
-            check_apart_from_data(checked, ranks)  # first, since a hook's file may import torch
-            _import_tokenizers_alone()
-        print(PlanReport(preview(checked, ranks, read_data=data)))
+    ranks = world_size or fewest_ranks(recipe, overrides or ())
+    checked = load_recipe(recipe, overrides or (), ranks)
+    if not data and checked.data.tokenizer != "bytes":
+        check_apart_from_data(checked, ranks)  # first, since a hook's file may import torch
+        _import_tokenizers_alone()
+    print(PlanReport(preview(checked, ranks, read_data=data)))
 
 
 def _import_tokenizers_alone() -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megatron_bridge.cli.arguments import Overrides, RecipeName
-from megatron_bridge.cli.output import as_plain_text, reporting
+from megatron_bridge.cli.output import as_plain_text
 from megatron_bridge.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,25 +36,24 @@ def prepare(
     from megatron_bridge.data.workers import usable_cores
     from megatron_bridge.planning.plan import open_data
 
-    with reporting():
-        checked, corpus = open_data(recipe, overrides or (), workers or usable_cores())
-        for split, parts in corpus.splits.items():
-            for part in parts:
-                size = "streamed" if part.size is None else f"{part.size:,} samples"
-                print(f"{split:<5}  {part.name}: {size}")
-        for note in corpus.notes:
-            print(f"warning: {note}", file=sys.stderr)
-        stores = {
-            f"{split}_{part.name}": part.store
-            for split in checked.data.sources
-            for part in corpus.splits[split]
-        }
-        for store in stores.values():
-            if check and store:
-                for _ in store.scan():  # raises at a bad token id
-                    pass
-        if megatron is not None:
-            _write_indexed(stores, corpus, megatron)
+    checked, corpus = open_data(recipe, overrides or (), workers or usable_cores())
+    for split, parts in corpus.splits.items():
+        for part in parts:
+            size = "streamed" if part.size is None else f"{part.size:,} samples"
+            print(f"{split:<5}  {part.name}: {size}")
+    for note in corpus.notes:
+        print(f"warning: {note}", file=sys.stderr)
+    stores = {
+        f"{split}_{part.name}": part.store
+        for split in checked.data.sources
+        for part in corpus.splits[split]
+    }
+    for store in stores.values():
+        if check and store:
+            for _ in store.scan():  # raises at a bad token id
+                pass
+    if megatron is not None:
+        _write_indexed(stores, corpus, megatron)
 
 
 def _write_indexed(stores: "dict[str, TokenStore | None]", corpus: "Corpus", folder: Path) -> None:
@@ -91,17 +90,16 @@ def data(
     from megatron_bridge.planning.plan import open_data
     from megatron_bridge.planning.replay import samples_of_step
 
-    with reporting():
-        if (Path(recipe) / "recipe.yaml").is_file():
-            folder = json.dumps(str(Path(recipe).absolute()).replace("${", "\\${"))
-            recipe = f"{recipe}/recipe.yaml"
-            overrides = [f"run_dir={folder}", *(overrides or ())]
-        loaded, corpus = open_data(recipe, overrides or ())
-        for row, sample in enumerate(samples_of_step(loaded, corpus, step)):
-            if as_json:
-                print(json.dumps(dataclasses.asdict(sample)))
-            else:
-                print(_as_text(row, sample, loaded.model.is_encoder))
+    if (Path(recipe) / "recipe.yaml").is_file():
+        folder = json.dumps(str(Path(recipe).absolute()).replace("${", "\\${"))
+        recipe = f"{recipe}/recipe.yaml"
+        overrides = [f"run_dir={folder}", *(overrides or ())]
+    loaded, corpus = open_data(recipe, overrides or ())
+    for row, sample in enumerate(samples_of_step(loaded, corpus, step)):
+        if as_json:
+            print(json.dumps(dataclasses.asdict(sample)))
+        else:
+            print(_as_text(row, sample, loaded.model.is_encoder))
 
 
 def _as_text(row: int, sample: "SeenSample", is_masked: bool) -> str:

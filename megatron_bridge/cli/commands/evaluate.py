@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 import typer
 
 from megatron_bridge.cli.arguments import Nproc, Overrides, RunOrCheckpoint, on_ranks, world_size
-from megatron_bridge.cli.output import reporting
 from megatron_bridge.placement import Placement
 
 
@@ -30,10 +29,9 @@ def evaluate(
     nproc: Nproc = None,
 ) -> None:
     """Evaluate a checkpoint, or a run's latest checkpoint, and print the metrics as JSON."""
-    with reporting():
-        world_size(nproc)
-        options = {"split": split, "samples": samples, "weights": weights, "trust_code": trust_code}
-        on_ranks(functools.partial(_evaluate, (path, overrides or ()), options), nproc)
+    world_size(nproc)
+    options = {"split": split, "samples": samples, "weights": weights, "trust_code": trust_code}
+    on_ranks(functools.partial(_evaluate, (path, overrides or ()), options), nproc)
 
 
 def _evaluate(arguments: tuple[Any, ...], options: dict[str, Any], placement: Placement) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from megatron_bridge.cli.arguments import IgnorePatches, MovedTokenizer, RunOrCheckpoint, Weights
-from megatron_bridge.cli.output import as_plain_text, reporting
+from megatron_bridge.cli.output import as_plain_text
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
 
@@ -26,17 +26,16 @@ def export(
     """Convert a checkpoint, or a run's latest checkpoint, for Hugging Face, PEFT or Megatron."""
     from megatron_bridge.convert.export import export_checkpoint
 
-    with reporting():
-        written = export_checkpoint(
-            path,
-            out,
-            weights=weights,
-            format=format,
-            dtype=dtype,
-            tokenizer=tokenizer,
-            ignore_patches=ignore_patches,
-        )
-        print(written)
+    written = export_checkpoint(
+        path,
+        out,
+        weights=weights,
+        format=format,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        ignore_patches=ignore_patches,
+    )
+    print(written)
 
 
 def generate(
@@ -56,17 +55,16 @@ def generate(
     """Generate text from a checkpoint, or from a run's latest checkpoint."""
     from megatron_bridge.convert.generation import generate_text
 
-    with reporting():
-        text = generate_text(
-            path,
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            weights=weights,
-            chat=chat,
-            tokenizer=tokenizer,
-            ignore_patches=ignore_patches,
-        )
-        print(as_plain_text(text if chat else prompt + text))
+    text = generate_text(
+        path,
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        weights=weights,
+        chat=chat,
+        tokenizer=tokenizer,
+        ignore_patches=ignore_patches,
+    )
+    print(as_plain_text(text if chat else prompt + text))

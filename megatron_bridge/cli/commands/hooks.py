@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from megatron_bridge.cli.output import reporting
-
 
 def hooks(
     name: Annotated[
@@ -24,14 +22,13 @@ def hooks(
     from megatron_bridge.planning.hook_setup import hook_reader
 
     catalog = HookCatalog()
-    with reporting():
-        if name is None:
-            kinds, problems = catalog.load_all()
-            texts = [hook_summary(each, kind, catalog) for each, kind in kinds.items()]
-            texts.append("`megatron-hooks hooks NAME` explains a hook's options.")
-        else:
-            texts = [hook_details(name, hook_reader(catalog).find(name), catalog)]
-            problems = list(catalog.clashes([name]))
+    if name is None:
+        kinds, problems = catalog.load_all()
+        texts = [hook_summary(each, kind, catalog) for each, kind in kinds.items()]
+        texts.append("`megatron-hooks hooks NAME` explains a hook's options.")
+    else:
+        texts = [hook_details(name, hook_reader(catalog).find(name), catalog)]
+        problems = list(catalog.clashes([name]))
     typer.echo("\n\n".join(texts))
     for problem in problems:
         print(f"warning: {problem}", file=sys.stderr)

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from megatron_bridge.cli.output import reporting
 from megatron_bridge.config.options import hub_id_or_path
 from megatron_bridge.errors import InputError
 
@@ -99,8 +98,7 @@ def init(
     text = _PRETRAINING
     if finetune is not None:
         text = _FINE_TUNING.replace("<model>", _scalar(hub_id_or_path(finetune)))
-    with reporting():
-        _write_new(file, text.replace("<run_dir>", _scalar(f"runs/{file.stem}")))
+    _write_new(file, text.replace("<run_dir>", _scalar(f"runs/{file.stem}")))
     name = shlex.quote(str(file))
     print(f"Wrote {file}. {'Next' if finetune is None else 'Fill in data.train, and then'}:")
     print(f"  megatron-hooks check {name}\n  megatron-hooks train {name}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from megatron_bridge.cli.arguments import RunOrCheckpoint
-from megatron_bridge.cli.output import as_plain_text, reporting
+from megatron_bridge.cli.output import as_plain_text
 
 _COLUMNS = (
     "checkpoint",
@@ -29,14 +29,13 @@ def inspect(
     from megatron_bridge.checkpoint import listing
     from megatron_bridge.checkpoint.run_folder import read_status
 
-    with reporting():
-        checkpoints = listing.checkpoints_at(path)
-        if status := read_status(path):
-            reason = f" ({status['reason']})" if status.get("reason") else ""
-            when = "since" if status.get("state") == "running" else "at"
-            line = f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}"
-            print(as_plain_text(line))
-        rows = [_describe(checkpoint, quick) for checkpoint in checkpoints]
+    checkpoints = listing.checkpoints_at(path)
+    if status := read_status(path):
+        reason = f" ({status['reason']})" if status.get("reason") else ""
+        when = "since" if status.get("state") == "running" else "at"
+        line = f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}"
+        print(as_plain_text(line))
+    rows = [_describe(checkpoint, quick) for checkpoint in checkpoints]
     for suffix, meaning in (
         (listing.PARTIAL, "not committed"),
         (listing.DAMAGED, "set aside"),

@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-from megatron_bridge.cli.output import reporting
 from megatron_bridge.errors import InputError
 
 
@@ -22,14 +21,13 @@ def report(
     """Write a self-contained HTML report of loss curves and timings. Several runs are overlaid."""
     from megatron_bridge.report.page import render
 
-    with reporting():
-        page = render(runs, by)
-        path = output or runs[0] / "report.html"
-        if path.suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"{path} is no name for a page. Give --output one that ends in .html.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(page, encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}. Set --output.") from None
-        print(f"wrote {path}")
+    page = render(runs, by)
+    path = output or runs[0] / "report.html"
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} is no name for a page. Give --output one that ends in .html.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Set --output.") from None
+    print(f"wrote {path}")

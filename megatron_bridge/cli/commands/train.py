@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from megatron_bridge.cli.arguments import Nproc, Overrides, RecipeName, on_ranks, world_size
-from megatron_bridge.cli.output import reporting
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.placement import Placement
 
@@ -29,15 +28,14 @@ def train(
     from megatron_bridge.checkpoint.run_folder import note_lost_rank
     from megatron_bridge.planning.plan import load_recipe, make_plan
 
-    with reporting():
-        checked = load_recipe(recipe, overrides or (), world_size(nproc, max_restarts))
-        if (nproc or 1) > 1 or max_restarts:  # validate the data too before any rank starts
-            checked = make_plan(checked, (), nproc or 1).recipe
-        try:
-            on_ranks(functools.partial(_fit, checked), nproc, max_restarts)
-        except RankError as error:
-            note_lost_rank(checked.run_dir, str(error))
-            raise
+    checked = load_recipe(recipe, overrides or (), world_size(nproc, max_restarts))
+    if (nproc or 1) > 1 or max_restarts:  # validate the data too before any rank starts
+        checked = make_plan(checked, (), nproc or 1).recipe
+    try:
+        on_ranks(functools.partial(_fit, checked), nproc, max_restarts)
+    except RankError as error:
+        note_lost_rank(checked.run_dir, str(error))
+        raise
 
 
 def _fit(recipe: "Recipe", placement: Placement) -> None:

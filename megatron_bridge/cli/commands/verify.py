@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from megatron_bridge.cli.arguments import Overrides, RecipeName, world_size
-from megatron_bridge.cli.output import reporting
 from megatron_bridge.errors import InputError
 
 
@@ -37,20 +36,19 @@ def verify(
 
     # Unwind the stack on SIGTERM, between trials too, so that the temporary folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with reporting():
-        if world_size(None) > 1:
-            raise InputError("verify starts its own ranks. Run it without torchrun or srun.")
-        given = list(overrides or ())
-        data = read_values(recipe, given).get("data")
-        if isinstance(data, dict) and isinstance(data.get("train"), Unresolved):
-            print("data.train is not set, so builtin:python takes its place.")
-            given.append("data.train=builtin:python")
-        verdict = testing.verify(
-            Recipe.load(recipe, given),
-            steps=steps,
-            keep=keep or (),
-            ignore=ignore or (),
-            progress=lambda line: print(line, flush=True),
-        )
+    if world_size(None) > 1:
+        raise InputError("verify starts its own ranks. Run it without torchrun or srun.")
+    given = list(overrides or ())
+    data = read_values(recipe, given).get("data")
+    if isinstance(data, dict) and isinstance(data.get("train"), Unresolved):
+        print("data.train is not set, so builtin:python takes its place.")
+        given.append("data.train=builtin:python")
+    verdict = testing.verify(
+        Recipe.load(recipe, given),
+        steps=steps,
+        keep=keep or (),
+        ignore=ignore or (),
+        progress=lambda line: print(line, flush=True),
+    )
     print(f"\n{verdict}")
     raise typer.Exit(0 if verdict else 1)
