@@ -95,9 +95,8 @@ class CheckRunner:
         causes = {r: each for r, each in failed.items() if not (each.is_stuck or each.lost_a_peer)}
         blamed = causes if causes or silent else failed
         if silent or blamed:
-            raise _AbortChecks(
-                {**silent, **{rank: each.problem for rank, each in blamed.items()}}, during
-            )
+            problems = {rank: each.problem for rank, each in blamed.items()}
+            raise _AbortChecks({**silent, **problems}, during)
         return {rank: cast(T, each.value) for rank, each in attempts.items()}
 
     def _on_rank_0(self, work: Callable[[], T]) -> T:
@@ -205,9 +204,8 @@ class CheckRunner:
     def _resume(self) -> CheckResult:
         stop, steps = training_checks.STOP, training_checks.STEPS
         detail = f"stopped after step {stop} of {steps}, and resumed bit for bit"
-        return self.report.summarize(
-            "resume", self._on_each_rank(self._training.try_resume), detail
-        )
+        problems = self._on_each_rank(self._training.try_resume)
+        return self.report.summarize("resume", problems, detail)
 
     def _hooks(self) -> CheckResult:
         results = self._on_each_rank(self._training.try_requests)

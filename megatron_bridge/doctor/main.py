@@ -41,9 +41,7 @@ def run_doctor(
             if is_main:
                 print(check.row(), flush=True)
     except BaseException as error:
-        remove_scratch(
-            run_dir, job_id
-        )  # on each rank, since the last to stop may still have written
+        remove_scratch(run_dir, job_id)  # on each rank: the last to stop may still have written
         if not isinstance(error, RendezvousError):
             raise
         print(f"error: rank {placement.rank} {error}.", file=sys.stderr, flush=True)

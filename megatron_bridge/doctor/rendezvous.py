@@ -7,8 +7,8 @@ import faulthandler
 import pickle
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -45,11 +45,27 @@ class StoreGroup:
             reason = "no answer" if opened.is_stuck else opened.problem
             raise RendezvousError(f"cannot reach the rendezvous within {timeout:g} s ({reason})")
         self._store = opened.value
-        self._with_timeout(lambda: self._join(deadline))
+        with self._watched():
+            self._join(deadline)
 
     def gather(self, work: Callable[[], T]) -> dict[int, T]:
         """The result of each rank that answers. `work` must return within the timeout."""
-        return self._with_timeout(lambda: self._gather(work))
+        store, rank = self._store, self._placement.rank
+        self._round += 1
+        key = f"{self.job_id}/{self._round}"
+        deadline = time.monotonic() + self._timeout + _GRACE_SECONDS
+        with self._watched():
+            store.set(f"{key}/{rank}", pickle.dumps(work()))  # type: ignore[arg-type]
+            if rank == 0:
+                answered = self._ranks_that_set(key, deadline)
+                packed = {each: store.get(f"{key}/{each}") for each in answered}
+                # The results are nearly identical, so a thousand compress to about the size of one.
+                store.set(key, zlib.compress(pickle.dumps(packed)))  # type: ignore[arg-type]
+            packed = pickle.loads(zlib.decompress(self._await(key, deadline + _GRACE_SECONDS)))
+        if rank not in packed:
+            raise RendezvousError("answered after rank 0 had stopped waiting")
+        self.present = list(packed)
+        return {each: pickle.loads(answer) for each, answer in packed.items()}
 
     def leave(self) -> None:
         """Wait until rank 0 has reported, since a launcher kills all ranks when one fails.
@@ -58,13 +74,17 @@ class StoreGroup:
         """
         with suppress(RendezvousError):
             self.gather(lambda: None)
-            self._with_timeout(self._sign_out)
+            with self._watched():
+                self._store.add(f"{self.job_id}/left/{self._placement.rank}", 1)
+                if self._placement.rank == 0:
+                    self._ranks_that_set(f"{self.job_id}/left", time.monotonic() + _GRACE_SECONDS)
 
-    def _with_timeout(self, exchange: Callable[[], T]) -> T:
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
         # The last resort, for a frozen store, or for a call that hangs holding the GIL.
         faulthandler.dump_traceback_later(2 * self._timeout + 3 * _GRACE_SECONDS, file=2, exit=True)
         try:
-            return exchange()
+            yield
         except DistError as error:
             raise RendezvousError(f"lost the rendezvous ({first_line(error)})") from None
         finally:
@@ -89,29 +109,6 @@ class StoreGroup:
         store.set(f"{self.job_id}/here/0", "")
         self.present = self._ranks_that_set(f"{self.job_id}/here", deadline, meanwhile=answer)
         store.set(f"{self.job_id}/present", pickle.dumps(self.present))  # type: ignore[arg-type]
-
-    def _gather(self, work: Callable[[], T]) -> dict[int, T]:
-        store, rank = self._store, self._placement.rank
-        self._round += 1
-        key = f"{self.job_id}/{self._round}"
-        deadline = time.monotonic() + self._timeout + _GRACE_SECONDS
-        store.set(f"{key}/{rank}", pickle.dumps(work()))  # type: ignore[arg-type]
-        if rank == 0:
-            packed = {
-                each: store.get(f"{key}/{each}") for each in self._ranks_that_set(key, deadline)
-            }
-            # The results are nearly identical, so a thousand compress to about the size of one.
-            store.set(key, zlib.compress(pickle.dumps(packed)))  # type: ignore[arg-type]
-        packed = pickle.loads(zlib.decompress(self._await(key, deadline + _GRACE_SECONDS)))
-        if rank not in packed:
-            raise RendezvousError("answered after rank 0 had stopped waiting")
-        self.present = list(packed)
-        return {each: pickle.loads(answer) for each, answer in packed.items()}
-
-    def _sign_out(self) -> None:
-        self._store.add(f"{self.job_id}/left/{self._placement.rank}", 1)
-        if self._placement.rank == 0:
-            self._ranks_that_set(f"{self.job_id}/left", time.monotonic() + _GRACE_SECONDS)
 
     def _ranks_that_set(
         self, key: str, deadline: float, meanwhile: Callable[[int], None] = lambda rank: None

@@ -82,13 +82,9 @@ def _contribution(rank: int) -> int:
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    _synchronize(device)
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
     start = time.perf_counter()
     work()
-    _synchronize(device)
+    synchronize(device)
     return time.perf_counter() - start
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

@@ -77,13 +77,12 @@ class TraceComparer:
         if not resumed.steps or len(unbroken.steps) <= len(stopped.steps):
             return lost
         for rank in range(len(resumed.at_start)):
-            at_risk = set(
-                filter(self._is_compared, _carried_over(unbroken, stopped, resumed, rank))
-            )
+            at_risk = _carried_over(unbroken, stopped, resumed, rank)
             before, after = stopped.at_end[rank].working, resumed.at_start[rank].working
             where = f" on rank {rank}" if len(resumed.at_start) > 1 else ""
             for (hook, path), was, now in _unequal(before, after):
-                if hook not in lost and (name := label(hook, path)) in at_risk:
+                name = label(hook, path)
+                if hook not in lost and name in at_risk and self._is_compared(name):
                     detail = f"{path} is {_show(was)}{where} at the stop, "
                     detail += f"and {_show(now)} after the resume."
                     step, advice = resumed.steps[0].step, _LOST.format(name)
@@ -91,10 +90,8 @@ class TraceComparer:
         return lost
 
     def _is_compared(self, name: str) -> bool:
-        globs = (*_TIMINGS, *self.ignore)
-        return name not in self.nondeterministic and not any(
-            fnmatchcase(name, glob) for glob in globs
-        )
+        is_ignored = any(fnmatchcase(name, glob) for glob in (*_TIMINGS, *self.ignore))
+        return not is_ignored and name not in self.nondeterministic
 
     def _differences(
         self, a: StepTrace, b: StepTrace, exact: bool, is_fp32: bool

@@ -33,7 +33,9 @@ class VerifyInputs:
     hooks: GivenHooks
     datasets: Datasets | None
     loss: GivenLoss
+    steps: int
     keep: tuple[str, ...]
+    ignore: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,9 +61,7 @@ class Observer(Hook):
     def on_train_start(self, event: events.TrainStart) -> None:
         precision = event.run.precision
         self._trace.is_fp32 = precision.dtype == "fp32" and not (precision.fp8 or precision.fp4)
-        if (
-            not self.keeps_dropout
-        ):  # a global patch also reaches adapters; the process is disposable
+        if not self.keeps_dropout:  # patched globally, to reach adapters; the process is disposable
             for name in _DROPOUTS:
                 setattr(torch.nn.functional, name, lambda input, *_, **__: input)
 

@@ -42,7 +42,7 @@ _EXTERNAL_HOOKS = (
 
 
 def shrink(
-    recipe: Recipe, folder: Path, *, steps: int, keep: Collection[str], larger: bool = False
+    recipe: Recipe, folder: Path, steps: int, keep: Collection[str], *, larger: bool = False
 ) -> tuple[Recipe, list[str]]:
     """Return the small recipe, and notes on surprising changes. Keys under `keep` do not change.
 

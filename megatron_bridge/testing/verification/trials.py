@@ -1,7 +1,7 @@
 """Defines and runs the trials: reruns in other layouts or with a resume, which must all match."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,10 +53,6 @@ class Trial:
     @property
     def is_exact(self) -> bool:
         return self.resumes_in == self.layout
-
-    @property
-    def reference(self) -> Layout:
-        return self.layout if self.is_exact else ONE_RANK
 
 
 _RESUME = (
@@ -119,8 +115,8 @@ def _own_layout(recipe: Recipe) -> tuple[Layout, str]:
 class TrialRunner:
     """Runs trials, caches their reference runs, and finds the hook that causes a difference."""
 
-    def __init__(self, inputs: VerifyInputs, small: Recipe, ignore: Collection[str]) -> None:
-        self.comparer = TraceComparer(ignore)
+    def __init__(self, inputs: VerifyInputs, small: Recipe) -> None:
+        self.comparer = TraceComparer(inputs.ignore)
         self._inputs, self._small = inputs, small
         # The stop is near the middle, one step before intervals of 2 and of 3 steps are both due.
         self.stop = ((small.train.train_iters or 0) // 2 + 4) // 6 * 6 - 1
@@ -193,7 +189,8 @@ class TrialRunner:
         """The first difference, and the state that a resume lost."""
         comparer = self.comparer
         folder = next(self._folders)
-        expected = self.reference(trial.reference, trial.is_plain, without)
+        reference = trial.layout if trial.is_exact else ONE_RANK
+        expected = self.reference(reference, trial.is_plain, without)
         stops = trial.resumes_in is not None
         first = self._run(trial.layout, trial.is_plain, without, folder, stops)
         if trial.is_exact:

@@ -52,13 +52,14 @@ def verify(
         hooks=collect_hooks(hooks),
         datasets=datasets,
         loss=loss,
+        steps=steps,
         keep=_names(keep),
+        ignore=_names(ignore),
     )
     built = build_hooks(inputs.recipe, inputs.hooks)
     _check_keep(inputs, built)
     with tempfile.TemporaryDirectory(prefix="megatron-hooks-verify-") as folder:
-        say = progress or (lambda line: None)
-        return _verify(inputs, built, Path(folder), steps, _names(ignore), say)
+        return _verify(inputs, built, Path(folder), progress or (lambda line: None))
 
 
 def assert_verified(recipe: Recipe, hooks: GivenHooks = (), **options: Any) -> Verdict:
@@ -70,24 +71,19 @@ def assert_verified(recipe: Recipe, hooks: GivenHooks = (), **options: Any) -> V
 
 
 def _verify(
-    inputs: VerifyInputs,
-    hooks: dict[str, Hook],
-    folder: Path,
-    steps: int,
-    ignore: tuple[str, ...],
-    say: Callable[[str], object],
+    inputs: VerifyInputs, hooks: dict[str, Hook], folder: Path, say: Callable[[str], object]
 ) -> Verdict:
     absent = omitted_hooks(hooks, inputs.keep)
     defaults = default_hooks(inputs.recipe.data)
     tried = [name for name in hooks if name not in absent]
     say(f"Hooks: {', '.join(tried) or 'none'}")
     try:
-        small, runner, notes = _first_that_trains(inputs, folder, steps, ignore)
+        small, runner, notes = _first_that_trains(inputs, folder)
     except JobFailed as failure:
         advice = failure.difference.advice or _SHRUNKEN
         failed = replace(failure.difference, trial=_REFERENCE, advice=advice)
         return Verdict(trials=(), notes=(), difference=failed)
-    say(f"ran   {_REFERENCE}, {steps} steps: the reference")
+    say(f"ran   {_REFERENCE}, {inputs.steps} steps: the reference")
     if named := [n for n in absent if n not in defaults or not is_built_in(type(hooks[n]))]:
         notes.append(f"Left out, as they act outside the run: {', '.join(named)}.")
     users = [name for name in tried if not is_built_in(type(hooks[name]))]
@@ -112,14 +108,12 @@ def _verify(
     return Verdict(trials=tuple(passed), notes=tuple(notes), difference=None)
 
 
-def _first_that_trains(
-    inputs: VerifyInputs, folder: Path, steps: int, ignore: tuple[str, ...]
-) -> tuple[Recipe, TrialRunner, list[str]]:
+def _first_that_trains(inputs: VerifyInputs, folder: Path) -> tuple[Recipe, TrialRunner, list[str]]:
     """Retry with a larger model: a hook may name a deep layer, or short rows may be all masked."""
     for larger in (False, True):
         place = Path(tempfile.mkdtemp(dir=folder))
-        small, notes = shrink(inputs.recipe, place, steps=steps, keep=inputs.keep, larger=larger)
-        runner = TrialRunner(inputs, small, ignore)
+        small, notes = shrink(inputs.recipe, place, inputs.steps, inputs.keep, larger=larger)
+        runner = TrialRunner(inputs, small)
         try:
             trace = runner.reference()
         except JobFailed as failure:
@@ -142,12 +136,11 @@ def _first_that_trains(
 
 
 def _coverage_notes(runner: TrialRunner) -> Iterator[str]:
-    reference = runner.reference()
     if uncalled := sorted(".".join(each) for each in runner.uncalled if each[1] != "on_failure"):
         yield f"Never called, and so not checked: {', '.join(uncalled)}."
     if nondeterministic := sorted(runner.comparer.nondeterministic):
         yield f"Not compared, as they vary between identical runs: {', '.join(nondeterministic)}."
-    if not reference.is_fp32:
+    if not runner.reference().is_fp32:
         yield "A hook sets a precision below fp32, so layouts were compared by their data alone."
 
 
