@@ -65,9 +65,10 @@ class CustomChunk(torch.nn.Module):
             hidden = run_layers(model, batch.tokens, batch.position_ids, batch.document_lengths)
             if not model.post_process:
                 return hidden
-            weight = model.output_layer.weight
             if model.share_embeddings_and_output_weights:
                 weight = model.shared_embedding_or_output_weight()
+            else:
+                weight = model.output_layer.weight
             return LMHeadInputs(hidden, weight, model.output_layer.bias)
         positional, named = [], {}
         for place, (name, parameter) in enumerate(self._signature.parameters.items()):
