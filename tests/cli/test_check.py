@@ -289,7 +289,8 @@ def test_the_schema_describes_each_hook_and_its_options(validator):
     definitions = validator.schema["$defs"]
     for kind in BUILT_IN.values():
         assert definitions[kind.__name__]["properties"].keys() == kind.model_fields.keys()
-    assert definitions["EMA"]["properties"]["on_host"]["description"].startswith("Keep it in host")
+    on_host = definitions["EMA"]["properties"]["on_host"]
+    assert on_host["description"].startswith("Keep the EMA in host memory")
     assert "fixed scale" in definitions["MixedPrecision"]["properties"]["loss_scale"]["description"]
 
 
