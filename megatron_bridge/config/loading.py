@@ -42,7 +42,7 @@ def _finish(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     for key, value in pairs:
         values = _override(values, key.split("."), _locate_all(value, Path.cwd()), key)
     try:
-        config = OmegaConf.create(_plain(values), flags={"allow_objects": True})
+        config = OmegaConf.create(_map_text(values, str), flags={"allow_objects": True})
     except OmegaConfBaseException as error:
         raise RecipeError(f"{error.full_key}: {first_line(error)}.") from None
     resolved: dict[str, Any] = _resolve(config, values, values, "")
@@ -139,10 +139,6 @@ def _map_text(value: Any, change: Any) -> Any:
 
 def _locate_all(value: Any, folder: Path) -> Any:
     return _map_text(value, lambda text: locate(text, folder))
-
-
-def _plain(value: Any) -> Any:
-    return _map_text(value, str)
 
 
 def _resolve(config: Any, written: Any, root: dict[str, Any], prefix: str) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     PlainSerializer,
     PlainValidator,
@@ -62,16 +63,7 @@ InitFrom = Annotated[
 ]
 
 
-_SECTIONS: dict[str, type[Section]] = {
-    "model": ModelConfig,
-    "data": DataConfig,
-    "loss": LossConfig,
-    "train": TrainConfig,
-    "optimizer": OptimizerConfig,
-    "scheduler": SchedulerConfig,
-    "parallel": ParallelConfig,
-    "numeric_checks": NumericChecksConfig,
-}
+_SECTIONS = "model", "data", "loss", "train", "optimizer", "scheduler", "parallel", "numeric_checks"
 
 
 class Recipe(Section):
@@ -98,7 +90,7 @@ class Recipe(Section):
     init_from: InitFrom | None = None
     """The initial weights: a checkpoint, a run folder (its newest checkpoint), or `megatron:PATH`
     for a Megatron checkpoint. It is not read once the run has its own checkpoint."""
-    model: SerializeAsAny[ModelConfig]
+    model: Annotated[SerializeAsAny[ModelConfig], BeforeValidator(read_model)]
     """The architecture or the pretrained model, with MoE and activation checkpointing."""
     data: DataConfig
     """The datasets, the tokenizer, blending, sequence packing and chat templates for SFT."""
@@ -159,11 +151,6 @@ class Recipe(Section):
         """The recipe as JSON text, which `load` also reads."""
         return to_json(self.to_dict())
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _choose_model_schema(cls, written: Any) -> Any:
-        return read_model(written)
-
     @field_validator(*_SECTIONS, "hooks", mode="before")
     @classmethod
     def _empty_section_has_defaults(cls, written: object) -> object:
@@ -188,7 +175,8 @@ class Recipe(Section):
 def valid_sections(values: Mapping[str, Any]) -> dict[str, Any]:
     """The valid sections of an invalid recipe, so that they can still be cross-checked."""
     sections: dict[str, Any] = {}
-    for name, schema in _SECTIONS.items():
+    for name in _SECTIONS:
+        schema: Any = Recipe.model_fields[name].annotation
         with suppress(ValidationError):
             read = read_model if name == "model" else schema.model_validate
             sections[name] = read(values.get(name) or {})

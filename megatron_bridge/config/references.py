@@ -70,17 +70,13 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def reference_of(code: object) -> str:
+def reference_of(code: Any) -> str:
     """The `file.py:Name` or `package.module:Name` under which any process finds this code."""
     if not isinstance(code, type | FunctionType | BuiltinFunctionType):
         raise InputError(
             f"{code!r:.60} is an object with state, which has no name to import. "
             "Give a function or a class, and its settings as options."
         )
-    return _reference(code)
-
-
-def _reference(code: Any) -> str:
     name, module = code.__qualname__, sys.modules.get(code.__module__)
     if code.__name__ == "<lambda>":
         raise InputError("a lambda has no name to import. Define it with `def`, in a file.")

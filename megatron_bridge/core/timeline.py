@@ -68,37 +68,33 @@ class Timeline:
             samples += steps * size
 
     def lr_schedule_lengths(self, scheduler: SchedulerConfig, last_step: int) -> LRScheduleLengths:
-        target = self.target_samples
-        if target is None or scheduler.given_in("iters"):
-            return _lr_schedule_lengths(scheduler, "iters", last_step)
-        return _lr_schedule_lengths(scheduler, "samples", target)
+        duration = self.target_samples
+        unit: Literal["iters", "samples"] = "samples"
+        if duration is None or scheduler.given_in("iters"):
+            duration, unit = last_step, "iters"
 
+        def length(phase: str, whole: int) -> int | None:
+            fraction = getattr(scheduler, f"{phase}_fraction")
+            count: int | None = getattr(scheduler, f"{phase}_{unit}")
+            return count if fraction is None else round(fraction * whole)
 
-def _lr_schedule_lengths(
-    scheduler: SchedulerConfig, unit: Literal["iters", "samples"], duration: int
-) -> LRScheduleLengths:
-    def length(phase: str, whole: int) -> int | None:
-        fraction = getattr(scheduler, f"{phase}_fraction")
-        count: int | None = getattr(scheduler, f"{phase}_{unit}")
-        return count if fraction is None else round(fraction * whole)
-
-    stated_decay = length("lr_decay", duration)
-    decay = duration if stated_decay is None else max(stated_decay, 1)
-    warmup = length("lr_warmup", decay) or 0
-    wsd_decay = length("lr_wsd_decay", decay)
-    # A fraction shrinks with the run, so in a short trial run it may end inside the warm-up.
-    if stated_decay is not None and scheduler.lr_decay_fraction is None and warmup >= decay:
-        raise RecipeError(
-            f"scheduler: the warm-up ends at {warmup} {unit}, but the decay at {decay}. Make "
-            f"{scheduler.given_for('lr_decay')[0]} longer: it counts from the start of the run."
-        )
-    if wsd_decay is not None and warmup + wsd_decay > decay:
-        raise RecipeError(
-            f"scheduler: a warm-up of {warmup} and a final decay of {wsd_decay} do not fit in "
-            f"{decay} {unit}. Shorten {scheduler.given_for('lr_wsd_decay')[0]} or the warm-up."
-        )
-    # A trial run may end inside its warm-up, which Megatron's scheduler would refuse.
-    return LRScheduleLengths(unit, warmup, max(decay, warmup + 1), wsd_decay)
+        stated_decay = length("lr_decay", duration)
+        decay = duration if stated_decay is None else max(stated_decay, 1)
+        warmup = length("lr_warmup", decay) or 0
+        wsd_decay = length("lr_wsd_decay", decay)
+        # A fraction shrinks with the run, so in a short trial run it may end inside the warm-up.
+        if stated_decay is not None and scheduler.lr_decay_fraction is None and warmup >= decay:
+            raise RecipeError(
+                f"scheduler: the warm-up ends at {warmup} {unit}, but the decay at {decay}. Make "
+                f"{scheduler.given_for('lr_decay')[0]} longer: it counts from the start of the run."
+            )
+        if wsd_decay is not None and warmup + wsd_decay > decay:
+            raise RecipeError(
+                f"scheduler: a warm-up of {warmup} and a final decay of {wsd_decay} do not fit in "
+                f"{decay} {unit}. Shorten {scheduler.given_for('lr_wsd_decay')[0]} or the warm-up."
+            )
+        # A trial run may end inside its warm-up, which Megatron's scheduler would refuse.
+        return LRScheduleLengths(unit, warmup, max(decay, warmup + 1), wsd_decay)
 
 
 def unit_problems(train: TrainConfig, scheduler: SchedulerConfig) -> Iterator[str]:

@@ -78,7 +78,7 @@ class Distillation(Term):
             return built.to(dtype)
         from transformers import AutoModelForCausalLM
 
-        folder = Repository(self.teacher).model_folder()  # by its name, each rank would ask the hub
+        folder = Repository(self.teacher).model_folder()  # given a name, each rank asks the Hub
         try:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=dtype, trust_remote_code=False, output_loading_info=True

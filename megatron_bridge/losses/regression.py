@@ -49,13 +49,13 @@ class RegressionTerm(Term):
                 f"the prediction's shape, {tuple(prediction.shape)}, must start with the loss "
                 f"mask's, {tuple(mask.shape)}."
             )
-        prediction, target = self._in_one_type(prediction, target.reshape(prediction.shape))
+        prediction, target = self._cast_to_one_dtype(prediction, target.reshape(prediction.shape))
         # Padding may hold anything, and a NaN would come back through the gradient.
         counts = (mask != 0)[..., None]
         pair = (each.reshape(*mask.shape, -1).where(counts, 0.0) for each in (prediction, target))
         return self.elementwise(*pair).float().mean(-1)
 
-    def _in_one_type(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    def _cast_to_one_dtype(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if self.dtype_policy == "strict" and prediction.dtype != target.dtype:
             raise InputError(
                 f"the prediction is {prediction.dtype}, and the target {target.dtype}. Convert "

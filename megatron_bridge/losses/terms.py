@@ -90,18 +90,14 @@ def _read_weight(written: Any, validate: Any) -> float | Schedule:
 Weight = Annotated[float | Schedule, WrapValidator(_read_weight)]
 
 
-def product(first: float | Schedule, second: float | Schedule) -> float | Schedule:
+def _product(first: float | Schedule, second: float | Schedule) -> float | Schedule:
     if not isinstance(first, Schedule):
-        return _scaled(second, first) if isinstance(second, Schedule) else first * second
+        return _product(second, first) if isinstance(second, Schedule) else first * second
     if isinstance(second, Schedule):
         raise InputError("a term has one schedule. Multiply it by a number, or join the two.")
-    return _scaled(first, second)
-
-
-def _scaled(schedule: Schedule, factor: float) -> Schedule:
-    (shape,) = keys_given(schedule, *_SHAPES)
-    points = {start: weight * factor for start, weight in getattr(schedule, shape).items()}
-    return schedule.model_copy(update={shape: points})
+    (shape,) = keys_given(first, *_SHAPES)
+    points = {start: weight * second for start, weight in getattr(first, shape).items()}
+    return first.model_copy(update={shape: points})
 
 
 class Term(PythonOptions):
@@ -142,7 +138,7 @@ class Term(PythonOptions):
         factor = factor if isinstance(factor, Schedule) else float(factor)
         if isinstance(factor, float) and not math.isfinite(factor):
             raise InputError(f"a term cannot be multiplied by {factor}. Give a finite number.")
-        return self.model_copy(update={"weight": product(self.weight, factor)})
+        return self.model_copy(update={"weight": _product(self.weight, factor)})
 
     __rmul__ = __mul__
 

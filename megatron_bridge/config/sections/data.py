@@ -1,6 +1,7 @@
 """The recipe's `data` section: tokenizer, splits, chat templates, packing and blending."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -202,19 +203,17 @@ class DataConfig(Section):
             ]
             if split != "train" and any(source.weight is not None for source in sources):
                 problems.append(f"an evaluation counts each sample once. Remove {split}'s weights.")
-        refuse(problems + self._blend_problems())
+        refuse([*problems, *self._blend_problems()])
         return self
 
-    def _blend_problems(self) -> list[str]:
-        problems = []
+    def _blend_problems(self) -> Iterator[str]:
         strategy = self.strategy
         unweighted = [source.path for source in self.train if source.weight is None]
         if strategy == "weight" and unweighted:
-            problems.append(f"{unweighted[0]} has no weight. Give every source of train one.")
+            yield f"{unweighted[0]} has no weight. Give every source of train one."
         if strategy == "even" and len(unweighted) < len(self.train):
-            problems.append("blend: even takes no weights. Remove them, or set blend to weight.")
+            yield "blend: even takes no weights. Remove them, or set blend to weight."
         if strategy == "temperature" and self.temperature is None:
-            problems.append("blend: temperature needs a temperature, such as 2.")
+            yield "blend: temperature needs a temperature, such as 2."
         if strategy != "temperature" and self.temperature is not None:
-            problems.append("temperature needs blend: temperature. Set that, or remove it.")
-        return problems
+            yield "temperature needs blend: temperature. Set that, or remove it."
