@@ -68,8 +68,8 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
-def some_of(names: Collection[str], limit: int = 3) -> str:
-    shown = ", ".join(list(names)[:limit])
+def some_of(names: Collection[object], limit: int = 3) -> str:
+    shown = ", ".join(map(str, list(names)[:limit]))
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 

@@ -80,7 +80,7 @@ class EMA(Hook):
         return run.parameter_state(_name(run), initial="weights", on_host=self.on_host)
 
     def _start_if_due(self, run: Run) -> None:
-        if not self._has_started and (self.start is None or run.progress.intervals(self.start)):
+        if self.start is None or run.progress.intervals(self.start):
             self._has_started = True
             self._copy_weights(run)
 

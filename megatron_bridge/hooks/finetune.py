@@ -12,7 +12,7 @@ from megatron_bridge.config.sections.base import Section, keys_given
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
 from megatron_bridge.core.names import unmatched
-from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.errors import InputError, RecipeError, refuse
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -48,8 +48,7 @@ class Patch(Section):
             problems.append(f"`build` is called as build(module, **options), and fails: {error}.")
         except ValueError:
             pass  # compiled code may have no signature
-        if problems:
-            raise ValueError("\n".join(problems))
+        refuse(problems)
         return self
 
     @property
@@ -62,7 +61,6 @@ class Patch(Section):
         return (self.add or "").rpartition(".")[2]
 
     def _apply(self, module: Module) -> Module:
-        """Returns the module that takes the place of `module`."""
         import torch
 
         if self._child and hasattr(module, self._child):

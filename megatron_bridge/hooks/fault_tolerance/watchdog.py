@@ -14,6 +14,7 @@ from megatron_bridge.config.units import Seconds
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
+from megatron_bridge.errors import some_of
 
 Section = Literal["setup", "step", "save"]
 
@@ -157,12 +158,12 @@ class Watchdog(Hook):
                 reports[int(path.stem.removeprefix("rank_"))] = json.loads(path.read_text())
         reason = (
             f"the watchdog ended the job at step {run.progress.step}, past {limit}: "
-            f"{_verdict(reports, ranks.world_size)}. Each rank's stacks are in {folder}."
+            f"{_describe_hang(reports, ranks.world_size)}. Each rank's stacks are in {folder}."
         )
         run.abort(reason)
 
 
-def _verdict(reports: Mapping[int, Mapping[str, Any]], world_size: int) -> str:
+def _describe_hang(reports: Mapping[int, Mapping[str, Any]], world_size: int) -> str:
     """Say which ranks hung. A rank outside any hook is most likely waiting for another."""
     if silent := [rank for rank in range(world_size) if rank not in reports]:
         return f"{_ranks(silent)} gave no answer: frozen, cut off, or holding Python's lock"
@@ -181,7 +182,5 @@ def _end_if_starved(seconds_left: float) -> None:
 
 
 def _ranks(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8]))
-    if len(ranks) > 8:
-        shown += f" and {len(ranks) - 8} more"
+    shown = some_of(ranks, limit=8)
     return f"ranks {shown}" if len(ranks) > 1 else f"rank {shown}"

@@ -41,7 +41,7 @@ class Console(Hook):
         sizes = " -> ".join(map(str, run.recipe.train.batch_sizes.values()))
         splits = ", ".join(f"{_count(size)} {split}" for split, size in run.split_sizes.items())
         sources = [f"{source.name} ({_count(source.size)})" for source in run.sources()]
-        if ":" not in model.family:  # a custom model may have neither
+        if ":" not in model.family:  # a custom model may lack these two keys
             size += f", {model.num_layers} layers, hidden size {model.hidden_size}"
         data = f"{splits} samples"
         plan = f"{progress.total_steps:,} steps of {sizes} samples"
@@ -139,7 +139,7 @@ class Console(Hook):
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
-        if event.state != "failed":  # the error speaks for itself
+        if event.state != "failed":  # the error is printed instead
             ending = f"{event.state.capitalize()} at step {event.run.progress.step}"
             self.write(
                 event.run, ending if event.state == "finished" else f"{ending}: {event.reason}"

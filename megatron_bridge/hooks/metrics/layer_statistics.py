@@ -14,13 +14,10 @@ from megatron_bridge.config.units import Interval
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
 from megatron_bridge.core.names import unmatched
-from megatron_bridge.errors import RecipeError
+from megatron_bridge.errors import InputError, RecipeError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-from megatron_bridge.errors import InputError
 
 _LAYER = re.compile(r"embedding|decoder\.final_layernorm|output_layer|(.*\.)?\d+")
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-import shutil
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -25,13 +25,12 @@ class MetricsFile(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         if event.run.ranks.is_main:
-            path = event.run.directory / "metrics.jsonl"
-            self._file = path.open("a+b")
-            self._discard_after(event.run.progress.step if event.resumed else -1, self._file, path)
+            self._file = (event.run.directory / "metrics.jsonl").open("a+b")
+            _discard(self._file, after=event.run.progress.step if event.resumed else -1)
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
         if self._file is not None:  # a rollback
-            self._discard_after(event.step, self._file, event.run.directory / "metrics.jsonl")
+            _discard(self._file, after=event.step)
 
     def on_metrics_ready(self, event: events.MetricsReady) -> None:
         if self._file is None:
@@ -49,17 +48,14 @@ class MetricsFile(Hook):
             self._file.close()
             self._file = None
 
-    @staticmethod
-    def _discard_after(step: int, file: BinaryIO, path: Path) -> None:
-        start, _ = _find(file, after=step)
-        if start < path.stat().st_size:
-            with path.with_suffix(".discarded.jsonl").open("ab") as discarded:
-                file.seek(start)
-                shutil.copyfileobj(file, discarded)
-                file.seek(-1, 2)
-                if file.read(1) != b"\n":
-                    discarded.write(b"\n")
-            file.truncate(start)
+
+def _discard(file: BinaryIO, after: int) -> None:
+    start, _ = _find(file, after)
+    if start < file.seek(0, os.SEEK_END):
+        with Path(file.name).with_suffix(".discarded.jsonl").open("ab") as discarded:
+            file.seek(start)
+            discarded.writelines(line.removesuffix(b"\n") + b"\n" for line in file)
+        file.truncate(start)
 
 
 def _find(file: BinaryIO, after: int) -> tuple[int, dict[str, float | None]]:

@@ -82,7 +82,6 @@ def flops_per_token(
     costs = {name: (6 if name in trained else 4) * math.prod(shapes[name]) for name in in_gemms}
     chosen = model.moe.router_topk / model.moe.num_experts if model.moe else 1
     gemm_flops = sum(cost * (chosen if EXPERT.search(name) else 1) for name, cost in costs.items())
-    window = min(model.sliding_window or model.seq_length, model.seq_length)
-    mean_keys = window if model.is_encoder else window - window**2 / (2 * model.seq_length)
+    mean_keys = model.seq_length if model.is_encoder else model.seq_length / 2
     width = model.num_attention_heads * model.head_size
     return gemm_flops + 12 * model.num_layers * width * mean_keys

@@ -205,8 +205,7 @@ class Profiler(Hook):
             self._end_window(event.run)
 
     def on_failure(self, event: events.Event) -> None:
-        if recording := self._take_recording():
-            recording.finish()
+        self._finish_recording()
 
     on_train_end = on_failure  # Ctrl-C emits no Failure
 
@@ -224,15 +223,15 @@ class Profiler(Hook):
     def _end_window(self, run: Run) -> None:
         """A collective: all ranks wait in the phase `trace`, since writing can take very long."""
         run.emit(events.PhaseStart, name="trace")
-        if recording := self._take_recording():
-            recording.finish()
+        self._finish_recording()
         run.gather(None)
         run.emit(events.PhaseEnd, name="trace")
 
-    def _take_recording(self) -> Recording | None:
+    def _finish_recording(self) -> None:
         recording = self._recording
         self._recording = self._step = None
-        return recording
+        if recording:
+            recording.finish()
 
     def _problems_on_a_cpu(self) -> Iterator[str]:
         if self.tool == "nsys":

@@ -79,7 +79,7 @@ class WandB(Tracker):
         finally:
             self._stop()
 
-    def _start(self) -> None:
+    def _start(self) -> "subprocess.Popen[str]":
         run = self._run
         (run.directory / "wandb").mkdir(exist_ok=True)
         with (run.directory / "wandb" / "output.log").open("ab") as log:
@@ -92,12 +92,10 @@ class WandB(Tracker):
                 text=True,
             )
         self._call("open", options=self.init_options(run), config=run.settings, axes=self.also_by)
+        return self._process
 
     def _call(self, method: str, **arguments: Any) -> None:
-        if self._process is None:
-            self._start()
-        process = self._process
-        assert process is not None
+        process = self._process or self._start()
         assert process.stdin is not None
         assert process.stdout is not None
         try:
