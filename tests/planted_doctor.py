@@ -65,7 +65,7 @@ def drifting_weights():
     def update_and_drift(self, gradients):
         update(self, gradients)
         calls.append(None)
-        for shard in self._engine.model.shards:
+        for shard in self.engine.model.shards:
             shard.parameter.detach().mul_(1 + 0.01 * len(calls))
 
     Step.update = update_and_drift

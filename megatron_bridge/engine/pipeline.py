@@ -15,6 +15,7 @@ import torch
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.timers import DummyTimer
 from megatron.core.utils import MakeViewlessTensor
 
 from megatron_bridge.core.batch import Batch
@@ -147,9 +148,8 @@ class Pipeline:
         if len(replicas) > 1:
             group = interleaving_group(microbatches, ranks.pp_size)
             self._config.microbatch_group_size_per_vp_stage = group
-        tracker = _ScheduleTracker(
-            passes, replicas, ranks, self._config.deallocate_pipeline_outputs
-        )
+        frees_outputs = self._config.deallocate_pipeline_outputs
+        tracker = _ScheduleTracker(passes, replicas, ranks, frees_outputs)
         self._config.timers = tracker.timer
         self._schedule(
             forward_step_func=tracker.forward,
@@ -171,14 +171,6 @@ def _finalize(passes: Passes, replicas: list[Any], token_count: Any, **options: 
         finalize_model_grads(replicas, None, **options)
 
 
-class _NoTimer:
-    def start(self, **_: Any) -> None:
-        pass
-
-    def stop(self, **_: Any) -> None:
-        pass
-
-
 class _ScheduleTracker:
     """Works out which microbatch a schedule is at, since Megatron does not say.
 
@@ -186,7 +178,7 @@ class _ScheduleTracker:
     its k-th forward pass was microbatch m on chunk c, the k-th backward is m on chunk -1 - c.
     """
 
-    _NO_TIMER = _NoTimer()
+    _NO_TIMER = DummyTimer()
 
     def __init__(
         self, passes: Passes, replicas: list[Any], ranks: Ranks, frees_outputs: bool
@@ -219,7 +211,7 @@ class _ScheduleTracker:
         # Each context-parallel rank has the whole loss, and their gradients are added up.
         return loss / self._cp_size if self._cp_size > 1 else loss, 0, None
 
-    def timer(self, name: str, **_: Any) -> "_ScheduleTracker | _NoTimer":
+    def timer(self, name: str, **_: Any) -> "_ScheduleTracker | DummyTimer":
         return self if name == "backward-compute" else self._NO_TIMER
 
     def start(self) -> None:

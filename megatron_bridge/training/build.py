@@ -10,7 +10,6 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.core.timeline import LRScheduleLengths
 from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.data.loading.stream_cursor import Peers
@@ -65,14 +64,13 @@ def build_engine(
     plan: Plan,
     world: World,
     run: HookRun,
-    lr_lengths: LRScheduleLengths,
     cleanup: ExitStack,
     source: StartingWeights | None,
     *,
     trained: Container[str] = (),
     resuming: bool = False,
 ) -> Engine:
-    """No hook can freeze the parameters in `trained`. After `resuming`, load every weight."""
+    """No hook can freeze the parameters in `trained`. If `resuming`, the caller loads weights."""
     recipe = plan.recipe
     precision = _agree_on_precision(run.bus, world)
     low_precision.check(precision, recipe, world)
@@ -106,8 +104,9 @@ def build_engine(
         source.load_new_weights(model)
     quantization.finish_weights()
 
+    lr_lengths = plan.timeline.lr_schedule_lengths(recipe.scheduler, run.progress.total_steps)
     optimizer = Optimizer(model, recipe, precision, lr_lengths, world)
-    cleanup.callback(optimizer.close)  # the process may live on, and should get its memory back
+    cleanup.callback(optimizer.data_parallel.close)  # the process may live on, and need the memory
     if is_deferred and not is_lazy:
         on_all_ranks(world, functools.partial(_fill_own_slices, model, optimizer, fill))
     if source is not None:

@@ -88,6 +88,7 @@ class HookRun:
             {split: plan.corpus.size(split) for split in plan.corpus.splits}
         )
         self.bus: Bus = Bus(self, plan.hooks)
+        self.activity: Activity = self.bus.activity
 
     def attach(self, built: BuiltModel) -> None:
         """Called with the model before `ModelBuilt`, and then with the whole engine."""
@@ -118,10 +119,6 @@ class HookRun:
     @property
     def progress(self) -> Progress:
         return self._progress.now
-
-    @property
-    def activity(self) -> Activity:
-        return self.bus.activity
 
     @property
     def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
@@ -300,9 +297,8 @@ class HookRun:
         self, reason: str, *, skip_data: bool = True, before: int | None = None
     ) -> None:
         before = self.progress.step if before is None else min(before, self.progress.step)
-        self._agreement.ask(
-            RollBack(with_author(reason, self.activity, self.ranks), skip_data, before)
-        )
+        reason = with_author(reason, self.activity, self.ranks)
+        self._agreement.ask(RollBack(reason, skip_data, before))
 
     def gather(self, value: T) -> list[T]:
         return self._world.gather_for_hook(value)
@@ -312,7 +308,7 @@ class HookRun:
             if self._folder.record_failure(self.job, self.progress.step, reason, reason):
                 print(f"error: {reason}", file=sys.stderr, flush=True)
             else:
-                time.sleep(1)  # our exit could end the rank that is to speak
+                time.sleep(1)  # exiting now could kill the rank that prints the error
         finally:
             os._exit(1)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from megatron_bridge.checkpoint.run_folder import RunFolder, read_status
 from megatron_bridge.config.sections.train import NumericChecksConfig
 from megatron_bridge.core import events
+from megatron_bridge.data.loading.loader import Loader
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, final_state_after, mark_as_secondary
@@ -84,15 +85,15 @@ class _Job:
         _check_same_data(plan, world)
         found = find_checkpoints(run_dir, world)
         source = None if found else open_starting_weights(plan, world)
-        lengths = progress.lr_schedule_lengths
-        engine = build_engine(
-            plan, world, self._run, lengths, self._cleanup, source, resuming=bool(found)
-        )
-        step = Step(plan, engine, self._feed, self._collator, progress, agreement, bus)
+        engine = build_engine(plan, world, self._run, self._cleanup, source, resuming=bool(found))
+        fewest, prefetch = engine.pipeline.fewest_microbatches, plan.recipe.data.prefetch
+        batch_size = plan.timeline.batch_size
+        loader = Loader(self._feed, self._collator, world.ranks, batch_size, fewest, prefetch)
+        step = Step(plan, engine, loader, progress, agreement, bus)
         evaluator = Evaluator(plan, engine, self._collator, progress, agreement, bus)
         snapshots = Snapshots(plan, engine, self._feed, progress, bus)
         saver = Saver(run_dir, engine, snapshots, self._checkpoints, progress, agreement, bus)
-        self._cleanup.enter_context(saver)
+        self._cleanup.push(saver.close)
         rollbacks = Rollbacks(run_dir, snapshots, saver, progress, agreement, world, bus)
         boundary = Boundary(evaluator, saver, rollbacks, progress, agreement, world.ranks, bus)
 
@@ -113,7 +114,7 @@ class _Job:
         folder.begin(plan.recipe_file(), progress.now.step)
         world.reseed(derive_seed(plan.recipe.seed, "train start", progress.now.step))
         agreement.set_clock(progress.now.seconds)
-        with closing(step):
+        with closing(loader):
             ending = train(step, boundary, progress, bus, resumed=bool(found))
         if ending.state != "interrupted":
             export_requested(plan.recipe, saver, progress.now.step, agreement, world, bus)

@@ -18,23 +18,21 @@ Number = float | torch.Tensor
 
 _REDUCTIONS = get_args(Reduction)
 _EXTREMES: dict[str, np.ufunc] = {"max": np.maximum, "min": np.minimum}
-_LOOPS_OWN_METRICS = frozenset(
-    (
-        "step",
-        "samples",
-        "tokens",
-        "batch_size",
-        "loss",
-        "lr",
-        "grad_norm",
-        "skipped",
-        "tokens_per_second",
-        "data_wait_seconds",
-        "val/loss",
-        "test/loss",
-        "train_eval/loss",
-    )
-)
+_LOOPS_OWN_METRICS = {
+    "step",
+    "samples",
+    "tokens",
+    "batch_size",
+    "loss",
+    "lr",
+    "grad_norm",
+    "skipped",
+    "tokens_per_second",
+    "data_wait_seconds",
+    "val/loss",
+    "test/loss",
+    "train_eval/loss",
+}
 
 
 def check_metric_name(name: str) -> None:

@@ -9,8 +9,6 @@ import torch
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.bus import Bus
-from megatron_bridge.data.loading.collator import Collator
-from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.data.loading.loader import Loader
 from megatron_bridge.data.order import Ids
 from megatron_bridge.engine.engine import Engine
@@ -36,60 +34,47 @@ class Gradients:
     """Why the gradients cannot be applied, or None."""
 
 
+@dataclass
 class Step:
-    def __init__(
-        self,
-        plan: Plan,
-        engine: Engine,
-        feed: Feed,
-        collator: Collator,
-        progress: RunProgress,
-        agreement: Agreement,
-        bus: Bus,
-    ) -> None:
-        self._recipe, self._loss, self._engine = plan.recipe, plan.loss, engine
-        self._progress, self._agreement, self._bus = progress, agreement, bus
-        self._loader = Loader(
-            feed,
-            collator,
-            engine.world.ranks,
-            batch_size=plan.timeline.batch_size,
-            fewest_microbatches=engine.pipeline.fewest_microbatches,
-            prefetch=plan.recipe.data.prefetch,
-        )
-        self._passes = TrainingPasses(plan, engine, progress, agreement.logged, bus)
+    plan: Plan
+    engine: Engine
+    loader: Loader
+    progress: RunProgress
+    agreement: Agreement
+    bus: Bus
+
+    def __post_init__(self) -> None:
+        metrics = self.agreement.logged
+        self._passes = TrainingPasses(self.plan, self.engine, self.progress, metrics, self.bus)
         self._size = self._tokens = 0
         self._started = self._waited = 0.0
         self._is_decided = True
 
     def draw(self) -> Ids:
         """Draw the next global batch, and advance the run's counters."""
-        before = self._progress.now
+        before = self.progress.now
         self._started = time.perf_counter()
-        ids = self._loader.draw(
-            before.samples, before.total_samples, self._progress.skipped_data
-        ).sample_ids
-        self._size, self._waited = len(ids), time.perf_counter() - self._started
-        self._tokens = self._size * self._recipe.model.seq_length
-        self._passes.loss_weights = weights_at(self._loss, before)
-        self._progress.now = replace(
+        skipped = self.progress.skipped_data
+        ids = self.loader.draw(before.samples, before.total_samples, skipped).sample_ids
+        self._waited = time.perf_counter() - self._started
+        self._size = len(ids)
+        self._tokens = self._size * self.plan.recipe.model.seq_length
+        self._passes.loss_weights = weights_at(self.plan.loss, before)
+        self.progress.now = replace(
             before,
             step=before.step + 1,
             samples=before.samples + self._size,
             tokens=before.tokens + self._tokens,
-            seconds=self._agreement.seconds,
+            seconds=self.agreement.seconds,
         )
         self._reseed("step")
         return ids
 
     def load(self) -> list[Batch]:
         started = time.perf_counter()
-        microbatches = self._loader.load()
+        microbatches = self.loader.load()
         self._waited += time.perf_counter() - started
         return microbatches
-
-    def close(self) -> None:
-        self._loader.close()
 
     def forward_backward(self, microbatches: list[Batch]) -> Gradients:
         """Accumulate the gradients of the mean loss over the global batch's unmasked tokens.
@@ -97,14 +82,14 @@ class Step:
         The number of those is known only afterwards, so the loss is first divided by the number
         of all tokens. That keeps fp16's range independent of the layout, and is corrected later.
         """
-        engine = self._engine
+        engine = self.engine
         engine.model.check_freezing()
         loss_scale = engine.optimizer.loss_scale
-        with engine.quantization.training(self._progress.now.step, self._bus):
+        with engine.quantization.training(self.progress.now.step, self.bus):
             engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
         engine.optimizer.collect_gradients()
         mine = torch.cat([self._passes.take_totals(), engine.optimizer.squared_gradient_norms()])
-        loss_sum, count, loss_mismatch, *squares = self._engine.world.sum(mine)
+        loss_sum, count, loss_mismatch, *squares = engine.world.sum(mine)
         if abs(loss_mismatch) > 1e-5 * abs(loss_sum):
             raise InputError(
                 "context- or tensor-parallel ranks computed different losses. A hook that edits a "
@@ -114,7 +99,7 @@ class Step:
         engine.optimizer.update_loss_scale(overflowed=not math.isfinite(sum(squares)))
         factor = (self._tokens / count if count else 1.0) / loss_scale
         engine.optimizer.gradient_scale.reset(factor)
-        if engine.model.exposed and self._bus.subscribers(events.GradientsReady):
+        if engine.model.exposed and self.bus.subscribers(events.GradientsReady):
             engine.optimizer.gradient_scale.show()  # a hook holds parameters, with their gradients
         loss = loss_sum / count if count else 0.0
         norm = math.sqrt(sum(squares)) * factor
@@ -133,25 +118,26 @@ class Step:
     def request_skip(self, reason: str) -> None:
         if self._is_decided:
             raise InputError("this update is decided already. Call skip in on_gradients_ready.")
-        self._agreement.ask(Skip(with_author(reason, self._bus.activity, self._engine.world.ranks)))
+        self.agreement.ask(Skip(with_author(reason, self.bus.activity, self.engine.world.ranks)))
 
     def agree_on_skip(self) -> str | None:
         """The first reason that any rank gave to skip the update."""
         self._is_decided = True
-        self._agreement.exchange()
-        return next((skip.reason for skip in self._agreement.take(Skip)), None)
+        self.agreement.exchange()
+        skips = self.agreement.take(Skip)
+        return skips[0].reason if skips else None
 
     def update(self, gradients: Gradients) -> None:
-        optimizer, limit = self._engine.optimizer, self._recipe.optimizer.clip_grad
+        optimizer, limit = self.engine.optimizer, self.plan.recipe.optimizer.clip_grad
         clipping = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
         optimizer.update(self._size, clipping)
-        self._progress.now = replace(self._progress.now, updates=self._progress.now.updates + 1)
+        self.progress.now = replace(self.progress.now, updates=self.progress.now.updates + 1)
 
     def metrics(self, gradients: Gradients, skipped: bool) -> dict[str, float]:
-        if self._engine.world.ranks.is_main:  # by one clock, so that all ranks report the same
+        if self.engine.world.ranks.is_main:  # by one clock, so that all ranks report the same
             rate = self._tokens / (time.perf_counter() - self._started)
-            self._agreement.logged.add("tokens_per_second", rate, "mean", 1.0)
-        self._agreement.logged.add("data_wait_seconds", self._waited, "max", 1.0)
+            self.agreement.logged.add("tokens_per_second", rate, "mean", 1.0)
+        self.agreement.logged.add("data_wait_seconds", self._waited, "max", 1.0)
         return {
             "batch_size": self._size,
             "loss": gradients.loss,
@@ -162,4 +148,4 @@ class Step:
 
     def _reseed(self, stage: str) -> None:
         """In step-level events, hooks on all ranks draw the same random numbers."""
-        self._engine.world.reseed(derive_seed(self._recipe.seed, stage, self._progress.now.step))
+        self.engine.world.reseed(derive_seed(self.plan.recipe.seed, stage, self.progress.now.step))

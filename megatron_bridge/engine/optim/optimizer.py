@@ -43,15 +43,15 @@ class Optimizer:
         # gradient scale and need a GPU.
         torchs_adam = patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True)
         with world.constructing(), torchs_adam:
-            self._data_parallel = kind(model, recipe.parallel, world)
-            self.replicas = self._data_parallel.replicas
+            self.data_parallel = kind(model, recipe.parallel, world)
+            self.replicas = self.data_parallel.replicas
             self.megatron = megatron_optimizer.get_megatron_optimizer(
                 _optimizer_config(
                     recipe, precision, model.config.params_dtype, is_sharded=kind.shards_optimizer
                 ),
                 self.replicas,
                 config_overrides=lr_schedule.group_overrides(
-                    model, recipe, self._data_parallel.shard_of
+                    model, recipe, self.data_parallel.shard_of
                 ),
                 use_gloo_process_groups=False,
             )
@@ -71,16 +71,13 @@ class Optimizer:
         self._updated_samples = 0
         self._late_starts: dict[str, int] = {}
         self._exposed: dict[str, OptimizerSlice] = {}
-        self.slots = [slot for part in self._parts for slot in self._data_parallel.slots(part)]
-        self.frozen = list(self._data_parallel.frozen())
+        self.slots = [slot for part in self._parts for slot in self.data_parallel.slots(part)]
+        self.frozen = list(self.data_parallel.frozen())
         self.gradient_scale = GradientScale(self.slots)
         self._with_copies = [s for s in self.slots if s.live.data_ptr() != s.master.data_ptr()]
         places = {name: place for place, name in enumerate(model.shapes)}
-        self._places = torch.tensor(
-            [places[slot.shard.name] for slot in self.slots],
-            dtype=torch.long,
-            device=world.device,
-        )
+        own_places = [places[slot.shard.name] for slot in self.slots]
+        self._places = torch.tensor(own_places, dtype=torch.long, device=world.device)
         self._counts = torch.tensor([not s.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
         self.schedule(lengths, updates=0)
@@ -101,9 +98,6 @@ class Optimizer:
     def loss_scale(self) -> float:
         return 1.0 if self._scaler is None else float(self._scaler.scale)
 
-    def close(self) -> None:
-        self._data_parallel.close()
-
     def zero_gradients(self) -> None:
         self.gradient_scale.reset()
         self.has_gradients = False
@@ -111,10 +105,7 @@ class Optimizer:
             replica.zero_grad_buffer()
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        if self._scaler is None:
-            return loss
-        scaled: torch.Tensor = self._scaler.scale * loss
-        return scaled
+        return loss if self._scaler is None else loss.mul(self._scaler.scale)
 
     def update_loss_scale(self, overflowed: bool) -> None:
         if self._scaler is not None:
@@ -122,7 +113,7 @@ class Optimizer:
 
     def collect_gradients(self) -> None:
         """Hand the gradients to the master weights, still multiplied by the loss scale."""
-        self._data_parallel.prepare_gradients(self.megatron)
+        self.data_parallel.prepare_gradients(self.megatron)
         self.has_gradients = True
 
     def squared_gradient_norms(self) -> torch.Tensor:
@@ -164,15 +155,11 @@ class Optimizer:
             live, master = slot.live, slot.master.detach()
             torch.where(master.to(live.dtype) == live, master, live, out=master)
 
-    def finish_gathering(self) -> None:
-        """Wait for overlapped all-gathers, before writing to any live weights. A collective."""
-        self._data_parallel.finish_gathering()
-
     def publish_weights(self) -> None:
         """Set every rank's live weights from the master weights. A collective."""
-        self.finish_gathering()
+        self.data_parallel.finish_gathering()
         self._copy_masters_to_weights()
-        self._data_parallel.publish()
+        self.data_parallel.publish()
 
     @torch.no_grad()
     def _copy_masters_to_weights(self) -> None:
@@ -217,10 +204,18 @@ class Optimizer:
             slot.live.copy_(slot.master.detach())
 
     def finish_loading(self, state: StoredOptimizer) -> None:
-        """A collective."""
+        """Publish the loaded weights, and load fp16's loss scale. A collective."""
         self.publish_weights()
-        if state.loss_scaler is not None and isinstance(self._scaler, DynamicGradScaler):
-            self._load_scaler(self._scaler, state.loss_scaler)
+        scaler, saved = self._scaler, state.loss_scaler
+        if saved is None or not isinstance(scaler, DynamicGradScaler):
+            return
+        counts = {
+            # Past the end of a shortened window, the scale would never grow again.
+            "growth_tracker": min(int(saved["growth_tracker"]), scaler.growth_interval - 1),
+            "hysteresis_tracker": int(saved["hysteresis_tracker"]),
+        }
+        with self._world.constructing():
+            scaler.load_state_dict({"scale": scaler.scale.new_tensor([saved["scale"]]), **counts})
 
     @staticmethod
     def _spans(slots: list[OptimizerSlice], frozen: list[ParamSlice]) -> Iterator[Span]:
@@ -234,15 +229,6 @@ class Optimizer:
                     yield Span.of_shard(moment_key(moment, name), slot.shard, values, slot.start)
         for part in frozen:
             yield Span.of_shard(WEIGHTS + part.shard.name, part.shard, part.live, part.start)
-
-    def _load_scaler(self, scaler: DynamicGradScaler, state: dict[str, float]) -> None:
-        counts = {
-            # Past the end of a shortened window, the scale would never grow again.
-            "growth_tracker": min(int(state["growth_tracker"]), scaler.growth_interval - 1),
-            "hysteresis_tracker": int(state["hysteresis_tracker"]),
-        }
-        with self._world.constructing():
-            scaler.load_state_dict({"scale": scaler.scale.new_tensor([state["scale"]]), **counts})
 
 
 def _optimizer_config(

@@ -34,25 +34,21 @@ from megatron_bridge.training.state.progress import RunProgress
 _MICROBATCHES_PER_ROUND = 64
 
 
+@dataclass(frozen=True)
 class Evaluator:
-    def __init__(
-        self,
-        plan: Plan,
-        engine: Engine,
-        collator: Collator,
-        progress: RunProgress,
-        agreement: Agreement,
-        bus: Bus,
-    ) -> None:
-        self._plan, self._engine, self._collator = plan, engine, collator
-        self._progress, self._agreement, self._bus = progress, agreement, bus
+    plan: Plan
+    engine: Engine
+    collator: Collator
+    progress: RunProgress
+    agreement: Agreement
+    bus: Bus
 
     def evaluate_requested(self) -> Iterator[dict[str, float]]:
         """Run the agreed evaluations, and yield the metrics of each split. A collective.
 
         Requests for the same split and weights merge into the largest, so none can repeat forever.
         """
-        agreement, bus = self._agreement, self._bus
+        agreement, bus = self.agreement, self.bus
         done: dict[tuple[Split, str], int] = {}
 
         def is_new(request: Evaluate) -> bool:
@@ -80,9 +76,9 @@ class Evaluator:
             yield metrics
 
     def _evaluate(self, request: Evaluate) -> None:
-        engine, loss, metrics = self._engine, self._plan.loss, self._agreement.logged
-        loss_weights = weights_at(loss, self._progress.now)
-        passes = _EvaluationPasses(request, engine.model, loss, loss_weights, metrics, self._bus)
+        engine, loss, metrics = self.engine, self.plan.loss, self.agreement.logged
+        loss_weights = weights_at(loss, self.progress.now)
+        passes = _EvaluationPasses(request, engine.model, loss, loss_weights, metrics, self.bus)
         weights: AbstractContextManager[None] = nullcontext()
         if request.weights != LIVE:
             weights = engine.states[request.weights].as_weights()
@@ -93,17 +89,17 @@ class Evaluator:
 
     def _rounds(self, request: Evaluate) -> Iterator[list[Batch]]:
         """A short microbatch would crash a pipeline, so masked rows fill the last round."""
-        ranks, parts = self._engine.world.ranks, self._plan.corpus.splits[request.split]
+        ranks, parts = self.engine.world.ranks, self.plan.corpus.splits[request.split]
         sizes = [part.size or 0 for part in parts]
-        fewest = self._engine.pipeline.fewest_microbatches
-        across_ranks = self._plan.recipe.train.micro_batch_size * ranks.dp_size
+        fewest = self.engine.pipeline.fewest_microbatches
+        across_ranks = self.plan.recipe.train.micro_batch_size * ranks.dp_size
         start = 0
         while start < request.samples:
             remaining = math.ceil((request.samples - start) / across_ranks)
             stop = start + across_ranks * max(fewest, min(remaining, _MICROBATCHES_PER_ROUND))
             ids = spread_evenly(start, stop, request.samples, sum(sizes))
             mine = Draw.of_ids(ids.reshape(ranks.dp_size, -1)[ranks.dp_rank], sizes)
-            yield self._collator.to_device(self._collator.collate(mine, read_rows(parts, mine)))
+            yield self.collator.to_device(self.collator.collate(mine, read_rows(parts, mine)))
             start = stop
 
 

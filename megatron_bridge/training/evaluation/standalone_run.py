@@ -36,8 +36,8 @@ def run_evaluation(
         try:
             source = CheckpointSource(world, *checkpoint)
             # A frozen parameter has no parameter state, so its EMA could not be evaluated.
-            trained, lengths = source.names_with_states, progress.lr_schedule_lengths
-            engine = build_engine(plan, world, run, lengths, cleanup, source, trained=trained)
+            trained = source.names_with_states
+            engine = build_engine(plan, world, run, cleanup, source, trained=trained)
             progress.now = source.manifest.progress
             source.load_states(names, engine, plan.hooks, run.bus)
             for name in names:

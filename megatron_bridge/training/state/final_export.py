@@ -3,9 +3,9 @@
 import functools
 import logging
 import shutil
-import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from megatron_bridge.checkpoint.listing import PARTIAL, open_newest
@@ -16,7 +16,7 @@ from megatron_bridge.core.run import Activity
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.state.saving import Saver
+from megatron_bridge.training.state.saving import Saver, in_thread
 
 _SCRATCH = ".weights-to-export"
 _POLL_SECONDS = 0.1
@@ -64,33 +64,27 @@ def _on_main_rank(
 
     To show that it has not hung, `work` must call its argument every `patience` seconds.
     """
-    errors: list[BaseException] = []
     last_move = time.monotonic()
 
     def moved() -> None:
         nonlocal last_move
         last_move = time.monotonic()
 
-    def guarded() -> None:
-        try:
-            work(moved)
-        except BaseException as error:
-            errors.append(error)
+    def poll(done: Future[None]) -> tuple[bool, str | None]:
+        """Whether the wait is over, and what went wrong."""
+        if not wait([done], _POLL_SECONDS).done:
+            is_stuck = time.monotonic() - last_move > patience
+            return is_stuck, f"it has not moved in {patience:g} s" if is_stuck else None
+        if (error := done.exception()) is None:
+            return True, None
+        return True, str(error) or type(error).__name__
 
-    def poll() -> tuple[bool, str | None]:
-        thread.join(_POLL_SECONDS)
-        if not thread.is_alive():
-            return True, next((str(each) or type(each).__name__ for each in errors), None)
-        is_stuck = time.monotonic() - last_move > patience
-        return is_stuck, f"it has not moved in {patience:g} s" if is_stuck else None
-
-    thread = threading.Thread(target=guarded, name="export", daemon=True)
+    done = in_thread("export", work, moved) if world.ranks.is_main else None
     is_over = False
-    if world.ranks.is_main:
-        thread.start()
     while not is_over:
-        is_over, fault = world.from_main(poll() if world.ranks.is_main else (False, None))
+        is_over, fault = world.from_main(poll(done) if done else (False, None))
         activity.ticks += 1
     if fault is not None:
-        cause = next((each for each in errors if not isinstance(each, InputError)), None)
+        error = done.exception() if done and done.done() else None
+        cause = None if isinstance(error, InputError) else error
         raise SaveError(f"the final export failed: {fault}") from cause

@@ -10,10 +10,7 @@ from typing import Any
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.commit import set_aside
-from megatron_bridge.checkpoint.manifest import (
-    read_manifest,
-    write_manifest,
-)
+from megatron_bridge.checkpoint.manifest import read_manifest, write_manifest
 from megatron_bridge.checkpoint.writing import StagingBuffer, write_checkpoint
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
@@ -35,31 +32,27 @@ class _Write:
     done: Future[None]
 
 
+@dataclass
 class Saver:
     """At most one save is under way. All ranks make the same calls, in the same order."""
 
-    def __init__(
-        self,
-        run_dir: Path,
-        engine: Engine,
-        snapshots: Snapshots,
-        checkpoints: Checkpoints,
-        progress: RunProgress,
-        agreement: Agreement,
-        bus: Bus,
-    ) -> None:
-        self.checkpoints = checkpoints
-        self._run_dir, self._engine, self._snapshots = run_dir, engine, snapshots
-        self._progress, self._agreement, self._bus = progress, agreement, bus
-        self._is_main, self._group = engine.world.ranks.is_main, engine.world.background_group
-        self._staging = StagingBuffer(engine.world.device)
+    run_dir: Path
+    engine: Engine
+    snapshots: Snapshots
+    checkpoints: Checkpoints
+    progress: RunProgress
+    agreement: Agreement
+    bus: Bus
+
+    def __post_init__(self) -> None:
+        world = self.engine.world
+        self._is_main, self._group = world.ranks.is_main, world.background_group
+        self._staging = StagingBuffer(world.device)
         self._write: _Write | None = None
         self._deletions: list[Future[None]] = []
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def close(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """For `ExitStack.push`. Waits for a save under way, except after Ctrl-C."""
         patience = 0 if isinstance(error, KeyboardInterrupt) else _LAST_CHANCE_SECONDS
         if self._write is None or wait([self._write.done], patience).done:
             self._staging.release()
@@ -67,29 +60,28 @@ class Saver:
     def poll(self) -> None:
         """The main rank commits a save, so it tells the others when that is done."""
         if self._is_main and self._write is not None and self._write.done.done():
-            self._agreement.ask(SaveDone())
+            self.agreement.ask(SaveDone())
 
     def collect(self) -> bool:
         """Announce the background save, if the ranks have agreed that it has ended."""
-        return bool(self._agreement.take(SaveDone)) and self._finish()
+        return bool(self.agreement.take(SaveDone)) and self._finish()
 
     def act(self, metrics: dict[str, float], is_last: bool) -> None:
         """Carry out the agreed requests. At the last step, leave nothing under way."""
-        agreement = self._agreement
         announced = False
-        if saves := agreement.take(Save):
+        if saves := self.agreement.take(Save):
             tags = tuple(dict.fromkeys(save.tag for save in saves if save.tag))
             background = all(save.background for save in saves) and not is_last
             announced = self._save(tags, metrics, background)
-        if self.checkpoints.expects_saves and self._progress.now.updates and not is_last:
+        if self.checkpoints.expects_saves and self.progress.now.updates and not is_last:
             self.checkpoints.expects_saves = False  # Adam's moments exist only after an update
             if self._write is None:
-                self._staging.reserve(self._engine.spans_to_save())
+                self._staging.reserve(self.engine.spans_to_save())
         if is_last:
             announced |= self.finish()
         if announced:
-            agreement.exchange()  # for what hooks asked in CheckpointSaved
-        for request in agreement.take(Delete):
+            self.agreement.exchange()  # for what hooks asked in CheckpointSaved
+        for request in self.agreement.take(Delete):
             self._delete(request.step)
         if is_last:
             wait(self._deletions)
@@ -105,34 +97,30 @@ class Saver:
         """Wait for the save under way, if there is one."""
         if self._write is None:
             return False
-        with self._bus.phase("save"):
+        with self.bus.phase("save"):
             return self._finish()
 
     def save_weights(self, path: Path, states: Iterable[str]) -> None:
         """Write only the weights and these parameter states, outside the run's checkpoints."""
         wanted = (WEIGHTS, *(state_key(state, "") for state in states))
-        with self._bus.phase("save"):
-            spans, manifest = self._snapshots.take((), {})
+        with self.bus.phase("save"):
+            spans, manifest = self.snapshots.take((), {})
             spans = [span for span in spans if span.key.startswith(wanted)]
             write_checkpoint(path, spans, manifest, self._group)
 
-    def check_hook_states(self) -> None:
-        """Raises if a hook's state cannot be saved."""
-        self._snapshots.hooks.encode()
-
     def _save(self, tags: tuple[str, ...], metrics: dict[str, float], background: bool) -> bool:
         """Returns whether any checkpoint was announced."""
-        self._bus.unpause_all()
-        with self._bus.phase("save"):
+        self.bus.unpause_all()
+        with self.bus.phase("save"):
             announced = self._finish()
-            if self.checkpoints.has_step(self._progress.now.step):
+            if self.checkpoints.has_step(self.progress.now.step):
                 self._add_tags(tags)  # straight after a resume
                 return announced
-            path = listing.checkpoint_path(self._run_dir, self._progress.now.step)
-            spans, manifest = self._snapshots.take(tags, metrics)
+            path = listing.checkpoint_path(self.run_dir, self.progress.now.step)
+            spans, manifest = self.snapshots.take(tags, metrics)
             if background:
                 spans = self._staging.copy(spans)
-            done = _in_thread(write_checkpoint, path, spans, manifest, self._group)
+            done = in_thread("checkpoint", write_checkpoint, path, spans, manifest, self._group)
             self._write = _Write(manifest.summary(path), done)
             if not background:
                 wait([done])
@@ -150,7 +138,7 @@ class Saver:
             raise
         self._write = None
         self.checkpoints.committed.append(checkpoint)
-        self._bus.emit(events.CheckpointSaved, path=checkpoint.path, step=checkpoint.step)
+        self.bus.emit(events.CheckpointSaved, path=checkpoint.path, step=checkpoint.step)
         return True
 
     def _add_tags(self, tags: tuple[str, ...]) -> None:
@@ -168,7 +156,7 @@ class Saver:
                 # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
                 doomed = set_aside(checkpoint.path, listing.DELETED)
                 self._deletions = [each for each in self._deletions if not each.done()]
-                self._deletions.append(_in_thread(_remove, doomed))
+                self._deletions.append(in_thread("checkpoint", _remove, doomed))
 
 
 def _remove(path: Path) -> None:
@@ -177,8 +165,8 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-def _in_thread(work: Callable[..., None], *arguments: Any) -> Future[None]:
-    """Not in an executor, whose threads would keep a failed process alive."""
+def in_thread(name: str, work: Callable[..., None], *arguments: Any) -> Future[None]:
+    """Run `work` in a daemon thread. An executor's threads would keep a failed process alive."""
     done: Future[None] = Future()
 
     def run() -> None:
@@ -188,5 +176,5 @@ def _in_thread(work: Callable[..., None], *arguments: Any) -> Future[None]:
         except BaseException as error:
             done.set_exception(error)
 
-    threading.Thread(target=run, name="checkpoint", daemon=True).start()
+    threading.Thread(target=run, name=name, daemon=True).start()
     return done

@@ -106,7 +106,7 @@ class Snapshots:
             engine.states.load(stored, manifest.parameter_states, owners=(None, *hooks))
             hook_states.update(self.hooks.read(stored, manifest, hooks))
 
-        engine.optimizer.finish_gathering()
+        engine.optimizer.data_parallel.finish_gathering()
         known_states = set(engine.states)
         if damage := on_all_ranks(engine.world, read):
             for name in engine.states.keys() - known_states:
