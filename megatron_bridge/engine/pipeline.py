@@ -27,6 +27,7 @@ from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim.optimizer import Optimizer
 
 Batches = Iterator[Batch] | list[Iterator[Batch]]
+_NO_TIMER = DummyTimer()
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,8 +179,6 @@ class _ScheduleTracker:
     its k-th forward pass was microbatch m on chunk c, the k-th backward is m on chunk -1 - c.
     """
 
-    _NO_TIMER = DummyTimer()
-
     def __init__(
         self, passes: Passes, replicas: list[Any], ranks: Ranks, frees_outputs: bool
     ) -> None:
@@ -207,12 +206,12 @@ class _ScheduleTracker:
         return output, self._loss_result
 
     def _loss_result(self, loss: torch.Tensor) -> tuple[torch.Tensor, int, None]:
-        """Three results tell the schedule that the loss is a sum, which it then leaves as it is."""
+        """Returning a token count tells the schedule that the loss is a sum, not to be scaled."""
         # Each context-parallel rank has the whole loss, and their gradients are added up.
         return loss / self._cp_size if self._cp_size > 1 else loss, 0, None
 
     def timer(self, name: str, **_: Any) -> "_ScheduleTracker | DummyTimer":
-        return self if name == "backward-compute" else self._NO_TIMER
+        return self if name == "backward-compute" else _NO_TIMER
 
     def start(self) -> None:
         self._passes.backward_start(*self._backwards[0])

@@ -54,7 +54,7 @@ from megatron_bridge.training.agreement import (
     with_author,
 )
 from megatron_bridge.training.metrics import check_metric_name
-from megatron_bridge.training.state.progress import Checkpoints, RunProgress
+from megatron_bridge.training.state.progress import RunProgress
 
 T = TypeVar("T")
 
@@ -71,11 +71,10 @@ class HookRun:
         folder: RunFolder,
         feed: Feed,
         progress: RunProgress,
-        checkpoints: Checkpoints,
         agreement: Agreement,
     ) -> None:
         self._corpus, self._world, self._folder, self._feed = plan.corpus, world, folder, feed
-        self._progress, self._checkpoints, self._agreement = progress, checkpoints, agreement
+        self._progress, self._agreement = progress, agreement
         self._built: BuiltModel | None = None
         self._has_ended = False
         self.recipe: Recipe = plan.recipe
@@ -122,7 +121,7 @@ class HookRun:
 
     @property
     def checkpoints(self) -> tuple[SavedCheckpoint, ...]:
-        return tuple(self._checkpoints.committed)
+        return tuple(self._progress.checkpoints)
 
     @property
     def rollbacks(self) -> tuple[Rollback, ...]:
@@ -267,7 +266,7 @@ class HookRun:
         self._agreement.ask(Save(tag, background))
 
     def expect_saves(self) -> None:
-        self._checkpoints.expects_saves = True
+        self._progress.expects_saves = True
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
         self._agreement.ask(Delete(checkpoint.step))

@@ -25,7 +25,7 @@ from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.result import Result, already_finished
 from megatron_bridge.training.state.final_export import export_requested
-from megatron_bridge.training.state.progress import Checkpoints, RunProgress
+from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.resume import find_checkpoints, resume
 from megatron_bridge.training.state.rollback import Rollbacks
 from megatron_bridge.training.state.saving import Saver
@@ -63,11 +63,8 @@ class _Job:
         self._plan, self._world, self._folder, self._cleanup = plan, world, folder, cleanup
         self._feed = cleanup.enter_context(closing(build_feed(plan, world)))
         self._collator = build_collator(plan, world.device)
-        self._progress, self._checkpoints = RunProgress(plan), Checkpoints()
-        self._agreement = Agreement(world)
-        self._run = HookRun(
-            plan, world, folder, self._feed, self._progress, self._checkpoints, self._agreement
-        )
+        self._progress, self._agreement = RunProgress(plan.timeline), Agreement(world)
+        self._run = HookRun(plan, world, folder, self._feed, self._progress, self._agreement)
 
     def run(self) -> Result:
         try:
@@ -92,12 +89,12 @@ class _Job:
         step = Step(plan, engine, loader, progress, agreement, bus)
         evaluator = Evaluator(plan, engine, self._collator, progress, agreement, bus)
         snapshots = Snapshots(plan, engine, self._feed, progress, bus)
-        saver = Saver(run_dir, engine, snapshots, self._checkpoints, progress, agreement, bus)
+        saver = Saver(run_dir, engine, snapshots, progress, agreement, bus)
         self._cleanup.push(saver.close)
         rollbacks = Rollbacks(run_dir, snapshots, saver, progress, agreement, world, bus)
         boundary = Boundary(evaluator, saver, rollbacks, progress, agreement, world.ranks, bus)
 
-        manifest = resume(found, snapshots, self._checkpoints, plan, engine, bus) if found else None
+        manifest = resume(found, snapshots, progress, plan, engine, bus) if found else None
         rollbacks.load(manifest)
         if manifest is not None and progress.now.step >= progress.now.total_steps:
             return self._already_finished(dict(manifest.metrics))
@@ -117,7 +114,7 @@ class _Job:
         with closing(loader):
             ending = train(step, boundary, progress, bus, resumed=bool(found))
         if ending.state != "interrupted":
-            export_requested(plan.recipe, saver, progress.now.step, agreement, world, bus)
+            export_requested(plan.recipe, saver, agreement, world, bus)
         bus.emit(events.LoopEnd)
         if world.ranks.is_main:
             folder.write_status(ending.state, progress.now.step, ending.reason)

@@ -88,8 +88,8 @@ class MetricBuffer:
     def add(self, name: str, value: Number, reduce: Reduction, weight: Number) -> None:
         if reduce not in _REDUCTIONS:
             raise InputError(f"reduce must be one of {', '.join(_REDUCTIONS)}, not {reduce!r}.")
-        bare = name.removeprefix(self._prefix.partition("/")[0] + "/") if self._prefix else name
-        key = MetricKey(self._prefix + bare, reduce)
+        split, slash, _ = self._prefix.partition("/")  # `val/x` must not become `val/val/x`
+        key = MetricKey(self._prefix + name.removeprefix(split + slash), reduce)
         self._entries.append((key, _number(name, value), _number(name, weight)))
 
     @contextmanager

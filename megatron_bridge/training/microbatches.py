@@ -60,7 +60,7 @@ class TrainingPasses(Passes):
         if self._contexts:
             self._around_backward = self._enter_contexts("backward", microbatch, chunk)
         self._bus.emit(events.BackwardStart, **self._where(microbatch, chunk))
-        self._model.training_pass = self._in_flight.pop((microbatch, chunk))  # to recompute with
+        self._model.training_pass = self._in_flight.pop((microbatch, chunk))  # for recomputation
 
     def backward_end(self, microbatch: int, chunk: int) -> None:
         self._model.training_pass = None
@@ -87,7 +87,7 @@ class TrainingPasses(Passes):
         self._model.training_pass = None
         auxiliary.log(self._metrics)
         self._watcher.stop()
-        if self._world.ranks.cp_size > 1:  # from here on, these ranks must draw alike again
+        if self._world.ranks.cp_size > 1:  # from here on, CP ranks must draw the same numbers
             self._reseed(place, "loss")
         if place.ends_model:
             output, token_losses = self._loss(output, batch, where)

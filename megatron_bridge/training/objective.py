@@ -88,6 +88,7 @@ class AuxiliaryLosses:
 
     def __init__(self, batch: Batch, model: Model) -> None:
         self.batch, self._model = batch, model
+        self._group = model.groups.tp_cp if model.config.sequence_parallel else model.groups.cp
         self._losses: dict[str, list[Tensor]] = {}
 
     def local_tokens(self, values: Tensor) -> Tensor:
@@ -113,7 +114,9 @@ class AuxiliaryLosses:
         self._losses.setdefault(name, []).append(loss.detach())
         if not (weight and loss.requires_grad):
             return activation
-        return _attach_loss(activation, weight * loss.float(), self._model.config.grad_scale_func)
+        loss = weight * loss.float()
+        loss_gradient = self._model.config.grad_scale_func(torch.ones_like(loss)).reshape(())
+        return _attach_loss(activation, loss, loss_gradient)
 
     def log(self, metrics: MetricBuffer) -> None:
         """Call it after the forward pass, so that a recomputation does not count again."""
@@ -122,20 +125,13 @@ class AuxiliaryLosses:
             total = torch.stack(losses).sum(dtype=torch.float32) * self._group.size()
             metrics.add(name, total / count, "mean", count)
 
-    @property
-    def _group(self) -> Any:
-        groups = self._model.groups
-        return groups.tp_cp if self._model.config.sequence_parallel else groups.cp
-
 
 class _AttachLoss(torch.autograd.Function):
     """Starts the loss's backward pass when the activation gets its gradient, on any stage."""
 
     @staticmethod
-    def forward(
-        ctx: Any, activation: Tensor, loss: Tensor, scale: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        ctx.loss_gradient = scale(torch.ones_like(loss)).reshape(())
+    def forward(ctx: Any, activation: Tensor, loss: Tensor, loss_gradient: Tensor) -> Tensor:
+        ctx.loss_gradient = loss_gradient
         return activation
 
     @staticmethod

@@ -54,10 +54,8 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
     """
     run_dir = plan.recipe.run_dir
     status = read_status(run_dir)
-    if (
-        status.get("state") != "finished"
-        or listing.checkpoint_path(run_dir, status["step"]).exists()
-    ):
+    is_finished = status.get("state") == "finished"
+    if not is_finished or listing.checkpoint_path(run_dir, status["step"]).exists():
         return None
     if not _is_stored_recipe(plan.recipe):
         if listing.committed(run_dir):

@@ -104,9 +104,9 @@ class Model:
             raise RecipeError(*problems)
         names = {name for each in patterns for name in matching(each, self.module_names, "module")}
         with self.all_or_nothing():
-            problem = self._replace(names, build, seed)
-            if problem := next(filter(None, self._world.gather_objects(problem)), None):
-                raise RecipeError(problem)
+            for problem in self._world.gather_objects(self._replace(names, build, seed)):
+                if problem:
+                    raise RecipeError(problem)
         self.patches += sorted(names)
         self.uses_all_parameters &= uses_all_parameters
         old_names = {id(shard.parameter): shard.name for shard in self.shards}
@@ -202,7 +202,7 @@ class Model:
 
     def _check_same_call(self, pattern: str | None) -> None:
         if len(set(patterns := self._world.gather_objects(pattern))) > 1:
-            odd = next(filter(None, patterns))
+            odd = next(each for each in patterns if each)
             raise InputError(f"only some ranks patch {odd!r}. Call patch on every rank.")
 
     def _replace(
@@ -265,8 +265,8 @@ class Model:
             declared_merges(self.modules()),
         )
         reports_for_stage = self.groups.expt_dp.rank() == self.groups.tp.rank() == 0
-        stages = filter(None, self._world.gather_objects(mine if reports_for_stage else None))
-        shapes, modules, buffers, merges = zip(*stages, strict=True)
+        reports = self._world.gather_objects(mine if reports_for_stage else None)
+        shapes, modules, buffers, merges = zip(*(each for each in reports if each), strict=True)
         whole = ChainMap(*shapes)
         self.shapes = {name: whole[name] for name in sorted(whole, key=model_order)}
         self.module_names = sorted(set().union(*modules), key=model_order)

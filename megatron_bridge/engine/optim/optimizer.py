@@ -12,7 +12,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.saved_state import WEIGHTS, StoredOptimizer, moment_key, stored_moments
-from megatron_bridge.core.timeline import LRScheduleLengths
+from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.distributed.spans import SavedTensors, Span
 from megatron_bridge.engine.distributed.world import World
@@ -29,12 +29,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 class Optimizer:
     def __init__(
-        self,
-        model: Model,
-        recipe: Recipe,
-        precision: Precision,
-        lengths: LRScheduleLengths,
-        world: World,
+        self, model: Model, recipe: Recipe, precision: Precision, timeline: Timeline, world: World
     ) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
@@ -80,11 +75,13 @@ class Optimizer:
         self._places = torch.tensor(own_places, dtype=torch.long, device=world.device)
         self._counts = torch.tensor([not s.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
-        self.schedule(lengths, updates=0)
+        self._timeline = timeline
+        self.schedule(total_steps=timeline.end()[0], updates=0)
         self.expose(model.exposed)
 
-    def schedule(self, lengths: LRScheduleLengths, updates: int) -> None:
+    def schedule(self, total_steps: int, updates: int) -> None:
         """Build the LR schedule, and advance it past the updates that have been applied."""
+        lengths = self._timeline.lr_schedule_lengths(self._recipe.scheduler, total_steps)
         self._counts_samples = lengths.unit == "samples"
         self.scheduler = lr_schedule.build_scheduler(self.megatron, self._recipe, lengths)
         self.scheduler.step(self._updated_samples if self._counts_samples else updates)
@@ -147,7 +144,7 @@ class Optimizer:
         for shard in self._shards:
             if shard.name in names:
                 mark_as_held(shard.parameter)
-        self.gradient_scale.show()  # it may be about to look at `main_grad`
+        self.gradient_scale.show()  # the hook may read `main_grad` next
 
     def adopt_edits(self, slots: Iterable[OptimizerSlice] | None = None) -> None:
         """Copy edited weights to their masters, or the next update would undo the edit."""
@@ -255,14 +252,14 @@ def _data_parallel_for(
 ) -> type[DataParallel]:
     if precision.quantized_params:
         return DataParallel
-    # With nobody to share with, scattering and gathering would only copy.
+    # With one data-parallel rank, a reduce-scatter and an all-gather would only copy.
     if parallel.shard == "none" or world.groups.dp_cp.size() == 1:
         return Replicated
     return FullySharded if parallel.uses_fsdp else DataParallel
 
 
 def squared_norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Of flat tensors, in fp64, without a read from the device."""
+    """The squared norm of each flat tensor, in fp64, without synchronizing with the device."""
     if tensors[0].is_cuda:
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).double().square()
     # On a CPU, `norm` sums in one pass, and is off by a percent for the largest tensors.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -79,9 +79,8 @@ class Evaluator:
         engine, loss, metrics = self.engine, self.plan.loss, self.agreement.logged
         loss_weights = weights_at(loss, self.progress.now)
         passes = _EvaluationPasses(request, engine.model, loss, loss_weights, metrics, self.bus)
-        weights: AbstractContextManager[None] = nullcontext()
-        if request.weights != LIVE:
-            weights = engine.states[request.weights].as_weights()
+        is_live = request.weights == LIVE
+        weights = nullcontext() if is_live else engine.states[request.weights].as_weights()
         prefix = metric_prefix(request.split, request.weights)
         with engine.quantization.evaluating(), weights, metrics.prefixed(prefix):
             for microbatches in self._rounds(request):

@@ -14,7 +14,7 @@ from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.build import build_collator, build_engine, build_feed
 from megatron_bridge.training.evaluation.evaluator import Evaluator
 from megatron_bridge.training.hook_run import HookRun
-from megatron_bridge.training.state.progress import Checkpoints, RunProgress
+from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.starting_weights import CheckpointSource
 
 
@@ -30,9 +30,9 @@ def run_evaluation(
     with connect(plan.recipe, placement) as world, ExitStack() as cleanup:
         feed = cleanup.enter_context(closing(build_feed(plan, world)))
         collator = build_collator(plan, world.device)
-        progress, agreement = RunProgress(plan), Agreement(world)
+        progress, agreement = RunProgress(plan.timeline), Agreement(world)
         folder = RunFolder(plan.recipe.run_dir)
-        run = HookRun(plan, world, folder, feed, progress, Checkpoints(), agreement)
+        run = HookRun(plan, world, folder, feed, progress, agreement)
         try:
             source = CheckpointSource(world, *checkpoint)
             # A frozen parameter has no parameter state, so its EMA could not be evaluated.

@@ -25,25 +25,26 @@ _log = logging.getLogger(__name__)
 
 
 def export_requested(
-    recipe: Recipe, saver: Saver, step: int, agreement: Agreement, world: World, bus: Bus
+    recipe: Recipe, saver: Saver, agreement: Agreement, world: World, bus: Bus
 ) -> None:
     """A collective, if any hook has asked for an export."""
     if not (exports := dict.fromkeys(agreement.take(ExportRequest))):
         return
-    scratch, is_saved = recipe.run_dir / _SCRATCH, saver.checkpoints.has_step(step)
-    path = saver.checkpoints.committed[-1].path if is_saved else scratch
+    progress = saver.progress
+    scratch = recipe.run_dir / _SCRATCH
+    path = progress.checkpoints[-1].path if progress.is_saved else scratch
     patience = 60 * recipe.parallel.distributed_timeout_minutes
     on_main_rank = functools.partial(_on_main_rank, world, bus.activity, patience)
 
     def write(moved: Callable[[], None]) -> None:
         for export in exports:
             write_export(*open_newest(path), export, moved)
-            _log.info("Exported step %d to %s", step, export.out)
+            _log.info("Exported step %d to %s", progress.now.step, export.out)
 
     bus.unpause_all()
     on_main_rank(lambda moved: _clear(scratch))  # a killed job may have left it
     try:
-        if not is_saved:
+        if not progress.is_saved:
             saver.save_weights(scratch, {export.weights for export in exports})
         with bus.phase("export"):
             on_main_rank(write)

@@ -14,7 +14,7 @@ from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.planning.resume_checks import applied_changes, kernel_changes
-from megatron_bridge.training.state.progress import Checkpoints
+from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
 
 Found = dict[Path, Manifest | Damaged]
@@ -44,31 +44,24 @@ def manifest_or_damage(path: Path) -> Manifest | Damaged:
 
 
 def resume(
-    found: Found,
-    snapshots: Snapshots,
-    checkpoints: Checkpoints,
-    plan: Plan,
-    engine: Engine,
-    bus: Bus,
+    found: Found, snapshots: Snapshots, progress: RunProgress, plan: Plan, engine: Engine, bus: Bus
 ) -> Manifest:
     """Load the newest checkpoint that every rank can read. A collective."""
     with bus.phase("load"):
         path, manifest, damaged = _restore_newest(found, snapshots, plan.recipe.run_dir)
     for place, each in found.items():
         if isinstance(each, Manifest) and place not in damaged:
-            checkpoints.committed.append(each.summary(place))
-    step = manifest.progress.step
+            progress.checkpoints.append(each.summary(place))
     if engine.world.ranks.is_main:
         for place, damage in damaged.items():
             kept = set_aside(place, listing.DAMAGED)
             _log.warning("%s is damaged: %s. It is now %s.", place, damage, kept.name)
-        if step < plan.timeline.end(step, manifest.progress.samples)[0]:
-            changes = applied_changes(
-                plan.recipe, plan.hooks, manifest, engine.world.ranks.world_size
-            )
+        if progress.now.step < progress.now.total_steps:
+            world_size = engine.world.ranks.world_size
+            changes = applied_changes(plan.recipe, plan.hooks, manifest, world_size)
             changes += kernel_changes(manifest, engine.kernels)
             _log.info("Resuming from %s%s", path, "".join(f"\n  {change}" for change in changes))
-    bus.emit(events.CheckpointLoaded, path=path, step=step)
+    bus.emit(events.CheckpointLoaded, path=path, step=progress.now.step)
     return manifest
 
 

@@ -49,9 +49,8 @@ class Rollbacks:
         """Returns False if there is no checkpoint to go back to."""
         self.saver.finish()
         progress, left = self.progress, self.progress.now
-        committed = self.saver.checkpoints.committed
-        earlier = [each for each in committed if each.step < request.before]
-        later = [each for each in committed if request.before <= each.step < left.step]
+        earlier = [each for each in progress.checkpoints if each.step < request.before]
+        later = [each for each in progress.checkpoints if request.before <= each.step < left.step]
         self.bus.unpause_all()
         with self.bus.phase("load"):
             if not (earlier or later):
@@ -59,24 +58,19 @@ class Rollbacks:
             # Without an earlier one, the oldest that is left.
             target = self._restore_first(earlier[::-1] + later, request.reason)
         progress.now = replace(progress.now, seconds=left.seconds)
-        # Later checkpoints go first: killed in between, the run only meets the same trouble again.
+        # Remove later checkpoints first: a run killed here then only repeats the same steps.
         self.saver.abandon_after(target.step)
         start = progress.data_position
         stop = position_of(left.samples, progress.skipped_data) if request.skip_data else start
-        progress.rollbacks.append(
-            Rollback(
-                from_step=left.step,
-                to_step=target.step,
-                reason=request.reason,
-                skipped=(start, stop),
-            )
-        )
+        reason, skipped = request.reason, (start, stop)
+        record = Rollback(from_step=left.step, to_step=target.step, reason=reason, skipped=skipped)
+        progress.rollbacks.append(record)
         if self.world.ranks.is_main:
             write_durably(self.run_dir / ROLLBACKS, format_rollbacks(progress.rollbacks))
             what = f"from step {left.step} to {target.step}"
             if request.skip_data:
                 what += f", skipping {left.samples - progress.now.samples} samples"
-            _log.warning("Rolled back %s: %s", what, request.reason)
+            _log.warning("Rolled back %s: %s", what, reason)
         self.agreement.take(Evaluate)
         self.agreement.take(Save)
         self.bus.emit(events.CheckpointLoaded, path=target.path, step=target.step)
@@ -86,11 +80,10 @@ class Rollbacks:
         is_main = self.world.ranks.is_main
         for target in candidates:
             manifest = self.world.from_main(manifest_or_damage(target.path) if is_main else None)
-            damage: Damaged | None
-            if isinstance(manifest, Manifest):
-                damage = self.snapshots.restore(target.path, manifest, rewinding=True)
+            if isinstance(manifest, Damaged):
+                damage: Damaged | None = manifest
             else:
-                damage = manifest
+                damage = self.snapshots.restore(target.path, manifest, rewinding=True)
             if damage is None:
                 return target
             if is_main:

@@ -19,7 +19,7 @@ from megatron_bridge.core.saved_state import WEIGHTS, state_key
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import SaveError
 from megatron_bridge.training.agreement import Agreement, Delete, Save, SaveDone
-from megatron_bridge.training.state.progress import Checkpoints, RunProgress
+from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
 
 # After an error, how long to wait for a save that is under way.
@@ -39,7 +39,6 @@ class Saver:
     run_dir: Path
     engine: Engine
     snapshots: Snapshots
-    checkpoints: Checkpoints
     progress: RunProgress
     agreement: Agreement
     bus: Bus
@@ -73,8 +72,8 @@ class Saver:
             tags = tuple(dict.fromkeys(save.tag for save in saves if save.tag))
             background = all(save.background for save in saves) and not is_last
             announced = self._save(tags, metrics, background)
-        if self.checkpoints.expects_saves and self.progress.now.updates and not is_last:
-            self.checkpoints.expects_saves = False  # Adam's moments exist only after an update
+        if self.progress.expects_saves and self.progress.now.updates and not is_last:
+            self.progress.expects_saves = False  # Adam's moments exist only after an update
             if self._write is None:
                 self._staging.reserve(self.engine.spans_to_save())
         if is_last:
@@ -88,7 +87,7 @@ class Saver:
 
     def abandon_after(self, step: int) -> None:
         """Take the later checkpoints out of the run. Those with a tag are renamed, not deleted."""
-        for checkpoint in [each for each in self.checkpoints.committed if each.step > step]:
+        for checkpoint in [each for each in self.progress.checkpoints if each.step > step]:
             if checkpoint.tags and self._is_main and checkpoint.path.exists():
                 set_aside(checkpoint.path, listing.ABANDONED)
             self._delete(checkpoint.step)
@@ -113,7 +112,7 @@ class Saver:
         self.bus.unpause_all()
         with self.bus.phase("save"):
             announced = self._finish()
-            if self.checkpoints.has_step(self.progress.now.step):
+            if self.progress.is_saved:
                 self._add_tags(tags)  # straight after a resume
                 return announced
             path = listing.checkpoint_path(self.run_dir, self.progress.now.step)
@@ -137,21 +136,21 @@ class Saver:
                 shutil.rmtree(f"{checkpoint.path}{listing.PARTIAL}", ignore_errors=True)
             raise
         self._write = None
-        self.checkpoints.committed.append(checkpoint)
+        self.progress.checkpoints.append(checkpoint)
         self.bus.emit(events.CheckpointSaved, path=checkpoint.path, step=checkpoint.step)
         return True
 
     def _add_tags(self, tags: tuple[str, ...]) -> None:
-        newest = self.checkpoints.committed[-1]
+        newest = self.progress.checkpoints[-1]
         if new := [tag for tag in tags if tag not in newest.tags]:
             manifest = read_manifest(newest.path).model_copy(update={"tags": (*newest.tags, *new)})
-            self.checkpoints.committed[-1] = manifest.summary(newest.path)
+            self.progress.checkpoints[-1] = manifest.summary(newest.path)
             if self._is_main:
                 write_manifest(newest.path, manifest)
 
     def _delete(self, step: int) -> None:
-        for checkpoint in [each for each in self.checkpoints.committed if each.step == step]:
-            self.checkpoints.committed.remove(checkpoint)
+        for checkpoint in [each for each in self.progress.checkpoints if each.step == step]:
+            self.progress.checkpoints.remove(checkpoint)
             if self._is_main and checkpoint.path.exists():
                 # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
                 doomed = set_aside(checkpoint.path, listing.DELETED)

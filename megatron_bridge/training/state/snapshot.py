@@ -114,7 +114,7 @@ class Snapshots:
             return damage
         engine.optimizer.finish_loading(manifest.optimizer)
         progress.load(manifest.progress)
-        engine.optimizer.schedule(progress.lr_schedule_lengths, progress.now.updates)
+        engine.optimizer.schedule(progress.now.total_steps, progress.now.updates)
         self._feed.load_state_dict(manifest.feed, progress.now.samples)
         self.hooks.load(hook_states)
         return None

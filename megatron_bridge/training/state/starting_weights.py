@@ -52,12 +52,12 @@ class StartingWeights(ABC):
 
     def load_new_weights(self, model: Model) -> None:
         """Called for the unpatched model, and again for the modules that hooks have added."""
-        # A patch that the checkpoint had too may have made a weight anew under its old name.
-        now = Counter(model.patches)
-        again = tuple(f"{name}." for name in now if now[name] <= self._patches[name])
+        # If the checkpoint had the same patch, it holds the patch's weights, even under old names.
+        counts = Counter(model.patches)
+        reloaded = tuple(f"{name}." for name in counts if counts[name] <= self._patches[name])
 
         def is_new(name: str, shape: tuple[int, ...]) -> bool:
-            is_due = name not in self._loaded or name.startswith(again)
+            is_due = name not in self._loaded or name.startswith(reloaded)
             return is_due and self._shapes.get(name) == shape
 
         shards = [shard for shard in model.shards if is_new(shard.name, shard.shape)]
