@@ -28,7 +28,7 @@ def stored_weights(keys: Iterable[str]) -> set[str]:
 
 def stored_moments(keys: Iterable[str]) -> set[str]:
     """The names of the parameters that have optimizer state in a checkpoint."""
-    return {key.rpartition("/")[2] for key in keys if key.startswith("optimizer/")}
+    return {key.split("/", 2)[2] for key in keys if key.startswith("optimizer/")}
 
 
 class StoredRecord(BaseModel):

@@ -111,6 +111,9 @@ class AuxiliaryLosses:
         if not (isinstance(loss, Tensor) and loss.dim() == 0):
             got = tuple(loss.shape) if isinstance(loss, Tensor) else loss
             raise InputError(f"the loss {name!r} must be a scalar tensor, not {got!r}. Sum it.")
+        if not (isinstance(activation, Tensor) and activation.is_floating_point()):
+            kind = activation.dtype if isinstance(activation, Tensor) else type(activation).__name__
+            raise InputError(f"the activation of {name!r} must be a float tensor, not {kind}.")
         self._losses.setdefault(name, []).append(loss.detach())
         if not (weight and loss.requires_grad):
             return activation
@@ -132,7 +135,7 @@ class _AttachLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: Tensor, loss: Tensor, loss_gradient: Tensor) -> Tensor:
         ctx.loss_gradient = loss_gradient
-        return activation
+        return activation.detach()  # autograd would forbid in-place edits of the input itself
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:

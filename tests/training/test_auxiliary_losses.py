@@ -1,9 +1,11 @@
 """A user's layer adds a loss through `run.training_pass`, as the MoE router does."""
 
 import pytest
-from support import Probe
+import torch
+from support import Probe, fit
 
-from megatron_bridge import Hook, InputError, Trainer
+from megatron_bridge import Hook, InputError, Recipe, Trainer
+from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
 
@@ -90,3 +92,52 @@ def test_a_mistaken_loss_is_refused(workspace, name, is_summed, message):
 
     with pytest.raises(InputError, match=message):
         Trainer(workspace.recipe(), [Mistaken()]).fit()
+
+
+def test_a_tuple_is_refused_as_the_activation(workspace):
+    class OnALinearLayer(Hook):
+        def on_model_built(self, event):
+            def penalize(module, inputs, output):  # Megatron's are `(output, bias)`
+                return event.run.training_pass.add_loss("mine", output, output[0].sum())
+
+            event.patch(
+                "*.linear_fc2", lambda layer: layer.register_forward_hook(penalize) and layer
+            )
+
+    with pytest.raises(InputError, match="must be a float tensor, not tuple"):
+        Trainer(workspace.recipe(), [OnALinearLayer()]).fit()
+
+
+class PlainModel(torch.nn.Module):
+    """It has an in-place activation, and a slash in a parameter's name."""
+
+    def __init__(self, inplace):
+        super().__init__()
+        self.table = torch.nn.Embedding(257, 8)
+        self.relu = torch.nn.ReLU(inplace)
+        self.heads = torch.nn.ModuleDict({"next/token": torch.nn.Linear(8, 257)})
+
+    def forward(self, tokens):
+        return self.heads["next/token"](self.relu(self.table(tokens)))
+
+
+class InAPlainModel(Hook):
+    def on_model_built(self, event):
+        def penalize(module, inputs, output):
+            if training := event.run.training_pass:
+                loss = (output[..., 0] * training.batch.loss_mask).sum()
+                return training.add_loss("penalty", output, loss)
+            return output
+
+        event.patch("table", lambda table: table.register_forward_hook(penalize) and table)
+
+
+def test_a_plain_model_may_edit_the_activation_in_place_and_resumes_exactly(workspace):
+    def recipe(inplace):
+        model = {"family": PlainModel, "seq_length": 16, "options": {"inplace": inplace}}
+        return Recipe.from_dict(workspace.recipe().to_dict() | {"model": model})
+
+    (expected,) = fit(recipe(inplace=False), [InAPlainModel()])
+    interrupted = recipe(inplace=True)
+    fit(interrupted, [InAPlainModel(), Interrupt(at=2)])
+    assert fit(interrupted, [InAPlainModel()])[0].history == expected.history
