@@ -80,10 +80,11 @@ class Rollbacks:
         is_main = self.world.ranks.is_main
         for target in candidates:
             manifest = self.world.from_main(manifest_or_damage(target.path) if is_main else None)
-            if isinstance(manifest, Damaged):
-                damage: Damaged | None = manifest
-            else:
+            damage: Damaged | None
+            if isinstance(manifest, Manifest):
                 damage = self.snapshots.restore(target.path, manifest, rewinding=True)
+            else:
+                damage = manifest
             if damage is None:
                 return target
             if is_main:
