@@ -1,42 +1,10 @@
 """The events of a run. Users import them from `megatron_bridge.events`."""
 
+# ruff: noqa: F403, F405
 from megatron_bridge.core.events.base import Event
-from megatron_bridge.core.events.lifecycle import (
-    CheckpointLoaded,
-    CheckpointSaved,
-    EpochEnd,
-    EpochStart,
-    EvalEnd,
-    EvalStart,
-    Failure,
-    LastStep,
-    LoopEnd,
-    ModelBuilt,
-    Setup,
-    TrainEnd,
-    TrainStart,
-)
-from megatron_bridge.core.events.microbatches import (
-    BackwardEnd,
-    BackwardStart,
-    EvalBatchEnd,
-    ForwardEnd,
-    ForwardStart,
-    LossComputed,
-    LossReady,
-    ModuleOutput,
-    TensorQuantized,
-)
-from megatron_bridge.core.events.steps import (
-    GradientsReady,
-    MetricsReady,
-    PhaseEnd,
-    PhaseStart,
-    StepEnd,
-    StepStart,
-    UpdateSkipped,
-    WeightsUpdated,
-)
+from megatron_bridge.core.events.lifecycle import *
+from megatron_bridge.core.events.microbatches import *
+from megatron_bridge.core.events.steps import *
 
 __all__ = [  # noqa: RUF022 (in the order of a run)
     "Event",
