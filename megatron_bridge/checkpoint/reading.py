@@ -24,7 +24,7 @@ from megatron_bridge.checkpoint.manifest import (
     read_chunk,
     read_index,
 )
-from megatron_bridge.core.split_linear import LORA_FORMULA, Merges
+from megatron_bridge.core.split_linear import LORA_FORMULA, LORA_TENSORS, Merges, is_lora
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
 
@@ -73,8 +73,8 @@ class StoredTensors:
             if layer := re.fullmatch(r"weights/(.+)\.lora_scale", key):
                 prefix = key.removesuffix("lora_scale")
                 has_own_formula = self.index.pop(f"{prefix}own_formula", None) is not None
-                is_whole = all(prefix + n in self.index for n in ("weight", "lora_a", "lora_b"))
-                if is_whole and not has_own_formula:
+                stored = [name for name in LORA_TENSORS if prefix + name in self.index]
+                if is_lora(layer[1], stored) and not has_own_formula:
                     self.merges[layer[1]] = ({"weight": LORA_FORMULA},)
 
 

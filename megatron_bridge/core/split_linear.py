@@ -18,6 +18,7 @@ Merges = dict[str, tuple[Merge, ...]]
 """By the name of the layer, in the order of their declaration."""
 
 LORA_FORMULA = "weight + lora_scale * (lora_b @ lora_a)"
+LORA_TENSORS = {"weight", "lora_a", "lora_b", "lora_scale"}
 
 WHOLE_GRADIENT = "has_whole_gradient"
 """Marks a replicated parameter of a tensor-parallel layer whose gradient needs no reduction."""
@@ -188,9 +189,19 @@ def declared_merges(modules: Iterable[tuple[str, torch.nn.Module]]) -> Merges:
     for name, module in modules:
         if _MERGES in vars(module):
             merges[name] = vars(module)[_MERGES]
-        elif all(hasattr(module, key) for key in ("weight", "lora_a", "lora_b", "lora_scale")):
+        elif is_lora(name, _stored_names(module)):
             merges[name] = ({"weight": LORA_FORMULA},)
     return {name: each for name, each in merges.items() if each}
+
+
+def is_lora(layer: str, tensors: Iterable[str]) -> bool:
+    """Whether this is a block's linear layer, and LoRA's tensors are among those that it stores."""
+    is_linear = layer.endswith(("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"))
+    return is_linear and LORA_TENSORS.issubset(tensors)
+
+
+def _stored_names(module: torch.nn.Module) -> set[str]:
+    return {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
 
 
 def adapter_tensors(merges: Iterable[Merge]) -> set[str]:

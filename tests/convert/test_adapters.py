@@ -71,7 +71,6 @@ class Logits(Probe):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.engine
 @pytest.mark.parametrize(
     ("family", "layout"), [({}, ONE_RANK), (GPT, TP2_PP2)], ids=["llama", "gpt-tp2-pp2"]
@@ -159,6 +158,31 @@ def test_a_patch_with_the_names_of_loras_tensors_needs_no_declaration(workspace)
     (declared,) = workspace.fit(SMALL, hooks=[LoRA(targets="*.linear_proj"), Export()])
     exports = [tensors_in(run.result.directory / "export") for run in (by_name, declared)]
     assert same_weights(*exports)
+
+
+def lora_with_an_unsaved_scale(module):
+    lora_by_its_names(module).register_buffer("lora_scale", torch.ones(()), persistent=False)
+    return module
+
+
+def embedding_with_loras_names(module):
+    module.lora_a = torch.nn.Parameter(torch.zeros(2, module.weight.shape[1]))
+    module.lora_b = torch.nn.Parameter(torch.zeros(module.weight.shape[0], 2))
+    module.register_buffer("lora_scale", torch.ones(()))
+    return module
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        Patch(replace="*.linear_proj", build=lora_with_an_unsaved_scale),
+        Patch(replace="*word_embeddings", build=embedding_with_loras_names),
+    ],
+)
+def test_a_patch_that_only_resembles_lora_is_refused_before_training(workspace, patch):
+    with pytest.raises(InputError, match=r"has no place for .*lora_a"):
+        workspace.fit(SMALL, hooks=[FineTune(patches=[patch]), Export()])
+    assert not list(workspace.folder.glob("run*/checkpoints/step_*"))
 
 
 def test_lora_of_the_first_release_exports_without_declared_merges(workspace):
