@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
@@ -27,6 +28,8 @@ class MoEAuxLoss:
         self._masks: WeakKeyDictionary[TrainingPass, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
     def attach_to_routers(self) -> None:
+        # Megatron's schedule writes to this global, which an earlier run left on its own device.
+        MoEAuxLossAutoScaler.main_loss_backward_scale = None
         for _, module in self._model.modules():
             if isinstance(module, TopKRouter):
                 module.routing = functools.partial(self._route, module.routing)

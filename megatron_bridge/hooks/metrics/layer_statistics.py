@@ -63,10 +63,7 @@ class LayerStatistics(Hook):
 
     def counted(self, event: events.ModuleOutput) -> "Tensor":
         """The mask of tokens whose activations count, `[samples, seq_length]`: the loss mask."""
-        counted = event.batch.loss_mask != 0
-        if event.run.recipe.model.reads_tokens:  # only the last stage masks negative labels
-            counted &= event.batch.labels >= 0
-        return counted
+        return event.batch.loss_mask != 0
 
     def on_train_start(self, event: events.TrainStart) -> None:
         names = event.run.parameter_shapes
