@@ -208,10 +208,13 @@ class Run(Protocol):
         The values stay on the device.
         """
 
-    def gradient_shards(self, pattern: str = "*") -> dict[str, torch.Tensor]:
+    def gradient_shards(
+        self, pattern: str = "*", *, unscale: bool = True
+    ) -> dict[str, torch.Tensor]:
         """This rank's flat shards of the reduced, unscaled gradients, to read in `GradientsReady`.
 
         Over all ranks each element appears once, so log a sum over them with `reduce="sum"`.
+        Unscaling may copy the gradients. With `unscale=False` they may be off by a positive factor.
         """
 
     def weight_checksums(self, pattern: str = "*") -> dict[tuple[str, tuple[int, ...]], int]:

@@ -184,12 +184,15 @@ class HookRun:
             slices = [ParamSlice.whole(shard, model.groups) for shard in model.shards]
         return statistics.weight_squares(names, slices, self.device)
 
-    def gradient_shards(self, pattern: str = "*") -> dict[str, torch.Tensor]:
+    def gradient_shards(
+        self, pattern: str = "*", *, unscale: bool = True
+    ) -> dict[str, torch.Tensor]:
         names = matching(pattern, self.engine.model.shapes, "parameter")
         optimizer = self._whole_engine("there are no gradients").optimizer
         if not optimizer.has_gradients:
             raise InputError("there are no gradients now. Read them in on_gradients_ready.")
-        optimizer.gradient_scale.show()
+        if unscale:
+            optimizer.gradient_scale.show()
         return statistics.gradient_shards(names, optimizer.slots)
 
     def weight_checksums(self, pattern: str = "*") -> dict[tuple[str, tuple[int, ...]], int]:

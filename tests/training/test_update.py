@@ -50,6 +50,19 @@ class FollowsAdam(Probe):
             assert torch.equal(slot.live, slot.master.to(slot.live.dtype))
 
 
+class ReadsBeforeUnscaling(Probe):
+    def on_gradients_ready(self, event):
+        shards = event.run.gradient_shards(unscale=False).values()
+        self._seen.append(float(torch.cat(list(shards)).norm()) / event.grad_norm)
+
+
+def test_counting_zeros_leaves_the_gradients_scaled(workspace):
+    """Unscaling after a masked step would copy every gradient."""
+    hooks = [MasksFromStepTwo(), ReadsBeforeUnscaling()]
+    (run,) = workspace.fit(SMALL, {"numeric_checks.num_zeros": True}, hooks=hooks)
+    assert run.seen == pytest.approx([1, 11 / 16, 11 / 16], rel=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "shard"),

@@ -13,7 +13,9 @@ class NumericChecks(Hook):
     def on_gradients_ready(self, event: events.GradientsReady) -> None:
         import torch
 
-        if self.checks.num_zeros and (gradients := event.run.gradient_shards().values()):
+        if not self.checks.num_zeros:
+            return
+        if gradients := event.run.gradient_shards(unscale=False).values():
             elements = sum(each.numel() for each in gradients)
             nonzero = torch.stack([each.count_nonzero() for each in gradients]).sum()
             event.run.log("num_zeros", elements - nonzero, reduce="sum")
