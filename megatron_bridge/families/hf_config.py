@@ -159,7 +159,7 @@ def _field_problems(fields: Mapping[str, Any], architecture: Architecture) -> It
 
 def _read_frequencies(path: Path) -> list[float] | None:
     """`safe_open` would import torch or NumPy, which checking a recipe must not do."""
-    from huggingface_hub import errors, parse_local_safetensors_file_metadata
+    from huggingface_hub import parse_local_safetensors_file_metadata
 
     try:
         tensors = parse_local_safetensors_file_metadata(path).tensors
@@ -171,7 +171,7 @@ def _read_frequencies(path: Path) -> list[float] | None:
             file.seek(8 + int.from_bytes(file.read(8), "little") + start)
             data = file.read(stop - start)
         values = struct.unpack(f"<{found[0].shape[0]}{_STRUCT_CODES[dtype]}", data)
-    except (errors.SafetensorsParsingError, OSError, LookupError, struct.error) as error:
+    except Exception as error:  # a damaged header raises many kinds, in the library too
         raise InputError(
             f"cannot read {path} ({error}). Fetch it again; a clone needs `git lfs pull`."
         ) from None

@@ -112,7 +112,9 @@ def test_rotary_frequencies_are_read_from_the_weights(tmp_path, dtype):
     save_file({"a.weight": torch.ones(5), "z.inv_freq": stored}, path)
     config = with_frequencies({"model_type": "esm"}, str(tmp_path), None)
     assert config[FREQUENCIES] == stored.tolist()
-    for damaged in (path.read_bytes()[:-2], b"version https://git-lfs.github.com/spec/v1", b""):
+    cut, pointer = path.read_bytes()[:-2], b"version https://git-lfs.github.com/spec/v1"
+    misshapen = [len(each).to_bytes(8, "little") + each for each in (b"[]", b'{"z.inv_freq": 3}')]
+    for damaged in (cut, pointer, b"", *misshapen):
         path.write_bytes(damaged)
         with pytest.raises(InputError, match=r"cannot read .*git lfs pull"):
             with_frequencies({"model_type": "esm"}, str(tmp_path), None)
