@@ -8,7 +8,7 @@ from pretrained_models import recipe_for, save_model
 from megatron_bridge import InputError
 from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.planning.plan import make_plan
-from megatron_bridge.planning.resume_checks import _changes_refused_at_resume, check_weights_fit
+from megatron_bridge.planning.resume_checks import _refused_at_resume, check_weights_fit
 
 EXPERTS = {"model.moe": {"num_experts": 4}}
 
@@ -38,8 +38,8 @@ def test_only_the_weight_of_the_balancing_loss_may_change(workspace):
     stored = SimpleNamespace(
         recipe=plan()[0].to_dict(), vocab_size=257, tokenizer="bytes", data={}, feed=None
     )
-    assert not list(_changes_refused_at_resume(*plan(aux_loss_coeff=0.1), stored))
+    assert not list(_refused_at_resume(*plan(aux_loss_coeff=0.1), stored))
     check_weights_fit(*plan(aux_loss_coeff=0.1), workspace.folder, stored)
-    assert list(_changes_refused_at_resume(*plan(router_topk=1), stored))
+    assert list(_refused_at_resume(*plan(router_topk=1), stored))
     with pytest.raises(InputError, match="router_topk"):
         check_weights_fit(*plan(router_topk=1), workspace.folder, stored)

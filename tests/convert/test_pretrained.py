@@ -73,6 +73,7 @@ def test_the_loss_is_transformers_before_and_after_fine_tuning(runs, folders, la
     run = runs(layout)[name]
     before = their_loss(load(folders[name]), run.seen, "train")
     after = their_loss(load(run.result.directory / "export"), run.seen, "valid")
+    print(f"difference of the loss: {abs(run.column('loss')[0] - before):.1e}")
     assert run.column("loss")[0] == pytest.approx(before, abs=1e-4)
     assert run.column("val/loss") == pytest.approx([after], abs=1e-4)
     for metric in ("loss", "grad_norm", "val/loss"):
@@ -176,5 +177,6 @@ def test_published_models_give_transformers_loss(workspace, name):
         recipe = recipe_for(workspace, name, settings, parallel)
         run = fit(recipe, [SkipUpdates(), Batches()], nproc=nproc)[-1]
         expected = their_loss(model, run.seen, "train")
+        print(f"difference of the loss: {abs(run.column('loss')[0] - expected):.1e}")
         assert run.column("loss") == pytest.approx([expected], abs=1e-4)
         assert expected < 6
