@@ -6,8 +6,9 @@ A save writes into `step_N.partial`. The checkpoint counts once `commit` has ren
 
 from pathlib import Path
 
+from megatron_bridge.checkpoint.index import Index, write_index
 from megatron_bridge.checkpoint.listing import PARTIAL
-from megatron_bridge.checkpoint.manifest import Index, Manifest, write_index, write_manifest
+from megatron_bridge.checkpoint.manifest import Manifest, write_manifest
 from megatron_bridge.storage.durable import sync_folder
 
 

@@ -1,14 +1,13 @@
-"""A checkpoint's manifest.json and index.json, and the checksums of its data. Needs no torch."""
+"""A checkpoint's manifest.json, and what counts as damage. Needs no torch."""
 
 import errno
 import json
-import math
 import re
 import zlib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, TypeAdapter, field_serializer
+from pydantic import Field, field_serializer
 
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.core.precision import LowPrecision, Precision
@@ -23,26 +22,6 @@ MANIFEST, INDEX = "manifest.json", "index.json"
 
 class Damaged(Exception):
     """A checkpoint's files are missing or are not what was written."""
-
-
-class StoredChunk(StoredRecord):
-    """A rectangular block of a tensor, as raw bytes in one of the data files."""
-
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
-    file: Annotated[str, Field(pattern=r"^rank_\d+\.bin$")]
-    start: int
-    length: int
-    crc32: int
-
-
-class StoredTensor(StoredRecord):
-    dtype: str
-    shape: tuple[int, ...]
-    chunks: list[StoredChunk]
-
-
-Index = dict[str, StoredTensor]
 
 
 class Manifest(StoredRecord):
@@ -83,7 +62,7 @@ class Manifest(StoredRecord):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    content = _read(folder / MANIFEST)
+    content = read_stored(folder / MANIFEST)
     try:
         values = json.loads(content)
         if values.pop("crc32") != _checksum(values):
@@ -109,59 +88,18 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_durably(folder / MANIFEST, f"{text}\n".encode())
 
 
-def read_index(folder: Path, manifest: Manifest) -> Index:
-    content = _read(folder / INDEX)
-    if zlib.crc32(content) != manifest.index_crc32:
-        raise Damaged(f"{INDEX} fails its checksum")
-    try:
-        return TypeAdapter(Index).validate_json(content)
-    except ValueError:
-        raise Damaged(f"{INDEX} is not readable") from None
-
-
-def write_index(folder: Path, index: Index) -> int:
-    """Returns the checksum for the manifest."""
-    content = TypeAdapter(Index).dump_json(index)
-    write_durably(folder / INDEX, content)
-    return zlib.crc32(content)
-
-
-def read_chunk(folder: Path, key: str, chunk: StoredChunk) -> bytearray:
-    content = bytearray(chunk.length)
-    try:
-        with (folder / chunk.file).open("rb") as file:
-            file.seek(chunk.start)
-            length = file.readinto(content)
-    except OSError as error:
-        raise _unreadable(folder / chunk.file, error) from None
-    if length < chunk.length:
-        raise Damaged(f"{chunk.file} is cut short")
-    if zlib.crc32(content) != chunk.crc32:
-        raise Damaged(f"{key} fails its checksum in {chunk.file}")
-    return content
-
-
-def verify(folder: Path, index: Index) -> None:
-    """Read every chunk, and check its checksum."""
-    for key, tensor in index.items():
-        if sum(math.prod(chunk.shape) for chunk in tensor.chunks) != math.prod(tensor.shape):
-            raise Damaged(f"part of {key} is missing")
-        for chunk in tensor.chunks:
-            read_chunk(folder, key, chunk)
-
-
 def _checksum(values: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
 
-def _read(path: Path) -> bytes:
+def read_stored(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
 
 
-def _unreadable(path: Path, error: OSError) -> Exception:
+def unreadable(path: Path, error: OSError) -> Exception:
     """An error that is transient, or that the user can fix, must not count as damage."""
     if error.errno == errno.ENOENT:
         return Damaged(f"{path.name} is missing")

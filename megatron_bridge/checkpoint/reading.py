@@ -16,14 +16,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from megatron_bridge.checkpoint.manifest import (
-    Damaged,
-    Index,
-    Manifest,
-    StoredChunk,
-    read_chunk,
-    read_index,
-)
+from megatron_bridge.checkpoint.index import Index, StoredChunk, read_chunk, read_index
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.core.split_linear import LORA_FORMULA, LORA_TENSORS, Merges, is_lora
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError

@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,8 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from megatron_bridge.checkpoint.commit import commit, partial_folder
-from megatron_bridge.checkpoint.manifest import Manifest, StoredChunk, StoredTensor
+from megatron_bridge.checkpoint.index import StoredChunk, StoredTensor
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.engine.distributed.spans import Span, split_piece
 from megatron_bridge.errors import SaveError
 
@@ -47,12 +48,21 @@ _ALIGNMENT = 64
 _ROOM_TO_GROW = 1 << 20  # in the staging buffer, for hooks' tensors
 
 
-def write_checkpoint(path: Path, spans: Iterable[Span], manifest: Manifest, group: Any) -> None:
-    """A collective of `group`. Either the checkpoint is committed, or all raise `SaveError`."""
+def write_checkpoint(
+    path: Path,
+    spans: Iterable[Span],
+    manifest: Manifest,
+    group: Any,
+    check_folder: Callable[[], None] = lambda: None,
+) -> None:
+    """A collective of `group`. Either the checkpoint is committed, or all raise `SaveError`.
+
+    Each rank calls `check_folder` before it writes, and the main rank again before it commits.
+    """
     try:
         save(
             {},
-            storage_writer=_RawWriter(path, manifest),
+            storage_writer=_RawWriter(path, manifest, check_folder),
             planner=_SpanSavePlanner(spans),
             process_group=group,
         )
@@ -93,11 +103,12 @@ class _SpanSavePlanner(DefaultSavePlanner):
 
 
 class _RawWriter(StorageWriter):
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        self._path, self._manifest = path, manifest
+    def __init__(self, path: Path, manifest: Manifest, check_folder: Callable[[], None]) -> None:
+        self._path, self._manifest, self._check_folder = path, manifest, check_folder
         self._partial = partial_folder(path)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self._check_folder()
         self._partial.mkdir(parents=True, exist_ok=True)
         return plan
 
@@ -139,6 +150,7 @@ class _RawWriter(StorageWriter):
         }
         for result in itertools.chain(*results):
             index[result.index.fqn].chunks.append(result.storage_data)
+        self._check_folder()
         commit(self._path, index, self._manifest)
 
     def reset(self, checkpoint_id: Any = None) -> None:

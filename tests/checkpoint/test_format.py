@@ -12,11 +12,10 @@ from support import read_tensors
 
 from megatron_bridge import InputError
 from megatron_bridge.checkpoint import hook_state, writing
+from megatron_bridge.checkpoint.index import read_index, verify
 from megatron_bridge.checkpoint.manifest import (
     Damaged,
-    read_index,
     read_manifest,
-    verify,
     write_manifest,
 )
 from megatron_bridge.checkpoint.reading import StoredTensors

@@ -54,7 +54,8 @@ def inspect(
 def _describe(path: Path, quick: bool) -> dict[str, str]:
     from rich.filesize import decimal
 
-    from megatron_bridge.checkpoint.manifest import Damaged, read_index, read_manifest, verify
+    from megatron_bridge.checkpoint.index import read_index, verify
+    from megatron_bridge.checkpoint.manifest import Damaged, read_manifest
 
     row = {"checkpoint": path.absolute().name}
     try:
