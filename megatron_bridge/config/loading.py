@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-
+from megatron_bridge import limits
+from megatron_bridge.config.interpolation import Interpolator, Keys
 from megatron_bridge.config.options import Located, Unresolved, anchor, locate
-from megatron_bridge.errors import RecipeError, first_line, suggest
-from megatron_bridge.storage.text import open_text
+from megatron_bridge.config.yaml_text import format_yaml, parse_yaml, read_yaml
+from megatron_bridge.errors import RecipeError, suggest
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the recipes inside the package; a checkout keeps them beside it.
@@ -32,6 +30,7 @@ def read_values(source: str | Path, overrides: Overrides = ()) -> dict[str, Any]
 
 def with_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
     """Override values that are resolved already, such as the recipe in a checkpoint."""
+    limits.check_structure(values)
     return _finish(_locate_all(_escape(values), Path.cwd()), overrides)
 
 
@@ -40,12 +39,10 @@ def _finish(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
         overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
+        limits.check_override(key, value)
         values = _override(values, key.split("."), _locate_all(value, Path.cwd()), key)
-    try:
-        config = OmegaConf.create(_map_text(values, str), flags={"allow_objects": True})
-    except OmegaConfBaseException as error:
-        raise RecipeError(f"{error.full_key}: {first_line(error)}.") from None
-    resolved: dict[str, Any] = _resolve(config, values, values, "")
+    limits.check_structure(values)
+    resolved: dict[str, Any] = _resolve(Interpolator(_map_text(values, str)), values, values, ())
     return resolved
 
 
@@ -65,8 +62,8 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path in children:
         chain = " -> ".join(str(file) for file in (*children, path))
         raise RecipeError(f"base: the recipes inherit in a circle ({chain}). Remove one `base`.")
-    with open_text(path) as file:
-        values = _parse_yaml(file.read(), str(path))
+    limits.BASES.check(len(children) + 1, "base")
+    values = read_yaml(path)
     if not isinstance(values, dict) or not values:
         raise RecipeError(f"{path} holds no settings. A recipe has lines of `key: value`.")
     base = _locate_all(values.pop("base", None), path.parent)
@@ -79,19 +76,6 @@ def _read_with_bases(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     return dict(_merge(_read_with_bases(_find(base), (*children, path)), values))
 
 
-def _parse_yaml(text: str, origin: str) -> Any:
-    try:
-        return OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "Indent with spaces, not tabs." if "\t" in text else "Correct the YAML there."
-        raise RecipeError(f"{origin}{line}: {error.problem}. {advice}") from None
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-        raise RecipeError(f"{origin}: {first_line(error)}. Correct the YAML.") from None
-    except AssertionError:  # how OmegaConf refuses a document that is a bare number
-        return None
-
-
 def _parse_override(text: str) -> tuple[str, Any]:
     key, equals, written = text.partition("=")
     if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
@@ -99,7 +83,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if written.startswith(("[", "{", '"', "'")) or re.fullmatch(
         r"[\w.+~][\w.+-]*|-[\w.+-]+", written
     ):
-        return key, _parse_yaml(f"value: {written}", f"the override {text!r}")["value"]
+        return key, parse_yaml(f"value: {written}", f"the override {text!r:.200}")["value"]
     # Anything else is text: in a path, YAML would take ` #` for a comment and `: ` for a key.
     return key, written
 
@@ -141,23 +125,17 @@ def _locate_all(value: Any, folder: Path) -> Any:
     return _map_text(value, lambda text: locate(text, folder))
 
 
-def _resolve(config: Any, written: Any, root: dict[str, Any], prefix: str) -> Any:
+def _resolve(interpolator: Interpolator, written: Any, root: dict[str, Any], keys: Keys) -> Any:
     """Resolve interpolations one value at a time, so that one error does not hide the next."""
-    resolved: dict[Any, Any] = {}
-    for key in written if isinstance(written, dict) else range(len(written)):
-        try:
-            value = config[key]
-            if isinstance(written[key], dict | list):
-                value = _resolve(value, written[key], root, f"{prefix}{key}.")
-            elif isinstance(written[key], Located):
-                if isinstance(value, DictConfig | ListConfig):
-                    value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-                value = _locate_all(value, _folder_of(written[key], root))
-        except MissingMandatoryValue:
-            value = Unresolved(f"needs a value. Add {prefix}{key}=... to the command.")
-        except OmegaConfBaseException as error:
-            value = Unresolved(f"cannot fill in {written[key]}: {first_line(error)}.")
-        resolved[key] = value
+    if isinstance(written, Located):
+        value = interpolator.fill(written, keys)
+        if isinstance(value, Unresolved):
+            return value
+        return _locate_all(value, _folder_of(written, root))
+    if not isinstance(written, dict | list):
+        return written
+    items = written.items() if isinstance(written, dict) else enumerate(written)
+    resolved = {key: _resolve(interpolator, item, root, (*keys, key)) for key, item in items}
     return resolved if isinstance(written, dict) else list(resolved.values())
 
 
@@ -184,4 +162,4 @@ def to_json(values: Mapping[str, Any]) -> str:
 
 def to_yaml(values: Mapping[str, Any]) -> str:
     """YAML that `read_values` reads back unchanged."""
-    return OmegaConf.to_yaml(OmegaConf.create(_escape(values)))
+    return format_yaml(_escape(values))

@@ -17,6 +17,7 @@ from pydantic import (
     field_validator,
 )
 
+from megatron_bridge import limits
 from megatron_bridge.config.loading import Overrides, read_values, to_json, to_yaml
 from megatron_bridge.config.options import anchor, explain, unwritable_problems
 from megatron_bridge.config.sections.base import Section
@@ -125,6 +126,7 @@ class Recipe(Section):
         A hook, a loss or a function may be given as a Python object, if another process can import
         it.
         """
+        limits.check_structure(values)
         try:
             recipe = cls.model_validate(values)
         except ValidationError as error:
