@@ -1,6 +1,7 @@
 """Opens all of a recipe's sources, as the train, validation and test splits of a run."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -54,6 +55,13 @@ class Corpus:
             suffix = f", shuffled by {self.shuffle_window}" if is_windowed else ""
             fingerprints[split] = "; ".join(part.fingerprint + suffix for part in parts)
         return fingerprints
+
+    @property
+    def cache_digest(self) -> str:
+        """Equal on two nodes if they read the same tokens, whichever of them built its cache."""
+        parts = itertools.chain(*self.splits.values())
+        digests = [part.store.digest for part in parts if part.store]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def first_sample(self) -> Sample | None:
         """The first sample of a Python dataset, if any, which shows the fields that a batch has."""
