@@ -13,6 +13,7 @@ from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataPa
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from megatron_bridge.engine.compat import versions
+from megatron_bridge.engine.compat.fsdp_rows import whole_rows_in_shards
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.optim import ddp
 from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, ParamSlice
@@ -82,7 +83,7 @@ class FullySharded(DataParallel):
         for parameter in self._model.maybe_unused():
             # FSDP then reduces its gradient at the end of the pass, in one order on all ranks.
             vars(parameter)["_is_shared"] = True
-        with versions.frozen_parameters_ignore_hooks(chunk):
+        with versions.frozen_parameters_ignore_hooks(chunk), whole_rows_in_shards():
             replica = FullyShardedDataParallel(
                 self._model.config,
                 config,
