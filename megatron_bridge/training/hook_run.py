@@ -44,16 +44,18 @@ from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState
 from megatron_bridge.errors import InputError, final_state_after, suggest
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.training.agreement import (
-    Agreement,
+from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.metrics import check_metric_name
+from megatron_bridge.training.requests import (
     Delete,
     Evaluate,
+    Export,
+    Request,
     RollBack,
     Save,
     Stop,
     with_author,
 )
-from megatron_bridge.training.metrics import check_metric_name
 from megatron_bridge.training.state.progress import RunProgress
 
 T = TypeVar("T")
@@ -261,18 +263,18 @@ class HookRun:
         count = size if samples is None else min(parse_count(samples), size)
         if count < 1:
             raise InputError(f"an evaluation needs at least one sample, not {samples}.")
-        self._agreement.ask(Evaluate(split, count, weights or LIVE))
+        self._ask(Evaluate(split, count, weights or LIVE))
 
     def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
         if tag is not None and not (isinstance(tag, str) and tag):
             raise InputError(f"a tag is a string with something in it, not {tag!r}.")
-        self._agreement.ask(Save(tag, background))
+        self._ask(Save(tag, background))
 
     def expect_saves(self) -> None:
         self._progress.expects_saves = True
 
     def request_delete(self, checkpoint: SavedCheckpoint) -> None:
-        self._agreement.ask(Delete(checkpoint.step))
+        self._ask(Delete(checkpoint.step))
 
     def export_at_end(
         self,
@@ -293,14 +295,14 @@ class HookRun:
         )
         export.check(self._state_names())
         ModelContents.of_model(self.engine.model, self.recipe).check(format, ignore_patches)
-        self._agreement.ask(export)
+        self._ask(Export(export))
 
     def request_rollback(
         self, reason: str, *, skip_data: bool = True, before: int | None = None
     ) -> None:
         before = self.progress.step if before is None else min(before, self.progress.step)
         reason = with_author(reason, self.activity, self.ranks)
-        self._agreement.ask(RollBack(reason, skip_data, before))
+        self._ask(RollBack(reason, skip_data, before))
 
     def gather(self, value: T) -> list[T]:
         return self._world.gather_for_hook(value)
@@ -315,7 +317,10 @@ class HookRun:
             os._exit(1)
 
     def request_stop(self, reason: str, *, requeue: bool = False) -> None:
-        self._agreement.ask(Stop(with_author(reason, self.activity, self.ranks), requeue))
+        self._ask(Stop(with_author(reason, self.activity, self.ranks), requeue))
+
+    def _ask(self, request: Request) -> None:
+        self._agreement.ask(request, self.activity)
 
     def _whole_engine(self, lack: str) -> Engine:
         if not isinstance(self._built, Engine):

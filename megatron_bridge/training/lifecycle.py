@@ -54,7 +54,7 @@ def fit(plan: Plan, placement: Placement) -> Result:
             )
         with ExitStack() as cleanup:
             result = _Job(plan, world, folder, cleanup).run()
-        world.gather_objects(None)  # no rank returns before the folder is complete
+        world.barrier()  # no rank returns before the folder is complete
     return result
 
 
@@ -150,10 +150,19 @@ class _Job:
 def _check_same_data(plan: Plan, world: World) -> None:
     """Each node may have its own copy of the data. A collective."""
     corpus = plan.corpus
-    digest = derive_seed(corpus.tokenizer.fingerprint, str(corpus.fingerprints))
-    digests = world.gather_objects(digest)
-    if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+    data = corpus.tokenizer.fingerprint, str(corpus.fingerprints)
+    if (odd := _odd_rank(derive_seed(*data), world)) is not None:
         raise InputError(
-            f"rank {odd[0]} has other data or another tokenizer than rank 0. "
+            f"rank {odd} has other data or another tokenizer than rank 0. "
             "Give every node the same files, and build a Python dataset the same on every rank."
         )
+    if (odd := _odd_rank(corpus.cache_digest, world)) is not None:
+        raise InputError(
+            f"the token cache of rank {odd} holds other tokens than rank 0's, for the same data. "
+            "Install the same packages on both nodes and delete their caches, or share one "
+            "data.cache_dir."
+        )
+
+
+def _odd_rank(value: object, world: World) -> int | None:
+    return world.lowest_rank(value != world.from_main(value))

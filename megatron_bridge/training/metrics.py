@@ -1,7 +1,7 @@
 """Buffers the values that hooks log, and reduces them to one number a metric."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -9,7 +9,6 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from megatron_bridge.core.run import Reduction
 from megatron_bridge.errors import InputError
@@ -46,6 +45,10 @@ class MetricKey(NamedTuple):
     name: str
     reduce: Reduction
 
+    @property
+    def is_extreme(self) -> bool:
+        return self.reduce in _EXTREMES
+
 
 @dataclass(slots=True)
 class Tally:
@@ -60,10 +63,6 @@ class Tally:
             return
         total = value * value if self.reduce in ("rms", "norm") else value
         self.join(total * weight if self.reduce in ("mean", "rms") else total, weight)
-
-    def add_tallies(self, totals: NDArray[np.float64], weights: NDArray[np.float64]) -> None:
-        combine = _EXTREMES.get(self.reduce, np.add)
-        self.join(float(combine.reduce(totals[weights != 0])), float(weights.sum()))
 
     @property
     def value(self) -> float:
@@ -102,13 +101,24 @@ class MetricBuffer:
 
     def drain(self) -> dict[MetricKey, Tally]:
         entries, self._entries = self._entries, []
-        numbers = _read([number for entry in entries for number in entry[1:]])
-        tallies: dict[MetricKey, Tally] = {}
-        for (key, _, _), value, weight in zip(entries, numbers[0::2], numbers[1::2], strict=True):
-            if key not in tallies:
-                tallies[key] = Tally(key.reduce)
-            tallies[key].add(value, weight)
-        return tallies
+        return _tally(entries)
+
+    def drain_extremes(self, known: Container[MetricKey]) -> dict[MetricKey, Tally]:
+        """Only the values of the known metrics whose maximum or minimum is wanted."""
+        entries, self._entries, taken = self._entries, [], []
+        for entry in entries:
+            (taken if entry[0].is_extreme and entry[0] in known else self._entries).append(entry)
+        return _tally(taken)
+
+
+def _tally(entries: list[tuple[MetricKey, Number, Number]]) -> dict[MetricKey, Tally]:
+    numbers = _read([number for entry in entries for number in entry[1:]])
+    tallies: dict[MetricKey, Tally] = {}
+    for (key, _, _), value, weight in zip(entries, numbers[0::2], numbers[1::2], strict=True):
+        if key not in tallies:
+            tallies[key] = Tally(key.reduce)
+        tallies[key].add(value, weight)
+    return tallies
 
 
 def _number(name: str, value: object) -> Number:

@@ -16,8 +16,9 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
-from megatron_bridge.training.agreement import Agreement, Skip, with_author
+from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.microbatches import TrainingPasses
+from megatron_bridge.training.requests import Skip, with_author
 from megatron_bridge.training.state.progress import RunProgress
 
 
@@ -48,7 +49,8 @@ class Step:
         self._passes = TrainingPasses(self.plan, self.engine, self.progress, metrics, self.bus)
         self._size = self._tokens = 0
         self._started = self._waited = 0.0
-        self._is_decided = True
+        self._is_decided, self._may_skip = True, False
+        self._no_and_yes = torch.tensor([[0.0], [1.0]], device=self.engine.world.device).double()
 
     def draw(self) -> Ids:
         """Draw the next global batch, and advance the run's counters."""
@@ -74,6 +76,7 @@ class Step:
         started = time.perf_counter()
         microbatches = self.loader.load()
         self._waited += time.perf_counter() - started
+        self.agreement.logged.add("data_wait_seconds", self._waited, "max", 1.0)
         return microbatches
 
     def forward_backward(self, microbatches: list[Batch]) -> Gradients:
@@ -88,8 +91,11 @@ class Step:
         with engine.quantization.training(self.progress.now.step, self.bus):
             engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
         engine.optimizer.collect_gradients()
-        mine = torch.cat([self._passes.take_totals(), engine.optimizer.squared_gradient_norms()])
-        loss_sum, count, loss_mismatch, *squares = engine.world.sum(mine)
+        is_watched = bool(self.bus.subscribers(events.GradientsReady))
+        totals, own_squares = self._passes.take_totals(), engine.optimizer.squared_gradient_norms()
+        mine = torch.cat([self._no_and_yes[int(is_watched)], totals, own_squares])
+        watching_ranks, loss_sum, count, loss_mismatch, *squares = engine.world.sum(mine)
+        self._may_skip = watching_ranks > 0
         if abs(loss_mismatch) > 1e-5 * abs(loss_sum):
             raise InputError(
                 "context- or tensor-parallel ranks computed different losses. A hook that edits a "
@@ -99,7 +105,7 @@ class Step:
         engine.optimizer.update_loss_scale(overflowed=not math.isfinite(sum(squares)))
         factor = (self._tokens / count if count else 1.0) / loss_scale
         engine.optimizer.gradient_scale.reset(factor)
-        if engine.model.exposed and self.bus.subscribers(events.GradientsReady):
+        if engine.model.exposed and is_watched:
             engine.optimizer.gradient_scale.show()  # a hook holds parameters, with their gradients
         loss = loss_sum / count if count else 0.0
         norm = math.sqrt(sum(squares)) * factor
@@ -123,7 +129,8 @@ class Step:
     def agree_on_skip(self) -> str | None:
         """The first reason that any rank gave to skip the update."""
         self._is_decided = True
-        self.agreement.exchange()
+        if self._may_skip:
+            self.agreement.exchange_requests()
         skips = self.agreement.take(Skip)
         return skips[0].reason if skips else None
 
@@ -137,7 +144,6 @@ class Step:
         if self.engine.world.ranks.is_main:  # by one clock, so that all ranks report the same
             rate = self._tokens / (time.perf_counter() - self._started)
             self.agreement.logged.add("tokens_per_second", rate, "mean", 1.0)
-        self.agreement.logged.add("data_wait_seconds", self._waited, "max", 1.0)
         return {
             "batch_size": self._size,
             "loss": gradients.loss,

@@ -1,9 +1,9 @@
 """This rank's device and process groups, and the trainer's own collectives."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from megatron_bridge.engine.compat import versions
 from megatron_bridge.engine.compat.cpu import TensorsPassAsCuda
 
 T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)
+N = TypeVar("N", np.int64, np.float64)
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,47 @@ class World:
         if self.ranks.world_size > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=self._group)
 
-    def gather_rows(self, row: Sequence[float]) -> NDArray[np.float64]:
+    def all_reduce(self, row: NDArray[N], operator: Literal["sum", "max"]) -> NDArray[N]:
+        values = torch.from_numpy(row).to(self.device, copy=True)
+        if self.ranks.world_size > 1:
+            dist.all_reduce(values, getattr(dist.ReduceOp, operator.upper()), group=self._group)
+        return values.cpu().numpy()
+
+    def gather_rows(self, row: NDArray[N]) -> NDArray[N]:
         """All-gather a row of numbers, which has the same length on every rank."""
-        mine = torch.tensor(row, dtype=torch.float64, device=self.device)
+        mine = torch.from_numpy(row).to(self.device)
         rows = mine.new_empty(self.ranks.world_size * len(row))
         versions.all_gather_single(rows, mine, group=self._group)
         return rows.view(self.ranks.world_size, -1).cpu().numpy()
 
+    def barrier(self) -> None:
+        self.all_reduce(np.zeros(1), "sum")
+
+    def lowest_rank(self, condition: bool) -> int | None:
+        """The lowest rank on which `condition` holds, or None."""
+        size = self.ranks.world_size
+        mine = np.array([size - self.ranks.rank if condition else 0])
+        distance = int(self.all_reduce(mine, "max")[0])
+        return size - distance if distance else None
+
+    def first(self, value: T | None) -> T | None:
+        """The value of the lowest rank that has one."""
+        rank = self.lowest_rank(value is not None)
+        return None if rank is None else self.from_rank(value, rank)
+
+    def union(self, items: Iterable[H]) -> list[H]:
+        """All ranks' items, in the order of the ranks. What many ranks hold is sent only once."""
+        unsent, union = list(dict.fromkeys(items)), []
+        if self.ranks.world_size == 1:
+            return unsent
+        while (sent := self.first(unsent or None)) is not None:
+            union += sent
+            known = set(sent)
+            unsent = [each for each in unsent if each not in known]
+        return union
+
     def gather_objects(self, value: T) -> list[T]:
-        """All-gather a Python object. Too slow for an ordinary step."""
+        """All-gather a Python object. It is slow, and its cost grows with the number of ranks."""
         return self._gather_objects(value, self._group)
 
     def gather_for_hook(self, value: T) -> list[T]:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from megatron_bridge.checkpoint.listing import PARTIAL, open_newest
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.convert.export import ExportRequest, write_export
+from megatron_bridge.convert.export import write_export
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.run import Activity
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.requests import Export
 from megatron_bridge.training.state.saving import Saver, in_thread
 
 _SCRATCH = ".weights-to-export"
@@ -28,7 +29,7 @@ def export_requested(
     recipe: Recipe, saver: Saver, agreement: Agreement, world: World, bus: Bus
 ) -> None:
     """A collective, if any hook has asked for an export."""
-    if not (exports := dict.fromkeys(agreement.take(ExportRequest))):
+    if not (exports := dict.fromkeys(each.export for each in agreement.take(Export))):
         return
     progress = saver.progress
     scratch = recipe.run_dir / _SCRATCH

@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
@@ -9,6 +11,7 @@ from megatron_bridge.checkpoint.commit import set_aside
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
+from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
@@ -17,7 +20,7 @@ from megatron_bridge.planning.resume_checks import applied_changes, kernel_chang
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
 
-Found = dict[Path, Manifest | Damaged]
+Found = dict[Path, SavedCheckpoint | Damaged]
 """A run's checkpoints, oldest first."""
 
 _log = logging.getLogger(__name__)
@@ -32,11 +35,31 @@ def find_checkpoints(run_dir: Path, world: World) -> Found:
             shutil.rmtree(path)
         for path in listing.with_suffix(run_dir, listing.DELETED):
             shutil.rmtree(path, ignore_errors=True)
-        found = {path: manifest_or_damage(path) for path in listing.committed(run_dir)}
+        found = {path: _summary_or_damage(path) for path in listing.committed(run_dir)}
     return world.from_main(found)
 
 
-def manifest_or_damage(path: Path) -> Manifest | Damaged:
+def _summary_or_damage(path: Path) -> SavedCheckpoint | Damaged:
+    manifest = _manifest_or_damage(path)
+    if isinstance(manifest, Damaged):
+        return manifest
+    # Interned, so that the broadcast holds each name once, and not once a checkpoint.
+    metrics = {sys.intern(name): value for name, value in manifest.metrics.items()}
+    return replace(manifest.summary(path), metrics=metrics)
+
+
+def load_checkpoint(
+    path: Path, snapshots: Snapshots, world: World, rewinding: bool = False
+) -> Manifest | Damaged:
+    """A collective, with the same result on all ranks."""
+    manifest = world.from_main(_manifest_or_damage(path) if world.ranks.is_main else None)
+    assert manifest is not None
+    if isinstance(manifest, Damaged):
+        return manifest
+    return snapshots.restore(path, manifest, rewinding) or manifest
+
+
+def _manifest_or_damage(path: Path) -> Manifest | Damaged:
     try:
         return read_manifest(path)
     except Damaged as damage:
@@ -48,10 +71,12 @@ def resume(
 ) -> Manifest:
     """Load the newest checkpoint that every rank can read. A collective."""
     with bus.phase("load"):
-        path, manifest, damaged = _restore_newest(found, snapshots, plan.recipe.run_dir)
+        path, manifest, damaged = _restore_newest(
+            found, snapshots, engine.world, plan.recipe.run_dir
+        )
     for place, each in found.items():
-        if isinstance(each, Manifest) and place not in damaged:
-            progress.checkpoints.append(each.summary(place))
+        if isinstance(each, SavedCheckpoint) and place not in damaged:
+            progress.checkpoints.append(each)
     if engine.world.ranks.is_main:
         for place, damage in damaged.items():
             kept = set_aside(place, listing.DAMAGED)
@@ -66,17 +91,15 @@ def resume(
 
 
 def _restore_newest(
-    found: Found, snapshots: Snapshots, run_dir: Path
+    found: Found, snapshots: Snapshots, world: World, run_dir: Path
 ) -> tuple[Path, Manifest, dict[Path, Damaged]]:
     """Also returns the newer checkpoints that were damaged."""
     damaged: dict[Path, Damaged] = {}
-    for path, manifest in reversed(found.items()):
-        if isinstance(manifest, Damaged):
-            damaged[path] = manifest
-        elif damage := snapshots.restore(path, manifest):
-            damaged[path] = damage
-        else:
-            return path, manifest, damaged
+    for path, listed in reversed(found.items()):
+        loaded = listed if isinstance(listed, Damaged) else load_checkpoint(path, snapshots, world)
+        if isinstance(loaded, Manifest):
+            return path, loaded, damaged
+        damaged[path] = loaded
     raise InputError(
         f"no checkpoint in {run_dir} can be loaded:"
         + "".join(f"\n  - {path.name}: {damage}" for path, damage in damaged.items())

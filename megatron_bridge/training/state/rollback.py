@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest
+from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.run_folder import ROLLBACKS, format_rollbacks, parse_rollbacks
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
@@ -13,9 +13,10 @@ from megatron_bridge.data.order import position_of
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
-from megatron_bridge.training.agreement import Agreement, Evaluate, RollBack, Save
+from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.requests import Evaluate, RollBack, Save
 from megatron_bridge.training.state.progress import RunProgress
-from megatron_bridge.training.state.resume import manifest_or_damage
+from megatron_bridge.training.state.resume import load_checkpoint
 from megatron_bridge.training.state.saving import Saver
 from megatron_bridge.training.state.snapshot import Snapshots
 
@@ -79,15 +80,10 @@ class Rollbacks:
     def _restore_first(self, candidates: list[SavedCheckpoint], reason: str) -> SavedCheckpoint:
         is_main = self.world.ranks.is_main
         for target in candidates:
-            manifest = self.world.from_main(manifest_or_damage(target.path) if is_main else None)
-            damage: Damaged | None
-            if isinstance(manifest, Manifest):
-                damage = self.snapshots.restore(target.path, manifest, rewinding=True)
-            else:
-                damage = manifest
-            if damage is None:
+            loaded = load_checkpoint(target.path, self.snapshots, self.world, rewinding=True)
+            if isinstance(loaded, Manifest):
                 return target
             if is_main:
-                _log.warning("%s is damaged: %s.", target.path, damage)
+                _log.warning("%s is damaged: %s.", target.path, loaded)
         # A failed load has overwritten part of the weights, so the run cannot go on.
         raise InputError(f"cannot roll back ({reason}): every checkpoint is damaged.")

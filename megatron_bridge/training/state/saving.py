@@ -18,7 +18,8 @@ from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.core.saved_state import WEIGHTS, state_key
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import SaveError
-from megatron_bridge.training.agreement import Agreement, Delete, Save, SaveDone
+from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.requests import Delete, Save, SaveDone
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
 

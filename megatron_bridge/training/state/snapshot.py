@@ -129,8 +129,6 @@ def on_all_ranks(world: World, read: Callable[[], object]) -> Damaged | None:
         fault = damage
     except InputError as error:
         fault = InputError(str(error))
-    faults = world.gather_objects(fault)
-    for each in faults:
-        if isinstance(each, InputError):
-            raise each
-    return next((each for each in faults if isinstance(each, Damaged)), None)
+    if refusal := world.first(fault if isinstance(fault, InputError) else None):
+        raise refusal
+    return world.first(fault if isinstance(fault, Damaged) else None)

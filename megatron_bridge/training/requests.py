@@ -1,0 +1,77 @@
+"""What hooks can ask the ranks to do together.
+
+Requests with the same effect are equal, whatever reason they give, so the ranks send each once.
+"""
+
+from dataclasses import dataclass, field
+
+from megatron_bridge.config.sections.base import Split
+from megatron_bridge.convert.export import ExportRequest
+from megatron_bridge.core.run import Activity, Ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    hook: str | None = None
+    """The hook that asked, or None for the trainer itself."""
+    event: str | None = None
+    """The event that the hook was handling."""
+
+
+@dataclass(frozen=True)
+class Skip(Request):
+    reason: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Evaluate(Request):
+    split: Split
+    samples: int
+    weights: str
+
+
+@dataclass(frozen=True)
+class Save(Request):
+    tag: str | None
+    background: bool
+
+
+@dataclass(frozen=True)
+class SaveDone(Request):
+    """The main rank has seen an async save finish."""
+
+
+@dataclass(frozen=True)
+class FolderLost(Request):
+    """The main rank has seen that the run's folder is not this job's any more."""
+
+
+@dataclass(frozen=True)
+class Delete(Request):
+    step: int
+
+
+@dataclass(frozen=True)
+class Export(Request):
+    export: ExportRequest
+
+
+@dataclass(frozen=True)
+class RollBack(Request):
+    reason: str = field(compare=False)
+    skip_data: bool
+    before: int
+
+
+@dataclass(frozen=True)
+class Stop(Request):
+    reason: str = field(compare=False)
+    requeue: bool
+
+
+def with_author(reason: str, activity: Activity, ranks: Ranks) -> str:
+    """Add which hook and rank gave a reason, since a request may come from one rank alone."""
+    who = [activity.hook] if activity.hook else []
+    if ranks.world_size > 1:
+        who.append(f"rank {ranks.rank}")
+    return f"{reason} ({', '.join(who)})" if who else str(reason)
