@@ -5,6 +5,7 @@ Each command imports its dependencies when it is called, so that `--help` is ins
 
 import typer
 
+from megatron_bridge.cli.arguments import with_checked_arguments
 from megatron_bridge.cli.commands.check import check
 from megatron_bridge.cli.commands.data import data, prepare
 from megatron_bridge.cli.commands.doctor import doctor
@@ -41,6 +42,9 @@ app.command(no_args_is_help=True)(_reported(inspect))
 app.command(no_args_is_help=True)(_reported(report))
 app.command(no_args_is_help=True)(_reported(prepare))
 app.command(no_args_is_help=True)(_reported(data))
+for _command in app.registered_commands:
+    assert _command.callback is not None
+    _command.callback = with_checked_arguments(_command.callback)
 
 
 @app.callback()

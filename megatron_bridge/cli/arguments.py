@@ -1,16 +1,29 @@
 """The arguments that several commands share, and the handling of `--nproc`."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
+from megatron_bridge import limits
+from megatron_bridge.cli.output import reporting
 from megatron_bridge.errors import InputError
 from megatron_bridge.launch.local import run_local
 from megatron_bridge.placement import Placement
+from megatron_bridge.storage.urls import refuse_urls
 
 T = TypeVar("T")
+
+_LIMITS = {
+    "nproc": limits.PROCESSES,
+    "workers": limits.PROCESSES,
+    "world_size": limits.RANKS,
+    "step": limits.STEPS,
+    "steps": limits.STEPS,
+    "timeout": limits.SECONDS,
+}
 
 Overrides = Annotated[
     list[str] | None,
@@ -31,6 +44,22 @@ MovedTokenizer = Annotated[
 IgnorePatches = Annotated[
     bool, typer.Option("--ignore-patches", help="Treat modules that a hook patched as unpatched.")
 ]
+
+
+def with_checked_arguments(command: Callable[..., None]) -> Callable[..., None]:
+    """Refuse a URL for any argument of type `Path`, and a count that is past its limit."""
+
+    @functools.wraps(command)
+    def checked(**arguments: Any) -> None:
+        with reporting():
+            for name, given in arguments.items():
+                values = given if isinstance(given, list) else [given]
+                refuse_urls(*(value for value in values if isinstance(value, Path)))
+                if type(given) is int and name != "seed":
+                    _LIMITS.get(name, limits.COUNT).check(given, f"--{name.replace('_', '-')}")
+        command(**arguments)
+
+    return checked
 
 
 def world_size(nproc: int | None, max_restarts: int = 0) -> int:

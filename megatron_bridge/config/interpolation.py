@@ -1,35 +1,217 @@
-"""Fills in `${}` and finds `???`, within the limits."""
+"""Fills in `${}` and finds `???`, within the limits.
 
+OmegaConf evaluates a reference anew at each use, and cannot be stopped when the result grows. So
+each string is evaluated once here, and each use of a value is counted. `${key}` is looked up
+directly. OmegaConf evaluates the rest of its syntax, and calls back for any value that it needs.
+"""
+
+import re
+from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from megatron_bridge import limits
 from megatron_bridge.config.options import Unresolved
 from megatron_bridge.errors import RecipeError, first_line
 
 Keys = tuple[Any, ...]
+
+_SIMPLE = re.compile(r"(\$\{(?:\.*\w[\w-]*(?:\.\w[\w-]*)*|oc\.env:[^${}'\"\[\]\\]+)\})")
+_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")  # an odd number of backslashes escapes it
+_CALLBACK = "megatron_bridge.value"
+_LONG_TEXT = 1000
+_asking: ContextVar["Interpolator"] = ContextVar("asking")
+
+
+class _Failure(Exception):
+    """Why a string cannot be filled in."""
 
 
 class Interpolator:
     """Resolves the strings of one recipe. `values` holds plain strings, lists and dicts."""
 
     def __init__(self, values: dict[str, Any]) -> None:
-        try:
-            self._config = OmegaConf.create(values, flags={"allow_objects": True})
-        except OmegaConfBaseException as error:
-            raise RecipeError(f"{error.full_key}: {first_line(error)}.") from None
+        self._values = values
+        self._results: dict[Keys, tuple[Any, int]] = {}
+        """Each string's value or `_Failure`, and the length of the chain of references it took."""
+        self._pending: dict[Keys, int] = {}
+        """The strings being evaluated, outermost first, and the longest chain below each."""
+        self._environment: dict[str, Any] = {}
+        self._placeholders: list[Keys] = []
+        self._tally = limits.Tally()
+        self._parsed = 0
+        self._interruption: Exception | None = None
+        """An error on its way through OmegaConf, which would wrap or swallow it."""
 
     def fill(self, text: str, keys: Keys) -> Any:
         """The plain value of `text`, which was written at `keys`, or else an `Unresolved`."""
-        value: Any = self._config
+        if text == "???":
+            return Unresolved(f"needs a value. Add {_dotted(keys)}=... to the command.")
         try:
-            for key in keys:
-                value = value[key]
+            return self._expand(text, keys)
+        except _Failure as failure:
+            return Unresolved(f"cannot fill in {text:.200}: {failure}.")
+
+    def _expand(self, written: Any, keys: Keys) -> Any:
+        if isinstance(written, dict):
+            return {key: self._expand(item, (*keys, key)) for key, item in written.items()}
+        if isinstance(written, list):
+            return [self._expand(item, (*keys, index)) for index, item in enumerate(written)]
+        if written == "???":
+            raise _Failure(f"{_dotted(keys)} needs a value")
+        if not _is_special(written):
+            return written
+        if keys in self._pending:
+            raise _Failure(f"{_dotted(keys)} refers to itself")
+        if keys not in self._results:
+            limits.REFERENCES.check(len(self._pending) + 1, _dotted(next(iter(self._pending), ())))
+            self._pending[keys] = 0
+            try:
+                value = self._evaluate(str(written), keys)
+            except _Failure as failure:
+                value = failure
+            self._results[keys] = value, self._pending.pop(keys) + 1
+        value, chain = self._results[keys]
+        limits.REFERENCES.check(chain, _dotted(keys))
+        if user := next(reversed(self._pending), None):
+            self._pending[user] = max(self._pending[user], chain)
+        if isinstance(value, _Failure):
+            raise _Failure(str(value))
+        return value
+
+    def _evaluate(self, text: str, keys: Keys) -> Any:
+        if "${" not in text:
+            return text[1:]  # an escaped `???`
+        if all(len(backslashes) % 2 for backslashes in _OPENING.findall(text)):
+            return _OPENING.sub(lambda found: found[1][1::2] + "${", text)
+        pieces = _SIMPLE.split(text)
+        if any("${" in each or "\\" in each for each in pieces[::2]):
+            return self._counted(self._by_omegaconf(text, keys))
+        for index in range(1, len(pieces), 2):
+            piece = pieces[index]
+            self._counted([None])  # an empty value costs time too
+            value = self._variable(piece) if ":" in piece else self._look_up(piece[2:-1], keys)
+            if piece == text:
+                return self._counted(value)
+            pieces[index] = self._counted(str(self._counted(value) if _is_nested(value) else value))
+        return "".join(pieces)
+
+    def _counted(self, value: Any) -> Any:
+        self._tally.add(value, next(reversed(self._pending)))
+        return value
+
+    def _look_up(self, reference: str, keys: Keys) -> Any:
+        names = reference.lstrip(".")
+        dots = len(reference) - len(names)
+        missing = _Failure(f"Interpolation key '{reference:.200}' not found")
+        if dots > len(keys):
+            raise missing
+        place = keys[:-dots] if dots else ()
+        node, is_filled = _at(self._values, place), False
+        for name in names.split("."):
+            if isinstance(node, str) and not is_filled:
+                node, is_filled = self._expand(node, place), True
+            key = _key_in(node, name)
+            if key is None:
+                raise missing
+            node, place = node[key], (*place, key)
+        return node if is_filled else self._expand(node, place)
+
+    def _variable(self, expression: str) -> Any:
+        if expression not in self._environment:
+            self._environment[expression] = self._ask({"value": None}, "value", expression)
+        return self._environment[expression]
+
+    def _by_omegaconf(self, text: str, keys: Keys) -> Any:
+        parent = _at(self._config, keys[:-1])
+        try:
+            return self._ask(parent, keys[-1], text)
+        finally:
+            parent[keys[-1]] = self._with_placeholders(text, keys)
+
+    def _ask(self, parent: Any, key: Any, text: str) -> Any:
+        """What OmegaConf makes of `text` as the value of `parent[key]`."""
+        self._parsed += len(text)
+        limits.EXPRESSIONS.check(self._parsed, _dotted(next(reversed(self._pending))))
+        token = _asking.set(self)
+        try:
+            parent = OmegaConf.create(parent) if isinstance(parent, dict) else parent
+            parent[key] = text
+            value = parent[key]
             if OmegaConf.is_config(value):
                 return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-        except MissingMandatoryValue:
-            return Unresolved(f"needs a value. Add {'.'.join(map(str, keys))}=... to the command.")
+            return value
+        except (OmegaConfBaseException, RecursionError) as error:
+            interruption, self._interruption = self._interruption, None
+            raise interruption or _Failure(f"{first_line(error):.200}") from None
+        finally:
+            _asking.reset(token)
+
+    @cached_property
+    def _config(self) -> DictConfig:
+        if not OmegaConf.has_resolver(_CALLBACK):
+            OmegaConf.register_resolver(_CALLBACK, lambda number: _asking.get()._answer(number))
+        try:
+            values: dict[str, Any] = self._with_placeholders(self._values, ())
+            return OmegaConf.create(values, flags={"allow_objects": True})
         except OmegaConfBaseException as error:
-            return Unresolved(f"cannot fill in {text}: {first_line(error)}.")
+            raise RecipeError(f"{error.full_key}: {first_line(error)}.") from None
+
+    def _with_placeholders(self, written: Any, keys: Keys) -> Any:
+        """Replace each string that may be large with a call to `_answer`."""
+        if isinstance(written, dict):
+            return {k: self._with_placeholders(item, (*keys, k)) for k, item in written.items()}
+        if isinstance(written, list):
+            return [self._with_placeholders(item, (*keys, i)) for i, item in enumerate(written)]
+        if isinstance(written, str) and ("${" in written or len(written) > _LONG_TEXT):
+            self._placeholders.append(keys)
+            return f"${{{_CALLBACK}:{len(self._placeholders) - 1}}}"
+        return written
+
+    def _answer(self, number: int) -> Any:
+        keys = self._placeholders[number]
+        try:
+            value = self._counted(self._expand(_at(self._values, keys), keys))
+        except (_Failure, RecipeError) as error:
+            self._interruption = error
+            raise
+        if _is_nested(value):  # so that a reference can continue into it
+            return OmegaConf.create(_escaped(value), flags={"allow_objects": True})
         return value
+
+
+def _is_special(written: object) -> bool:
+    """Whether it has a `${}`, or is a `???` that backslashes escape."""
+    return isinstance(written, str) and ("${" in written or written.lstrip("\\") == "???")
+
+
+def _is_nested(value: object) -> bool:
+    return isinstance(value, dict | list)
+
+
+def _at(node: Any, keys: Keys) -> Any:
+    for key in keys:
+        node = node[key]
+    return node
+
+
+def _key_in(node: object, name: str) -> str | int | None:
+    number = int(name) if name.isdecimal() and len(name) <= limits.DIGITS.most else None
+    if isinstance(node, dict):
+        return next((key for key in (name, number) if key in node), None)
+    return number if isinstance(node, list) and number is not None and number < len(node) else None
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return _OPENING.sub(r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))

@@ -20,6 +20,9 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from megatron_bridge.errors import RecipeError, closest, suggest
+from megatron_bridge.storage.urls import refuse_urls
+
+_MOST_PROBLEMS = 100
 
 
 class Located(str):
@@ -36,6 +39,7 @@ def locate(text: str, folder: Path) -> Located:
 
 def anchor(path: str | Path, written: object) -> Path:
     """Make `path` absolute, relative to the folder of the recipe that contained `written`."""
+    refuse_urls(path, error=RecipeError)
     folder = written.folder if isinstance(written, Located) else Path.cwd()
     return Path(os.path.normpath(folder / os.path.expanduser(path)))
 
@@ -65,6 +69,7 @@ class Options(BaseModel):
         value = validate(written)
         if isinstance(written, bool) and type(value) in (int, float):
             raise ValueError(f"expected a number, not {str(written).lower()}")
+        _refuse_url_paths(value)
         return _anchor_paths(value, written)
 
 
@@ -76,6 +81,15 @@ class PythonOptions(Options):
             super().__init__(**options)
         except ValidationError as error:
             raise RecipeError(*explain(error, type(self))) from None
+
+
+def _refuse_url_paths(value: Any) -> None:
+    """Also in the collections whose paths `_anchor_paths` cannot match with what was written."""
+    if isinstance(value, Path):
+        refuse_urls(value)
+    elif type(value) in (list, tuple, set, frozenset, dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            _refuse_url_paths(item)
 
 
 def _anchor_paths(value: Any, written: Any) -> Any:
@@ -94,11 +108,13 @@ def _anchor_paths(value: Any, written: Any) -> Any:
 def explain(error: ValidationError, schema: type[BaseModel], prefix: str = "") -> list[str]:
     """One message for each validation error, starting with its dotted key."""
     lines = []
-    for details in error.errors():
+    for details in error.errors(include_url=False)[:_MOST_PROBLEMS]:
         key = ".".join(part for part in (prefix, *map(str, details["loc"])) if part)
         # A section's validator may report several problems, one per line.
         for text in _explain_one(details, schema).splitlines():
             lines.append(f"{key}: {text}" if key else text)
+    if error.error_count() > _MOST_PROBLEMS:
+        lines.append(f"{error.error_count() - _MOST_PROBLEMS:,} more problems are not shown.")
     return lines
 
 
@@ -114,11 +130,11 @@ def _explain_one(details: ErrorDetails, schema: type[BaseModel]) -> str:
         text = str(details["ctx"]["error"])
         return text if text.endswith((".", "?")) else f"{text}."
     if kind in ("model_type", "dict_type"):
-        return f"expected keys with values, not {given!r}."
+        return f"expected keys with values, not {given!r:.200}."
     if kind == "path_type":
-        return f"expected a path, not {given!r}."
+        return f"expected a path, not {given!r:.200}."
     expected = details["msg"].replace("Input should be", "expected").split(", unable to")[0]
-    return f"{expected}, not {given!r}."
+    return f"{expected}, not {given!r:.200}."
 
 
 def _suggest_key(schema: type[BaseModel], location: tuple[int | str, ...]) -> str:

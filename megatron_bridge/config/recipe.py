@@ -31,7 +31,7 @@ from megatron_bridge.config.sections.optimizer_and_lr_schedule import (
 )
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.config.sections.train import NumericChecksConfig, TrainConfig
-from megatron_bridge.config.units import Count
+from megatron_bridge.config.units import Seed
 from megatron_bridge.errors import RecipeError
 
 MEGATRON = "megatron:"
@@ -76,7 +76,7 @@ class Recipe(Section):
 
     run_dir: Path
     """The run's output folder. If it holds a checkpoint, the run resumes from the newest."""
-    seed: Count = 1234
+    seed: Seed = 1234
     """The random seed for weight initialisation, data order, MLM masking and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The device type to train on. `auto` uses CUDA if there is a GPU."""

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import core_schema
 
+from megatron_bridge import limits
 from megatron_bridge.errors import InputError
 
 Unit = Literal["steps", "samples", "tokens", "epochs", "seconds"]
 
-NUMBER = r"(?P<number>(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,2})?)"
+NUMBER = r"(?P<number>(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d{1,4})?)"
 _AMOUNT = re.compile(NUMBER + r"(?P<scale>[kKMBT](?![a-zA-Z]))?\s*(?P<unit>[a-zA-Z]*)")
 _SCALES = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _UNITS: dict[str, tuple[Unit, int]] = {
@@ -28,24 +29,45 @@ _UNITS: dict[str, tuple[Unit, int]] = {
 
 
 def _split_amount(value: object) -> tuple[Decimal, str] | None:
-    match = _AMOUNT.fullmatch(str(value).strip())
+    if isinstance(value, int | float) and abs(value) >= limits.TOO_MANY_DIGITS:
+        return Decimal(limits.TOO_MANY_DIGITS * (1 if value > 0 else -1)), ""  # `str` may fail
+    text = str(value).strip()
+    if len(text) > 10 * limits.DIGITS.most and text[0].isdigit():
+        raise ValueError(limits.DIGITS.problem())
+    match = _AMOUNT.fullmatch(text)
     if match is None:
         return None
     return Decimal(match["number"]) * _SCALES[match["scale"] or ""], match["unit"].lower()
 
 
-def parse_count(value: object) -> int:
+def parse_integer(value: object) -> int:
     """A whole number, also when written as `1e6`, `50k`, `1.5M`, `2B` or `1T`."""
     if isinstance(value, int) and not isinstance(value, bool):
         return value
     amount = _split_amount(value)
     if amount is None or amount[1] or amount[0] != int(amount[0]):
-        raise ValueError(f"expected a whole number such as 4096, 1e6 or 50k, not {value!r}")
+        raise ValueError(f"expected a whole number such as 4096, 1e6 or 50k, not {value!r:.200}")
     return int(amount[0])
+
+
+def parse_count(value: object) -> int:
+    return limits.COUNT(parse_integer(value))
+
+
+def _parse_seed(value: object) -> int:
+    if (seed := parse_integer(value)) >= limits.TOO_MANY_DIGITS:
+        raise ValueError(limits.DIGITS.problem())
+    return seed
 
 
 Count = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
+Seed = Annotated[int, Field(ge=0), BeforeValidator(_parse_seed)]
+
+
+def up_to(limit: limits.Limit) -> BeforeValidator:
+    """Gives a count a limit of its own: `Annotated[PositiveCount, up_to(limits.LAYERS)]`."""
+    return BeforeValidator(lambda value: limit(parse_integer(value)))
 
 
 def parse_seconds(value: object) -> float:
@@ -55,7 +77,7 @@ def parse_seconds(value: object) -> float:
         amount, written_unit = parts
         unit, factor = _UNITS[written_unit]
         if amount > 0 and (unit == "seconds" or not written_unit):
-            return float(amount * factor)
+            return limits.SECONDS(float(amount * factor))
     raise ValueError(f'expected a time such as 90 (seconds), "30 min" or "4 h", not {value!r}')
 
 
@@ -81,6 +103,7 @@ class Interval:
                 f"expected a positive number and one of {', '.join(get_args(Unit))}, not "
                 f"{self.amount!r} and {self.unit!r}. For text, use Interval.parse."
             )
+        (limits.SECONDS if self.unit == "seconds" else limits.COUNT).check(self.amount)
         if self.amount % 1 and self.unit not in ("epochs", "seconds"):
             raise InputError(f"expected a whole number of {self.unit}, not {self.amount!r}.")
 
@@ -140,14 +163,14 @@ class Steps:
         windows = []
         for part in text.split(","):
             try:
-                ends = [parse_count(end) for end in part.split("-", 1)]
+                ends = [parse_integer(end) for end in part.split("-", 1)]
             except ValueError:
                 ends = [0]
             if not 0 < ends[0] <= ends[-1]:
                 raise ValueError(
                     f'expected steps from 1 on, such as 10 or "10-12, 5k", not {value!r}'
                 )
-            windows.append(range(ends[0], ends[-1] + 1))
+            windows.append(range(ends[0], limits.COUNT(ends[-1]) + 1))
         return cls(tuple(windows))
 
     def __contains__(self, step: int) -> bool:

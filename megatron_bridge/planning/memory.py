@@ -3,10 +3,11 @@
 import math
 import re
 from dataclasses import astuple, dataclass
+from functools import cached_property
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.config.sections.moe import EXPERT
+from megatron_bridge.config.sections.moe import EXPERT, MoEConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.core.shapes import (
     EMBEDDING,
@@ -17,6 +18,7 @@ from megatron_bridge.core.shapes import (
 )
 
 _FP32 = 4
+_LAYER = r"\.layers\."
 _SPLIT = re.compile(r"linear_(qkv|fc1)|(linear_proj|linear_fc2|word_embeddings|output_layer)\.w")
 
 
@@ -55,7 +57,7 @@ class MemoryEstimate:
     def of_stage(self, stage: int) -> Memory:
         parallel = self.recipe.parallel
         count = self.parameters(stage)
-        experts = sum(size for name, size in self._sizes(stage).items() if EXPERT.search(name))
+        experts = self._layers(stage)[1] * self._experts_in_a_layer
         shard = math.ceil((count + experts * (parallel.ep - 1)) / (self.dp * parallel.cp))
         sharded = _FP32 * (count if parallel.shard == "none" else shard)
         weights = count
@@ -74,7 +76,9 @@ class MemoryEstimate:
 
     def parameters(self, stage: int) -> int:
         """On one rank of the stage, including vocabulary padding and a tied weight's copy."""
-        return sum(self._sizes(stage).values())
+        first, last = self._outside_layers
+        is_first, is_last = stage == 0, stage == self.recipe.parallel.pp - 1
+        return is_first * first + self._in_layers(stage) + is_last * last
 
     def chunks_in_flight(self, stage: int) -> int:
         """The most forward passes, of one model chunk each, that await their backward pass."""
@@ -104,7 +108,7 @@ class MemoryEstimate:
         multiples = math.ceil(self.vocab_size / VOCABULARY_MULTIPLE / self.recipe.parallel.tp)
         return multiples * VOCABULARY_MULTIPLE
 
-    @property
+    @cached_property
     def _chunks(self) -> list[range]:
         return self.recipe.parallel.chunk_layers(self.recipe.model.num_layers)
 
@@ -112,8 +116,10 @@ class MemoryEstimate:
     def _gradient_itemsize(self) -> int:
         return _FP32 if self.recipe.parallel.grad_reduce_in_fp32 else self._itemsize
 
-    def _sizes(self, stage: int) -> dict[str, int]:
-        model, parallel = self.recipe.model, self.recipe.parallel
+    def _sizes_with_one_layer(self, moe: MoEConfig | None) -> dict[str, int]:
+        """Layers are alike, and listing them all would be slow for a large model."""
+        parallel = self.recipe.parallel
+        model = self.recipe.model.model_copy(update={"num_layers": 1, "moe": moe})
         shapes = parameter_shapes(model, self._local_vocabulary * parallel.tp)
         if parallel.pp > 1:
             shapes[OUTPUT] = shapes[EMBEDDING]
@@ -122,20 +128,36 @@ class MemoryEstimate:
             // (parallel.tp if _SPLIT.search(name) else 1)
             // (parallel.ep if EXPERT.search(name) else 1)
             for name, shape in shapes.items()
-            if self._stage_of(name) == stage
         }
 
+    @cached_property
+    def _outside_layers(self) -> tuple[int, int]:
+        """The parameters before the first layer, and those after the last."""
+        sizes = self._sizes_with_one_layer(None)
+        before = _total(sizes, r"^embedding\.")
+        return before, sum(sizes.values()) - before - _total(sizes, _LAYER)
+
+    @cached_property
+    def _in_a_layer(self) -> tuple[int, int]:
+        """The parameters of a dense layer, and those of an MoE layer."""
+        dense, sparse = map(self._sizes_with_one_layer, (None, self.recipe.model.moe))
+        return _total(dense, _LAYER), _total(sparse, _LAYER)
+
+    @cached_property
+    def _experts_in_a_layer(self) -> int:
+        return _total(self._sizes_with_one_layer(self.recipe.model.moe), EXPERT.pattern)
+
+    def _layers(self, stage: int) -> tuple[int, int]:
+        """How many dense layers and MoE layers the stage has."""
+        moe, chunks = self.recipe.model.moe, self._chunks[stage :: self.recipe.parallel.pp]
+        sparse = sum(moe.has_experts(layer) for chunk in chunks for layer in chunk) if moe else 0
+        return sum(map(len, chunks)) - sparse, sparse
+
     def _in_layers(self, stage: int) -> int:
-        return sum(size for name, size in self._sizes(stage).items() if ".layers." in name)
+        return sum(n * size for n, size in zip(self._layers(stage), self._in_a_layer, strict=True))
 
     def _one_layer(self, stage: int) -> int:
         return self._in_layers(stage) * self.recipe.parallel.pp // self.recipe.model.num_layers
-
-    def _stage_of(self, name: str) -> int:
-        pp = self.recipe.parallel.pp
-        if layer := re.match(r"decoder\.layers\.(\d+)", name):
-            return next(i for i, chunk in enumerate(self._chunks) if int(layer[1]) in chunk) % pp
-        return 0 if name.startswith("embedding.") else pp - 1
 
     @property
     def _device(self) -> str:
@@ -200,6 +222,10 @@ class MemoryEstimate:
             outside = self.parameters(stage) - self._in_layers(stage)
             return max(needs) + self._gradient_itemsize * max(outside, 3 * self._one_layer(stage))
         return max(needs)
+
+
+def _total(sizes: dict[str, int], pattern: str) -> int:
+    return sum(size for name, size in sizes.items() if re.search(pattern, name))
 
 
 def _kept_by_attention(model: ModelConfig, parallel: ParallelConfig) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_bridge import limits
 from megatron_bridge.checkpoint.run_folder import folder_problems
 from megatron_bridge.config.loading import Overrides, read_values
 from megatron_bridge.config.recipe import Recipe, valid_sections
@@ -25,8 +26,9 @@ from megatron_bridge.planning.hook_setup import (
     with_absolute_paths,
 )
 from megatron_bridge.planning.loss_setup import GivenLoss, build_loss
-from megatron_bridge.planning.recipe_checks import section_problems
+from megatron_bridge.planning.recipe_checks import check_duration, section_problems
 from megatron_bridge.planning.resume_checks import check_resume_or_start
+from megatron_bridge.planning.size_checks import check_entries, hook_size_problems
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus
@@ -66,6 +68,7 @@ def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Re
         return Recipe.from_dict(values)
     except RecipeError as error:
         sections = valid_sections(values)
+        check_entries(sections)
         more = list(source_problems(sections["data"], ())) if "data" in sections else []
         more += section_problems(sections, world_size)
         more += hooks_from_entries(sections["hooks"], HookCatalog())[1]
@@ -109,10 +112,11 @@ def make_plan(
     timeline = Timeline(recipe.train, recipe.model.seq_length, corpus.size("train"))
     if timeline.epoch_size is None and (problems := list(_intervals_in_epochs(hooks))):
         raise RecipeError(*problems)
-    timeline.lr_schedule_lengths(recipe.scheduler, timeline.end()[0])  # raises if they do not fit
+    check_duration(timeline, recipe.scheduler)
     callers = set(map(id, given.values() if isinstance(given, dict) else given))
     own = {name: hook for name, hook in hooks.items() if id(hook) not in callers}
     recipe = with_absolute_paths(recipe, own).model_copy(update={"loss": loss_section})
+    limits.check_structure(recipe.to_dict())  # with absolute paths, as a resume will read it
     if to_train:
         check_resume_or_start(recipe, corpus)
     return Plan(recipe, hooks, terms, corpus, timeline, tuple(n for n in hooks if n not in own))
@@ -128,9 +132,11 @@ def _build(
     recipe: Recipe, given_hooks: GivenHooks, given_loss: GivenLoss, found: list[str]
 ) -> tuple[dict[str, Hook], Loss, LossConfig]:
     """Build the hooks and the loss. Their problems are raised together with those in `found`."""
+    check_entries(dict(recipe))
     problems = list(found)
     try:
         hooks = build_hooks(recipe, given_hooks)
+        problems += hook_size_problems(hooks)
     except RecipeError as error:
         problems += error.problems
     try:

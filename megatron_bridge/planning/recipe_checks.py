@@ -6,13 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from megatron_bridge import limits
 from megatron_bridge.checkpoint.run_folder import read_status
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.optimizer_and_lr_schedule import SchedulerConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
-from megatron_bridge.config.sections.train import TrainConfig
+from megatron_bridge.config.sections.train import DURATIONS, TrainConfig
 from megatron_bridge.core.timeline import Timeline, unit_problems
 from megatron_bridge.errors import InputError, RecipeError
 
@@ -25,8 +27,7 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
     yield from mixed
     if train and scheduler and model and not train.train_epochs and not mixed:
         try:  # in epochs, the duration is known only once the data is read
-            timeline = Timeline(train, model.seq_length, epoch_size=1)
-            timeline.lr_schedule_lengths(scheduler, timeline.end()[0])
+            check_duration(Timeline(train, model.seq_length, epoch_size=1), scheduler)
         except RecipeError as error:
             yield from error.problems
     if parallel:
@@ -44,6 +45,14 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
         )
     if parallel and train and not _has_trained_with(sections.get("run_dir"), train, parallel):
         yield from _batch_problems(train, parallel, world_size)
+
+
+def check_duration(timeline: Timeline, scheduler: SchedulerConfig) -> None:
+    """Raise if the run is too long, or if the learning-rate schedule does not fit in it."""
+    steps, samples = timeline.end()
+    key = f"train.{keys_given(timeline.train, *DURATIONS)[0]}"
+    limits.SAMPLES.check(timeline.target_samples or samples, key)
+    timeline.lr_schedule_lengths(scheduler, steps)
 
 
 def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: ParallelConfig) -> bool:

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
 from megatron_bridge.config.references import absolute_reference, import_reference, reference_of
+from megatron_bridge.config.sections.base import Heads, Layers, SequenceLength, Width
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
-from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.errors import InputError
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads")
@@ -27,13 +27,13 @@ class CustomModelConfig(ModelConfig):
     """The function or class that builds the model: `file.py:build` or `package.module:build`."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The keyword arguments for the function or class that a custom `family` names."""
-    num_layers: PositiveCount = 1
+    num_layers: Layers = 1
     """Needed only for Megatron's modules."""
-    hidden_size: PositiveCount = 1
+    hidden_size: Width = 1
     """Needed only for Megatron's modules."""
-    num_attention_heads: PositiveCount = 1
+    num_attention_heads: Heads = 1
     """Needed only for Megatron's modules."""
-    seq_length: PositiveCount = 1
+    seq_length: SequenceLength = 1
     """The sequence length. If unset, the model gets a Python dataset's items unchanged."""
 
     @property

@@ -16,11 +16,12 @@ from pydantic import (
     model_validator,
 )
 
+from megatron_bridge import limits
 from megatron_bridge.config.options import anchor, hub_id_or_path
 from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.config.sections.base import NonNegative, Positive, Section, Split
 from megatron_bridge.config.sections.sources import HUB, SourceConfig, Sources, read_path
-from megatron_bridge.config.units import Count, PositiveCount, parse_count
+from megatron_bridge.config.units import Count, PositiveCount, parse_integer, up_to
 from megatron_bridge.errors import refuse, suggest
 
 BUILT_IN_TOKENIZERS = ("bytes", "esm2")
@@ -58,9 +59,9 @@ def _read_shares(written: object) -> object:
 
 
 def _read_fixed_shares(written: object) -> bool | int:
-    if not isinstance(written, bool) and parse_count(written) < 1:
+    if not isinstance(written, bool) and parse_integer(written) < 1:
         raise ValueError(f"expected true, false or a number of samples, not {written!r}")
-    return written if isinstance(written, bool) else parse_count(written)
+    return written if isinstance(written, bool) else limits.BATCH(parse_integer(written))
 
 
 class DataConfig(Section):
@@ -123,7 +124,7 @@ class DataConfig(Section):
     prefetch: Count = 64
     """How many steps a background thread reads ahead at once, up to 4M tokens per rank. 0 turns
     prefetching off."""
-    workers: Count = 0
+    workers: Annotated[Count, up_to(limits.PROCESSES)] = 0
     """The number of data-loader worker processes for a Python dataset, per rank and split. With 0
     the main thread reads it. The samples are the same either way."""
     cache_dir: Path | None = None
@@ -172,7 +173,9 @@ class DataConfig(Section):
             return None
         if written in ([], ()):
             raise ValueError("expected at least one source")
-        return tuple(map(expand, written if isinstance(written, list | tuple) else [written]))
+        sources = written if isinstance(written, list | tuple) else [written]
+        limits.SOURCES.check(len(sources))
+        return tuple(map(expand, sources))
 
     @field_serializer("train", "valid", "test")
     def _as_written(self, sources: Sources | None) -> Any:
@@ -189,6 +192,9 @@ class DataConfig(Section):
                 "split takes the shares of train, valid and (optionally) test, such as [90, 10]. "
                 "The first must be above 0."
             )
+        schedules = (source.weight for source in self.train if isinstance(source.weight, dict))
+        starts = {0}.union(*schedules)
+        limits.WEIGHTS.check(len(self.train) * len(starts), "sources x changes of weight in train")
         problems = [
             f"both {name} and split give the {name} data. Set one of them to null."
             for name in self.shares

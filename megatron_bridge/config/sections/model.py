@@ -7,10 +7,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from megatron_bridge import limits
 from megatron_bridge.config.options import hub_id_or_path
-from megatron_bridge.config.sections.base import Positive, Probability, Section
+from megatron_bridge.config.sections.base import (
+    FFNWidth,
+    Heads,
+    Layers,
+    Positive,
+    Probability,
+    Section,
+    SequenceLength,
+    Width,
+)
 from megatron_bridge.config.sections.moe import MoEConfig
-from megatron_bridge.config.units import Count, PositiveCount
+from megatron_bridge.config.units import Count, PositiveCount, up_to
 from megatron_bridge.errors import refuse
 from megatron_bridge.families.hf_config import (
     FREQUENCIES,
@@ -66,21 +76,21 @@ class ModelConfig(Section):
     """The architecture. `gpt` is GPT-2's (LayerNorm, GELU, learned positions, biases), `llama` has
     RMSNorm, SwiGLU and RoPE, and `esm2` is a protein encoder. `file.py:build` names a function or
     class that builds a custom model."""
-    num_layers: PositiveCount
+    num_layers: Layers
     """The number of transformer layers."""
-    hidden_size: PositiveCount
+    hidden_size: Width
     """The hidden size (model dimension), a multiple of `num_attention_heads`."""
-    ffn_hidden_size: PositiveCount | None = None
+    ffn_hidden_size: FFNWidth | None = None
     """The MLP's intermediate (FFN) size. By default it is 4 times `hidden_size`; for `llama` it is
     8/3 times, rounded up to a multiple of 32."""
-    num_attention_heads: PositiveCount
+    num_attention_heads: Heads
     """The number of attention (query) heads."""
-    num_query_groups: PositiveCount | None = None
+    num_query_groups: Heads | None = None
     """The number of key and value heads for grouped-query attention (GQA); 1 is multi-query
     attention (MQA). It must divide `num_attention_heads`, and by default equals it."""
-    kv_channels: PositiveCount | None = None
+    kv_channels: Width | None = None
     """The head dimension, even for RoPE. By default it is `hidden_size / num_attention_heads`."""
-    seq_length: PositiveCount
+    seq_length: SequenceLength
     """The sequence length: tokens per sample. With `pretrained` the default is that model's context
     length, up to 2048 (1024 for `esm2`)."""
     max_position_embeddings: PositiveCount | None = None
@@ -89,7 +99,7 @@ class ModelConfig(Section):
     sliding_window: PositiveCount | None = None
     """The attention window in tokens, which is only written into an exported config. Sliding-window
     attention is not implemented, so `seq_length` must not exceed it."""
-    vocab_size: PositiveCount | None = None
+    vocab_size: Annotated[PositiveCount, up_to(limits.VOCABULARY)] | None = None
     """The vocabulary size. By default it is the tokenizer's, and it may be set larger."""
     dropout: Probability = 0.0
     """The dropout probability on embeddings, attention and residual branches, below 1. A pretrained
@@ -166,6 +176,23 @@ class ModelConfig(Section):
         """The number of learned position embeddings. With RoPE, only an export uses it."""
         return max(self.max_position_embeddings or 0, self.seq_length)
 
+    @property
+    def moe_layers(self) -> int:
+        return -(-self.num_layers // self.moe.layer_freq) if self.moe else 0
+
+    @property
+    def matrix_parameters(self) -> int:
+        """The size of the weight matrices, apart from a vocabulary that the tokenizer decides."""
+        attention = 2 * self.head_size * (self.num_attention_heads + self.query_groups)
+        ffn = (self.num_layers - self.moe_layers) * self.ffn_size
+        if moe := self.moe:
+            routed = moe.num_experts * (moe.ffn_hidden_size or self.ffn_size)
+            ffn += self.moe_layers * (routed + (moe.shared_expert_intermediate_size or 0))
+        rows = (self.vocab_size or 0) * (1 if self.tie_embeddings else 2)
+        rows += self.positions if self.family == "gpt" else 0
+        rows += self.num_layers * attention + (2 if self.is_like_gpt2 else 3) * ffn
+        return rows * self.hidden_size
+
     def explicit(self) -> dict[str, Any]:
         """Every key, with the derived sizes filled in."""
         return self.model_dump() | {
@@ -198,13 +225,16 @@ class ModelConfig(Section):
             if value is not None or key in nullable or key not in pretrained
         }
         if values.get("seq_length") is None:
-            limits = values["max_position_embeddings"], values["sliding_window"]
+            stated = values["max_position_embeddings"], values["sliding_window"]
             longest = _ESM2_SEQUENCE if pretrained["family"] == "esm2" else _MAX_DEFAULT_SEQUENCE
-            values["seq_length"] = min([longest, *(n for n in limits if isinstance(n, int))])
+            values["seq_length"] = min([longest, *(n for n in stated if isinstance(n, int))])
         return values | {"pretrained_revision": commit, "pretrained_config": config}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        experts = self.moe_layers * self.moe.num_experts if self.moe else 0
+        limits.ALL_EXPERTS.check(experts, "num_layers x moe.num_experts")
+        limits.PARAMETERS.check(self.matrix_parameters)
         refuse(list(self._contradictions()))
         refuse([*self._head_problems(), *self._position_problems(), *self._recompute_problems()])
         return self

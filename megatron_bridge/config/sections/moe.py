@@ -1,12 +1,13 @@
 """The recipe's `model.moe` section: mixture-of-experts (MoE) layers."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from megatron_bridge.config.sections.base import NonNegative, Section
-from megatron_bridge.config.units import PositiveCount
+from megatron_bridge import limits
+from megatron_bridge.config.sections.base import FFNWidth, NonNegative, Section
+from megatron_bridge.config.units import PositiveCount, up_to
 
 EXPERT = re.compile(r"\.mlp\.experts\.\d+\.")
 """Matches the name of any parameter of a routed expert."""
@@ -15,13 +16,13 @@ EXPERT = re.compile(r"\.mlp\.experts\.\d+\.")
 class MoEConfig(Section):
     """The keys are named as in Megatron-LM, without the prefix `moe_`."""
 
-    num_experts: PositiveCount
+    num_experts: Annotated[PositiveCount, up_to(limits.EXPERTS)]
     """The number of routed experts in each MoE layer."""
     router_topk: PositiveCount = 2
     """Top-k routing: the experts per token, at most `num_experts`. No token is dropped."""
-    ffn_hidden_size: PositiveCount | None = None
+    ffn_hidden_size: FFNWidth | None = None
     """The FFN size of each expert. By default it is `model.ffn_hidden_size`."""
-    shared_expert_intermediate_size: PositiveCount | None = None
+    shared_expert_intermediate_size: FFNWidth | None = None
     """Add a shared expert of this FFN size, which processes every token."""
     layer_freq: PositiveCount = 1
     """Every n-th layer is an MoE layer, starting with the first. The others are dense."""

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from megatron_bridge import limits
 from megatron_bridge.config.sections.base import (
     Fraction,
     NonNegative,
@@ -47,7 +48,8 @@ class OptimizerConfig(Section):
     to the first group that matches it."""
 
     @model_validator(mode="after")
-    def _check_min_lr(self) -> Self:
+    def _fits_together(self) -> Self:
+        limits.GROUPS.check(len(self.groups), "groups")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower min_lr.")
         return self

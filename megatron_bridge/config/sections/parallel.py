@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
-from megatron_bridge.config.sections.base import Positive, Section
+from megatron_bridge import limits
+from megatron_bridge.config.sections.base import Positive, RankCount, Section
 from megatron_bridge.config.units import Count, PositiveCount
 from megatron_bridge.errors import refuse
 
@@ -15,10 +16,10 @@ from megatron_bridge.errors import refuse
 class ParallelConfig(Section):
     """The data-parallel size is the number of ranks divided by `tp` times `cp` times `pp`."""
 
-    tp: PositiveCount = 1
+    tp: RankCount = 1
     """The tensor-parallel (TP) size, which splits each weight matrix. It must divide the number of
     attention heads, the number of query groups and the FFN size."""
-    pp: PositiveCount = 1
+    pp: RankCount = 1
     """The pipeline-parallel (PP) size: the number of stages. `pp` times `vpp` must divide the
     number of layers, unless `layers_per_chunk` is set."""
     vpp: PositiveCount = 1
@@ -27,10 +28,10 @@ class ParallelConfig(Section):
     layers_per_chunk: tuple[Count, ...] | None = None
     """An uneven pipeline split: the number of layers in each of the `pp` times `vpp` chunks, in
     model order. Only the last may be 0."""
-    cp: PositiveCount = 1
+    cp: RankCount = 1
     """The context-parallel (CP) size, which splits each sequence. Above 1, `seq_length` must be a
     multiple of 2 times `cp`."""
-    ep: PositiveCount = 1
+    ep: RankCount = 1
     """The expert-parallel (EP) size, which distributes an MoE layer's experts. It must divide both
     `num_experts` and `cp` times the data-parallel size."""
     sequence_parallel: bool = False
@@ -50,7 +51,7 @@ class ParallelConfig(Section):
     grad_reduce_in_fp32: bool = True
     """Accumulate and reduce gradients in fp32. With false they use the model's 16-bit dtype, which
     halves their size but rounds differently in each layout."""
-    distributed_timeout_minutes: Positive = 30.0
+    distributed_timeout_minutes: Annotated[Positive, AfterValidator(limits.TIMEOUT)] = 30.0
     """The timeout of collectives: how long a rank waits for another before the job fails."""
 
     @property
@@ -81,6 +82,8 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        limits.RANKS.check(self.fewest_ranks, "tp x pp x cp x ep")
+        limits.CHUNKS.check(self.pp * self.vpp, "pp x vpp")
         refuse(list(self._problems()))
         return self
 

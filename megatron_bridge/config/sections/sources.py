@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator, model_validator
 
+from megatron_bridge import limits
 from megatron_bridge.config.options import anchor, hub_id_or_path, locate
 from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.config.sections.base import Section, keys_given
@@ -26,7 +27,7 @@ _CODE = re.compile(r".+\.py:\w+")
 
 def read_path(written: object) -> str:
     if not isinstance(written, str | Path) or written == "":
-        raise ValueError(f"expected a file, a folder, a glob or hf:NAME, not {written!r}")
+        raise ValueError(f"expected a file, a folder, a glob or hf:NAME, not {written!r:.200}")
     text = str(written)
     if text in _BUILT_IN or text.startswith(GIVEN):
         return text
@@ -42,6 +43,7 @@ def read_path(written: object) -> str:
 
 def read_weight(written: Any) -> Weight:
     pairs = written.items() if isinstance(written, dict) else [(0, written)]
+    limits.SCHEDULE.check(len(pairs))
     weights = dict(sorted((parse_count(start), _read_number(each)) for start, each in pairs))
     if min(weights, default=None) != 0:
         raise ValueError("a schedule starts at 0 samples, as in {0: 1, 1M: 3}")
@@ -52,9 +54,9 @@ def _read_number(written: Any) -> float:
     try:
         if not isinstance(written, bool) and 0 <= float(written) < float("inf"):
             return float(written)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
-    raise ValueError(f"expected a weight of 0 or more, not {written!r}")
+    raise ValueError(f"expected a weight of 0 or more, not {written!r:.200}")
 
 
 class SourceConfig(Section):

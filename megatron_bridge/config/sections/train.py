@@ -2,17 +2,19 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import PlainSerializer, PlainValidator, model_validator
+from pydantic import AfterValidator, PlainSerializer, PlainValidator, model_validator
 
+from megatron_bridge import limits
 from megatron_bridge.config.sections.base import Positive, Section, keys_given
-from megatron_bridge.config.units import PositiveCount, parse_count
+from megatron_bridge.config.units import PositiveCount, parse_count, parse_integer, up_to
 
 DURATIONS = ("train_iters", "train_samples", "train_tokens", "train_epochs")
 
 
 def _read_batch_size(written: Any) -> int | dict[int, int]:
     pairs = written.items() if isinstance(written, dict) else [(0, written)]
-    sizes = dict(sorted((parse_count(start), parse_count(size)) for start, size in pairs))
+    limits.SCHEDULE.check(len(pairs))
+    sizes = dict(sorted((parse_count(at), limits.BATCH(parse_integer(size))) for at, size in pairs))
     if min(sizes, default=None) != 0:
         raise ValueError("a schedule starts at 0 samples, as in {0: 8, 1024: 16}")
     if min(sizes.values()) < 1:
@@ -23,13 +25,13 @@ def _read_batch_size(written: Any) -> int | dict[int, int]:
 class TrainConfig(Section):
     """Exactly one key sets the duration. A run ends after the first step that reaches it."""
 
-    train_iters: PositiveCount | None = None
+    train_iters: Annotated[PositiveCount, up_to(limits.STEPS)] | None = None
     """The duration in steps (iterations), including steps whose update was skipped."""
-    train_samples: PositiveCount | None = None
+    train_samples: Annotated[PositiveCount, up_to(limits.SAMPLES)] | None = None
     """The duration in samples consumed."""
     train_tokens: PositiveCount | None = None
     """The duration in tokens consumed. Every sample counts `seq_length`, padding included."""
-    train_epochs: Positive | None = None
+    train_epochs: Annotated[Positive, AfterValidator(limits.EPOCHS)] | None = None
     """The duration in epochs, which may be fractional. Not available with streaming data."""
     global_batch_size: Annotated[
         int | dict[int, int],
@@ -39,7 +41,7 @@ class TrainConfig(Section):
     """Samples per step, or a batch-size ramp-up by samples consumed: `{0: 8, 1024: 16}`. Each size
     must be a multiple of `micro_batch_size` times the data-parallel size; the quotient is the
     number of gradient accumulation steps."""
-    micro_batch_size: PositiveCount
+    micro_batch_size: Annotated[PositiveCount, up_to(limits.BATCH)]
     """Samples per forward pass on a data-parallel replica. Gradient accumulation makes up the
     global batch, so this changes speed and memory but not the result."""
 
