@@ -1,73 +1,63 @@
-"""A checkpoint's index.json, and the checksums of its data. Needs no torch."""
+"""A checkpoint's index.json, which locates every chunk. Needs no torch."""
 
-import math
 import zlib
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field, TypeAdapter
-
-from megatron_bridge.checkpoint.manifest import INDEX, Damaged, Manifest, read_stored, unreadable
-from megatron_bridge.core.saved_state import StoredRecord
-from megatron_bridge.storage.durable import write_durably
-
-
-class StoredChunk(StoredRecord):
-    """A rectangular block of a tensor, as raw bytes in one of the data files."""
-
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
-    file: Annotated[str, Field(pattern=r"^rank_\d+\.bin$")]
-    start: int
-    length: int
-    crc32: int
-
-
-class StoredTensor(StoredRecord):
-    dtype: str
-    shape: tuple[int, ...]
-    chunks: list[StoredChunk]
-
+from megatron_bridge.checkpoint.chunks import StoredTensor, check_fit, check_whole
+from megatron_bridge.checkpoint.files import adapter, new_file, open_stored, parse
+from megatron_bridge.checkpoint.lookup import LOOKUP, ListedTensor, read_lookup, write_lookup
+from megatron_bridge.checkpoint.manifest import INDEX, Damaged, Manifest
 
 Index = dict[str, StoredTensor]
 
-
-def read_index(folder: Path, manifest: Manifest) -> Index:
-    content = read_stored(folder / INDEX)
-    if zlib.crc32(content) != manifest.index_crc32:
-        raise Damaged(f"{INDEX} fails its checksum")
-    try:
-        return TypeAdapter(Index).validate_json(content)
-    except ValueError:
-        raise Damaged(f"{INDEX} is not readable") from None
+_SMALL_INDEX = 64 << 10  # bytes. Reading this much is quicker than searching it.
 
 
 def write_index(folder: Path, index: Index) -> int:
-    """Returns the checksum for the manifest."""
-    content = TypeAdapter(Index).dump_json(index)
-    write_durably(folder / INDEX, content)
+    """Returns the checksum for the manifest. The caller syncs the folder."""
+    content = adapter(Index).dump_json(index)
+    with new_file(folder / INDEX) as file:
+        file.write(content)
+    if len(content) > _SMALL_INDEX:
+        write_lookup(folder, index, content)
     return zlib.crc32(content)
 
 
-def read_chunk(folder: Path, key: str, chunk: StoredChunk) -> bytearray:
-    content = bytearray(chunk.length)
-    try:
-        with (folder / chunk.file).open("rb") as file:
-            file.seek(chunk.start)
-            length = file.readinto(content)
-    except OSError as error:
-        raise unreadable(folder / chunk.file, error) from None
-    if length < chunk.length:
-        raise Damaged(f"{chunk.file} is cut short")
-    if zlib.crc32(content) != chunk.crc32:
-        raise Damaged(f"{key} fails its checksum in {chunk.file}")
-    return content
+def read_index(folder: Path, manifest: Manifest) -> Index:
+    """All of it. The lookup is checked too."""
+    read_lookup(folder, manifest.index_crc32, check_all=True)
+    return _read_whole(folder, manifest)
+
+
+def open_index(
+    folder: Path, manifest: Manifest, check_all: bool
+) -> Index | dict[str, ListedTensor]:
+    """Leaves the chunks for later if it can. `check_all` also checks what is not read."""
+    listed = read_lookup(folder, manifest.index_crc32, check_all)
+    if listed is None:
+        return _read_whole(folder, manifest)
+    if check_all:
+        with open_stored(folder / INDEX) as file:
+            file.check(0, file.size, manifest.index_crc32)
+    return listed
 
 
 def verify(folder: Path, index: Index) -> None:
-    """Read every chunk, and check its checksum."""
+    """Check that each tensor is whole, that the lookup agrees, and every chunk's checksum."""
+    with open_stored(folder / INDEX) as file:
+        listed = read_lookup(folder, file.checksum(0, file.size), check_all=True)
+    if listed is not None and index != {key: each.read() for key, each in listed.items()}:
+        raise Damaged(f"{LOOKUP} disagrees with {INDEX}")
     for key, tensor in index.items():
-        if sum(math.prod(chunk.shape) for chunk in tensor.chunks) != math.prod(tensor.shape):
-            raise Damaged(f"part of {key} is missing")
+        check_whole(folder, key, tensor.shape, tensor.chunks)
         for chunk in tensor.chunks:
-            read_chunk(folder, key, chunk)
+            with open_stored(folder / chunk.file) as file:
+                file.check(chunk.start, chunk.length, chunk.crc32, key)
+
+
+def _read_whole(folder: Path, manifest: Manifest) -> Index:
+    with open_stored(folder / INDEX) as file:
+        index = parse(Index, file.read(0, file.size, manifest.index_crc32), INDEX)
+    for key, tensor in index.items():
+        check_fit(key, tensor.shape, tensor.chunks)
+    return index

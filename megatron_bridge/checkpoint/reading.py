@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     TensorProperties,
@@ -16,7 +17,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from megatron_bridge.checkpoint.index import Index, StoredChunk, read_chunk, read_index
+from megatron_bridge.checkpoint.chunks import StoredChunk, check_whole, covers_once, read_chunk
+from megatron_bridge.checkpoint.index import open_index
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.core.split_linear import LORA_FORMULA, LORA_TENSORS, Merges, is_lora
 from megatron_bridge.engine.distributed.spans import Piece, Span
@@ -24,11 +26,15 @@ from megatron_bridge.errors import InputError
 
 
 class StoredTensors:
-    """One rank's access to a checkpoint. No call here is a collective."""
+    """One rank's access to a checkpoint. No call here is a collective.
+
+    A rank checks the parts of the index that it reads. Rank 0 also checks the rest, for the job.
+    """
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
-        self.index: Index = read_index(path, manifest)
+        is_main = not dist.is_initialized() or dist.get_rank() == 0
+        self.index = open_index(path, manifest, check_all=is_main)
         self.merges: Merges = manifest.merges or {}
         if manifest.merges is None:
             self._upgrade_first_release()
@@ -46,17 +52,23 @@ class StoredTensors:
                         f"{self.path} holds {key} with the shape {stored.shape}, but this run's "
                         f"is {piece.whole_shape}. Use the model and patches that saved it."
                     )
-            fill_from_chunks(key, pieces[key], stored.chunks, functools.partial(self._read, key))
+            chunks = stored.chunks_for((piece.offset, piece.view.shape) for piece in pieces[key])
+            fill_from_chunks(key, pieces[key], chunks, functools.partial(self._read, key))
 
     def whole(self, key: str) -> torch.Tensor:
         stored = self.index[key]
+        chunks = stored.chunks_for([([0] * len(stored.shape), stored.shape)])
+        check_whole(self.path, key, stored.shape, chunks)
         tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype))
-        self.fill([Span.of_tensor(key, tensor)])
+        for chunk in chunks:
+            _block(tensor, chunk.offset, chunk.shape).copy_(self._read(key, chunk))
         return tensor
 
     def _read(self, key: str, chunk: StoredChunk) -> torch.Tensor:
-        content = read_chunk(self.path, key, chunk)
-        return torch.frombuffer(content, dtype=dtype_named(self.index[key].dtype)).view(chunk.shape)
+        dtype = dtype_named(self.index[key].dtype)
+        if chunk.length != math.prod(chunk.shape) * dtype.itemsize:
+            raise Damaged(f"a chunk of {key} does not fit it")
+        return torch.frombuffer(read_chunk(self.path, key, chunk), dtype=dtype).view(chunk.shape)
 
     def _upgrade_first_release(self) -> None:
         """The first release declared no merges, and marked LoRA by the names of its tensors.
@@ -94,7 +106,7 @@ def fill_from_chunks(
         stored = TensorStorageMetadata(TensorProperties(), torch.Size(piece.whole_shape), blocks)
         wanted = ChunkStorageMetadata(torch.Size(piece.offset), piece.view.shape)
         items = create_read_items_for_chunk_list(key, stored, [wanted])
-        if sum(math.prod(item.lengths) for item in items) != piece.view.numel():
+        if not covers_once(wanted.sizes, ((item.dest_offsets, item.lengths) for item in items)):
             raise Damaged(f"part of {key} is missing")
         for item in items:
             copies[item.storage_index.index or 0].append((piece.view, item))
@@ -105,5 +117,5 @@ def fill_from_chunks(
             _block(view, item.dest_offsets, item.lengths).copy_(source)
 
 
-def _block(tensor: torch.Tensor, offsets: torch.Size, lengths: torch.Size) -> torch.Tensor:
+def _block(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:
     return tensor[tuple(slice(at, at + n) for at, n in zip(offsets, lengths, strict=True))]

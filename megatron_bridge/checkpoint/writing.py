@@ -1,43 +1,28 @@
 """Writes a sharded checkpoint, and stages tensors in host memory for an asynchronous save.
 
-torch.distributed.checkpoint plans the writes: each rank writes its own pieces, with no gather. Its
-file writer pickles every record and keeps no checksums, so ours stores raw bytes and JSON instead.
+Each rank writes its own pieces, tells the main rank where they are, and hears how the save ended.
+So what a rank other than the main one sends and receives does not grow with the number of ranks.
 """
 
 import itertools
 import math
-import os
+import pickle
 import threading
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.planner import (
-    SavePlan,
-    SavePlanner,
-    TensorWriteData,
-    WriteItem,
-    WriteItemType,
-)
-from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
-from torch.futures import Future
+import torch.distributed as dist
 
+from megatron_bridge.checkpoint.chunks import StoredChunk, StoredTensor, covers_once
 from megatron_bridge.checkpoint.commit import commit, partial_folder
-from megatron_bridge.checkpoint.index import StoredChunk, StoredTensor
+from megatron_bridge.checkpoint.files import new_file
+from megatron_bridge.checkpoint.index import Index
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.engine.distributed.spans import Span, split_piece
 from megatron_bridge.errors import SaveError
@@ -46,6 +31,10 @@ from megatron_bridge.errors import SaveError
 _LARGEST_CHUNK = 32 << 20
 _ALIGNMENT = 64
 _ROOM_TO_GROW = 1 << 20  # in the staging buffer, for hooks' tensors
+
+_Written = dict[tuple[str, str, tuple[int, ...]], list[tuple[Any, ...]]]
+"""By a tensor's key, dtype and shape: the fields of its chunks, which pickle fast as tuples."""
+_Failure = tuple[int, Exception]
 
 
 def write_checkpoint(
@@ -59,109 +48,85 @@ def write_checkpoint(
 
     Each rank calls `check_folder` before it writes, and the main rank again before it commits.
     """
+    rank, size = (
+        (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+    )
+    report: _Written | Exception
     try:
-        save(
-            {},
-            storage_writer=_RawWriter(path, manifest, check_folder),
-            planner=_SpanSavePlanner(spans),
-            process_group=group,
-        )
-    except CheckpointException as failure:  # not an Exception, so few callers would catch it
-        rank, (error, _) = min(failure.failures.items())
-        raise SaveError(f"rank {rank} could not write {path}: {error}") from error
+        check_folder()
+        report = _write_pieces(partial_folder(path) / f"rank_{rank:05d}.bin", spans)
+    except Exception as error:
+        report = _sendable(error)
+
+    def finish(reports: list[Any]) -> _Failure | None:
+        for sender, each in enumerate(reports):
+            if isinstance(each, Exception):
+                return sender, each
+        try:
+            index = _index_of(reports)
+            check_folder()
+            commit(path, index, manifest)
+        except Exception as error:
+            return 0, _sendable(error)
+        return None
+
+    outcome: list[_Failure | None] = [None]
+    if rank == 0:  # not `gather_object`, which tells every rank the size of every report
+        outcome = [finish([report, *(_receive(sender, group) for sender in range(1, size))])]
+    else:
+        dist.send_object_list([report], group=group, group_dst=0)
+    if size > 1:
+        dist.broadcast_object_list(outcome, group=group, group_src=0)
+    if failure := outcome[0]:
+        culprit, cause = failure
+        raise SaveError(f"rank {culprit} could not write {path}: {cause}") from cause
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class _SpanSavePlanner(DefaultSavePlanner):
-    """The inherited global plan checks that the ranks' pieces cover each tensor exactly once."""
-
-    def __init__(self, spans: Iterable[Span]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._spans = spans
-        self._views: dict[MetadataIndex, torch.Tensor] = {}
-
-    def create_local_plan(self) -> SavePlan:
-        items = []
-        for whole in (piece for span in self._spans for piece in span.pieces()):
+def _write_pieces(path: Path, spans: Iterable[Span]) -> _Written:
+    written: _Written = {}
+    name = path.name  # one object, which is pickled once
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with new_file(path) as file:
+        for whole in (piece for span in spans for piece in span.pieces()):
+            tensor = whole.key, dtype_name(whole.view.dtype), whole.whole_shape
             for piece in split_piece(whole, _LARGEST_CHUNK):
-                index = MetadataIndex(piece.key, piece.offset)
-                self._views[index] = piece.view
-                described = TensorWriteData(
-                    ChunkStorageMetadata(torch.Size(piece.offset), piece.view.shape),
-                    TensorProperties(dtype=piece.view.dtype),
-                    torch.Size(piece.whole_shape),
-                )
-                items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=described))
-        self.plan = SavePlan(items)
-        return self.plan
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self._views[write_item.index]
+                content = piece.view.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+                place = name, file.tell(), file.write(content), zlib.crc32(content)
+                chunk = piece.offset, tuple(piece.view.shape), *place
+                written.setdefault(tensor, []).append(chunk)
+    return written
 
 
-class _RawWriter(StorageWriter):
-    def __init__(self, path: Path, manifest: Manifest, check_folder: Callable[[], None]) -> None:
-        self._path, self._manifest, self._check_folder = path, manifest, check_folder
-        self._partial = partial_folder(path)
+def _index_of(reports: list[_Written]) -> Index:
+    """If several ranks wrote the same block, the lowest one's copy counts."""
+    blocks: dict[tuple[str, str, tuple[int, ...]], dict[Any, StoredChunk]] = {}
+    for report in reversed(reports):
+        for tensor, chunks in report.items():
+            blocks.setdefault(tensor, {}).update((each[:2], StoredChunk(*each)) for each in chunks)
+    index: Index = {}
+    for (key, dtype, shape), by_box in sorted(blocks.items()):
+        if key in index or not covers_once(shape, by_box):
+            raise ValueError(f"the ranks' pieces of {key} do not cover it exactly once")
+        index[key] = StoredTensor(dtype, shape, [by_box[box] for box in sorted(by_box)])
+    return index
 
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        self._check_folder()
-        self._partial.mkdir(parents=True, exist_ok=True)
-        return plan
 
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return [
-            replace(plan, storage_data=f"rank_{rank:05d}.bin") for rank, plan in enumerate(plans)
-        ]
+def _receive(sender: int, group: Any) -> Any:
+    box = [None]
+    dist.recv_object_list(box, group=group, group_src=sender)
+    return box[0]
 
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        results = []
-        with (self._partial / plan.storage_data).open("wb") as file:
-            for item in plan.items:
-                view = planner.resolve_data(item)
-                assert isinstance(view, torch.Tensor)
-                content = view.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-                chunk = StoredChunk(
-                    offset=tuple(item.index.offset or ()),
-                    shape=tuple(view.shape),
-                    file=plan.storage_data,
-                    start=file.tell(),
-                    length=file.write(content),
-                    crc32=zlib.crc32(content),
-                )
-                results.append(WriteResult(item.index, chunk.length, chunk))
-            file.flush()
-            os.fsync(file.fileno())
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
 
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """On the main rank, once every rank's file is on disk."""
-        index = {
-            key: StoredTensor(
-                dtype=dtype_name(tensor.properties.dtype), shape=tuple(tensor.size), chunks=[]
-            )
-            for key, tensor in sorted(metadata.state_dict_metadata.items())
-            if isinstance(tensor, TensorStorageMetadata)
-        }
-        for result in itertools.chain(*results):
-            index[result.index.fqn].chunks.append(result.storage_data)
-        self._check_folder()
-        commit(self._path, index, self._manifest)
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
+def _sendable(error: Exception) -> Exception:
+    """An error that could not be sent would leave the other ranks waiting."""
+    with suppress(Exception):
+        pickle.loads(pickle.dumps(error))
+        return error
+    return RuntimeError(str(error))
 
 
 class StagingBuffer:

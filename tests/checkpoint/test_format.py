@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import read_tensors
 
 from megatron_bridge import InputError
-from megatron_bridge.checkpoint import hook_state, writing
+from megatron_bridge.checkpoint import hook_state, index, writing
 from megatron_bridge.checkpoint.index import read_index, verify
 from megatron_bridge.checkpoint.manifest import (
     Damaged,
@@ -64,28 +64,30 @@ def cut(whole, kind, tp, cuts):
 layouts = st.tuples(st.sampled_from([1, 2, 3, 6]), st.lists(st.floats(0, 1), max_size=4))
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @given(
     kind=st.sampled_from(["column", "row", "gated", "vocabulary"]),
     written=layouts,
     read=layouts,
     largest_chunk=st.sampled_from([8, 100, 10_000]),
+    small_index=st.sampled_from([0, 1 << 30]),
 )
 def test_what_one_layout_writes_any_other_reads(
-    tmp_path_factory, manifest, kind, written, read, largest_chunk
+    tmp_path_factory, manifest, kind, written, read, largest_chunk, small_index
 ):
     whole, path = torch.arange(1.0, 73).view(12, 6), tmp_path_factory.mktemp("store") / "step"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(writing, "_LARGEST_CHUNK", largest_chunk)
+        patch.setattr(index, "_SMALL_INDEX", small_index)
         writing.write_checkpoint(path, cut(whole, kind, *written), manifest, group=None)
     assert torch.equal(read_tensors(path)["w"], whole)
+    assert (path / "lookup.jsonl").exists() == (small_index == 0)
+    verify(path, read_index(path, read_manifest(path)))
     spans = list(cut(torch.zeros_like(whole), kind, *read))
     StoredTensors(path, read_manifest(path)).fill(spans)
     for span, expected in zip(spans, cut(whole, kind, *read), strict=True):
         assert torch.equal(span.values, expected.values)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_missing_chunk_is_damage(tmp_path, manifest):
     path = tmp_path / "step"
     writing.write_checkpoint(path, cut(torch.ones(12, 6), "column", 2, []), manifest, group=None)
@@ -129,7 +131,6 @@ states = st.recursive(
 )
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @given(st.dictionaries(keys, states))
 def test_a_hooks_state_comes_back_as_it_was(tmp_path_factory, manifest, state):
     path = tmp_path_factory.mktemp("store") / "step"

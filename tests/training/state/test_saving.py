@@ -133,13 +133,11 @@ def test_a_blocked_background_save_equals_a_synchronous_one(workspace, monkeypat
                 assert not event.run.checkpoints
                 gate.set()
 
-    gate, plan = threading.Event(), writing._SpanSavePlanner.create_local_plan
+    gate, write = threading.Event(), writing._write_pieces
     (expected,) = workspace.fit(
         SMALL, {"hooks.ema": True}, hooks=[Counts(), SavesOnce(background=False)]
     )
-    monkeypatch.setattr(
-        writing._SpanSavePlanner, "create_local_plan", lambda self: gate.wait(60) and plan(self)
-    )
+    monkeypatch.setattr(writing, "_write_pieces", lambda *each: gate.wait(60) and write(*each))
     (blocked,) = workspace.fit(
         SMALL, {"hooks.ema": True}, hooks=[Counts(), SavesOnce(background=True)]
     )
