@@ -2,8 +2,6 @@
 
 import json
 import os
-import secrets
-import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +9,8 @@ from pathlib import Path
 
 from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.storage.durable import sync_folder
+from megatron_bridge.storage.links import refuse_links
+from megatron_bridge.storage.scratch import scratch_beside
 
 _RECEIPT = ".export.json"
 _BYTES_TO_CHECK = 1 << 20
@@ -18,6 +18,8 @@ _BYTES_TO_CHECK = 1 << 20
 
 def check_destination(out: Path, run_dir: Path | None = None) -> None:
     """`out` must be new, empty, or an unchanged export that the run in `run_dir` wrote."""
+    if run_dir is not None:
+        refuse_links(out, run_dir)
     out = out.resolve()
     nearest = next(path for path in (out, *out.parents) if path.exists())
     if not nearest.is_dir():
@@ -37,19 +39,18 @@ def check_destination(out: Path, run_dir: Path | None = None) -> None:
 def new_folder(out: Path, run_dir: Path | None = None) -> Iterator[Path]:
     """Yields a temporary folder to fill, and then renames it to `out`."""
     out = out.resolve()
-    partial = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        if run_dir is not None:
-            (partial / _RECEIPT).write_text(json.dumps(_receipt(partial, run_dir)))
-        _make_durable(partial)
-        check_destination(out, run_dir)  # again, since the writing may have taken long
-        _move_in(partial, out)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_beside(out) as partial:
+            partial.mkdir()
+            yield partial
+            if run_dir is not None:
+                (partial / _RECEIPT).write_text(json.dumps(_receipt(partial, run_dir)))
+            _make_durable(partial)
+            check_destination(out, run_dir)  # again, since the writing may have taken long
+            _move_in(partial, out)
     except OSError as error:
         raise SaveError(f"could not write {out}: {error}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def write_json(path: Path, values: object) -> None:
@@ -65,12 +66,10 @@ def _make_durable(folder: Path) -> None:
 
 
 def _move_in(partial: Path, out: Path) -> None:
-    earlier = partial.with_suffix(".replaced")
     if (out / _RECEIPT).exists():
-        out.rename(earlier)
+        out.rename(partial.with_suffix(".replaced"))
     partial.rename(out)  # fails if a file has appeared in `out` since the check
     sync_folder(out.parent)
-    shutil.rmtree(earlier, ignore_errors=True)
 
 
 def _is_untouched(out: Path, run_dir: Path) -> bool:

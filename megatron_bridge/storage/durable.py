@@ -6,7 +6,8 @@ from pathlib import Path
 
 def write_durably(path: Path, content: bytes) -> None:
     partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
+    partial.unlink(missing_ok=True)  # a killed writer's, or a link that would divert this write
+    with partial.open("xb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())

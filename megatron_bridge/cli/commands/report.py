@@ -1,11 +1,14 @@
 """`report`: writes an HTML page about one or more runs."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.links import refuse_links, remove_link
+from megatron_bridge.storage.scratch import scratch_beside
 
 
 def report(
@@ -26,8 +29,15 @@ def report(
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} is no name for a page. Give --output one that ends in .html.")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="replace")
+        if output is None:
+            remove_link(path)
+        for run in runs:
+            refuse_links(path, run)
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_beside(target) as partial:
+            partial.write_text(page, encoding="utf-8", errors="replace")
+            partial.replace(target)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Set --output.") from None
+        raise InputError(f"cannot write {path}: {error.strerror or error}. Set --output.") from None
     print(f"wrote {path}")

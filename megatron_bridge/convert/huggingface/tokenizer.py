@@ -86,6 +86,13 @@ class RunTokenizer:
 
     def write(self, out: Path) -> None:
         """Call after config.json is written: its `model_type` can decide AutoTokenizer's class."""
+        templates = self.theirs.chat_template
+        for name in templates if isinstance(templates, dict) else ():
+            if "/" in str(name):  # each is saved in a file of its name
+                raise InputError(
+                    f"{self._data.tokenizer} has a chat template called {name!r}, which cannot be "
+                    "a file's name. Rename it in tokenizer_config.json."
+                )
         self.theirs.save_pretrained(out)
         loaded = load_pretrained(str(out), None, "the exported tokenizer", "")
         if loaded.encode(_PROBE) != self.theirs.encode(_PROBE):

@@ -14,6 +14,7 @@ from typing import Any
 
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.links import check_inside
 
 CONFIG, METADATA, COMMON = "metadata.json", ".metadata", "common.pt"
 LATEST = "latest_checkpointed_iteration.txt"
@@ -106,9 +107,13 @@ def is_megatron_checkpoint(path: Path) -> bool:
 def read_megatron_index(path: Path) -> MegatronIndex:
     try:
         path = checkpoint_at(path)
+        for name in (CONFIG, METADATA):
+            check_inside(path / name, path)
         _check_backend(path)
         with (path / METADATA).open("rb") as file:
             weights = dict(_weights(_InertUnpickler(file).load()))
+        for name in {chunk.file for weight in weights.values() for chunk in weight.chunks}:
+            check_inside(path / name, path)
     except InputError:
         raise
     except OSError as error:
@@ -126,6 +131,7 @@ def checkpoint_at(path: Path) -> Path:
     """The latest checkpoint, if `path` is Megatron-LM's --save folder, and otherwise `path`."""
     if not (path / LATEST).is_file():
         return path
+    check_inside(path / LATEST, path)
     latest = (path / LATEST).read_text().strip()
     if latest != "release" and not latest.isdecimal():
         raise InputError(f"{path / LATEST} names no iteration. Give an iter_* folder.")

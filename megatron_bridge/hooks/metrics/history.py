@@ -9,6 +9,7 @@ from megatron_bridge.config.units import Seconds
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
+from megatron_bridge.storage.links import open_to_append
 
 _BETWEEN_STEPS = ("evaluation", "save", "load", "export")
 _log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class History(Hook):
         self._last_line = now
         self._seconds = {}
         try:
-            with (run.directory / "history.jsonl").open("a+b") as file:
+            with open_to_append(run.directory / "history.jsonl") as file:
                 if what == "start" and file.tell():  # a kill may have torn the last line
                     file.seek(-1, 2)
                     if file.read(1) != b"\n":

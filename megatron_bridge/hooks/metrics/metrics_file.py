@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.storage.links import open_to_append
 
 
 class MetricsFile(Hook):
@@ -25,7 +26,7 @@ class MetricsFile(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         if event.run.ranks.is_main:
-            self._file = (event.run.directory / "metrics.jsonl").open("a+b")
+            self._file = open_to_append(event.run.directory / "metrics.jsonl")
             _discard(self._file, after=event.run.progress.step if event.resumed else -1)
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
@@ -52,7 +53,7 @@ class MetricsFile(Hook):
 def _discard(file: BinaryIO, after: int) -> None:
     start, _ = _find(file, after)
     if start < file.seek(0, os.SEEK_END):
-        with Path(file.name).with_suffix(".discarded.jsonl").open("ab") as discarded:
+        with open_to_append(Path(file.name).with_suffix(".discarded.jsonl")) as discarded:
             file.seek(start)
             discarded.writelines(line.removesuffix(b"\n") + b"\n" for line in file)
         file.truncate(start)

@@ -11,6 +11,8 @@ from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Ranks, Run
 from megatron_bridge.hooks.profiling import clock
+from megatron_bridge.storage.links import make_subfolder
+from megatron_bridge.storage.scratch import scratch_beside
 
 _log = logging.getLogger(__name__)
 
@@ -105,10 +107,10 @@ class PipelineTrace(Hook):
         }
         path = run.directory / "traces" / f"pipeline_step_{step:08d}.json"
         try:
-            path.parent.mkdir(exist_ok=True)
-            partial = path.with_suffix(".partial")
-            partial.write_text(json.dumps(trace))
-            partial.replace(path)
+            make_subfolder(path.parent)
+            with scratch_beside(path) as partial:
+                partial.write_text(json.dumps(trace))
+                partial.replace(path)
         except OSError as error:
             _log.warning("Cannot write %s (%s).", path, error)
             return

@@ -13,6 +13,8 @@ from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
 from megatron_bridge.core.run import Ranks, Run
 from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.storage.links import make_subfolder
+from megatron_bridge.storage.scratch import scratch_beside
 
 _log = logging.getLogger(__name__)
 
@@ -92,11 +94,11 @@ class Recording:
         while path.exists():
             take += 1
             path = folder / f"{stem}_take_{take}{suffix}"
-        partial = path.with_suffix(".partial")
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            export(str(partial))
-            partial.replace(path)
+            make_subfolder(folder)
+            with scratch_beside(path) as partial:
+                export(str(partial))
+                partial.replace(path)
         except OSError as error:
             _log.warning("Could not write %s: %s", path, error)
         else:

@@ -1,6 +1,7 @@
 """The hook that breaks each rank's time down by phase and by hook."""
 
 import csv
+import io
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
 from megatron_bridge.errors import InputError
 from megatron_bridge.hooks.profiling import clock
+from megatron_bridge.storage.links import open_to_append
 
 Stage = tuple[str, str]
 """`phase` or `hook`, and its name."""
@@ -169,7 +171,8 @@ class Timing(Hook):
         self, run: Run, by_rank: Sequence[SecondsByStage], last_step: int, steps: int
     ) -> None:
         try:
-            with (run.directory / "timing.csv").open("a", newline="", encoding="utf-8") as file:
+            raw = open_to_append(run.directory / "timing.csv")
+            with io.TextIOWrapper(raw, newline="", encoding="utf-8") as file:
                 writer = csv.writer(file)
                 if not file.tell():
                     writer.writerow(

@@ -1,13 +1,14 @@
 """`Tracker`, the base class of the TensorBoard, MLflow and W&B hooks."""
 
 import importlib.util
+import logging
+import re
 import resource
 import sys
 import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, ClassVar
 
@@ -29,10 +30,14 @@ from megatron_bridge.hooks.metrics.throughput import (
 )
 from megatron_bridge.hooks.trackers.delivery import Delivery
 from megatron_bridge.hooks.trackers.records import Axis, Point, Position, TrackedRun
+from megatron_bridge.storage.links import open_to_append
 
 Axes = Annotated[tuple[Axis, ...], ONE_OR_MANY]
 
 _GIB = 2**30
+_ID = re.compile(r"\w[\w.-]{0,127}")  # trackers put the id in file names and in queries
+
+_log = logging.getLogger(__name__)
 
 
 class Tracker(Hook):
@@ -168,12 +173,16 @@ class Tracker(Hook):
 
 def _persistent_id(run: Run, saved: str | None) -> str:
     """The run's id. The file survives a crash before any save; `saved` survives a lost file."""
-    path = run.directory / "tracking_id"
-    with suppress(FileNotFoundError):
-        if known := path.read_text().strip():
+    with open_to_append(run.directory / "tracking_id") as file:
+        file.seek(0)
+        known = file.read(1000).decode(errors="replace").strip()
+        if _ID.fullmatch(known):
             return known
-    chosen = saved or uuid.uuid4().hex
-    path.write_text(f"{chosen}\n")
+        if known:
+            _log.warning("%s holds no usable id, and is replaced.", file.name)
+        chosen = saved if isinstance(saved, str) and _ID.fullmatch(saved) else uuid.uuid4().hex
+        file.truncate(0)
+        file.write(f"{chosen}\n".encode())
     return chosen
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from megatron_bridge.core.run import State
 from megatron_bridge.hooks.trackers.base import Tracker
 from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
+from megatron_bridge.storage.links import make_subfolder
 
 
 class TensorBoard(Tracker):
@@ -28,11 +29,12 @@ class TensorBoard(Tracker):
         root = (
             _own_folder(self.directory / run.name, run.id)
             if self.directory
-            else run.directory / "tensorboard"
+            else make_subfolder(run.directory / "tensorboard")
         )
         # A restart discards by step across a whole folder, so each axis needs its own.
         self._files = {"step": _EventFile(root)}
-        self._files |= {axis: _EventFile(root / f"by_{axis}") for axis in self.also_by}
+        for axis in self.also_by:
+            self._files[axis] = _EventFile(make_subfolder(root / f"by_{axis}"))
         self._restart(run.resumed_at)
         settings = "\n".join(f"{key}: {value}" for key, value in run.settings.items())
         self._files["step"].add_text("recipe", settings, self._step)

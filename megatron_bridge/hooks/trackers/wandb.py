@@ -13,6 +13,7 @@ from megatron_bridge.core.hook import Names
 from megatron_bridge.core.run import State
 from megatron_bridge.hooks.trackers.base import Tracker
 from megatron_bridge.hooks.trackers.records import Point, TrackedRun
+from megatron_bridge.storage.links import make_subfolder, open_to_append, remove_link
 
 _PROGRAM = Path(__file__).with_name("wandb_process.py")
 
@@ -81,8 +82,9 @@ class WandB(Tracker):
 
     def _start(self) -> "subprocess.Popen[str]":
         run = self._run
-        (run.directory / "wandb").mkdir(exist_ok=True)
-        with (run.directory / "wandb" / "output.log").open("ab") as log:
+        folder = make_subfolder(run.directory / "wandb")
+        remove_link(run.directory / ".wandb")  # W&B would prefer it to `wandb`
+        with open_to_append(folder / "output.log") as log:
             # Without -P this file would be found in place of the library.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", _PROGRAM],
