@@ -37,6 +37,12 @@ Nproc = Annotated[
 RunOrCheckpoint = Annotated[
     Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run or checkpoint folder.")
 ]
+TrustCode = Annotated[
+    bool,
+    typer.Option(
+        "--trust-code", help="Import the code, and resolve the secrets, that the run names."
+    ),
+]
 Weights = Annotated[str, typer.Option(help="The weights to use: live, or a copy such as ema.")]
 MovedTokenizer = Annotated[
     str | None, typer.Option(help="The path of the run's tokenizer, if it has moved.")

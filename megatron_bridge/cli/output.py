@@ -3,11 +3,13 @@
 import re
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import typer
 
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.errors import (
     LOST_CONNECTION,
     InputError,
@@ -42,11 +44,13 @@ def reporting() -> Iterator[None]:
             with suppress(InputError):
                 if Placement.from_environment().local_rank and not is_from_a_hook:
                     time.sleep(_CHECKING_SECONDS)
-            print(f"error: {error}", file=sys.stderr)
+            print(as_plain_text(masked(f"error: {error}")), file=sys.stderr)
         elif isinstance(error, RankError | SaveError):
-            print(f"error: {error}", file=sys.stderr)
+            print(as_plain_text(masked(f"error: {error}")), file=sys.stderr)
         elif is_lost_connection(error):
             print(f"error: {LOST_CONNECTION}.", file=sys.stderr)
+        elif masked(details := traceback.format_exc()) != details:
+            print(masked(details), end="", file=sys.stderr)
         else:
             raise
         raise typer.Exit(status) from None

@@ -9,6 +9,15 @@ from typing import Any
 from megatron_bridge import limits
 from megatron_bridge.config.interpolation import Interpolator, Keys
 from megatron_bridge.config.options import Located, Unresolved, anchor, locate
+from megatron_bridge.config.secret_references import (
+    Place,
+    Secret,
+    escape,
+    options,
+    references_in,
+    replaced,
+    with_secrets_marked,
+)
 from megatron_bridge.config.yaml_text import format_yaml, parse_yaml, read_yaml
 from megatron_bridge.errors import RecipeError, suggest
 
@@ -28,10 +37,38 @@ def read_values(source: str | Path, overrides: Overrides = ()) -> dict[str, Any]
     return _finish(_read_with_bases(_find(str(source)), ()), overrides)
 
 
-def with_overrides(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
-    """Override values that are resolved already, such as the recipe in a checkpoint."""
+def with_overrides(
+    values: Mapping[str, Any],
+    overrides: Overrides,
+    *,
+    folder: Path | None = None,
+    references: Mapping[Place, str] | None = None,
+) -> dict[str, Any]:
+    """Override values that are resolved already, such as the recipe in a checkpoint.
+
+    Of these values, only the `references` are filled in. Their paths are relative to `folder`.
+    """
     limits.check_structure(values)
-    return _finish(_locate_all(_escape(values), Path.cwd()), overrides)
+    return _finish(_locate_all(_escape(values, references), folder or Path.cwd()), overrides)
+
+
+def take_secrets(values: Mapping[str, Any]) -> tuple[Any, dict[Place, Secret]]:
+    """The values with their secrets filled in, and those secrets.
+
+    A reference that this module has not read, such as one from `Recipe.to_dict`, is resolved here.
+    """
+
+    def secrets_in(marked: Any) -> dict[Place, Secret]:
+        return {place: each for place, each in options(marked) if isinstance(each, Secret)}
+
+    def filled(secrets: dict[Place, Secret]) -> Any:
+        return replaced(values, {place: each.value for place, each in secrets.items()})
+
+    secrets = secrets_in(values)
+    unread = {p: text for p, text in references_in(values).items() if not isinstance(text, Located)}
+    if unread:
+        secrets |= secrets_in(with_overrides(filled(secrets), (), references=unread))
+    return filled(secrets), secrets
 
 
 def _finish(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
@@ -42,8 +79,13 @@ def _finish(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
         limits.check_override(key, value)
         values = _override(values, key.split("."), _locate_all(value, Path.cwd()), key)
     limits.check_structure(values)
-    resolved: dict[str, Any] = _resolve(Interpolator(_map_text(values, str)), values, values, ())
-    return resolved
+    return with_secrets_marked(
+        values, _fill_in(values), lambda marked: _fill_in(_locate_all(marked, Path.cwd()))
+    )
+
+
+def _fill_in(values: dict[str, Any]) -> Any:
+    return _resolve(Interpolator(_map_text(values, str)), values, values, ())
 
 
 def _find(name: str) -> Path:
@@ -152,14 +194,14 @@ def _folder_of(text: Located, root: dict[str, Any]) -> Path:
     return _folder_of(target, root) if isinstance(target, Located) else text.folder
 
 
-def _escape(values: Mapping[str, Any]) -> Any:
-    return _map_text(values, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+def _escape(values: Mapping[str, Any], references: Mapping[Place, str] | None) -> Any:
+    return replaced(_map_text(values, escape), references or {})
 
 
-def to_json(values: Mapping[str, Any]) -> str:
-    return json.dumps(_escape(values), indent=2, ensure_ascii=False) + "\n"
+def to_json(values: Mapping[str, Any], references: Mapping[Place, str] | None = None) -> str:
+    return json.dumps(_escape(values, references), indent=2, ensure_ascii=False) + "\n"
 
 
-def to_yaml(values: Mapping[str, Any]) -> str:
+def to_yaml(values: Mapping[str, Any], references: Mapping[Place, str] | None = None) -> str:
     """YAML that `read_values` reads back unchanged."""
-    return format_yaml(_escape(values))
+    return format_yaml(_escape(values, references))

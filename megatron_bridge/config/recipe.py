@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    PrivateAttr,
     SerializeAsAny,
     ValidationError,
     ValidationInfo,
@@ -18,8 +19,16 @@ from pydantic import (
 )
 
 from megatron_bridge import limits
-from megatron_bridge.config.loading import Overrides, read_values, to_json, to_yaml
+from megatron_bridge.config.loading import Overrides, read_values, take_secrets, to_json, to_yaml
 from megatron_bridge.config.options import anchor, explain, unwritable_problems
+from megatron_bridge.config.secret_references import (
+    Place,
+    Secret,
+    references_in,
+    replaced,
+    value_at,
+)
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.sections.base import Section
 from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
@@ -111,6 +120,8 @@ class Recipe(Section):
     """Each hook's options, under a built-in hook's name or under any name with a `type`. `false`
     turns a hook off."""
 
+    _secrets: dict[Place, Secret] = PrivateAttr(default_factory=dict)
+
     @classmethod
     def load(cls, source: str | Path, overrides: Overrides = ()) -> Self:
         """Read a recipe file, or a bundled recipe by its name.
@@ -124,13 +135,14 @@ class Recipe(Section):
         """Validate a nested mapping. Paths are relative to the working directory.
 
         A hook, a loss or a function may be given as a Python object, if another process can import
-        it.
+        it. An option that is a secret's reference, `${oc.env:NAME}`, is resolved.
         """
         limits.check_structure(values)
+        values, secrets = take_secrets(values)
         try:
             recipe = cls.model_validate(values)
         except ValidationError as error:
-            raise RecipeError(*explain(error, cls)) from None
+            raise RecipeError(*map(masked, explain(error, cls))) from None
         untyped = {
             "hooks": recipe.hooks,
             "loss.terms": recipe.loss.terms,
@@ -138,20 +150,25 @@ class Recipe(Section):
         }
         problems = [each for key in untyped for each in unwritable_problems(untyped[key], key)]
         if problems:
-            raise RecipeError(*problems)
+            raise RecipeError(*map(masked, problems))
+        recipe._secrets = secrets
         return recipe
 
     def to_dict(self) -> dict[str, Any]:
-        """The recipe as JSON values, which `from_dict` reads back as an equal recipe."""
-        return self.model_dump(mode="json")
+        """The recipe as JSON values, which `from_dict` reads back as an equal recipe.
+
+        A secret is its reference, here and in `to_yaml` and `to_json`.
+        """
+        values: dict[str, Any] = replaced(self.model_dump(mode="json"), secret_references(self))
+        return values
 
     def to_yaml(self) -> str:
         """The recipe as YAML text, which `load` reads back as an equal recipe."""
-        return to_yaml(self.to_dict())
+        return to_yaml(self.to_dict(), secret_references(self))
 
     def to_json(self) -> str:
         """The recipe as JSON text, which `load` also reads."""
-        return to_json(self.to_dict())
+        return to_json(self.to_dict(), secret_references(self))
 
     @field_validator(*_SECTIONS, "hooks", mode="before")
     @classmethod
@@ -174,8 +191,24 @@ class Recipe(Section):
         return written | {"tokenizer": model.pretrained or "esm2", "tokenizer_revision": revision}
 
 
+def secret_references(recipe: Recipe) -> dict[Place, str]:
+    return {place: secret.reference for place, secret in recipe._secrets.items()}
+
+
+def with_references_of(recipe: Recipe, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored values, to compare with `recipe`. The first release stored a secret's value."""
+    known = references_in(stored)
+    references = {
+        place: secret.reference
+        for place, secret in recipe._secrets.items()
+        if place not in known and (value_at(stored, place) is not None or secret.value is None)
+    }
+    return dict(replaced(stored, references))
+
+
 def valid_sections(values: Mapping[str, Any]) -> dict[str, Any]:
     """The valid sections of an invalid recipe, so that they can still be cross-checked."""
+    values, _ = take_secrets(values)
     sections: dict[str, Any] = {}
     for name in _SECTIONS:
         schema: Any = Recipe.model_fields[name].annotation

@@ -1,4 +1,4 @@
-"""Removes passwords and tokens from a recipe's settings before they go to a tracker or report."""
+"""Recognises passwords and tokens, and removes them from what is printed, tracked or reported."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|(api|access|private)_?key|(access|auth)_?token\b"
     # These count only as a name's last word: `tokenizer` and `train_tokens` are not secrets.
     r"|(^|_)(key|token|pass|pwd|auth(orization)?|cookies?|webhook(_url)?|dsn|headers"
-    r"|sig(nature)?)(_\d+|_value)?$"
+    r"|sig(nature)?|pat|jwt|bearer)(_\d+|_value)?$"
 )
 _HARMLESS_NAME = re.compile(
     r"(^|_)((bos|eos|eod|pad|unk|sep|cls|mask|per)_token|(text|label|sort|metric)_key)$"
@@ -25,6 +25,7 @@ _SECRET_TEXT = re.compile(
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(--[\w-]+[= ]|[\w-]+["']?(?: ?= ?|: ))(?=("[^"]*"|'[^']*'|[^\s&;]+))""",
 )
+_references_by_value: dict[str, str] = {}
 
 
 def public_settings(values: Any, key: str = "") -> dict[str, Any]:
@@ -32,12 +33,14 @@ def public_settings(values: Any, key: str = "") -> dict[str, Any]:
     if values is None:
         return {}
     if isinstance(values, Mapping) and values:
-        parts = [(str(name), value) for name, value in values.items() if not _is_secret(str(name))]
+        parts = [
+            (str(name), value) for name, value in values.items() if not is_secret_name(str(name))
+        ]
     elif isinstance(values, list | tuple) and not all(isinstance(v, int | float) for v in values):
         parts = [
             (str(index), value)
             for index, (before, value) in enumerate(zip(["", *values], values, strict=False))
-            if not (isinstance(before, str) and before.startswith("--") and _is_secret(before))
+            if not (isinstance(before, str) and before.startswith("--") and is_secret_name(before))
         ]
     else:
         return {key: without_secrets(values) if isinstance(values, str) else values}
@@ -52,12 +55,28 @@ def without_secrets(text: str) -> str:
     text = _SECRET_TEXT.sub("***", text)
     public, end = "", 0
     for match in _ASSIGNMENT.finditer(text):
-        if match.start() >= end and _is_secret(match[1].rstrip("\"'=: ")):
+        if match.start() >= end and is_secret_name(match[1].rstrip("\"'=: ")):
             public += f"{text[end : match.end()]}***"
             end = match.end(2)
-    return public + text[end:]
+    return masked(public + text[end:])
 
 
-def _is_secret(name: str) -> bool:
+def mask_from_now_on(value: str, reference: str) -> None:
+    """A value of a few characters is left alone: it would match numbers and words everywhere."""
+    if len(value) >= 4 and value not in reference:
+        for form in (value, repr(value)[1:-1]):
+            _references_by_value[form] = reference
+
+
+def masked(text: str) -> str:
+    """Replace the value of each secret that this process has resolved with its reference."""
+    known = dict(_references_by_value)
+    values = sorted((value for value in known if value in text), key=len, reverse=True)
+    if not values:
+        return text
+    return re.sub("|".join(map(re.escape, values)), lambda found: known[found[0]], text)
+
+
+def is_secret_name(name: str) -> bool:
     words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from megatron_bridge.checkpoint.listing import open_newest
 from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.checkpoint.parts import open_checkpoint, run_folder_of
 from megatron_bridge.convert.destination import check_destination, new_folder, write_json
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
 from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.storage.hub import GENERATION_CONFIG
+from megatron_bridge.storage.links import refuse_links
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,9 @@ def export_checkpoint(
         tokenizer=tokenizer,
         ignore_patches=ignore_patches,
     )
-    write_export(*open_newest(Path(path).expanduser().absolute()), export)
+    checkpoint, manifest = open_checkpoint(Path(path).expanduser().absolute())
+    refuse_links(export.out, run_folder_of(checkpoint))
+    write_export(checkpoint, manifest, export)
     return export.out
 
 

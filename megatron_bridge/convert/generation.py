@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_bridge.checkpoint.listing import open_newest
+from megatron_bridge.checkpoint.parts import open_checkpoint
 from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.convert.export import check_weights
 from megatron_bridge.core.parameter_state import LIVE
@@ -37,7 +37,7 @@ def generate_text(
         raise InputError(
             "max_tokens must be 1 or more, temperature 0 or more, and top_p above 0 and at most 1."
         )
-    path, manifest = open_newest(Path(path).expanduser().absolute())
+    path, manifest = open_checkpoint(Path(path).expanduser().absolute())
     check_weights(weights, manifest.parameter_states)
     if (settings := read_model(manifest.recipe["model"])).is_encoder:
         raise InputError(

@@ -10,6 +10,7 @@ from megatron_bridge.checkpoint.listing import damage_as_input_error
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.convert.export_checks import ModelContents
+from megatron_bridge.convert.merges import check_merges
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.saved_state import WEIGHTS, state_key, stored_moments, stored_weights
 from megatron_bridge.core.split_linear import adapter_tensors, apply_merges
@@ -42,6 +43,7 @@ class StoredModel:
             patches=manifest.patches,
             merges=self._stored.merges,
         )
+        check_merges(self.contents.merges, self.contents.shapes)
 
     def plain_weights(self) -> dict[str, Callable[[], torch.Tensor]]:
         """A reader for each parameter of the unpatched model, with its adapters merged in."""

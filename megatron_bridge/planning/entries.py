@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from megatron_bridge.config.options import Options
 from megatron_bridge.config.references import import_reference
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.errors import InputError, RecipeError, suggest
 
 T = TypeVar("T", bound=Options)
@@ -38,7 +39,7 @@ class EntryReader(Generic[T]):
                 problems += [f"{self.key}.{name}.{problem}" for problem in error.problems]
             except InputError as error:
                 problems.append(f"{self.key}.{name}: {error}")
-        return built, problems
+        return built, list(map(masked, problems))
 
     def find(self, reference: str) -> type[T]:
         """The class of a name, of `file.py:Name` or of `package.module:Name`."""

@@ -1,14 +1,13 @@
 """Derives the recipe for `eval` from a checkpoint. Stored code is imported only if trusted."""
 
 import logging
-import re
-from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.config.loading import Overrides, with_overrides
+from megatron_bridge.config.loading import Overrides, take_secrets, with_overrides
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.references import absolute_reference
+from megatron_bridge.config.secret_references import references_in
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.core.events import ModelBuilt
@@ -17,12 +16,13 @@ from megatron_bridge.hooks import BUILT_IN
 from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
 from megatron_bridge.planning.hook_setup import hooks_from_entries
 from megatron_bridge.planning.plan import Datasets, with_datasets
+from megatron_bridge.planning.trust import refuse_stored_code, values_to_use
 
-_BUILT_IN_LOSS = re.compile(r"megatron_bridge\.losses:\w+")
 _log = logging.getLogger(__name__)
 
 
 def evaluation_recipe(
+    run_dir: Path,
     manifest: Manifest,
     overrides: Overrides,
     datasets: Datasets,
@@ -38,7 +38,8 @@ def evaluation_recipe(
     hooks |= _built_in_patching_hooks(manifest)
     unused: dict[str, Any] = dict.fromkeys(["parallel", "scheduler", "optimizer", "init_from"])
     changes = {"device": "auto", "hooks": hooks, "data": _without_blend(stored)}
-    values = with_overrides(manifest.recipe | unused | changes, overrides)
+    needed = manifest.recipe | unused | changes
+    values = values_to_use(needed, run_dir, overrides, trust_code)
     data = with_datasets(Recipe.from_dict(values), datasets).data.model_dump(mode="json")
     if data[split] is not None and split != "train":
         # The training data is not needed then, and may not be on this machine.
@@ -49,7 +50,7 @@ def evaluation_recipe(
     if not recipe.data.has(split):
         raise InputError(f"the run had no {split} data. Give some, as in data.{split}=FILE.")
     if not trust_code:
-        _refuse_stored_code(recipe, manifest, overrides)
+        refuse_stored_code(recipe, needed, overrides, builds_model=True)
     size = recipe.train.micro_batch_size
     train = {"train_iters": 1, "micro_batch_size": size, "global_batch_size": size * world_size}
     return Recipe.from_dict(values | {"train": train})
@@ -67,7 +68,9 @@ def _built_in_patching_hooks(manifest: Manifest) -> dict[str, Any]:
 
 def _patching_hooks(manifest: Manifest) -> dict[str, Any]:
     entries = manifest.recipe["hooks"]
-    built, problems = hooks_from_entries(entries, HookCatalog())
+    stored = {"hooks": entries}
+    resolved, _ = take_secrets(with_overrides(stored, (), references=references_in(stored)))
+    built, problems = hooks_from_entries(resolved["hooks"], HookCatalog())
     for problem in problems:  # not an error, since the hook may not patch the model
         _log.warning("Left out of the evaluation: %s", problem)
     return {name: entries[name] for name in built if hasattr(built[name], ModelBuilt.handler)}
@@ -77,24 +80,3 @@ def _without_blend(data: DataConfig) -> dict[str, Any]:
     train = tuple(source.model_copy(update={"weight": None}) for source in data.train)
     changes = {"train": train, "blend": "even", "temperature": None, "fixed_shares": False}
     return data.model_copy(update=changes).model_dump(mode="json")
-
-
-def _refuse_stored_code(recipe: Recipe, manifest: Manifest, overrides: Overrides) -> None:
-    asked = {absolute_reference(text) for text in _texts(with_overrides({}, overrides))}
-    sources = (source for each in recipe.data.sources.values() for source in each)
-    named = [recipe.model.family, *_texts([recipe.loss.terms, _built_in_patching_hooks(manifest)])]
-    named = [text for text in named if ":" in text and not _BUILT_IN_LOSS.fullmatch(text)]
-    named += [source.path for source in sources if source.kind == "code"]
-    if code := [text for text in dict.fromkeys(named) if absolute_reference(text) not in asked]:
-        raise InputError(
-            f"this needs {' and '.join(code)}, and nothing that a checkpoint names is imported "
-            "unasked. If you trust it, add --trust-code (in Python, trust_code=True)."
-        )
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(each)

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.references import absolute_reference
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.names import free_name, snake_case
 from megatron_bridge.errors import InputError, RecipeError, closest, suggest
@@ -107,7 +108,7 @@ def _misspelt_switches(entries: Mapping[str, Any], catalog: HookCatalog) -> Iter
 
 def _recipe_problems(hook: Hook, recipe: Recipe) -> list[str]:
     found = hook.recipe_problems(recipe) or ()
-    return [found] if isinstance(found, str) else list(found)
+    return [masked(str(each)) for each in ([found] if isinstance(found, str) else found)]
 
 
 def _name_given(

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.references import absolute_reference, options_of
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.sections.loss import LossConfig
 from megatron_bridge.errors import InputError, RecipeError, suggest
 from megatron_bridge.losses import BUILT_IN, Loss, RegressionTerm, Term
@@ -38,7 +39,7 @@ def build_loss(recipe: Recipe, given: GivenLoss) -> tuple[Loss, LossConfig]:
         if type(term).per_token is Term.per_token:
             raise RecipeError(f"loss.terms.{name}: {type(term).__name__} must define per_token.")
         if problems := [f"loss.terms.{name}: {each}" for each in term.recipe_problems(recipe)]:
-            raise RecipeError(*problems)
+            raise RecipeError(*map(masked, problems))
         if isinstance(term, RegressionTerm) and term.dtype_policy is None:
             term = term.model_copy(update={"dtype_policy": loss.dtype_policy})
         terms[name] = term

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.config.recipe import MegatronFolder, Recipe
+from megatron_bridge.checkpoint.parts import check_parts, open_checkpoint
+from megatron_bridge.config.recipe import MegatronFolder, Recipe, with_references_of
+from megatron_bridge.config.secret_references import is_secret_key, redacted
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
@@ -30,6 +32,8 @@ _FREE_WITH_INIT_FROM = (
 
 def check_resume_or_start(recipe: Recipe, corpus: "Corpus") -> None:
     """Check against the run's newest checkpoint or, if it has none, its initial weights."""
+    for newest in listing.committed(recipe.run_dir)[-1:]:
+        check_parts(newest)
     manifest = next(listing.manifests_newest_first(recipe.run_dir), None)
     if manifest and (refused := list(_refused_at_resume(recipe, corpus, manifest))):
         raise RecipeError(
@@ -66,7 +70,7 @@ def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Path | MegatronFo
             f"you ask. If you trust it, write init_from={MegatronFolder(source)}"
         )
     else:
-        check_weights_fit(recipe, corpus, *listing.open_newest(source))
+        check_weights_fit(recipe, corpus, *open_checkpoint(source))
 
 
 def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Path, manifest: Manifest) -> None:
@@ -88,7 +92,7 @@ def applied_changes(
     def settings(recipe: dict[str, Any], ranks: int) -> dict[str, Any]:
         return {"ranks": ranks} | _flatten(recipe | {"run_dir": None, "init_from": None})
 
-    before = settings(manifest.recipe, manifest.world_size)
+    before = settings(with_references_of(recipe, manifest.recipe), manifest.world_size)
     now = settings(recipe.to_dict(), world_size)
     # The hook numeric_checks mirrors a section of the recipe, whose keys are listed anyway.
     added = [name for name in hooks if name not in (*manifest.hooks, "numeric_checks")]
@@ -160,12 +164,14 @@ def _model_changes(
             values["moe"] = model.moe.model_dump(exclude={"aux_loss_coeff"})
         return {f"model.{k}": v for k, v in values.items() if k not in ignored}
 
-    stored = read_model(manifest.recipe["model"])
+    stored = read_model(with_references_of(recipe, manifest.recipe)["model"])
     ignored = [*free, "recompute_granularity", "recompute_modules", "pretrained_config"]
     if stored.kv_channels is None and recipe.model.kv_channels is None:
         ignored.append("kv_channels")  # it is derived from the other sizes
-    before = settings(stored, manifest.vocab_size)
-    yield from _differences(before, settings(recipe.model, corpus.vocab_size))
+    before, after = settings(stored, manifest.vocab_size), settings(recipe.model, corpus.vocab_size)
+    if "model.options" in after:  # a custom model's, whose secrets are compared as references
+        after["model.options"] = recipe.to_dict()["model"]["options"]
+    yield from _differences(before, after)
     if manifest.tokenizer != corpus.tokenizer.fingerprint:
         was, now = manifest.recipe["data"]["tokenizer"], recipe.data.tokenizer
         note = ", whose files have changed" if was == now else ""
@@ -175,7 +181,8 @@ def _model_changes(
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for key, value in before.items():
         if now.get(key) != value:
-            yield f"{key}: {_show(value)} -> {_show(now.get(key))}"
+            was, new = (_show(redacted(each, is_secret_key(key))) for each in (value, now.get(key)))
+            yield f"{key}: {was} -> {new}"
 
 
 def _show(value: object) -> str:

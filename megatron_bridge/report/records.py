@@ -2,8 +2,8 @@
 
 import csv
 import json
+import logging
 import math
-import os
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from megatron_bridge.config.secrets import public_settings, without_secrets
+from megatron_bridge.config.yaml_text import read_yaml
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.links import is_inside
 
 Series = tuple["array[float]", "array[float]"]
 USEFUL, REPEATED, NOT_RUNNING = "useful training", "steps done again", "not running"
 _CATEGORY_NAMES = {"save": "saving", "load": "loading"}
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,11 @@ def read_run(folder: Path, x_axis: str) -> RunRecords:
             evaluations.append({"step": numbers["step"], **scores})
         last |= numbers
     history = [_public(line) for line in _objects(folder / "history.jsonl") if _is_history(line)]
+    traces = [
+        path for path in folder.glob("traces/pipeline_step_*.json") if is_inside(path, folder)
+    ]
     # Newest by time, not by step, since an abandoned attempt may have reached a later step.
-    traces = sorted(folder.glob("traces/pipeline_step_*.json"), key=os.path.getmtime, reverse=True)
+    traces.sort(key=lambda path: path.lstat().st_mtime, reverse=True)
     return RunRecords(
         status=_public(_object(folder / "status.json")),
         settings=_settings(folder / "recipe.yaml"),
@@ -89,30 +94,41 @@ def _public(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"reason": without_secrets(str(record.get("reason", "")))}
 
 
+def _is_readable(path: Path) -> bool:
+    """A link could copy one of the reader's own files into a page that they then pass on."""
+    if not (inside := is_inside(path, path.parent)):
+        _log.warning("%s is not a file inside the run's folder, so it is left out.", path)
+    return inside and path.is_file()
+
+
 def _lines(path: Path) -> Iterator[str]:
     """A node's crash may leave zero bytes or garbage, which must not spoil the other lines."""
-    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as text:
-        yield from (line.replace("\0", "") for line in text)
+    if _is_readable(path):
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as text:
+            yield from (line.replace("\0", "") for line in text)
 
 
 def _objects(path: Path) -> Iterator[dict[str, Any]]:
     for line in _lines(path):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(line), dict):
                 yield value
 
 
 def _object(path: Path) -> dict[str, Any]:
-    with suppress(ValueError, TypeError):
+    with suppress(ValueError, TypeError, RecursionError):
         return dict(json.loads("".join(_lines(path))))
     return {}
 
 
 def _settings(path: Path) -> dict[str, str]:
-    with suppress(yaml.YAMLError, ValueError):
-        if isinstance(values := yaml.safe_load("".join(_lines(path))), dict):
-            return {key: str(value) for key, value in public_settings(values).items()}
-    return {}
+    try:
+        values = read_yaml(path) if _is_readable(path) else None
+    except InputError as error:
+        _log.warning("The recipe is left out of the report: %s", error)
+        return {}
+    settings = public_settings(values) if isinstance(values, dict) else {}
+    return {key: str(value) for key, value in settings.items()}
 
 
 def _stages(path: Path) -> dict[int, dict[str, float]]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_status
-from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.recipe import Recipe, with_references_of
+from megatron_bridge.config.stored import load_stored_recipe
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
 from megatron_bridge.errors import InputError
@@ -83,6 +84,6 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
 
 def _is_stored_recipe(recipe: Recipe) -> bool:
     with suppress(InputError):
-        stored = Recipe.load(recipe.run_dir / "recipe.yaml", {"run_dir": recipe.run_dir})
-        return stored.to_dict() == recipe.to_dict()
+        stored = load_stored_recipe(recipe.run_dir).to_dict()
+        return with_references_of(recipe, stored) == recipe.to_dict()
     return False

@@ -26,6 +26,7 @@ def check(
 ) -> None:
     """Dry run: validate a recipe, and print its plan and memory estimate, without training."""
     from megatron_bridge.cli.plan_report import PlanReport
+    from megatron_bridge.config.secret_references import literal_secret_warnings
     from megatron_bridge.planning.plan import check_apart_from_data, load_recipe
     from megatron_bridge.planning.preview import fewest_ranks, preview
 
@@ -35,6 +36,8 @@ def check(
         check_apart_from_data(checked, ranks)  # first, since a hook's file may import torch
         _import_tokenizers_alone()
     print(PlanReport(preview(checked, ranks, read_data=data)))
+    for warning in literal_secret_warnings(checked.to_dict()):
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 def _import_tokenizers_alone() -> None:

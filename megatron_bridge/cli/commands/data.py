@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import Overrides, RecipeName
+from megatron_bridge.cli.arguments import Overrides, RecipeName, TrustCode
 from megatron_bridge.cli.output import as_plain_text
 from megatron_bridge.errors import InputError
 
@@ -81,20 +81,23 @@ def data(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON line per sample, with token ids.")
     ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Print the decoded batch of one training step, with the source of each document.
 
     Text between ⟦ and ⟧ is excluded by the loss mask. For a masked language model, the tokens to
     predict are between [ and ], and --json shows the masked input that the model gets.
     """
-    from megatron_bridge.planning.plan import open_data
+    from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.data.sources.corpus import open_corpus
     from megatron_bridge.planning.replay import samples_of_step
+    from megatron_bridge.planning.trust import data_recipe
 
     if (Path(recipe) / "recipe.yaml").is_file():
-        folder = json.dumps(str(Path(recipe).absolute()).replace("${", "\\${"))
-        recipe = f"{recipe}/recipe.yaml"
-        overrides = [f"run_dir={folder}", *(overrides or ())]
-    loaded, corpus = open_data(recipe, overrides or ())
+        loaded = data_recipe(Path(recipe).absolute(), overrides or (), trust_code)
+    else:
+        loaded = Recipe.load(recipe, overrides or ())
+    corpus = open_corpus(loaded)
     for row, sample in enumerate(samples_of_step(loaded, corpus, step)):
         if as_json:
             print(json.dumps(dataclasses.asdict(sample)))

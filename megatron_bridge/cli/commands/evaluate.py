@@ -7,7 +7,14 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from megatron_bridge.cli.arguments import Nproc, Overrides, RunOrCheckpoint, on_ranks, world_size
+from megatron_bridge.cli.arguments import (
+    Nproc,
+    Overrides,
+    RunOrCheckpoint,
+    TrustCode,
+    on_ranks,
+    world_size,
+)
 from megatron_bridge.placement import Placement
 
 
@@ -23,9 +30,7 @@ def evaluate(
     weights: Annotated[
         str | None, typer.Option(help="The weights: live, or a copy such as ema. By default both.")
     ] = None,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Allow importing code that the checkpoint names.")
-    ] = False,
+    trust_code: TrustCode = False,
     nproc: Nproc = None,
 ) -> None:
     """Evaluate a checkpoint, or a run's latest checkpoint, and print the metrics as JSON."""

@@ -7,6 +7,8 @@ import typer
 
 from megatron_bridge.cli.arguments import RunOrCheckpoint
 from megatron_bridge.cli.output import as_plain_text
+from megatron_bridge.errors import InputError
+from megatron_bridge.storage.links import is_inside
 
 _COLUMNS = (
     "checkpoint",
@@ -30,7 +32,7 @@ def inspect(
     from megatron_bridge.checkpoint.run_folder import read_status
 
     checkpoints = listing.checkpoints_at(path)
-    if status := read_status(path):
+    if is_inside(path / "status.json", path) and (status := read_status(path)):
         reason = f" ({status['reason']})" if status.get("reason") else ""
         when = "since" if status.get("state") == "running" else "at"
         line = f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}"
@@ -46,7 +48,7 @@ def inspect(
     table = [_COLUMNS, *([row.get(column, "-") for column in _COLUMNS] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
-        print("  ".join(map(str.ljust, cells, widths)).rstrip())
+        print(as_plain_text("  ".join(map(str.ljust, cells, widths)).rstrip()))
     if any(row["integrity"].startswith("DAMAGED") for row in rows):
         raise typer.Exit(1)
 
@@ -56,8 +58,13 @@ def _describe(path: Path, quick: bool) -> dict[str, str]:
 
     from megatron_bridge.checkpoint.index import read_index, verify
     from megatron_bridge.checkpoint.manifest import Damaged, read_manifest
+    from megatron_bridge.checkpoint.parts import check_parts
 
     row = {"checkpoint": path.absolute().name}
+    try:
+        check_parts(path)
+    except InputError as error:
+        return row | {"integrity": f"DAMAGED: {error}"}
     try:
         manifest = read_manifest(path)
         for name in ("loss", "val/loss"):

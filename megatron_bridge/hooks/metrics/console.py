@@ -1,5 +1,6 @@
 """The hook that prints a run's summary and progress."""
 
+import logging
 import math
 import sys
 import textwrap
@@ -11,6 +12,8 @@ import rich.console
 import rich.progress
 from pydantic import PrivateAttr
 
+from megatron_bridge.config.secret_references import literal_secret_warnings
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
@@ -18,6 +21,8 @@ from megatron_bridge.hooks.metrics.throughput import EtaEstimator
 
 _LINES_PER_RUN = 20
 _LONGEST_SILENCE_SECONDS = 30.0
+
+_log = logging.getLogger(__name__)
 
 
 class Console(Hook):
@@ -83,6 +88,7 @@ class Console(Hook):
 
     def write(self, run: Run, line: str) -> None:
         """Print a line on the main rank, above any progress bar."""
+        line = masked(line)
         if self._bar is not None:
             self._bar.console.print(
                 line, markup=False, highlight=False, emoji=False, soft_wrap=True
@@ -95,6 +101,9 @@ class Console(Hook):
         self._eta = EtaEstimator()
         self._last_line = -math.inf
         self.write(run, "\n".join(self.summary(run)))
+        if run.ranks.is_main:
+            for warning in literal_secret_warnings(run.recipe.to_dict()):
+                _log.warning("%s", warning)
         if run.ranks.is_main and (sys.stdout.isatty() if self.live is None else self.live):
             self._bar = rich.progress.Progress(
                 rich.progress.TextColumn("step"),

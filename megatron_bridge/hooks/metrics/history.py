@@ -5,6 +5,7 @@ import logging
 import time
 from typing import Any
 
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.units import Seconds
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
@@ -89,6 +90,8 @@ class History(Hook):
             return
         now, seconds = time.monotonic(), self._seconds
         seconds["other"] = max(0, now - self._last_line - sum(seconds.values()))
+        if "reason" in fields:
+            fields["reason"] = masked(str(fields["reason"]))
         line = {"time": round(time.time(), 3), "event": what, "step": run.progress.step, **fields}
         line["seconds"] = {use: round(value, 4) for use, value in seconds.items()}
         self._last_line = now

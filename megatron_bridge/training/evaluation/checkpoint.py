@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from megatron_bridge.checkpoint.listing import open_newest
+from megatron_bridge.checkpoint.parts import open_checkpoint, run_folder_of
 from megatron_bridge.config.loading import Overrides
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.core.parameter_state import LIVE
@@ -16,6 +16,7 @@ from megatron_bridge.planning.hook_setup import GivenHooks
 from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.planning.plan import Datasets, make_plan
 from megatron_bridge.planning.resume_checks import check_weights_fit
+from megatron_bridge.planning.trust import note_unused_cache
 
 
 def evaluate_checkpoint(
@@ -34,14 +35,14 @@ def evaluate_checkpoint(
     """Evaluate a checkpoint, or a run's newest one. Metrics are named as in `metrics.jsonl`.
 
     It uses the checkpoint's recipe with `overrides`, but without the parallel layout and without
-    any hook except the built-in `lora`. No code that a checkpoint names is imported unless
+    any hook except the built-in `lora`. No code or secret that a checkpoint names is used unless
     `trust_code` is set. `weights` is `live` or the name of a parameter state. By default the live
     weights are evaluated, and each state that began as a copy of them, such as an EMA.
     """
     show_notices()
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     placement = placement or Placement.from_environment()
-    path, manifest = open_newest(Path(path).absolute())
+    path, manifest = open_checkpoint(Path(path).absolute())
     weight_copies = [
         name for name, each in manifest.parameter_states.items() if each.initial == "weights"
     ]
@@ -49,9 +50,12 @@ def evaluate_checkpoint(
         raise InputError(
             f"{path} has no weights called {weights!r}. {suggest(str(weights), known)}"
         )
+    run_dir, ranks = run_folder_of(path), placement.world_size
     recipe = evaluation_recipe(
-        manifest, overrides, datasets or {}, split, placement.world_size, trust_code
+        run_dir, manifest, overrides, datasets or {}, split, ranks, trust_code
     )
+    if placement.rank == 0:
+        note_unused_cache(manifest.recipe, recipe)
     set_cuda_connections(recipe.parallel, recipe.device, placement.rank == 0)
     plan = make_plan(
         recipe, hooks, placement.world_size, datasets=datasets, loss=loss, to_train=False

@@ -1,0 +1,33 @@
+"""Opens a checkpoint that may be someone else's, whose files must all lie in its own folder."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from megatron_bridge.checkpoint.listing import checkpoints_at, damage_as_input_error
+from megatron_bridge.checkpoint.manifest import Manifest, read_manifest
+from megatron_bridge.storage.links import check_inside
+
+_PART = re.compile(r"manifest\.json|index\.json|rank_\d+\.bin")
+
+
+def open_checkpoint(path: Path) -> tuple[Path, Manifest]:
+    """The checkpoint at `path`, or the newest one of the run there."""
+    newest = checkpoints_at(path)[-1]
+    check_parts(newest)
+    with damage_as_input_error(newest):
+        return newest, read_manifest(newest)
+
+
+def check_parts(checkpoint: Path) -> None:
+    """A folder that cannot be listed is left to its reader, which reports the damage."""
+    with suppress(OSError), os.scandir(checkpoint) as entries:
+        for entry in entries:
+            if _PART.fullmatch(entry.name) and not entry.is_file(follow_symlinks=False):
+                check_inside(Path(entry.path), checkpoint)
+
+
+def run_folder_of(checkpoint: Path) -> Path:
+    """Where the checkpoint's run is today, or the checkpoint itself if it was copied out."""
+    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
