@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import (
+    DP2,
     ONE_RANK,
     PP2_DP2,
     Weights,
@@ -12,6 +13,7 @@ from support import (
 )
 
 from megatron_bridge import Hook
+from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
 
@@ -50,6 +52,35 @@ def test_an_overflow_skips_the_update_and_lowers_the_scale(workspace):
     assert skipped[0]
     assert not all(skipped)
     assert scales == [2**24 / 2 ** sum(skipped[:step]) for step in range(10)]
+
+
+NEAR_OVERFLOW = {
+    "hooks.mixed_precision": {"dtype": "fp16", "initial_loss_scale": 2**22, "hysteresis": 1},
+    "model.num_layers": 2,
+    "train.train_iters": 6,
+}
+
+
+def test_a_larger_microbatch_overflows_sooner(workspace):
+    """The limit that the guide states: a microbatch's partial sum is held in fp16."""
+    small, large = (
+        workspace.fit(NEAR_OVERFLOW, {"train.micro_batch_size": size})[0].column("skipped")
+        for size in (1, 8)
+    )
+    assert 0 < small.index(False) < large.index(False)
+
+
+@pytest.mark.slow
+def test_near_overflow_a_resume_under_zero_3_keeps_the_scale_and_applies_no_overflow(workspace):
+    (stopped,) = workspace.fit(NEAR_OVERFLOW, hooks=[Interrupt(at=2)])
+    changes = {"run_dir": stopped.result.directory, "parallel.shard": "parameters"}
+    outcome, _ = workspace.fit(NEAR_OVERFLOW, changes, layout=DP2)
+    skipped = outcome.column("skipped")
+    assert skipped[:2] == [True, True]
+    assert not skipped[-1]
+    assert outcome.column("loss_scale") == [2**22 / 2 ** sum(skipped[:n]) for n in range(6)]
+    assert skipped == [norm is None for norm in outcome.column("grad_norm")]
+    assert all(each.isfinite().all() for each in read_tensors(outcome.checkpoint()).values())
 
 
 def test_an_edit_of_bf16_weights_outlives_the_next_update(workspace):
