@@ -28,6 +28,10 @@ def check_parts(checkpoint: Path) -> None:
                 check_inside(Path(entry.path), checkpoint)
 
 
-def run_folder_of(checkpoint: Path) -> Path:
-    """Where the checkpoint's run is today, or the checkpoint itself if it was copied out."""
-    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else checkpoint
+def run_folder_of(path: Path) -> Path:
+    """The run that `path` is, or is a part of. A checkpoint that was copied out stands alone."""
+    for folder in (path, path.parent):
+        marks = (folder.parent / name for name in ("status.json", "recipe.yaml"))
+        if folder.name == "checkpoints" and any(map(os.path.lexists, marks)):
+            return folder.parent
+    return path

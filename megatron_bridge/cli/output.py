@@ -1,5 +1,6 @@
 """Terminal output: error messages, exit statuses, and the escaping of untrusted text."""
 
+import logging
 import re
 import sys
 import time
@@ -31,6 +32,8 @@ _CONTROL_CHARACTERS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-
 def reporting() -> Iterator[None]:
     """Print an expected error as one message without a traceback, and set the exit status."""
     show_notices()
+    for handler in logging.getLogger("megatron_bridge").handlers:
+        handler.addFilter(_mask_secrets)
     try:
         yield
     except KeyboardInterrupt:
@@ -54,6 +57,11 @@ def reporting() -> Iterator[None]:
         else:
             raise
         raise typer.Exit(status) from None
+
+
+def _mask_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = masked(record.getMessage()), None
+    return True
 
 
 def as_plain_text(text: str) -> str:

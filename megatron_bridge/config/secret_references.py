@@ -24,6 +24,7 @@ Place = tuple[str, ...]
 
 _OPTIONS: tuple[Place, ...] = (("hooks",), ("loss", "terms"), ("model", "options"))
 _VARIABLE = re.compile(r"""oc\.env\s*:\s*['"]?(\w+)""")
+_COMPUTED_NAME = re.compile(r"""oc\.env\s*:[\s'"\w]*\$\{""")
 _BRACE = re.compile(r"(?<!\\)(\\*)\$\{|[{}]")
 
 
@@ -61,6 +62,8 @@ def with_secrets_marked(
         return resolve(replaced(written, changes))
 
     markers = _secret_markers(lookups, marked(lookups))
+    if _has_secret_value(resolved):  # perhaps from a variable whose name is computed
+        markers |= {each: lookups[each] for each in lookups if _COMPUTED_NAME.search(each)}
     if not markers:
         return resolved
     secrets = {}
@@ -72,7 +75,7 @@ def with_secrets_marked(
                 reference = re.sub(rf"(\\*){marker}", r"\1\1" + marker, reference)
                 reference = reference.replace(marker, lookup)
             secrets[place] = Secret(value, reference)
-        elif template != value and place in texts and not isinstance(value, Unresolved):
+        elif isinstance(template, Unresolved | None) and template != value and place in texts:
             secrets[place] = Secret(value, str(texts[place]))  # it is a part of a decoded secret
     marked_values: dict[str, Any] = replaced(resolved, secrets)
     return marked_values
@@ -192,6 +195,11 @@ def _secret_markers(lookups: Mapping[str, str], marked: Any) -> dict[str, str]:
     }
 
 
+def _has_secret_value(resolved: Any) -> bool:
+    texts = " ".join(str(value) for _, value in options(resolved))
+    return any(len(v) >= 4 and v in texts and _is_secret_variable(k) for k, v in os.environ.items())
+
+
 def _is_secret_variable(name: str) -> bool:
     value = os.environ.get(name, "")
     return (is_secret_name(name) and name != "PWD") or without_secrets(value) != value
@@ -204,8 +212,12 @@ def _entry(place: Place) -> Place:
 
 def value_at(value: Any, place: Place) -> Any:
     for name in place:
-        is_nested = isinstance(value, Mapping | list | tuple)
-        value = next((v for k, v in _items(value) if str(k) == name), None) if is_nested else None
+        if isinstance(value, Mapping):
+            value = value[name] if name in value else {str(k): value[k] for k in value}.get(name)
+        elif isinstance(value, list | tuple) and name.isdecimal() and int(name) < len(value):
+            value = value[int(name)]
+        else:
+            return None
     return value
 
 

@@ -14,17 +14,16 @@ _HARMLESS_NAME = re.compile(
     r"(^|_)((bos|eos|eod|pad|unk|sep|cls|mask|per)_token|(text|label|sort|metric)_key)$"
 )
 _SECRET_TEXT = re.compile(
-    r"(?<=://)([^/\s:@]*:(?!\d+/)\S*|[^/\s]+)(?=@)"  # a user and password in an address
+    r"(?<=://)([^/\s:@]*+:(?!\d+/)\S{0,4096}|[^/\s]+)(?=@)"  # an address's user and password
     r"|(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+"
     r"|(?<=-u )[^\s:]+:\S+|\b(Bearer\s+\S+|Basic\s+[\w+/]{12,}=*)"
     r"|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox\w-|wandb_v1_)[\w-]{20,}",
     re.IGNORECASE,
 )
-# `name=value` in a query, a connection string, a header or a command. The value is matched by a
-# lookahead, since it may contain further assignments.
-_ASSIGNMENT = re.compile(
-    r"""(?<![\w-])(--[\w-]+[= ]|[\w-]+["']?(?: ?= ?|: ))(?=("[^"]*"|'[^']*'|[^\s&;]+))""",
-)
+# `name=value` in a query, a connection string, a header or a command. The value is matched apart,
+# since it may contain further assignments.
+_ASSIGNMENT = re.compile(r"""(?<![\w-])(--[\w-]+[= ]|[\w-]+["']?(?: ?= ?|: ))(?=[^\s&;])""")
+_VALUE = re.compile(r"""'[^']*'|"[^"]*"|[^\s&;]+""")
 _references_by_value: dict[str, str] = {}
 
 
@@ -57,7 +56,7 @@ def without_secrets(text: str) -> str:
     for match in _ASSIGNMENT.finditer(text):
         if match.start() >= end and is_secret_name(match[1].rstrip("\"'=: ")):
             public += f"{text[end : match.end()]}***"
-            end = match.end(2)
+            end = next(_VALUE.finditer(text, match.end())).end()
     return masked(public + text[end:])
 
 

@@ -63,9 +63,9 @@ def export_checkpoint(
         tokenizer=tokenizer,
         ignore_patches=ignore_patches,
     )
-    checkpoint, manifest = open_checkpoint(Path(path).expanduser().absolute())
-    refuse_links(export.out, run_folder_of(checkpoint))
-    write_export(checkpoint, manifest, export)
+    path = Path(path).expanduser().absolute()
+    refuse_links(export.out, run_folder_of(path))
+    write_export(*open_checkpoint(path), export)
     return export.out
 
 

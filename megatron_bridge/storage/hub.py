@@ -6,6 +6,7 @@ The local cache is tried first. If it lacks a file, one rank of each node downlo
 import hashlib
 import json
 import os
+import re
 import socket
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,8 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 
+# transformers may download and import a kernel that a config names as `org/repository`.
+_HUB_KERNEL = re.compile(r'"\w*_implementation\w*": (\{[^{}/]*|"[^"/]*)/[^"]*"')
 _ADVICE = "Give a Hugging Face id, or a folder that `save_pretrained` wrote."
 
 
@@ -69,7 +72,13 @@ class Repository:
     def model_folder(self) -> Path:
         """A folder with the weights and config.json of one commit, for transformers to load."""
         folder = self.weight_files()[0].parent
-        Repository(self.name, None if self.is_folder else folder.name, self.may_download).config()
+        revision = None if self.is_folder else folder.name
+        config, _ = Repository(self.name, revision, self.may_download).config()
+        if kernel := _HUB_KERNEL.search(json.dumps(config)):
+            raise InputError(
+                f"the {CONFIG} of {self.name} asks for code from the hub ({kernel[0]:.200}). "
+                "Remove that field."
+            )
         return folder
 
     def _shard(self, name: str) -> Path:

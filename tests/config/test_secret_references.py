@@ -34,6 +34,14 @@ class Client(Hook):
             raise RuntimeError(f"cannot reach {self.url}")
 """
 
+MODEL = """
+import os, torch
+
+def build(a):
+    assert a == os.environ["MY_KEY"]
+    return torch.nn.Embedding(257, 257)
+"""
+
 
 @pytest.fixture(autouse=True)
 def _variables(monkeypatch):
@@ -84,6 +92,7 @@ def files_holding(text, folder):
             {"a": {1: VALUE}, "b": {1: VALUE}},
             {"a": {"1": "${oc.env:MY_KEY}"}, "b": {"1": "${oc.env:MY_KEY}"}},
         ),
+        ({"name": "MY_KEY", "a": "${oc.env:${.name}}"}, {"name": "MY_KEY", "a": VALUE}, None),
         ({"host": "${oc.env:HOST}"}, {"host": "example.com"}, {"host": "example.com"}),
     ],
 )
@@ -133,6 +142,7 @@ class Masks(Probe):
         self._seen.append(masked(VALUE))
 
 
+@pytest.mark.slow
 def test_ranks_get_the_value_and_a_new_value_is_no_change(workspace, monkeypatch, notices):
     settings = client(workspace, credentials="${oc.env:MY_KEY}") | {"data.split": [9, 1]}
     settings |= {"run_dir": workspace.folder / "run", "hooks.tensorboard": {}, "hooks.export": {}}
@@ -179,6 +189,16 @@ def test_a_stored_value_resumes_unprinted(workspace, notices):
     assert "api_key:" not in notices.text
     for secret in (old, new, VALUE):
         assert secret not in notices.text + checked.stdout + checked.stderr
+
+
+def test_a_custom_models_secret_may_change_between_jobs(workspace, monkeypatch):
+    builder = workspace.write("model.py", MODEL)
+    model = {"family": f"{builder}:build", "seq_length": 16, "options": {"a": "${oc.env:MY_KEY}"}}
+    values = workspace.recipe().to_dict() | {"model": model}
+    Trainer(Recipe.from_dict(values), [Interrupt(at=2)]).fit()
+    monkeypatch.setenv("MY_KEY", OTHER)
+    result = Trainer(Recipe.from_dict(values)).fit()
+    assert (result.step, files_holding(VALUE, result.directory)) == (4, [])
 
 
 def test_a_run_that_finished_without_checkpoints_is_recognised(workspace, monkeypatch):

@@ -210,6 +210,28 @@ def test_a_megatron_record_names_no_file_outside(trained, tmp_path):
     assert "is not a file inside" in invoke(*arguments, f"init_from=megatron:{out}").stderr
 
 
+def test_a_teacher_brings_no_kernel_from_the_hub(run, tmp_path):
+    Workspace(tmp_path).write("teacher/model.safetensors", "")
+    (tmp_path / "teacher/config.json").write_text('{"attn_implementation": "someone/kernel"}')
+    plant(run, loss={"terms": {"distillation": {"teacher": str(tmp_path / "teacher")}}})
+    with pytest.raises(InputError, match="asks for code from the hub"):
+        evaluate_checkpoint(run)
+
+
+def test_a_stored_tracking_id_is_a_plain_name(run):
+    (run / "tracking_id").write_text("../../outside")
+    hooks = {"tensorboard": {}, "lora": {}}
+    Trainer(Recipe.load(run / "recipe.yaml", {"run_dir": run, "hooks": hooks})).fit()
+    assert (run / "tracking_id").read_text().strip().isalnum()
+
+
+def test_a_report_leaves_out_a_recipe_that_is_past_the_limits(run):
+    levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
+    (run / "recipe.yaml").write_text("\n".join(["a0: &a0 [bomb]", *levels]))
+    assert invoke("report", run).exit_code == 0
+    assert "bomb" not in (run / "report.html").read_text()
+
+
 WIDE = "weight" + "".join(f" * weight{'.unsqueeze(-1)' * 2 * n}" for n in range(1, 4))
 
 

@@ -26,6 +26,7 @@ def train(
 ) -> None:
     """Train a model from a recipe. Run the same command again to resume."""
     from megatron_bridge.checkpoint.run_folder import note_lost_rank
+    from megatron_bridge.config.secrets import masked
     from megatron_bridge.planning.plan import load_recipe, make_plan
 
     checked = load_recipe(recipe, overrides or (), world_size(nproc, max_restarts))
@@ -34,7 +35,7 @@ def train(
     try:
         on_ranks(functools.partial(_fit, checked), nproc, max_restarts)
     except RankError as error:
-        note_lost_rank(checked.run_dir, str(error))
+        note_lost_rank(checked.run_dir, masked(str(error)))
         raise
 
 

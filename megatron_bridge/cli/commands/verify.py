@@ -33,6 +33,7 @@ def verify(
     from megatron_bridge.config.loading import read_values
     from megatron_bridge.config.options import Unresolved
     from megatron_bridge.config.recipe import Recipe
+    from megatron_bridge.config.secrets import masked
 
     # Unwind the stack on SIGTERM, between trials too, so that the temporary folder is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -50,5 +51,5 @@ def verify(
         ignore=ignore or (),
         progress=lambda line: print(line, flush=True),
     )
-    print(f"\n{verdict}")
+    print(masked(f"\n{verdict}"))
     raise typer.Exit(0 if verdict else 1)

@@ -83,7 +83,9 @@ class WandB(Tracker):
     def _start(self) -> "subprocess.Popen[str]":
         run = self._run
         folder = make_subfolder(run.directory / "wandb")
-        remove_link(run.directory / ".wandb")  # W&B would prefer it to `wandb`
+        # W&B prefers `.wandb` if it exists, and names a job's folder by the time and the id.
+        for place in (run.directory / ".wandb", *folder.glob(f"*-{run.id}*")):
+            remove_link(place)
         with open_to_append(folder / "output.log") as log:
             # Without -P this file would be found in place of the library.
             self._process = subprocess.Popen(

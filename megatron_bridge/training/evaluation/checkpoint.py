@@ -42,6 +42,7 @@ def evaluate_checkpoint(
     show_notices()
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     placement = placement or Placement.from_environment()
+    run_dir = run_folder_of(Path(path).absolute())
     path, manifest = open_checkpoint(Path(path).absolute())
     weight_copies = [
         name for name, each in manifest.parameter_states.items() if each.initial == "weights"
@@ -50,9 +51,8 @@ def evaluate_checkpoint(
         raise InputError(
             f"{path} has no weights called {weights!r}. {suggest(str(weights), known)}"
         )
-    run_dir, ranks = run_folder_of(path), placement.world_size
     recipe = evaluation_recipe(
-        run_dir, manifest, overrides, datasets or {}, split, ranks, trust_code
+        run_dir, manifest, overrides, datasets or {}, split, placement.world_size, trust_code
     )
     if placement.rank == 0:
         note_unused_cache(manifest.recipe, recipe)
