@@ -29,6 +29,8 @@ class DataShard(NamedTuple):
     size: int = 0
     """In bytes, if known."""
     name: str = ""
+    runs_code: bool = False
+    """Whether reading it may run a user's code."""
 
 
 def rough_size(value: Any) -> int:

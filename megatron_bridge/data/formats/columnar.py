@@ -73,11 +73,11 @@ def _arrow_batches(path: Path, wanted: Sequence[str]) -> Iterator[Any]:
     pyarrow = import_optional("pyarrow", path)
     with open_bytes(path) as file:
         is_stream = file.read(len(_ARROW_FILE_MAGIC)) != _ARROW_FILE_MAGIC
-    with pyarrow.memory_map(str(path)) as mapped:
+    with pyarrow.OSFile(str(path)) as source:  # a map of a file that shrinks is fatal
         if is_stream:
-            reader = batches = pyarrow.ipc.open_stream(mapped)
+            reader = batches = pyarrow.ipc.open_stream(source)
         else:
-            reader = pyarrow.ipc.open_file(mapped)
+            reader = pyarrow.ipc.open_file(source)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         columns = wanted_columns(path, reader.schema.names, wanted)
         for batch in batches:

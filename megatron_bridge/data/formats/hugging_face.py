@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -41,6 +42,16 @@ def open_dataset(
             f"cannot open the dataset {name} ({one_line(error)}{cause}). "
             "Check its name, subset, split and revision, and that its files can be read."
         ) from None
+
+
+def local_files(name: str, subset: str | None, split: str) -> list[Path]:
+    """The data files of a dataset that `open_dataset` has opened, if it is in a folder."""
+    if not os.path.isdir(name):
+        return []
+    datasets = import_optional("datasets", f"the dataset {name}")
+    with _quietly(datasets, offline=False):
+        files = datasets.load_dataset_builder(name, subset).config.data_files or {}
+    return [Path(file) for file in files.get(split, ()) if os.path.isfile(file)]
 
 
 def shard_count(dataset: Any) -> int:

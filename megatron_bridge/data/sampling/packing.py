@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_bridge.config.sections.data import TooLong
-from megatron_bridge.data.cache import Cache, CacheJob
-from megatron_bridge.data.order import Ids
+from megatron_bridge.data.cache import Cache, CacheJob, EntryFiles
 from megatron_bridge.data.sampling.samples import WholeDocuments
-from megatron_bridge.data.stores.base import Range, TokenStore, kept_open
+from megatron_bridge.data.stores.base import Range, TokenStore
 
 # Documents are packed in groups of about this many samples, which bounds the memory.
 _SAMPLES_AT_ONCE = 4096
@@ -42,9 +41,9 @@ class PackingRules(NamedTuple):
 def arrange_in_memory(store: TokenStore, rules: PackingRules) -> WholeDocuments:
     stretches = _arrange(store, (0, store.length), rules.with_defaults_for(store))
     rows = [row for rows, _ in stretches for row in rows]
-    pieces = np.array([piece for row in rows for piece in row], np.int64)
+    pieces = np.array([piece for row in rows for piece in row], np.int64).reshape(-1)
     ends = np.cumsum([len(row) for row in rows], dtype=np.int64)
-    return WholeDocuments(store, lambda: (pieces, ends), len(rows), rules.shift)
+    return WholeDocuments(store, pieces, ends, rules.shift)
 
 
 def arrange_in_cache(
@@ -52,13 +51,30 @@ def arrange_in_cache(
 ) -> tuple[WholeDocuments, int]:
     """The samples, and how many documents are too long for one. `rules.too_long` must be set."""
     fill = functools.partial(_write, store, part, rules)
-    (entry,) = cache.entries([CacheJob(["rows", store.version, part, rules], fill)])
+    job = CacheJob(
+        ["rows", store.version, part, rules],
+        fill=fill,
+        refill=fill,
+        looks_whole=functools.partial(_is_arranged, store, part, rules),
+        basis=store.digest,
+    )
+    (entry,) = cache.entries([job])
+    pieces, ends = entry.array("pieces.bin", "<i8"), entry.array("ends.bin", "<i8")
+    return WholeDocuments(store, pieces, ends, rules.shift), entry.metadata["long_documents"]
 
-    def open_files() -> tuple[Ids, Ids]:
-        return entry.map("pieces.bin", "<i8").reshape(-1, 2), entry.map("ends.bin", "<i8")
 
-    size, long_documents = entry.metadata["samples"], entry.metadata["long_documents"]
-    return WholeDocuments(store, lambda: kept_open(open_files), size, rules.shift), long_documents
+def _is_arranged(store: TokenStore, part: Range, rules: PackingRules, files: EntryFiles) -> bool:
+    """Arranges the documents again, to compare with an entry that has no checksums."""
+    pieces, ends = files.array("pieces.bin", "<i8"), files.array("ends.bin", "<i8")
+    samples = count = long_documents = 0
+    for rows, long in _arrange(store, part, rules):
+        edges = [edge for row in rows for piece in row for edge in piece]
+        totals = list(itertools.accumulate(map(len, rows), initial=count))
+        stored = pieces[2 * count : 2 * totals[-1]], ends[samples : samples + len(rows)]
+        if [each.tolist() for each in stored] != [edges, totals[1:]]:
+            return False
+        samples, count, long_documents = samples + len(rows), totals[-1], long_documents + long
+    return (samples, long_documents) == (len(ends), files.index["long_documents"])
 
 
 def _write(store: TokenStore, part: Range, rules: PackingRules, folder: Path) -> dict[str, Any]:

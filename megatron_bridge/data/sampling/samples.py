@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_bridge.data.files import FileArray
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.stores.base import Range, TokenSpan, TokenStore, concatenate
 
@@ -93,12 +94,14 @@ class WholeDocuments(Samples):
     """Each sample holds one or more documents, as `packing` has arranged them."""
 
     store: TokenStore
-    rows: Callable[[], tuple[Ids, Ids]]
-    size: int
+    pieces: Ids | FileArray
+    """The start and the stop of each piece of a document, one after another."""
+    ends: Ids | FileArray
+    """How many pieces there are up to the end of each sample."""
     shift: int
 
     def __len__(self) -> int:
-        return self.size
+        return len(self.ends)
 
     def read(self, indices: Ids, turns: Ids) -> list[Sample]:
         rows = [self._ranges(index) for index in indices.tolist()]
@@ -109,8 +112,9 @@ class WholeDocuments(Samples):
         return [self.store.locate(start) for start, _ in self._ranges(index)]
 
     def _ranges(self, index: int) -> list[Range]:
-        pieces, ends = self.rows()
-        return [(a, b) for a, b in pieces[ends[index - 1] if index else 0 : ends[index]].tolist()]
+        first, end = [0, *self.ends[max(index - 1, 0) : index + 1].tolist()][-2:]
+        edges = self.pieces[2 * first : 2 * end].tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def _packed(spans: list[TokenSpan], shift: int) -> Sample:

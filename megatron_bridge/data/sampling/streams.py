@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_bridge.data.files import kept_open, let_go
 from megatron_bridge.data.formats.base import DataRecord, DataShard, rough_size
 from megatron_bridge.data.order import DataOrder, Ids
 from megatron_bridge.data.records.encoding import Encoded, Encoder
@@ -71,16 +72,21 @@ class StreamReader:
         return [sample for sample, _ in found], place
 
     def _from(self, epoch: int, place: ReaderPosition) -> Iterator[tuple[Sample, ReaderPosition]]:
-        records = self._records(epoch, place)
-        while block := self._next_block(records):
-            seed = derive_seed(self._seed, "stream", epoch, self._index, place.block)
-            samples = self._cut([each[0] for each in block], block[0][1], seed)
-            order = _shuffle(derive_seed(seed, "samples"), len(samples))
-            for given in range(place.given, len(samples)):
-                index = order[given : given + 1]
-                sample = samples.read(index, index)[0]._replace(origins=samples.origins(index[0]))
-                yield sample, place._replace(given=given + 1)
-            place = block[-1][2]._replace(block=place.block + 1)
+        def records() -> Iterator[_Item]:  # called again if other readers needed the open file
+            return self._records(epoch, place)
+
+        try:
+            while block := self._next_block(kept_open(records)):
+                seed = derive_seed(self._seed, "stream", epoch, self._index, place.block)
+                samples = self._cut([each[0] for each in block], block[0][1], seed)
+                order = _shuffle(derive_seed(seed, "samples"), len(samples))
+                for given in range(place.given, len(samples)):
+                    index = order[given : given + 1]
+                    (sample,), origins = samples.read(index, index), samples.origins(index[0])
+                    yield sample._replace(origins=origins), place._replace(given=given + 1)
+                place = block[-1][2]._replace(block=place.block + 1)
+        finally:
+            let_go(records)
 
     def _records(self, epoch: int, start: ReaderPosition) -> Iterator[_Item]:
         shards = self._stream.shards

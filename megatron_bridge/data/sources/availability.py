@@ -2,12 +2,14 @@
 
 import functools
 from contextlib import suppress
+from pathlib import Path
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.data import formats
-from megatron_bridge.data.cache import Cache, CacheEntry, CacheJob
+from megatron_bridge.data.cache import Cache, CacheJob, EntryFiles
+from megatron_bridge.data.cache.checksums import Index, read_index
 from megatron_bridge.data.sources.checks import FindFiles
 from megatron_bridge.data.sources.dataset_builder import DatasetBuilder
 from megatron_bridge.data.sources.source_loader import SourceLoader
@@ -28,7 +30,12 @@ class _NotPrepared(Exception):
 
 
 class _ReadOnlyCache(Cache):
-    def _make(self, job: CacheJob, timeout: float) -> CacheEntry:
+    def repair(self, job: CacheJob, files: EntryFiles, damaged: Path) -> EntryFiles:
+        raise _NotPrepared
+
+    def _make(self, job: CacheJob, wait: bool) -> Index:
+        if index := read_index(self.folder / job.name, job.key):  # it only lacks checksums
+            return index
         raise _NotPrepared
 
 

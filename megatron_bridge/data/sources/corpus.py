@@ -15,13 +15,14 @@ from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.core.progress import Source
 from megatron_bridge.data import formats
-from megatron_bridge.data.cache import Cache
+from megatron_bridge.data.cache import Cache, CacheWriteError
 from megatron_bridge.data.sampling.blend import Blend, make_blend
 from megatron_bridge.data.sampling.mlm_masking import MLMMasking
 from megatron_bridge.data.sampling.samples import Sample, Samples
 from megatron_bridge.data.sources.checks import source_problems
 from megatron_bridge.data.sources.dataset_builder import DatasetBuilder, SourceSplit
 from megatron_bridge.data.sources.source_loader import SourceLoader
+from megatron_bridge.data.stores.base import TokenStore
 from megatron_bridge.data.tokenizers import Tokenizer, load_tokenizer
 from megatron_bridge.data.workers import usable_cores
 from megatron_bridge.errors import InputError, RecipeError
@@ -40,6 +41,7 @@ class Corpus:
     shuffle_window: int | None
     notes: list[str]
     """Warnings to show the user once."""
+    cache: Cache
     masking: MLMMasking | None = None
 
     def size(self, split: Split) -> int | None:
@@ -59,9 +61,14 @@ class Corpus:
     @property
     def cache_digest(self) -> str:
         """Equal on two nodes if they read the same tokens, whichever of them built its cache."""
-        parts = itertools.chain(*self.splits.values())
-        digests = [part.store.digest for part in parts if part.store]
-        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+        digests = " ".join(store.full_digest for store in self._stores())
+        return hashlib.sha256(digests.encode()).hexdigest()
+
+    def check(self) -> None:
+        """Read everything: rebuild what is damaged in the cache, and raise at a bad token id."""
+        self.cache.check()
+        for store in self._stores():
+            store.check_ids()
 
     def first_sample(self) -> Sample | None:
         """The first sample of a Python dataset, if any, which shows the fields that a batch has."""
@@ -78,6 +85,10 @@ class Corpus:
                 if count and isinstance(part.content, Samples):
                     stack.enter_context(part.content.read_by_workers(count))
             yield
+
+    def _stores(self) -> list[TokenStore]:
+        parts = itertools.chain(*self.splits.values())
+        return list(dict.fromkeys(part.store for part in parts if part.store))
 
 
 def open_corpus(
@@ -99,20 +110,32 @@ def open_corpus(
         )
     masking = MLMMasking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
     workers = workers or min(usable_cores(), _MAX_DEFAULT_WORKERS)
-    loader = SourceLoader(recipe, tokenizer, Cache(config.cache_dir), find_files, datasets, workers)
-    splits: dict[Split, tuple[SourceSplit, ...]] = {}
+    cache = Cache(config.cache_dir)
     notes: list[str] = []
+    with cache.preparing():
+        loader = SourceLoader(recipe, tokenizer, cache, find_files, datasets, workers)
+        splits = _open_splits(loader, notes)
+    sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
+    blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()), notes)
+    window = config.shuffle_window
+    return Corpus(splits, blend, tokenizer, vocab_size, window, notes, cache, masking)
+
+
+def _open_splits(loader: SourceLoader, notes: list[str]) -> dict[Split, tuple[SourceSplit, ...]]:
+    config = loader.recipe.data
+    splits: dict[Split, list[SourceSplit]] = {}
+    problems = []
     for named, sources in config.sources.items():
         for index, (source, name) in enumerate(zip(sources, source_names(sources), strict=True)):
             builder = DatasetBuilder(loader, named, source, name)
             try:
                 for split, part in builder.parts():
-                    splits[split] = (*splits.get(split, ()), part)
+                    splits.setdefault(split, []).append(part)
             except InputError as error:
                 problems.append(f"{config.key_of(named, index)}: {error}")
+                if isinstance(error, CacheWriteError):  # every other source would say the same
+                    raise RecipeError(*problems) from None
             notes += builder.notes
     if problems:
         raise RecipeError(*problems)
-    sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
-    blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()), notes)
-    return Corpus(splits, blend, tokenizer, vocab_size, config.shuffle_window, notes, masking)
+    return {split: tuple(parts) for split, parts in splits.items()}

@@ -1,10 +1,7 @@
 """Opens one source of a recipe, as a token store, a stream or a Python dataset."""
 
-import functools
-import hashlib
-import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +13,21 @@ from megatron_bridge.config.sections.sources import CHATS, GIVEN, HUB, Format, S
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
 from megatron_bridge.data.formats import hugging_face
-from megatron_bridge.data.formats.base import DataRecord, DataShard
+from megatron_bridge.data.formats.base import DataShard
 from megatron_bridge.data.records.chat_template import load_chat_template
 from megatron_bridge.data.records.encoding import Encoder
 from megatron_bridge.data.records.parsing import RecordParser
 from megatron_bridge.data.sampling.packing import PackingRules
 from megatron_bridge.data.sampling.streams import Stream
 from megatron_bridge.data.sources.checks import FindFiles
+from megatron_bridge.data.sources.shards import (
+    dataset_shards,
+    file_shard,
+    holds_documents,
+    is_hugging_face,
+)
 from megatron_bridge.data.stores.arrays import NumpyTokens, ZarrTokens
-from megatron_bridge.data.stores.base import TokenStore, file_version, join
+from megatron_bridge.data.stores.base import TokenStore, join
 from megatron_bridge.data.stores.prepare import Preparer
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
@@ -32,7 +35,6 @@ from megatron_bridge.seeds import generators_restored, seed_generators
 
 _CHATS_FILE = Path(formats.__file__).with_name("chats.jsonl")
 _TOKEN_FORMATS = ("megatron", "numpy", "zarr")
-_ITEMS_PER_SEED = 256
 
 
 @dataclass
@@ -71,18 +73,18 @@ class SourceLoader:
                     f"{source.path} is read as plain text, which does not say where a sequence "
                     "ends. Give FASTA or a table, or name the file's format, as in format: fasta."
                 )
-            shards = [_file_shard(path, format, encoder) for path in files]
+            shards = [file_shard(path, format, encoder) for path in files]
             whole = format == "fasta"
         elif source.path == CHATS:
-            shards = [_file_shard(_CHATS_FILE, "jsonl", encoder)]
+            shards = [file_shard(_CHATS_FILE, "jsonl", encoder)]
         elif source.kind == "builtin":
             shards = [DataShard(formats.read_python_text, [source.path, sys.version])]
         else:
             dataset = self._dataset(source)
-            if isinstance(dataset, Sized) and not _holds_documents(dataset):
+            if isinstance(dataset, Sized) and not holds_documents(dataset):
                 return dataset
             is_stream = not isinstance(dataset, Sized)
-            shards = _dataset_shards(dataset, source, encoder)
+            shards = dataset_shards(dataset, source, encoder)
         if is_stream and may_stream and source.max_records is None:
             return self._stream(shards, encoder, whole or self.recipe.model.is_encoder)
         preparer = Preparer(encoder, self.vocab_size, self.cache, self.workers)
@@ -144,7 +146,7 @@ class SourceLoader:
                 seed_generators(0)  # every rank, and every resume, must build the same one
                 dataset = dataset()
         is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if isinstance(dataset, str | Mapping) or not (is_map or _is_hugging_face(dataset)):
+        if isinstance(dataset, str | Mapping) or not (is_map or is_hugging_face(dataset)):
             raise InputError(
                 f"{source.path} is a {type(dataset).__name__}. Give a dataset with __len__ and "
                 "__getitem__, or a Hugging Face IterableDataset (see its from_generator)."
@@ -160,68 +162,3 @@ class SourceLoader:
             whole_documents = True
         readers = min(config.readers, len(shards))
         return Stream(shards, encoder, readers, config.shuffle_buffer, self.rules, whole_documents)
-
-
-def _file_shard(path: Path, format: Format, encoder: Encoder) -> DataShard:
-    records = functools.partial(formats.read_records, path, format, encoder.wanted)
-    return DataShard(records, [*file_version(path), format], path.stat().st_size, ascii(path.name))
-
-
-def _is_hugging_face(dataset: Any) -> bool:
-    library = sys.modules.get("datasets")
-    # A user's own module may be named `datasets` too.
-    names = ("Dataset", "IterableDataset")
-    return any(isinstance(dataset, getattr(library, name, ())) for name in names)
-
-
-def _holds_documents(dataset: Any) -> bool:
-    """Whether the items are tokenised into the cache: text, chats or any Hugging Face dataset."""
-    if _is_hugging_face(dataset):
-        return True
-    item = dataset[0]
-    if isinstance(item, Mapping):
-        return not item.keys() & {"input_ids", "tokens"} and any(
-            isinstance(value, str | list) for value in item.values()
-        )
-    return isinstance(item, str)
-
-
-def _dataset_shards(dataset: Any, source: SourceConfig, encoder: Encoder) -> list[DataShard]:
-    """Present a Python or Hugging Face dataset of documents as shards of records, like files."""
-    if not _is_hugging_face(dataset):
-        records = functools.partial(_item_records, dataset, source.path)
-        return [DataShard(records, _digest(records()))]
-    read = functools.partial(hugging_face.dataset_records, dataset, source.path, encoder.wanted)
-    if hasattr(dataset, "__len__"):
-        return [DataShard(read, dataset._fingerprint)]
-    # A stream has no cheap version number, so a digest of its first records serves as one.
-    first = _digest(itertools.islice(read(0), 16))
-    if source.kind != "hub" and first != _digest(itertools.islice(read(0), 16)):
-        raise InputError(
-            f"{source.path} gives other records each time that it is read, so a run could not "
-            "resume. Seed any randomness from the record itself, as with map(with_indices=True)."
-        )
-    version = [source.path, source.subset, source.split, source.revision, first]
-    count = hugging_face.shard_count(dataset)
-    return [DataShard(functools.partial(read, index), [*version, index]) for index in range(count)]
-
-
-def _item_records(dataset: Any, name: str) -> Iterator[DataRecord]:
-    """Seeded, so that random items are the same for every rank and every resume."""
-    for first in range(0, len(dataset), _ITEMS_PER_SEED):
-        with generators_restored():
-            seed_generators(first)
-            items = [dataset[i] for i in range(first, min(first + _ITEMS_PER_SEED, len(dataset)))]
-        for index, item in enumerate(items, first):
-            if not isinstance(item, str | Mapping):
-                raise InputError(
-                    f"{name}, item {index}: expected text, like item 0, not {item!r:.60}."
-                )
-            yield DataRecord(item, f"{name}, item {index}")
-
-
-def _digest(records: Iterator[DataRecord]) -> str:
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(ascii(record.content).encode())
-    return digest.hexdigest()

@@ -1,7 +1,6 @@
 """Pre-tokenised NumPy and Zarr arrays: one long row of token ids, or one row per document."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,24 +9,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_bridge.data.files import SourceFile, kept_open
 from megatron_bridge.data.order import Ids
-from megatron_bridge.data.stores.base import PretokenizedStore, Range, kept_open
+from megatron_bridge.data.stores.base import PretokenizedStore, Range
+from megatron_bridge.data.stores.zarr_chunks import ZarrFolder
 from megatron_bridge.errors import InputError, install_command
 
 
 class _ArrayTokens(PretokenizedStore):
     """In one long row, a document ends with the tokenizer's `end` token."""
 
-    def __init__(self, path: Path, array: Any, vocab_size: int, end: int | None) -> None:
+    def __init__(self, file: SourceFile, array: Any, vocab_size: int, end: int | None) -> None:
         if array.ndim not in (1, 2) or np.dtype(array.dtype).kind not in "iu":
             raise InputError(
-                f"{path} holds {array.dtype} values in the shape {array.shape}. "
+                f"{file.path} holds {array.dtype} values in the shape {array.shape}. "
                 "Give whole numbers: one long row of token ids, or a row a document."
             )
-        self._path, self._end = path, end
+        self._path, self._end = file.path, end
         self._width = array.shape[1] if array.ndim == 2 else None
         self.prefers_whole_documents = self._width is not None
-        super().__init__(math.prod(array.shape), vocab_size, [path])
+        super().__init__(math.prod(array.shape), vocab_size, [file])
 
     def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
         if self._width is not None:
@@ -50,21 +51,31 @@ class _ArrayTokens(PretokenizedStore):
 
 class NumpyTokens(_ArrayTokens):
     def __init__(self, path: Path, vocab_size: int, end: int | None) -> None:
-        self._path = path
-        super().__init__(path, kept_open(self._open), vocab_size, end)
-
-    def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
-        array = kept_open(self._open)
-        return [self._trim(array[slice(*self._rows(*each))], *each) for each in ranges]
-
-    def _open(self) -> NDArray[Any]:
+        self._file = SourceFile(path)
         try:
-            return np.asarray(np.lib.format.open_memmap(self._path, mode="r"))
+            array = np.lib.format.open_memmap(path, mode="r")  # only its header is read
         except (OSError, ValueError, EOFError) as error:
             raise InputError(
-                f"{self._path} is not a whole NumPy array of numbers ({error}). "
+                f"{path} is not a whole NumPy array of numbers ({error}). "
                 "Copy it again, or save it with numpy.save."
             ) from None
+        self._dtype, self._offset = array.dtype, array.offset
+        self._column_length = None if array.flags.c_contiguous else len(array)
+        super().__init__(self._file, array, vocab_size, end)
+
+    def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
+        if self._column_length is None:
+            return self._items(ranges)
+        columns = range(0, self.length, self._column_length)  # the file is in Fortran order
+        found = []
+        for each in ranges:
+            first, end = self._rows(*each)
+            rows = np.stack(self._items([(at + first, at + end) for at in columns]), axis=1)
+            found.append(self._trim(rows, *each))
+        return found
+
+    def _items(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
+        return self._file.read_items(self._dtype, self._offset, ranges)
 
 
 class ZarrTokens(_ArrayTokens):
@@ -74,13 +85,14 @@ class ZarrTokens(_ArrayTokens):
 
     def __init__(self, path: Path, vocab_size: int, end: int | None, field: str) -> None:
         self._path, self._field = path, field
-        super().__init__(path, kept_open(self._open), vocab_size, end)
-        # Zarr writes a chunk by renaming, which updates its folder's modification time.
-        changes = [os.stat(folder).st_mtime_ns for folder, _, _ in os.walk(path)]
-        self.version += self.digest + str(max(changes, default=0))
+        self._file, self._folder = SourceFile(path), ZarrFolder(path)
+        # A folder's array keeps no file open. Opening it again could find another shape.
+        self._array = self._open() if path.is_dir() else None
+        super().__init__(self._file, self._opened(), vocab_size, end)
+        self.version += self.digest + str(self._folder.last_change)
 
     def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
-        array = kept_open(self._open)
+        array = self._opened()
         size = array.chunks[0]
         rows = [self._rows(*each) for each in ranges]
         readers: dict[int, list[int]] = defaultdict(list)
@@ -112,6 +124,17 @@ class ZarrTokens(_ArrayTokens):
         except Exception as error:  # each codec has its own
             where = self.locate(start * (self._width or 1))
             raise InputError(f"{where}: a chunk is damaged ({error}). Copy it again.") from None
+        finally:
+            if self._array is None:
+                self._file.check()
+            else:
+                self._folder.check(array, start, stop)
+
+    def _opened(self) -> Any:
+        if self._array is not None:
+            return self._array
+        self._file.check()
+        return kept_open(self._open)
 
     def _open(self) -> Any:
         try:

@@ -1,23 +1,20 @@
 """The interface of a token store, and the helpers that its implementations share."""
 
 import bisect
-import functools
 import hashlib
 import itertools
-import resource
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_bridge.data.files import SourceFile
 from megatron_bridge.data.order import Ids
 from megatron_bridge.errors import InputError
 
-T = TypeVar("T")
 Range = tuple[int, int]
 
 _READ_WHOLE_UP_TO = 1 << 20
@@ -57,6 +54,14 @@ class TokenStore(ABC):
     def locate(self, offset: int) -> str:
         """Where a token came from, for messages: the file, and the line or index in it."""
 
+    @property
+    def full_digest(self) -> str:
+        """`digest`, and for cached tokens also a checksum of where their documents start."""
+        return self.digest
+
+    def check_ids(self) -> None:  # noqa: B027
+        """Raise at an id outside the vocabulary. Ids that we wrote need no such check."""
+
     def scan(self) -> Iterator[tuple[int, TokenSpan]]:
         """All the tokens in blocks, as pairs of an offset and a block."""
         for start in range(0, self.length, _SCAN_BLOCK):
@@ -66,10 +71,10 @@ class TokenStore(ABC):
 class PretokenizedStore(TokenStore):
     """Tokens that another program wrote. They may be terabytes, so they are checked as read."""
 
-    def __init__(self, length: int, vocab_size: int, files: Sequence[Path]) -> None:
+    def __init__(self, length: int, vocab_size: int, files: Sequence[SourceFile]) -> None:
         self.length = length
         self._vocab_size = vocab_size
-        self.version = str([file_version(path) for path in files])
+        self.version = str([file.version for file in files])
         probes = [(0, length)]
         if length > _READ_WHOLE_UP_TO:
             probes = [(at, at + _PROBE) for at in (i * (length - _PROBE) // 15 for i in range(16))]
@@ -87,6 +92,10 @@ class PretokenizedStore(TokenStore):
                     "or set model.vocab_size."
                 )
         return [TokenSpan(ids) for ids in arrays]
+
+    def check_ids(self) -> None:
+        for _ in self.scan():
+            pass
 
     @abstractmethod
     def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]: ...
@@ -126,6 +135,14 @@ class ConcatenatedStore(TokenStore):
         part, start, _ = next(self._cut(offset, offset + 1))
         return self._parts[part].locate(start)
 
+    @property
+    def full_digest(self) -> str:
+        return " ".join(part.full_digest for part in self._parts)
+
+    def check_ids(self) -> None:
+        for part in self._parts:
+            part.check_ids()
+
     def _cut(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         first = bisect.bisect_right(self._offsets, start) - 1
         for part in range(first, bisect.bisect_left(self._offsets, stop)):
@@ -145,21 +162,3 @@ def concatenate(spans: Sequence[TokenSpan]) -> TokenSpan:
         return TokenSpan(ids)
     masks = [np.ones(len(s.ids), bool) if s.trained is None else s.trained for s in spans]
     return TokenSpan(ids, np.concatenate(masks))
-
-
-def file_version(path: Path) -> list[object]:
-    status = path.stat()
-    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def kept_open(open_files: Callable[[], T]) -> T:
-    """Call `open_files` through an LRU cache: a corpus may have more files than can stay open."""
-    return cast(T, _recently_opened(open_files))
-
-
-@functools.lru_cache(_OPEN_FILES // 8 if 0 < _OPEN_FILES < 1 << 16 else 1 << 13)
-def _recently_opened(open_files: Callable[[], Any]) -> Any:
-    return open_files()

@@ -1,6 +1,5 @@
 """Reads and writes Megatron's indexed datasets (.bin and .idx) with Megatron-Core's classes."""
 
-import bisect
 import importlib
 import struct
 import sys
@@ -12,8 +11,9 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_bridge.data.files import SourceFile
 from megatron_bridge.data.order import Ids
-from megatron_bridge.data.stores.base import PretokenizedStore, Range, TokenStore, kept_open
+from megatron_bridge.data.stores.base import PretokenizedStore, Range, TokenStore
 from megatron_bridge.errors import InputError
 
 importlib.import_module("megatron_bridge.engine")  # which imports Megatron without its warnings
@@ -25,10 +25,11 @@ from megatron.core.datasets.indexed_dataset import (  # noqa: E402
 )
 
 _LONGEST_SEQUENCE = 1 << 30
+_HEADER_BYTES = 34
 
 
 class IndexedTokens(PretokenizedStore):
-    """Returns only copies, because Megatron unmaps its files when its reader is freed."""
+    """Megatron's reader checks the index. It maps the files, so it is not kept to read them."""
 
     def __init__(self, path: Path, vocab_size: int) -> None:
         self._idx, self._bin = path.with_suffix(".idx"), path.with_suffix(".bin")
@@ -36,15 +37,22 @@ class IndexedTokens(PretokenizedStore):
             raise InputError(
                 f"Megatron reads only .bin and .idx in lower case. Rename {path}'s pair."
             )
-        index = kept_open(self._open).index
-        self._dtype = np.dtype(index.dtype)
+        index_file, self._file = SourceFile(self._idx), SourceFile(self._bin)
+        dataset = self._open()
+        self._dtype = np.dtype(dataset.index.dtype)
         if self._dtype.kind not in "iu":
             raise InputError(f"{self._bin} holds {self._dtype} values. Give token ids.")
+        count = len(dataset)
+        lengths = index_file.array("<i4", _HEADER_BYTES, count)
+        self._pointers = index_file.array("<i8", _HEADER_BYTES + 4 * count, count)
+        self._documents = index_file.array(
+            "<i8", _HEADER_BYTES + 12 * count, len(dataset.document_indices)
+        )
         length = 0
-        if len(index):
-            last = int(index.sequence_pointers[-1]) // self._dtype.itemsize
-            length = last + int(index.sequence_lengths[-1])
-        if (stored := self._bin.stat().st_size // self._dtype.itemsize) != length:
+        if count:
+            last = self._pointers.item(count - 1) // self._dtype.itemsize
+            length = last + lengths.item(count - 1)
+        if (stored := self._file.size // self._dtype.itemsize) != length:
             fault = (
                 f"ends in document {self._document_at(stored)}" if stored < length else "is long"
             )
@@ -52,28 +60,25 @@ class IndexedTokens(PretokenizedStore):
                 f"{self._bin} {fault}: it holds {stored:,} tokens, and {self._idx.name} "
                 f"describes {length:,}. Copy both files again."
             )
-        super().__init__(length, vocab_size, [self._idx, self._bin])
+        super().__init__(length, vocab_size, [index_file, self._file])
 
     def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
-        dataset = kept_open(self._open)
-        first, end = self._document_at(start), self._document_at(stop - 1)
-        pointers = dataset.index.sequence_pointers[dataset.document_indices[first:end]]
+        sequences = self._documents[self._document_at(start) : self._document_at(stop - 1)]
+        if not len(sequences):
+            return sequences
+        pointers = self._pointers[sequences[0] : sequences[-1] + 1][sequences - sequences[0]]
         return np.unique(pointers // self._dtype.itemsize)
 
     def locate(self, offset: int) -> str:
         return f"{self._bin}, document {self._document_at(offset)}"
 
     def _read(self, ranges: Sequence[Range]) -> list[NDArray[Any]]:
-        reader = kept_open(self._open).bin_reader
-        size = self._dtype.itemsize
-        return [reader.read(self._dtype, b - a, a * size).copy() for a, b in ranges]
+        return self._file.read_items(self._dtype, 0, ranges)
 
     def _document_at(self, offset: int) -> int:
-        """Counted from 1. The index is not aligned, so NumPy's search would copy all of it."""
-        dataset = kept_open(self._open)
-        pointer = offset * self._dtype.itemsize
-        sequence = bisect.bisect_right(dataset.index.sequence_pointers, pointer) - 1
-        return bisect.bisect_right(dataset.document_indices, sequence)
+        """Counted from 1."""
+        sequence = self._pointers.searchsorted(offset * self._dtype.itemsize, "right") - 1
+        return self._documents.searchsorted(sequence, "right")
 
     def _open(self) -> Any:
         # The destructors of Megatron's readers raise an error if their constructors failed.

@@ -18,7 +18,12 @@ from megatron_bridge.data.cache import Cache, CacheJob
 from megatron_bridge.data.formats.base import DataRecord, DataShard, rough_size
 from megatron_bridge.data.records.encoding import Encoder
 from megatron_bridge.data.stores.base import TokenStore, join
-from megatron_bridge.data.stores.tokenized import CachedTokens, TokenBlock, write_tokens
+from megatron_bridge.data.stores.tokenized import (
+    CachedTokens,
+    TokenBlock,
+    tokens_look_whole,
+    write_tokens,
+)
 from megatron_bridge.data.workers import Workers
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.storage.text import watching_files
@@ -43,6 +48,7 @@ class ProgressBar:
         self._file: BinaryIO | None = None
         self._bar: rich.progress.Progress | None = None
         self._last_line: float | None = None
+        self._is_closed = False
 
     def records(self, shards: Iterable[DataShard]) -> Iterator[DataRecord]:
         for shard in shards:
@@ -63,8 +69,11 @@ class ProgressBar:
             yield block
 
     def close(self) -> None:
+        """After this, as when an entry is rebuilt, it shows only log lines."""
         if self._bar is not None:
             self._bar.stop()
+        self._bar, self._is_closed = None, True
+        self._done = self._tokens = 0
 
     def _watch(self, file: BinaryIO) -> None:
         self._file = file
@@ -78,7 +87,7 @@ class ProgressBar:
         if self._last_line is None:
             self._last_line = now
             _log.info("Tokenising %s", self._name)
-            if sys.stderr.isatty():
+            if sys.stderr.isatty() and not self._is_closed:
                 self._start()
         if self._bar is not None:
             self._bar.update(self._task, completed=done, description=tokens, refresh=True)
@@ -104,25 +113,35 @@ class Preparer:
     def tokens(self, name: str, shards: Sequence[DataShard], max_records: int | None) -> TokenStore:
         groups = [list(shards)] if max_records else list(_groups(shards))
         with closing(ProgressBar(name, sum(shard.size for shard in shards))) as bar:
-            jobs = [
-                CacheJob(
-                    ["tokens", [s.version for s in group], self.encoder.fingerprint, max_records],
-                    functools.partial(self._fill, group, max_records, bar),
-                )
-                for group in groups
-            ]
+            jobs = [self._job(group, max_records, bar) for group in groups]
             return join([CachedTokens(entry) for entry in self.cache.entries(jobs)])
 
+    def _job(self, shards: list[DataShard], max_records: int | None, bar: ProgressBar) -> CacheJob:
+        fill = functools.partial(self._fill, shards, max_records, bar)
+        # Beside training, a fork could deadlock, and a user's code could draw random numbers.
+        runs_code = any(shard.runs_code for shard in shards)
+        return CacheJob(
+            ["tokens", [shard.version for shard in shards], self.encoder.fingerprint, max_records],
+            fill=functools.partial(fill, self.workers),
+            refill=None if runs_code else functools.partial(fill, 1),
+            looks_whole=tokens_look_whole,
+        )
+
     def _fill(
-        self, shards: list[DataShard], max_records: int | None, bar: ProgressBar, folder: Path
+        self,
+        shards: list[DataShard],
+        max_records: int | None,
+        bar: ProgressBar,
+        processes: int,
+        folder: Path,
     ) -> dict[str, Any]:
         batches = _batches(_first(max_records, bar.records(shards)))
         first = list(itertools.islice(batches, 3))
         with ExitStack() as stack:
             batches = itertools.chain(first, batches)
             blocks: Iterable[TokenBlock] = map(self._encode, batches)
-            if self.workers > 1 and len(first) == 3:  # forking is not worth it for a small file
-                workers = stack.enter_context(closing(Workers(self._encode, self.workers)))
+            if processes > 1 and len(first) == 3:  # forking is not worth it for a small file
+                workers = stack.enter_context(closing(Workers(self._encode, processes)))
                 blocks = workers.map(batches)
             return write_tokens(bar.counting(blocks), self.vocab_size, folder)
 

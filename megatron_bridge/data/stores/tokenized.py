@@ -5,39 +5,34 @@ import functools
 import hashlib
 import json
 import re
-from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_bridge.data.cache import CacheEntry
+from megatron_bridge.data.cache import CacheEntry, EntryFiles
+from megatron_bridge.data.files import FileArray
 from megatron_bridge.data.order import Ids
 from megatron_bridge.data.records.encoding import Encoded
-from megatron_bridge.data.stores.base import Range, TokenSpan, TokenStore, concatenate, kept_open
+from megatron_bridge.data.stores.base import Range, TokenSpan, TokenStore, concatenate
 
 _NUMBERED = re.compile(r"(.*, (?:line|record) )(\d+)", re.DOTALL)
+_TOKENS_AT_ONCE = 1 << 22
 
 
 class _TokenizedStore(TokenStore):
-    @abstractmethod
-    def _arrays(self) -> tuple[TokenSpan, Ids]:
-        """All the tokens, and the offsets at which documents start."""
-
-    def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
-        tokens, _ = self._arrays()
-        return [tokens.cut(start, stop) for start, stop in ranges]
+    starts: Ids | FileArray
+    """The offsets at which documents start."""
 
     def document_starts(self, start: int, stop: int, ids: NDArray[Any] | None = None) -> Ids:
-        _, starts = self._arrays()
+        starts = self.starts
         return starts[starts.searchsorted(start, "right") : starts.searchsorted(stop)]
 
     def _document_at(self, offset: int) -> int:
-        _, starts = self._arrays()
-        return int(starts.searchsorted(offset, "right")) - 1
+        return int(self.starts.searchsorted(offset, "right")) - 1
 
 
 class TokenBlock(_TokenizedStore):
@@ -53,11 +48,11 @@ class TokenBlock(_TokenizedStore):
         self.places = [each.where for each, new in zip(encoded, begins, strict=True) if new]
         self.has_mask = self.prefers_whole_documents = self.span.trained is not None
 
+    def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
+        return [self.span.cut(start, stop) for start, stop in ranges]
+
     def locate(self, offset: int) -> str:
         return self.places[self._document_at(offset)]
-
-    def _arrays(self) -> tuple[TokenSpan, Ids]:
-        return self.span, self.starts
 
 
 class CachedTokens(_TokenizedStore):
@@ -66,29 +61,32 @@ class CachedTokens(_TokenizedStore):
         self.version = str(entry.folder)
         self.length, self.digest = entry.metadata["tokens"], entry.metadata["digest"]
         self.has_mask = self.prefers_whole_documents = entry.metadata["has_mask"]
+        self.starts = entry.array("starts.bin", "<i8")
+        self._ids = entry.array("tokens.bin", entry.metadata["dtype"])
+        self._trained = entry.array("trained.bin", "?")
+
+    @property
+    def full_digest(self) -> str:
+        return f"{self.digest} {self._entry.crc('starts.bin')}"
 
     def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
-        """Copies, since a view would keep its file open."""
-        spans = super().read(ranges)
-        return [TokenSpan(ids.copy(), None if mask is None else mask.copy()) for ids, mask in spans]
+        return [
+            TokenSpan(self._ids[start:stop], self._trained[start:stop] if self.has_mask else None)
+            for start, stop in ranges
+        ]
 
     def locate(self, offset: int) -> str:
         document = self._document_at(offset)
         _, name = self._names[bisect.bisect_right(self._names, document, key=lambda n: n[0]) - 1]
-        return f"{name}{self._entry.map('lines.bin', '<i8')[document] or ''}"
+        return f"{name}{self._entry.array('lines.bin', '<i8').item(document) or ''}"
 
     @functools.cached_property
     def _names(self) -> list[tuple[int, str]]:
-        return list(map(json.loads, (self._entry.folder / "files.jsonl").read_text().splitlines()))
+        return _parse_names(self._entry.array("files.jsonl", "u1"))
 
-    def _arrays(self) -> tuple[TokenSpan, Ids]:
-        return kept_open(self._open)
 
-    def _open(self) -> tuple[TokenSpan, Ids]:
-        entry = self._entry
-        trained = entry.map("trained.bin", "?") if entry.metadata["has_mask"] else None
-        ids = entry.map("tokens.bin", entry.metadata["dtype"])
-        return TokenSpan(ids, trained), entry.map("starts.bin", "<i8")
+def _parse_names(content: FileArray) -> list[tuple[int, str]]:
+    return list(map(json.loads, content[:].tobytes().splitlines()))
 
 
 def write_tokens(blocks: Iterable[TokenBlock], vocab_size: int, folder: Path) -> dict[str, Any]:
@@ -132,6 +130,39 @@ def write_tokens(blocks: Iterable[TokenBlock], vocab_size: int, folder: Path) ->
         "has_mask": has_mask,
         "digest": digest.hexdigest(),
     }
+
+
+def tokens_look_whole(files: EntryFiles) -> bool:
+    """Without checksums, the digest vouches for tokens and mask. Offsets can only be plausible."""
+    index = files.index
+    if index["dtype"] not in ("<u2", "<u4"):
+        return False
+    ids, trained = files.array("tokens.bin", index["dtype"]), files.array("trained.bin", "?")
+    starts, lines = files.array("starts.bin", "<i8"), files.array("lines.bin", "<i8")
+    counts = len(ids), len(starts), len(lines), len(trained) > 0
+    if counts != (index["tokens"], index["documents"], index["documents"], index["has_mask"]):
+        return False
+    digest, mask_digest = hashlib.sha256(), hashlib.sha256()
+    documents = usual_ends = min(len(ids), 1)
+    for first in range(0, len(ids), _TOKENS_AT_ONCE):
+        end = min(first + _TOKENS_AT_ONCE, len(ids))
+        digest.update((block := ids[first:end]).tobytes())
+        mask_digest.update((np.flatnonzero(~trained[first:end]) + first).astype("<i8").tobytes())
+        within = starts[documents : starts.searchsorted(end, "right")]
+        if (np.diff([first, *within, end + 1]) <= 0).any():
+            return False
+        documents += len(within)
+        usual_ends += int((block[within - first - 1] == ids.item(len(ids) - 1)).sum())
+    if index["has_mask"]:
+        digest.update(mask_digest.digest())
+    # Where most documents end with one token, an offset that follows another token has moved.
+    has_moved = not index["has_mask"] and documents / 2 <= usual_ends < documents
+    if digest.hexdigest() != index["digest"] or documents != len(starts) or has_moved:
+        return False
+    with suppress(ValueError):
+        _parse_names(files.array("files.jsonl", "u1"))
+        return not starts[:1].any()
+    return False
 
 
 def _fill_with_ones(file: Any, length: int) -> None:
