@@ -25,7 +25,10 @@ def prepare(
         int | None, typer.Option(min=1, help="Tokeniser processes. By default one per core.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Also check all token ids of .bin, NumPy and Zarr data.")
+        bool,
+        typer.Option(
+            "--check", help="Also read all the data: repair the token cache, and check all ids."
+        ),
     ] = False,
     megatron: Annotated[
         Path | None,
@@ -48,10 +51,8 @@ def prepare(
         for split in checked.data.sources
         for part in corpus.splits[split]
     }
-    for store in stores.values():
-        if check and store:
-            for _ in store.scan():  # raises at a bad token id
-                pass
+    if check:
+        corpus.check()
     if megatron is not None:
         _write_indexed(stores, corpus, megatron)
 
