@@ -36,19 +36,20 @@ class Limit:
         return f"{key:.200}: {text}" if key else text
 
 
-FILE = Limit(64_000_000, "characters in a file", "a recipe, a manifest or a model's JSON file")
+FILE = Limit(64_000_000, "characters in a file", "a recipe file")
 DEPTH = Limit(32, "levels of nesting", "a recipe, or the key of an override")
-JSON_DEPTH = Limit(100, "levels of nesting in JSON", "a manifest or a model's JSON file")
 VALUES = Limit(1_000_000, "values", "a recipe, with its aliases and `${}` expanded")
 TEXT = Limit(32_000_000, "characters of text", "a recipe, with its aliases and `${}` expanded")
 DIGITS = Limit(100, "digits", "any integer in a recipe, such as `seed`")
 BASES = Limit(32, "recipes that inherit from each other", "a chain of `base`")
 REFERENCES = Limit(20, "references in a chain", "a `${}` whose value is a `${}`, and so on")
-EXPRESSIONS = Limit(
-    50_000,
-    "characters of expressions",
-    "all the strings with a `${}` that is nested, or is neither `${key}` nor `${oc.env:...}`",
+EXPRESSION = Limit(2_000, "characters in an expression", "one [expression](#expressions)")
+EXPRESSIONS = Limit(100_000, "characters of expressions", "all of a recipe's expressions")
+EXPRESSION_VALUES = Limit(
+    5_000, "values in expressions", "the lists and sections that all expressions read and return"
 )
+JSON_FILE = Limit(256_000_000, "bytes of JSON", "a manifest, or a model's `config.json`")
+JSON_DEPTH = Limit(100, "levels of nesting in JSON", "the same files")
 
 LAYERS = Limit(10_000, "layers", "`model.num_layers`")
 WIDTH = Limit(1 << 20, "channels", "`model.hidden_size`, `model.kv_channels`")
@@ -86,6 +87,7 @@ ENTRIES = Limit(1_000, "hooks or loss terms", "`hooks`, `loss.terms`")
 
 TOO_MANY_DIGITS = 10**DIGITS.most
 """The smallest integer that is past `DIGITS`."""
+_TEXTS, _LISTS, _MAPPINGS = (str, bytes), (list, tuple, set, frozenset), (dict, Mapping)
 
 
 class Tally:
@@ -96,32 +98,32 @@ class Tally:
 
     def __init__(self, origin: str = "") -> None:
         self._prefix = f"{origin}: " if origin else ""
-        self._values = self._characters = 0
+        self.values = self._characters = 0
 
     def add(self, value: object, keys: tuple[object, ...] = ()) -> None:
         """`keys` is where `value` sits."""
-        if isinstance(value, str | bytes):
+        if isinstance(value, _TEXTS):
             self._characters += len(value)
             if self._characters > TEXT.most:
                 raise self._past(TEXT, keys)
         elif isinstance(value, int):
             if abs(value) >= TOO_MANY_DIGITS:
                 raise self._past(DIGITS, keys)
-        elif isinstance(value, list | tuple | set | frozenset):
+        elif isinstance(value, _LISTS):
             self._enter(len(value), keys)
             for index, item in enumerate(value):
                 self.add(item, (*keys, index))
-        elif isinstance(value, Mapping):
+        elif isinstance(value, _MAPPINGS):
             self._enter(len(value), keys)
             for key, item in value.items():
                 self.add(key, keys)
                 self.add(item, (*keys, key))
 
     def _enter(self, count: int, keys: tuple[object, ...]) -> None:
-        self._values += count
+        self.values += count
         if len(keys) >= DEPTH.most:
             raise self._past(DEPTH, keys)
-        if self._values > VALUES.most:
+        if self.values > VALUES.most:
             raise self._past(VALUES, keys)
 
     def _past(self, limit: Limit, keys: tuple[object, ...]) -> RecipeError:

@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megatron_bridge import limits
 from megatron_bridge.config.options import Unresolved
+from megatron_bridge.config.secret_references import escape, unescape
 from megatron_bridge.errors import RecipeError, first_line
 
 Keys = tuple[Any, ...]
@@ -43,8 +44,11 @@ class Interpolator:
         self._placeholders: list[Keys] = []
         self._tally = limits.Tally()
         self._parsed = 0
+        self._wrapped = limits.Tally()
+        """What OmegaConf has put in nodes of its own, which is slow."""
         self._interruption: Exception | None = None
         """An error on its way through OmegaConf, which would wrap or swallow it."""
+        self._fill_all(values, ())  # so that a limit is met before the caller copies any result
 
     def fill(self, text: str, keys: Keys) -> Any:
         """The plain value of `text`, which was written at `keys`, or else an `Unresolved`."""
@@ -54,6 +58,13 @@ class Interpolator:
             return self._expand(text, keys)
         except _Failure as failure:
             return Unresolved(f"cannot fill in {text:.200}: {failure}.")
+
+    def _fill_all(self, written: Any, keys: Keys) -> None:
+        if _is_nested(written):
+            for key in written if isinstance(written, dict) else range(len(written)):
+                self._fill_all(written[key], (*keys, key))
+        elif _is_special(written):
+            self.fill(written, keys)
 
     def _expand(self, written: Any, keys: Keys) -> Any:
         if isinstance(written, dict):
@@ -86,22 +97,30 @@ class Interpolator:
         if "${" not in text:
             return text[1:]  # an escaped `???`
         if all(len(backslashes) % 2 for backslashes in _OPENING.findall(text)):
-            return _OPENING.sub(lambda found: found[1][1::2] + "${", text)
+            return unescape(text)
         pieces = _SIMPLE.split(text)
         if any("${" in each or "\\" in each for each in pieces[::2]):
             return self._counted(self._by_omegaconf(text, keys))
         for index in range(1, len(pieces), 2):
             piece = pieces[index]
-            self._counted([None])  # an empty value costs time too
             value = self._variable(piece) if ":" in piece else self._look_up(piece[2:-1], keys)
             if piece == text:
                 return self._counted(value)
-            pieces[index] = self._counted(str(self._counted(value) if _is_nested(value) else value))
+            self._counted([value])  # in a list, since even an empty value takes time
+            pieces[index] = str(value)
         return "".join(pieces)
 
     def _counted(self, value: Any) -> Any:
-        self._tally.add(value, next(reversed(self._pending)))
+        self._tally.add(value, self._current)
         return value
+
+    def _count_wrapped(self, value: Any) -> None:
+        self._wrapped.add([value])
+        limits.EXPRESSION_VALUES.check(self._wrapped.values, _dotted(self._current))
+
+    @property
+    def _current(self) -> Keys:
+        return next(reversed(self._pending))
 
     def _look_up(self, reference: str, keys: Keys) -> Any:
         names = reference.lstrip(".")
@@ -135,13 +154,15 @@ class Interpolator:
     def _ask(self, parent: Any, key: Any, text: str) -> Any:
         """What OmegaConf makes of `text` as the value of `parent[key]`."""
         self._parsed += len(text)
-        limits.EXPRESSIONS.check(self._parsed, _dotted(next(reversed(self._pending))))
+        limits.EXPRESSION.check(len(text), _dotted(self._current))
+        limits.EXPRESSIONS.check(self._parsed, _dotted(self._current))
         token = _asking.set(self)
         try:
             parent = OmegaConf.create(parent) if isinstance(parent, dict) else parent
             parent[key] = text
             value = parent[key]
             if OmegaConf.is_config(value):
+                self._count_wrapped(OmegaConf.to_container(value))
                 return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             return value
         except (OmegaConfBaseException, RecursionError) as error:
@@ -175,6 +196,7 @@ class Interpolator:
         keys = self._placeholders[number]
         try:
             value = self._counted(self._expand(_at(self._values, keys), keys))
+            self._count_wrapped(value)
         except (_Failure, RecipeError) as error:
             self._interruption = error
             raise
@@ -210,7 +232,7 @@ def _escaped(value: Any) -> Any:
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_escaped, value))
-    return _OPENING.sub(r"\1\1\\${", value) if isinstance(value, str) else value
+    return escape(value) if isinstance(value, str) else value
 
 
 def _dotted(keys: Keys) -> str:

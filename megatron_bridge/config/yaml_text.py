@@ -71,6 +71,8 @@ def parse_yaml(text: str, origin: str) -> Any:
         values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if "nesting depth" in str(error.problem):  # libyaml's own limit, met as it reads ahead
+            raise RecipeError(limits.DEPTH.problem(origin + line)) from None
         advice = "Indent with spaces, not tabs." if "\t" in text else "Correct the YAML there."
         raise RecipeError(f"{origin}{line}: {error.problem}. {advice}") from None
     except RecipeError:

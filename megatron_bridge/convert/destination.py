@@ -9,6 +9,7 @@ from pathlib import Path
 
 from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.storage.durable import sync_folder
+from megatron_bridge.storage.json_files import read_json
 from megatron_bridge.storage.links import refuse_links
 from megatron_bridge.storage.scratch import scratch_beside
 
@@ -74,7 +75,7 @@ def _move_in(partial: Path, out: Path) -> None:
 
 def _is_untouched(out: Path, run_dir: Path) -> bool:
     with suppress(OSError, ValueError):
-        return bool(json.loads((out / _RECEIPT).read_bytes()) == _receipt(out, run_dir))
+        return bool(read_json(out / _RECEIPT) == _receipt(out, run_dir))
     return False
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_bridge.errors import InputError, first_line
+from megatron_bridge.storage.json_files import read_json
 
 T = TypeVar("T")
 
@@ -130,7 +131,7 @@ class Repository:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        values = json.loads(path.read_bytes())
+        values = read_json(path)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} ({error}). Fetch the model again.") from None
     if not isinstance(values, dict):

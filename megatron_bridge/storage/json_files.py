@@ -9,13 +9,12 @@ from megatron_bridge import limits
 
 def read_json(path: Path) -> Any:
     """Raises `OSError`, or `ValueError` if the file is not JSON or is past a limit."""
-    with path.open("rb") as file:
-        return parse_json(file.read(limits.FILE.most + 1))
+    _check_size(path.stat().st_size)
+    return parse_json(path.read_bytes())
 
 
 def parse_json(text: str | bytes) -> Any:
-    if len(text) > limits.FILE.most:
-        raise ValueError(f"it exceeds the limit of {limits.FILE}")
+    _check_size(len(text))
     too_deep = ValueError(f"it exceeds the limit of {limits.JSON_DEPTH}")
     try:
         values = json.loads(text)
@@ -28,3 +27,8 @@ def parse_json(text: str | bytes) -> Any:
             return values
         level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
     raise too_deep
+
+
+def _check_size(size: int) -> None:
+    if size > limits.JSON_FILE.most:
+        raise ValueError(f"it exceeds the limit of {limits.JSON_FILE}")

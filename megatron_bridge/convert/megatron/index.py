@@ -4,7 +4,6 @@ Only the keys differ from our parameter names. Inside a tensor, both use the sam
 key and value, and for gate and up.
 """
 
-import json
 import pickle
 import re
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from typing import Any
 
 from megatron_bridge.core.shapes import EMBEDDING, OUTPUT
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.json_files import read_json
 from megatron_bridge.storage.links import check_inside
 
 CONFIG, METADATA, COMMON = "metadata.json", ".metadata", "common.pt"
@@ -146,7 +146,7 @@ def _check_backend(path: Path) -> None:
             f"{path} has no {CONFIG}, so it is not a complete distributed checkpoint. "
             f"Give one that Megatron saved with --ckpt-format {BACKEND}."
         )
-    backend = json.loads((path / CONFIG).read_text())["sharded_backend"]
+    backend = read_json(path / CONFIG)["sharded_backend"]
     if backend != BACKEND:
         raise InputError(
             f"{path} has the format {backend}. Convert it with Megatron's "

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.storage.json_files import parse_json
 from megatron_bridge.storage.links import open_to_append
 
 
@@ -66,7 +67,7 @@ def _find(file: BinaryIO, after: int) -> tuple[int, dict[str, float | None]]:
         if not line.endswith(b"\n"):
             break
         try:
-            metrics = json.loads(line)
+            metrics = parse_json(line)
             if metrics["step"] > after:
                 return start, metrics
         except (ValueError, LookupError, TypeError):
