@@ -33,14 +33,14 @@ class Limit:
 
     def problem(self, key: str = "") -> str:
         text = f"expected at most {self}, which is the limit."
-        return f"{key:.200}: {text}" if key else text
+        return f"{key}: {text}" if key else text
 
 
 FILE = Limit(64_000_000, "characters in a file", "a recipe file")
 DEPTH = Limit(32, "levels of nesting", "a recipe, or the key of an override")
 VALUES = Limit(1_000_000, "values", "a recipe, with its aliases and `${}` expanded")
 TEXT = Limit(32_000_000, "characters of text", "a recipe, with its aliases and `${}` expanded")
-DIGITS = Limit(100, "digits", "any integer in a recipe, such as `seed`")
+DIGITS = Limit(100, "digits", "any integer in a recipe")
 BASES = Limit(32, "recipes that inherit from each other", "a chain of `base`")
 REFERENCES = Limit(20, "references in a chain", "a `${}` whose value is a `${}`, and so on")
 EXPRESSION = Limit(2_000, "characters in an expression", "one [expression](#expressions)")
@@ -61,6 +61,7 @@ EXPERTS = Limit(1 << 16, "experts in a layer", "`model.moe.num_experts`")
 ALL_EXPERTS = Limit(250_000, "experts in all layers", "MoE layers times `model.moe.num_experts`")
 PARAMETERS = Limit(10**14, "parameters", "a model of a built-in family")
 LORA_RANK = Limit(1 << 16, "for the rank", "`hooks.lora.rank`")
+AMAX_HISTORY = Limit(1 << 16, "steps of history", "`hooks.mixed_precision.fp8_amax_history_len`")
 
 STEPS = Limit(10**12, "steps", "`train.train_iters`, `--step`, `--steps`")
 SAMPLES = Limit(10**15, "samples", "`train.train_samples`, and a run's duration in any unit")
@@ -73,6 +74,8 @@ BATCH = Limit(
 SCHEDULE = Limit(2_000, "entries in a schedule", "`train.global_batch_size`, a source's `weight`")
 SECONDS = Limit(10**9, "seconds", 'any time, such as a hook\'s `"30 min"`')
 TIMEOUT = Limit(1_000_000, "minutes", "`parallel.distributed_timeout_minutes`")
+# torch's seeds have 64 bits, and Megatron adds an offset for each rank.
+SEED = Limit(2**64 - 2**32, "for a seed", "`seed`")
 COUNT = Limit(10**18, "", "any other count or interval, such as `train.train_tokens`")
 
 RANKS = Limit(1 << 20, "ranks", "`parallel.tp`, `pp`, `cp` and `ep` together, `--world-size`")
@@ -82,6 +85,7 @@ SOURCES = Limit(100_000, "sources", "each of `data.train`, `data.valid` and `dat
 WEIGHTS = Limit(
     1_000_000, "weights", "sources times the distinct sample counts at which any weight starts"
 )
+SHARPENING = Limit(1_000, "for 1 / temperature", "`data.temperature`, which is at least 0.001")
 GROUPS = Limit(10_000, "parameter groups", "`optimizer.groups`")
 ENTRIES = Limit(1_000, "hooks or loss terms", "`hooks`, `loss.terms`")
 
@@ -127,7 +131,7 @@ class Tally:
             raise self._past(VALUES, keys)
 
     def _past(self, limit: Limit, keys: tuple[object, ...]) -> RecipeError:
-        return RecipeError(self._prefix + limit.problem(".".join(map(str, keys[:4]))))
+        return RecipeError(self._prefix + limit.problem(".".join(map(str, keys[:4]))[:200]))
 
 
 def check_structure(values: object, origin: str = "") -> None:

@@ -61,6 +61,8 @@ def with_checked_arguments(command: Callable[..., None]) -> Callable[..., None]:
             for name, given in arguments.items():
                 values = given if isinstance(given, list) else [given]
                 refuse_urls(*(value for value in values if isinstance(value, Path)))
+                if name == "tokenizer":  # a path or a Hub id
+                    refuse_urls(given)
                 if type(given) is int and name != "seed":
                     _LIMITS.get(name, limits.COUNT).check(given, f"--{name.replace('_', '-')}")
         command(**arguments)

@@ -40,6 +40,8 @@ class Interpolator:
         """Each string's value or `_Failure`, and the length of the chain of references it took."""
         self._pending: dict[Keys, int] = {}
         """The strings being evaluated, outermost first, and the longest chain below each."""
+        self._broken: dict[Keys, str] = {}
+        """Why a section cannot be filled in, so that it is not walked again."""
         self._environment: dict[str, Any] = {}
         self._placeholders: list[Keys] = []
         self._tally = limits.Tally()
@@ -137,7 +139,14 @@ class Interpolator:
             if key is None:
                 raise missing
             node, place = node[key], (*place, key)
-        return node if is_filled else self._expand(node, place)
+        if is_filled:
+            return node
+        if place not in self._broken:
+            try:
+                return self._expand(node, place)
+            except _Failure as failure:
+                self._broken[place] = str(failure)
+        raise _Failure(self._broken[place])
 
     def _variable(self, expression: str) -> Any:
         if expression not in self._environment:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, GetCoreSchemaHandler
+from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import core_schema
 
 from megatron_bridge import limits
@@ -54,15 +54,9 @@ def parse_count(value: object) -> int:
     return limits.COUNT(parse_integer(value))
 
 
-def _parse_seed(value: object) -> int:
-    if (seed := parse_integer(value)) >= limits.TOO_MANY_DIGITS:
-        raise ValueError(limits.DIGITS.problem())
-    return seed
-
-
 Count = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, Field(gt=0), BeforeValidator(parse_count)]
-Seed = Annotated[int, Field(ge=0), BeforeValidator(_parse_seed)]
+Seed = Annotated[int, Field(ge=0), BeforeValidator(parse_integer), AfterValidator(limits.SEED)]
 
 
 def up_to(limit: limits.Limit) -> BeforeValidator:

@@ -12,6 +12,11 @@ from megatron_bridge.errors import RecipeError
 from megatron_bridge.hooks import LoRA, MixedPrecision
 from megatron_bridge.planning.memory import MemoryEstimate
 
+_HOOK_LIMITS = (
+    (LoRA, "rank", limits.LORA_RANK),
+    (MixedPrecision, "fp8_amax_history_len", limits.AMAX_HISTORY),
+)
+
 
 def check_entries(sections: Mapping[str, Any]) -> None:
     """Call it before building the hooks and loss terms. A section may be missing."""
@@ -22,8 +27,9 @@ def check_entries(sections: Mapping[str, Any]) -> None:
 
 def hook_size_problems(hooks: Mapping[str, Hook]) -> Iterator[str]:
     for name, hook in hooks.items():
-        if isinstance(hook, LoRA) and hook.rank > limits.LORA_RANK.most:
-            yield limits.LORA_RANK.problem(f"hooks.{name}.rank")
+        for kind, option, limit in _HOOK_LIMITS:
+            if isinstance(hook, kind) and getattr(hook, option) > limit.most:
+                yield limit.problem(f"hooks.{name}.{option}")
 
 
 def check_fits_in_ram(

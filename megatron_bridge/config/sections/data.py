@@ -192,6 +192,7 @@ class DataConfig(Section):
                 "split takes the shares of train, valid and (optionally) test, such as [90, 10]. "
                 "The first must be above 0."
             )
+        limits.SHARPENING.check(1 / (self.temperature or 1), "temperature")
         schedules = (source.weight for source in self.train if isinstance(source.weight, dict))
         starts = {0}.union(*schedules)
         limits.WEIGHTS.check(len(self.train) * len(starts), "sources x changes of weight in train")
