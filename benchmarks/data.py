@@ -1,6 +1,6 @@
-"""Times shuffled Zarr reads, a step's wait for data, a seek far into a run, and `prepare`.
+"""Times shuffled reads, a step's wait for data, a seek far into a run, and `prepare`.
 
-python benchmarks/data.py [zarr] [wait] [seek] [prepare]
+python benchmarks/data.py [read] [zarr] [wait] [seek] [prepare]
 """
 
 import json
@@ -86,6 +86,27 @@ def write_tokenizer(folder: Path) -> Path:
     return folder / "tokenizer"
 
 
+def reading(folder: Path) -> None:
+    """The processor time of a shuffled sample, with its checksums or its check for changes."""
+    text, indexed = write_text(folder / "a.jsonl", 20), write_indexed(folder / "a", 20_000)
+    np.save(folder / "a.npy", random_ids(1 << 24))
+    for name, data in {
+        "prepared text": {"train": text},
+        "prepared text, packed": {"train": text, "packing": True},
+        "prepared text, packed and cut": {"train": text, "packing": True, "whole_documents": False},
+        "indexed": {"train": indexed},
+        "indexed, packed and cut": {"train": indexed, "packing": True, "whole_documents": False},
+        "NumPy": {"train": folder / "a.npy"},
+    }.items():
+        feed, seconds = Feed(open_corpus(recipe(folder, **data)), 0, Peers()), []
+        for turn in range(7):
+            draw = feed.draw(turn * 2048, 2048, [])
+            started = time.process_time()
+            read_rows(feed.parts, draw)
+            seconds.append(time.process_time() - started)
+        print(f"{name}: {statistics.median(seconds) / 2048 * 1e6:.1f} µs a sample")
+
+
 def zarr_reads(folder: Path) -> None:
     """Compares reading samples singly with one fused read of 64 prefetched batches of 32."""
     for chunks, window in [(16, None), (128, None), (1024, None), (1024, 64 * 512)]:
@@ -133,7 +154,7 @@ def waiting(folder: Path) -> None:
 
 
 def seeking(folder: Path) -> None:
-    for count in (3, 300):
+    for count in (3, 300, 2000):
         train = [
             {"path": write_indexed(folder / f"{count}_{i}", 60_000 // count), "weight": 0.97**i}
             for i in range(count)
@@ -178,7 +199,13 @@ def preparing(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"zarr": zarr_reads, "wait": waiting, "seek": seeking, "prepare": preparing}
+    parts = {
+        "read": reading,
+        "zarr": zarr_reads,
+        "wait": waiting,
+        "seek": seeking,
+        "prepare": preparing,
+    }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))

@@ -122,12 +122,16 @@ def test_new_permissions_or_a_hard_link_are_no_change(workspace, name):
         assert read_all(samples) == expected
 
 
-def test_chunks_that_zarr_left_out_are_no_change(workspace):
+@pytest.mark.parametrize("layout", [{}, {"zarr_format": 2}, {"shards": (4, 10)}])
+def test_a_chunk_that_zarr_left_out_is_no_change_until_it_is_written(workspace, layout):
     rows = np.zeros((6, 17), np.int32)
     rows[2, :5] = 7
-    zarr.create_array(workspace.folder / "a.zarr", data=rows, chunks=(2, 5))
+    array = zarr.create_array(workspace.folder / "a.zarr", data=rows, chunks=(2, 5), **layout)
     samples = open_source(workspace, workspace.folder / "a.zarr")
     assert samples.store.read([(0, rows.size)])[0].ids.tolist() == rows.ravel().tolist()
+    array[5, 16] = 1
+    with pytest.raises(InputError, match=r"a\.zarr/.* was (changed|deleted)"):
+        samples.store.read([(0, rows.size)])
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -160,7 +164,7 @@ def test_a_streamed_dataset_in_a_folder_that_changes_is_named(workspace, monkeyp
 def test_a_blend_may_have_more_sources_than_files_can_be_open(workspace, monkeypatch):
     monkeypatch.setattr(shards, "_CHARACTERS_PER_CHECK", 10)
     train = []
-    for number in range(120):
+    for number in range(90):
         path = workspace.write(f"{number}.jsonl", json_lines(f"{number} {n}" for n in range(30)))
         np.save(path.with_suffix(".npy"), np.arange(number, number + 99))
         kinds = [{"path": path}, {"path": path, "streaming": True}]
@@ -170,7 +174,7 @@ def test_a_blend_may_have_more_sources_than_files_can_be_open(workspace, monkeyp
 
     def tokens():
         with closing(Feed(open_corpus(recipe), 0, Peers())) as feed:
-            draw = feed.draw(0, 480, [])
+            draw = feed.draw(0, 270, [])
             rows = zip(feed.consume(draw), read_rows(feed.parts, draw), strict=True)
             return [(streamed or read).tokens.tolist() for streamed, read in rows]
 

@@ -144,19 +144,22 @@ def tokens_look_whole(files: EntryFiles) -> bool:
         return False
     digest, mask_digest = hashlib.sha256(), hashlib.sha256()
     documents = usual_ends = min(len(ids), 1)
+    end_tokens = 0
     for first in range(0, len(ids), _TOKENS_AT_ONCE):
         end = min(first + _TOKENS_AT_ONCE, len(ids))
         digest.update((block := ids[first:end]).tobytes())
         mask_digest.update((np.flatnonzero(~trained[first:end]) + first).astype("<i8").tobytes())
         within = starts[documents : starts.searchsorted(end, "right")]
-        if (np.diff([first, *within, end + 1]) <= 0).any():
+        if (np.diff(within, prepend=first, append=end + 1) <= 0).any():
             return False
         documents += len(within)
-        usual_ends += int((block[within - first - 1] == ids.item(len(ids) - 1)).sum())
+        is_end = block == ids.item(len(ids) - 1)
+        usual_ends += int(is_end[within - first - 1].sum())
+        end_tokens += int(is_end.sum())
     if index["has_mask"]:
         digest.update(mask_digest.digest())
-    # Where most documents end with one token, an offset that follows another token has moved.
-    has_moved = not index["has_mask"] and documents / 2 <= usual_ends < documents
+    # Most documents end with one token, and an offset that moved has left such a token behind.
+    has_moved = not index["has_mask"] and documents / 2 <= usual_ends < min(documents, end_tokens)
     if digest.hexdigest() != index["digest"] or documents != len(starts) or has_moved:
         return False
     with suppress(ValueError):

@@ -35,7 +35,8 @@ class ZarrFolder:
             path = self._path / array.path / key
             chunk = _status(path)
             if not self._is_unchanged(path, chunk):
-                raise changed_under_the_job(path, "was changed" if chunk else "was deleted")
+                how = "was changed" if chunk else "was deleted, or its folder changed,"
+                raise changed_under_the_job(path, how)
 
     def _is_unchanged(self, path: Path, chunk: os.stat_result | None) -> bool:
         # Zarr stores no chunk that holds only the fill value, so a folder may be absent too.

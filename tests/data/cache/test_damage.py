@@ -189,6 +189,16 @@ def test_a_released_cache_gains_checksums_without_being_tokenised(workspace, mon
     assert ours.contents() == ours.written
 
 
+def test_released_ids_of_which_some_lack_their_end_are_not_taken_for_damage(workspace, notices):
+    rows = [[5] * 20 + [256], [6] * 30, [7] * 9 + [256]]
+    ours = Prepared(workspace)
+    ours.source.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    expected = everything(ours.open())
+    ours.make_released()
+    assert everything(ours.open()) == expected
+    assert "damaged" not in notices.text
+
+
 def test_a_large_released_cache_that_is_read_only_opens_with_a_warning(
     workspace, monkeypatch, notices
 ):
