@@ -1,6 +1,7 @@
 """The package's exceptions, and helpers to word and classify errors."""
 
 import difflib
+import errno
 import importlib.metadata
 import importlib.util
 import re
@@ -95,6 +96,31 @@ def is_lost_connection(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return _lack_of_space(error) is not None
+
+
+def full_disk_error(error: BaseException, folder: object) -> InputError | None:
+    """One plain message in place of an error whose cause is a full disk or quota, or else None."""
+    cause = _lack_of_space(error)
+    if cause is None or isinstance(error, InputError | SaveError):
+        return None
+    plain = InputError(
+        f"the disk is full: cannot write {cause.filename or f'in {folder}'} ({cause.strerror}). "
+        "Free some space, and run the same command again."
+    )
+    plain.__cause__ = cause
+    return plain
+
+
+def _lack_of_space(error: BaseException | None) -> OSError | None:
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error
+        error = error.__cause__
+    return None
 
 
 def final_state_after(error: BaseException) -> tuple[Literal["interrupted", "failed"], str]:

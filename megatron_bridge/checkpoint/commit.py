@@ -4,12 +4,18 @@ A save writes into `step_N.partial`. The checkpoint counts once `commit` has ren
 `step_N`, so a job that is killed at any moment leaves no incomplete checkpoint under that name.
 """
 
+import logging
+import os
+import shutil
 from pathlib import Path
+from typing import Any
 
 from megatron_bridge.checkpoint.index import Index, write_index
 from megatron_bridge.checkpoint.listing import PARTIAL
-from megatron_bridge.checkpoint.manifest import Manifest, write_manifest
+from megatron_bridge.checkpoint.manifest import Manifest, read_manifest, write_manifest
 from megatron_bridge.storage.durable import sync_folder
+
+_log = logging.getLogger(__name__)
 
 
 def partial_folder(path: Path) -> Path:
@@ -30,10 +36,25 @@ def commit(path: Path, index: Index, manifest: Manifest) -> None:
     sync_folder(path.parent.parent)
 
 
+def amend(path: Path, changes: dict[str, Any]) -> None:
+    """Atomically change some fields of a committed checkpoint's manifest."""
+    if path.is_symlink():
+        _log.warning("%s is a link, so this change is not saved in it: %s", path, changes)
+    else:
+        write_manifest(path, read_manifest(path).model_copy(update=changes))
+
+
+def remove(path: Path) -> None:
+    """Remove a folder that is not a committed checkpoint. Of a link, only the link goes."""
+    if path.is_symlink():
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
+
+
 def set_aside(path: Path, suffix: str) -> Path:
     """Take a checkpoint out of the run by adding `suffix` to its name. Overwrites nothing."""
     target, number = path.with_name(path.name + suffix), 1
-    while target.exists():
+    while os.path.lexists(target):
         number += 1
         target = path.with_name(f"{path.name}-{number}{suffix}")
     return path.rename(target)

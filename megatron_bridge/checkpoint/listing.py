@@ -15,6 +15,19 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step_{step:08d}"
 
 
+def rollback_path(checkpoint: Path, number: int) -> Path:
+    """Where the run's `number`th rollback, to `checkpoint`, saves what it does not rewind."""
+    return checkpoint / f"rollback_{number:04d}"
+
+
+def kept_by_rollback(checkpoint: Path) -> Path | None:
+    """What the latest rollback to `checkpoint` saved, if the run has rolled back to it."""
+    names = (re.fullmatch(r"rollback_(\d+)", each.name) for each in checkpoint.iterdir())
+    numbers = [int(name[1]) for name in names if name and not (checkpoint / name[0]).is_symlink()]
+    is_ours = numbers and not checkpoint.is_symlink()
+    return rollback_path(checkpoint, max(numbers)) if is_ours else None
+
+
 def with_suffix(run_dir: Path, suffix: str) -> list[Path]:
     """The checkpoint folders whose names end in `suffix`, oldest first."""
     name = re.compile(rf"step_(\d+)(?:-\d+)?{re.escape(suffix)}" if suffix else r"step_(\d+)")

@@ -5,13 +5,14 @@ import json
 import re
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, field_serializer
+from pydantic import Field, PlainSerializer, field_serializer
 
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.core.precision import LowPrecision, Precision
 from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint
+from megatron_bridge.core.run import Reduction
 from megatron_bridge.core.saved_state import StoredFeed, StoredOptimizer, StoredRecord, StoredState
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
@@ -20,14 +21,25 @@ FORMAT = 1
 MANIFEST, INDEX = "manifest.json", "index.json"
 
 
+_Float = Annotated[float, PlainSerializer(repr)]  # as text, since JSON has no NaN
+
+
 class Damaged(Exception):
     """A checkpoint's files are missing or are not what was written."""
+
+
+class Pending(StoredRecord):
+    """What hooks have asked for or logged, and the next step is to carry out or report."""
+
+    requests: tuple[dict[str, Any], ...] = ()
+    metrics: tuple[tuple[str, Reduction, _Float, _Float], ...] = ()
+    """Each metric's name, reduction, total and weight."""
 
 
 class Manifest(StoredRecord):
     format: int = FORMAT
     progress: Progress
-    tags: tuple[str, ...]
+    tags: tuple[str, ...] = ()
     metrics: dict[str, bool | int | float]
     recipe: dict[str, Any]
     world_size: int
@@ -46,6 +58,10 @@ class Manifest(StoredRecord):
     feed: StoredFeed | None = None
     kernels: dict[str, str] = Field(default_factory=dict)
     """`run.kernels`. The first release had only eager kernels, and did not write this field."""
+    due_to_stop: bool = False
+    background: bool = False
+    """Whether hooks asked for an async save, which a stop may still have made synchronous."""
+    pending: Pending = Field(default_factory=Pending)
     index_crc32: int = 0
 
     @field_serializer("precision")
@@ -57,7 +73,11 @@ class Manifest(StoredRecord):
 
     def summary(self, path: Path) -> SavedCheckpoint:
         return SavedCheckpoint(
-            path=path, progress=self.progress, tags=self.tags, metrics=self.metrics
+            path=path,
+            progress=self.progress,
+            tags=self.tags,
+            metrics=self.metrics,
+            due_to_stop=self.due_to_stop,
         )
 
 
@@ -69,7 +89,7 @@ def read_manifest(folder: Path) -> Manifest:
             raise Damaged(f"{MANIFEST} fails its checksum")
         stored_format = values["format"]
         manifest = Manifest.model_validate(values) if stored_format <= FORMAT else None
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"{MANIFEST} is not readable") from None
     if manifest is None:
         raise InputError(

@@ -1,25 +1,24 @@
-"""A run folder's lock, status.json, recipe.yaml, failure reports, metrics and rollbacks."""
+"""A run folder's status.json, recipe.yaml, failure reports, metrics and rollbacks."""
 
-import errno
-import fcntl
 import json
-import logging
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from pydantic import TypeAdapter
 
+from megatron_bridge.checkpoint import listing
+from megatron_bridge.checkpoint.ownership import LOCK, Ownership
 from megatron_bridge.core.progress import Rollback
 from megatron_bridge.core.run import State
-from megatron_bridge.errors import LOST_CONNECTION, InputError
+from megatron_bridge.errors import LOST_CONNECTION, InputError, is_disk_full
+from megatron_bridge.storage.durable import write_durably
+from megatron_bridge.storage.links import make_subfolder
+from megatron_bridge.storage.scratch import scratch_beside
 
-ROLLBACKS = "rollbacks.json"
-
-_log = logging.getLogger(__name__)
+_STATUS, ROLLBACKS = "status.json", "rollbacks.json"
 
 
 def folder_problems(folder: Path) -> Iterator[str]:
@@ -31,14 +30,22 @@ def folder_problems(folder: Path) -> Iterator[str]:
         yield f"run_dir: {nearest} is a file, not a folder. Choose another run_dir."
     elif not os.access(nearest, os.W_OK | os.X_OK):
         yield f"run_dir: you may not write in {nearest}. Choose another run_dir."
-    elif (folder / "recipe.yaml").exists() and not (folder / "status.json").exists():
+    elif (folder / "recipe.yaml").exists() and not _has_held_a_run(folder):
         yield f"run_dir: the run would overwrite {folder / 'recipe.yaml'}. Choose another run_dir."
 
 
+def _has_held_a_run(folder: Path) -> bool:
+    traces = folder / _STATUS, folder / "history.jsonl"
+    return any(map(Path.exists, traces)) or bool(listing.committed(folder))
+
+
 def read_status(folder: Path) -> dict[str, Any]:
-    """Empty if there is none."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / "status.json").read_bytes()))
+    """Empty, unless it has a state and a step. It only reports: no resume depends on it."""
+    with suppress(OSError, ValueError, RecursionError):
+        if (folder / _STATUS).is_file():
+            match status := json.loads((folder / _STATUS).read_bytes()):
+                case {"state": str(), "step": int()}:
+                    return dict(status)
     return {}
 
 
@@ -46,103 +53,111 @@ def note_lost_rank(folder: Path, reason: str) -> None:
     """Record a failure from the launcher, since a rank that was killed could not record it."""
     status = read_status(folder)
     if status.get("state") == "running" or status.get("reason") == LOST_CONNECTION:
-        with closing(RunFolder(folder)) as run:
+        with suppress(OSError), closing(RunFolder(folder)) as run:
             if run.claim() is None:
-                run.write("status.json", _status_text("failed", status["step"], reason))
-
-
-def _status_text(state: State, step: int, reason: str) -> str:
-    return json.dumps({"state": state, "step": step, "reason": reason}, indent=2) + "\n"
+                run.has_begun = True
+                run.write_status("failed", status["step"], reason)
 
 
 class RunFolder:
+    """Nothing here writes to a folder that has stopped being this job's."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._created: list[Path] = []
-        self._lock: TextIO | None = None
+        self.ownership = Ownership(path)
         self.has_begun = False
+        self._created: list[Path] = []
+        self._is_claimed = False
 
     def claim(self) -> str | None:
-        """On the main rank: create and lock the folder, or return who holds the lock.
-
-        The system frees the lock when its process ends, however that happens.
-        """
+        """On the main rank: create and lock the folder, or return who holds the lock."""
         self._created = [each for each in (self.path, *self.path.parents) if not each.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = (self.path / ".lock").open("a+", encoding="utf-8")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
-                with lock:
-                    lock.seek(0)
-                    return lock.read().strip() or "another process"
-            _log.warning("%s cannot be locked (%s). Start no second job in it.", self.path, error)
-        self._lock = lock
-        lock.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=lock, flush=True)
-        return None
+        if holder := self.ownership.claim():
+            self._created = []
+        self._is_claimed = holder is None
+        return holder
 
     def begin(self, recipe_file: str, step: int) -> None:
         self.has_begun = True
-        if self._lock is not None:
+        if self._is_claimed:
             self.write_status("running", step, "")
-            self.write("recipe.yaml", recipe_file)
+            self._write("recipe.yaml", recipe_file)
 
     def write_status(self, state: State, step: int, reason: str) -> None:
         if self.has_begun:
-            self.write("status.json", _status_text(state, step, reason))
+            self._write_status(state, step, reason)
 
     def record_failure(self, job: str, step: int, reason: str, details: str) -> bool:
         """From any rank. Returns whether this is the job's first failure, the one to report."""
-        with suppress(OSError):
-            (self.path / "failures").mkdir(exist_ok=True)
-            try:
-                with (self.path / "failures" / f"{job}.txt").open("xb") as file:
-                    file.write(details.encode(errors="backslashreplace"))
-            except FileExistsError:
+        if self.ownership.is_lost():
+            return self._is_claimed or reason != LOST_CONNECTION
+        earlier = read_status(self.path)
+        try:
+            with (make_subfolder(self.path / "failures") / f"{job}.txt").open("xb") as file:
+                file.write(details.encode(errors="backslashreplace"))
+        except FileExistsError:
+            return False
+        except OSError:  # on a full disk, only the status tells whether another rank came first
+            if self.has_begun and reason == LOST_CONNECTION and earlier.get("state") == "failed":
                 return False
         with suppress(OSError):
             if self.has_begun:
-                self.write_status("failed", step, reason)
-            elif (earlier := read_status(self.path)) and earlier.get("state") != "finished":
-                self.write("status.json", _status_text("failed", earlier.get("step", 0), reason))
+                self._write_status("failed", step, reason)
+            elif earlier and earlier["state"] != "finished":
+                self._write_status("failed", earlier["step"], reason)
         return True
+
+    def write_rollbacks(self, rollbacks: list[Rollback]) -> None:
+        self.ownership.check()
+        if rollbacks:
+            content = TypeAdapter(list[Rollback]).dump_json(rollbacks, indent=2)
+            write_durably(self.path / ROLLBACKS, content)
+        else:
+            (self.path / ROLLBACKS).unlink(missing_ok=True)
 
     def close(self) -> None:
         """A run that never began leaves nothing behind."""
-        if self._lock is None:
-            return
-        if self._created and not self.has_begun:
+        if self._created and not self.has_begun and not self.ownership.is_lost():
             with suppress(OSError):
-                (self.path / ".lock").unlink()
+                (self.path / LOCK).unlink(missing_ok=True)
                 for folder in self._created:
                     folder.rmdir()
-        self._lock.close()
+        self.ownership.release()
 
-    def write(self, name: str, text: str) -> None:
-        partial = self.path / f".{name}.{socket.gethostname()}.{os.getpid()}"
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        partial.replace(self.path / name)
+    def _write_status(self, state: State, step: int, reason: str) -> None:
+        text = json.dumps({"state": state, "step": step, "reason": reason}, indent=2) + "\n"
+        try:
+            self._write(_STATUS, text)
+        except OSError as error:
+            path = self.path / _STATUS
+            is_plain = path.is_file() and not path.is_symlink() and path.stat().st_nlink == 1
+            if not (is_disk_full(error) and is_plain):
+                raise
+            with path.open("r+") as file:  # not atomic, but it needs no new block
+                file.write(text)
+                file.truncate()
+
+    def _write(self, name: str, text: str) -> None:
+        self.ownership.check()
+        with scratch_beside(self.path / name) as partial:
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+            partial.replace(self.path / name)
 
 
 def read_metrics(directory: Path) -> list[dict[str, Any]]:
     """The lines of metrics.jsonl, up to the first incomplete one."""
     lines = []
-    with suppress(OSError, ValueError), (directory / "metrics.jsonl").open("rb") as file:
+    with suppress(OSError, ValueError, TypeError), (directory / "metrics.jsonl").open("rb") as file:
         for line in file:
-            lines.append(json.loads(line))
+            lines.append(dict(json.loads(line)))
     return lines
 
 
-def format_rollbacks(rollbacks: list[Rollback]) -> bytes:
-    return TypeAdapter(list[Rollback]).dump_json(rollbacks, indent=2)
-
-
-def parse_rollbacks(path: Path, content: bytes | None) -> list[Rollback]:
+def read_rollbacks(directory: Path) -> list[Rollback]:
+    path = directory / ROLLBACKS
     try:
-        return TypeAdapter(list[Rollback]).validate_json(content or "[]")
+        content = path.read_bytes() if path.is_file() else b"[]"
+        return TypeAdapter(list[Rollback]).validate_json(content)
     except ValueError:
-        raise InputError(
-            f"{path} is damaged. Delete it to use the checkpoint's own record."
-        ) from None
+        raise InputError(f"{path} is damaged. Resuming the run writes it anew.") from None

@@ -29,7 +29,7 @@ class ParameterState(Mapping[str, "Tensor"]):
     @property
     @abstractmethod
     def weights(self) -> Mapping[str, Tensor]:
-        """The matching shard of the fp32 master weights. Do not change it."""
+        """The matching shard of the fp32 master weights. Changing it is an error."""
 
     @property
     @abstractmethod

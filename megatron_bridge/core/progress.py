@@ -65,6 +65,8 @@ class SavedCheckpoint:
     """The tags that were passed to `request_save`."""
     metrics: Mapping[str, float]
     """The metrics of its step, without NaN or infinite values."""
+    due_to_stop: bool = False
+    """Whether it was saved only because a job stopped there, so that an unbroken run lacks it."""
 
     @property
     def step(self) -> int:

@@ -111,7 +111,7 @@ class TrainingPass(Protocol):
 
 
 class Run(Protocol):
-    """What `event.run` offers. Only `gather` waits for other ranks.
+    """What `event.run` offers. Only `gather` and `compare_replicas` wait for other ranks.
 
     Only the trainer implements it, so a release may give it more members.
     """
@@ -223,6 +223,12 @@ class Run(Protocol):
         Ranks that have the same key hold replicas, and must have the same checksum.
         """
 
+    def compare_replicas(self) -> None:
+        """Fail if the ranks' replicas of a weight differ. A collective, which every save makes too.
+
+        The error names the hooks that held that weight. From `TrainStart` on.
+        """
+
     def parameter_state(
         self, name: str, *, initial: Initial = "zeros", on_host: bool = False
     ) -> ParameterState:
@@ -296,8 +302,9 @@ class Run(Protocol):
     ) -> None:
         """Have all ranks load the newest checkpoint before step `before` (by default, this step).
 
-        If there is none, they load the oldest checkpoint, and without any the run stops. With
-        `skip_data`, the samples consumed since that checkpoint are not trained on again.
+        If there is none, they load the oldest checkpoint, and without any the run stops. Those that
+        are `due_to_stop` do not count. With `skip_data`, the samples consumed since that checkpoint
+        are not trained on again.
         """
 
     def gather(self, value: T) -> list[T]:

@@ -123,7 +123,7 @@ class EarlyStopping(Hook):
         return (best - value if self.mode == "min" else value - best) > self.min_delta
 
     def on_eval_end(self, event: events.EvalEnd) -> None:
-        if event.split != "valid":
+        if event.split != "valid" or event.due_to_stop:
             return
         if self.metric not in event.metrics:
             raise InputError(

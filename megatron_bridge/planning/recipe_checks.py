@@ -3,20 +3,22 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from megatron_bridge import limits
+from megatron_bridge.checkpoint.listing import manifests_newest_first
 from megatron_bridge.checkpoint.run_folder import read_status
-from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.optimizer_and_lr_schedule import SchedulerConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.config.sections.train import DURATIONS, TrainConfig
+from megatron_bridge.config.stored import read_stored_values
 from megatron_bridge.core.timeline import Timeline, unit_problems
-from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.errors import RecipeError
 
 
 def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
@@ -62,10 +64,18 @@ def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: Parall
         sizes = parallel.tp, parallel.cp, parallel.pp, parallel.vpp
         return train.batch_sizes, train.micro_batch_size, *sizes
 
-    with suppress(InputError):
-        if run_dir is not None and read_status(run_dir):
-            before = Recipe.load(run_dir / "recipe.yaml")
-            return batch_layout(before.train, before.parallel) == batch_layout(train, parallel)
+    def fits(stored: Mapping[str, Any]) -> bool:
+        before = TrainConfig.model_validate(stored["train"])
+        layout = ParallelConfig.model_validate(stored["parallel"])
+        return batch_layout(before, layout) == batch_layout(train, parallel)
+
+    if run_dir is None:
+        return False
+    with suppress(ValueError, LookupError):
+        if read_status(run_dir) and fits(read_stored_values(run_dir)):
+            return True
+    with suppress(ValueError, LookupError):
+        return any(fits(each.recipe) for each in islice(manifests_newest_first(run_dir), 1))
     return False
 
 

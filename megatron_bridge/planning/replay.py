@@ -8,7 +8,7 @@ import numpy as np
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.checkpoint.run_folder import ROLLBACKS, parse_rollbacks, read_metrics
+from megatron_bridge.checkpoint.run_folder import read_metrics, read_rollbacks
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.train import DURATIONS
 from megatron_bridge.core.timeline import Timeline
@@ -40,8 +40,7 @@ class SeenSample:
 def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSample]:
     """Follows the batch-size changes and rollbacks that the run's folder records, if any."""
     manifest = _checkpoint_before(recipe, step)
-    path = recipe.run_dir / ROLLBACKS
-    rollbacks = parse_rollbacks(path, path.read_bytes() if path.exists() else None)
+    rollbacks = read_rollbacks(recipe.run_dir)
     samples, count = _batch_of(step, recipe, corpus, manifest)
     with closing(Feed(corpus, recipe.seed, Peers())) as feed:
         if manifest and manifest.feed and manifest.data["train"] == corpus.fingerprints["train"]:

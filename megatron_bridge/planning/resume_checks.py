@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,9 @@ from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.train import TrainConfig
+from megatron_bridge.config.units import Interval
 from megatron_bridge.convert.megatron.index import is_megatron_checkpoint, read_megatron_index
+from megatron_bridge.core.hook import Hook
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.storage.hub import Repository
 
@@ -85,7 +87,7 @@ def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Path, manifest: Ma
 
 
 def applied_changes(
-    recipe: Recipe, hooks: Collection[str], manifest: Manifest, world_size: int
+    recipe: Recipe, hooks: Mapping[str, Hook], manifest: Manifest, world_size: int
 ) -> list[str]:
     """The settings that differ from the checkpoint's, for the log of a resumed run."""
 
@@ -98,14 +100,27 @@ def applied_changes(
     added = [name for name in hooks if name not in (*manifest.hooks, "numeric_checks")]
     removed = [name for name in manifest.hooks if name not in (*hooks, "numeric_checks")]
     announced = tuple(f"hooks.{name}." for name in added + removed)
-    # A key that the stored recipe lacks is new in this release, unless it is a hook's option.
-    keys = [key for key in before | now if key in before or key.startswith("hooks.")]
+    # A key that the stored recipe lacks is new in this release, unless users choose such keys.
+    chosen = ("hooks.", "loss.terms.", "model.options.", *(f"{key}." for key in before))
+    keys = [key for key in before | now if key in before or key.startswith(chosen)]
     keys = [key for key in keys if not f"{key}.".startswith(announced)]
+    for key, default in _hook_defaults(hooks):
+        if (key in before) != (key in now):  # an option that is left out is not a null one
+            for side in before, now:
+                if side.setdefault(key, default) is None:
+                    side[key] = "null"
     return [
         *_differences({key: before.get(key) for key in keys}, now),
         *(f"hook {name}: added" for name in added),
         *(f"hook {name}: removed" for name in removed),
     ]
+
+
+def _hook_defaults(hooks: Mapping[str, Hook]) -> Iterator[tuple[str, object]]:
+    for name, hook in hooks.items():
+        for option, field in type(hook).model_fields.items():
+            if isinstance(field.default, int | float | str | Interval):
+                yield f"hooks.{name}.{option}", field.default
 
 
 def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
@@ -194,6 +209,8 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in values.items():
         if isinstance(value, dict) and not any(name[:1].isdigit() for name in value):
             flat |= _flatten(value, f"{prefix}{key}.")
+            if not value and prefix == "loss.terms.":
+                flat[prefix + key] = "on"  # a term with its default options
         else:
             flat[prefix + key] = value
     return flat

@@ -8,7 +8,7 @@ from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.run import Ranks, State
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.evaluation.evaluator import Evaluator
-from megatron_bridge.training.requests import Delete, RollBack, Stop
+from megatron_bridge.training.requests import RollBack, Stop
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.rollback import Rollbacks
 from megatron_bridge.training.state.saving import Saver
@@ -40,6 +40,7 @@ class Boundary:
         """
         if not step_metrics:  # a hook's state that cannot be saved should fail now, not in an hour
             self.saver.snapshots.hooks.encode()
+            self.saver.replicas.compare(self.saver.engine)
         self.saver.poll()
         self._agree()
         if self.saver.collect():
@@ -56,12 +57,10 @@ class Boundary:
         if requests := self.agreement.take(RollBack):
             self._roll_back(min(requests, key=lambda each: (each.before, not each.skip_data)))
         self.saver.act(self.metrics, is_last=self.ending is not None)
+        self.saver.pending.release()
 
     def _roll_back(self, request: RollBack) -> None:
         if self.rollbacks.roll_back(request):
-            # Drop the pending deletions, which were chosen among checkpoints that are now gone.
-            self.agreement.exchange()
-            self.agreement.take(Delete)
             self.metrics = {}
             if self.ending is not None and self.ending.state == "finished":
                 self.ending = None
@@ -80,26 +79,29 @@ class Boundary:
 
     def _agree(self) -> None:
         self.agreement.exchange()
-        may_end = self.ending is None and not self.agreement.holds(RollBack)
-        if may_end and (ending := self._find_ending()):
+        while not (self.ending is None and self.agreement.holds(RollBack)):
+            if (ending := self._find_ending()) is None:
+                return
             self.ending = ending
-            self.bus.unpause_all()
+            if ending.state != "interrupted":  # the next job goes on with the same intervals
+                self.bus.unpause_all()
             step = self.progress.now.step
             self.bus.emit(events.LastStep, step=step, state=ending.state, reason=ending.reason)
             self.agreement.exchange()
 
-        if self.ending is not None and self.ending.state == "interrupted":
-            # A hook may still end the run for good, after the last evaluation for instance.
-            stops = self.agreement.take(Stop, lambda stop: not stop.requeue)
-            if stops:
-                self.ending = Ending("stopped", stops[0].reason)
-
     def _find_ending(self) -> Ending | None:
-        stops = self.agreement.take(Stop)
-        if self.progress.now.step >= self.progress.now.total_steps:
+        """A new ending. An interrupted run can still be stopped for good, after an evaluation."""
+        stops = [each for each in self.agreement.agreed if isinstance(each, Stop)]
+        self.saver.pending.stoppers.update(stop.hook for stop in stops)
+        if self.ending is not None and self.ending.state == "finished":
+            return None  # a rollback may yet reopen the run, and then the stops count
+        self.agreement.take(Stop)
+        if self.ending is None and self.progress.is_over:
             return Ending("finished", "reached the recipe's duration")
-        if not stops:
-            return None
         # A run that one hook wants ended for good must not be requeued because another asks.
-        stop = min(stops, key=lambda stop: stop.requeue)
-        return Ending("interrupted" if stop.requeue else "stopped", stop.reason)
+        stop = min(stops, key=lambda stop: stop.requeue, default=None)
+        if stop is None:
+            return None
+        ending = Ending("interrupted" if stop.requeue else "stopped", stop.reason)
+        is_new = self.ending is None or (self.ending.state == "interrupted" and not stop.requeue)
+        return ending if is_new else None

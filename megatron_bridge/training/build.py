@@ -113,6 +113,7 @@ def build_engine(
     if is_deferred:
         model.deferred_parameters.clear()
         optimizer.publish_weights()
+    optimizer.edits.restart()
 
     decide_expert_grouping(model.modules(), watched_modules(plan.hooks, run.bus, model), world)
     kernels = kernels_in_use(model, recipe, world)

@@ -7,8 +7,9 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import MappingProxyType
 from typing import Any, NoReturn, TypeVar, get_args
 
@@ -42,10 +43,11 @@ from megatron_bridge.engine.engine import BuiltModel, Engine
 from megatron_bridge.engine.optim import statistics
 from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState
-from megatron_bridge.errors import InputError, final_state_after, suggest
+from megatron_bridge.errors import InputError, final_state_after, is_disk_full, suggest
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.metrics import check_metric_name
+from megatron_bridge.training.replicas import ReplicaCheck
 from megatron_bridge.training.requests import (
     Delete,
     Evaluate,
@@ -88,6 +90,7 @@ class HookRun:
         self.split_sizes: Mapping[Split, int | None] = MappingProxyType(
             {split: plan.corpus.size(split) for split in plan.corpus.splits}
         )
+        self.replicas = ReplicaCheck(plan.recipe)
         self.bus: Bus = Bus(self, plan.hooks)
         self.activity: Activity = self.bus.activity
 
@@ -107,12 +110,22 @@ class HookRun:
             return
         self._has_ended = True
         state, reason = final_state_after(error)
-        errors = self.bus.emit_despite_errors(Failure, error=error) if state == "failed" else []
-        for each in errors + self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason):
-            _log.warning("While the run was ending: %s", each)
+        with ExitStack() as cleanup:
+            if self._folder.ownership.is_lost():  # hooks' last lines must not go to another run
+                self.directory = Path(cleanup.enter_context(TemporaryDirectory()))
+            errors = self.bus.emit_despite_errors(Failure, error=error) if state == "failed" else []
+            errors += self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason)
+        for each in errors:
+            if not (is_disk_full(each) and is_disk_full(error)):
+                _log.warning("While the run was ending: %s", each)
 
     @property
     def engine(self) -> BuiltModel:
+        self.replicas.note_access(self.activity.hook)
+        return self._engine
+
+    @property
+    def _engine(self) -> BuiltModel:
         if self._built is None:
             raise InputError("there is no model yet. Use on_model_built or a later event.")
         return self._built
@@ -131,24 +144,24 @@ class HookRun:
 
     @property
     def parameter_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        return MappingProxyType(self.engine.model.shapes)
+        return MappingProxyType(self._engine.model.shapes)
 
     @property
     def trained_names(self) -> tuple[str, ...]:
-        return tuple(self.engine.model.trainable_names)
+        return tuple(self._engine.model.trainable_names)
 
     @property
     def precision(self) -> Precision:
-        return self.engine.quantization.precision
+        return self._engine.quantization.precision
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.engine.model.config.params_dtype
+        dtype: torch.dtype = self._engine.model.config.params_dtype
         return dtype
 
     @property
     def training_pass(self) -> TrainingPass | None:
-        return self.engine.model.training_pass
+        return self._engine.model.training_pass
 
     @property
     def kernels(self) -> Mapping[str, str]:
@@ -161,20 +174,21 @@ class HookRun:
         return tuple(Source(name=part.name, size=part.size) for part in parts)
 
     def parameters(self, pattern: str = "*") -> dict[str, torch.nn.Parameter]:
-        model = self.engine.model
+        model = self._engine.model
         self._check_holds_weights()
         names = set(matching(pattern, model.shapes, "parameter"))
+        self.replicas.note_holder(self.activity.hook, names)
         if not names <= model.exposed:
             model.exposed |= names
-            if isinstance(self.engine, Engine):
-                self.engine.optimizer.expose(names)
+            if isinstance(self._engine, Engine):
+                self._engine.optimizer.expose(names)
         return {shard.name: shard.parameter for shard in model.shards if shard.name in names}
 
     def weight_squares(self, pattern: str = "*") -> dict[str, torch.Tensor]:
-        model = self.engine.model
+        model = self._engine.model
         names = matching(pattern, model.shapes, "parameter")
-        if isinstance(self.engine, Engine):
-            optimizer = self.engine.optimizer
+        if isinstance(self._engine, Engine):
+            optimizer = self._engine.optimizer
             optimizer.adopt_edits()
             slices = [*optimizer.slots, *optimizer.frozen]
         elif self.recipe.parallel.shard == "parameters":
@@ -189,19 +203,23 @@ class HookRun:
     def gradient_shards(
         self, pattern: str = "*", *, unscale: bool = True
     ) -> dict[str, torch.Tensor]:
-        names = matching(pattern, self.engine.model.shapes, "parameter")
+        names = matching(pattern, self._engine.model.shapes, "parameter")
         optimizer = self._whole_engine("there are no gradients").optimizer
         if not optimizer.has_gradients:
             raise InputError("there are no gradients now. Read them in on_gradients_ready.")
+        self.replicas.note_access(self.activity.hook)
         if unscale:
             optimizer.gradient_scale.show()
         return statistics.gradient_shards(names, optimizer.slots)
 
     def weight_checksums(self, pattern: str = "*") -> dict[tuple[str, tuple[int, ...]], int]:
-        model = self.engine.model
+        model = self._engine.model
         self._check_holds_weights()
         names = matching(pattern, model.shapes, "parameter")
         return statistics.weight_checksums(names, model.shards)
+
+    def compare_replicas(self) -> None:
+        self.replicas.compare(self._whole_engine("there are no replicas"))
 
     def parameter_state(
         self, name: str, *, initial: Initial = "zeros", on_host: bool = False
@@ -217,6 +235,8 @@ class HookRun:
             owner = self.activity.hook
             engine.states[name] = ShardedState(engine.optimizer, owner, initial, on_host)
         engine.states[name].move(on_host)
+        engine.states[name].users.add(self.activity.hook)
+        self.replicas.note_access(self.activity.hook)
         return engine.states[name]
 
     def log(
@@ -268,7 +288,7 @@ class HookRun:
     def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
         if tag is not None and not (isinstance(tag, str) and tag):
             raise InputError(f"a tag is a string with something in it, not {tag!r}.")
-        self._ask(Save(tag, background))
+        self._ask(Save(tag, bool(background)))
 
     def expect_saves(self) -> None:
         self._progress.expects_saves = True
@@ -294,7 +314,7 @@ class HookRun:
             run_dir=self.directory,
         )
         export.check(self._state_names())
-        ModelContents.of_model(self.engine.model, self.recipe).check(format, ignore_patches)
+        ModelContents.of_model(self._engine.model, self.recipe).check(format, ignore_patches)
         self._ask(Export(export))
 
     def request_rollback(
@@ -302,7 +322,7 @@ class HookRun:
     ) -> None:
         before = self.progress.step if before is None else min(before, self.progress.step)
         reason = with_author(reason, self.activity, self.ranks)
-        self._ask(RollBack(reason, skip_data, before))
+        self._ask(RollBack(reason, bool(skip_data), int(before)))
 
     def gather(self, value: T) -> list[T]:
         return self._world.gather_for_hook(value)
@@ -317,7 +337,7 @@ class HookRun:
             os._exit(1)
 
     def request_stop(self, reason: str, *, requeue: bool = False) -> None:
-        self._ask(Stop(with_author(reason, self.activity, self.ranks), requeue))
+        self._ask(Stop(with_author(reason, self.activity, self.ranks), bool(requeue)))
 
     def _ask(self, request: Request) -> None:
         self._agreement.ask(request, self.activity)

@@ -1,8 +1,9 @@
 """One rank's job from connecting to leaving: wires the parts together, and handles the ending."""
 
 import logging
+import socket
 import traceback
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from megatron_bridge.checkpoint.run_folder import RunFolder, read_status
@@ -11,7 +12,7 @@ from megatron_bridge.core import events
 from megatron_bridge.data.loading.loader import Loader
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.errors import InputError, final_state_after, mark_as_secondary
+from megatron_bridge.errors import InputError, final_state_after, full_disk_error, mark_as_secondary
 from megatron_bridge.garbage_collection import collected_afterwards
 from megatron_bridge.hooks.fault_tolerance.numeric_checks import NumericChecks
 from megatron_bridge.placement import Placement
@@ -25,6 +26,7 @@ from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.result import Result, already_finished
 from megatron_bridge.training.state.final_export import export_requested
+from megatron_bridge.training.state.pending import PendingWork
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.resume import find_checkpoints, resume
 from megatron_bridge.training.state.rollback import Rollbacks
@@ -47,15 +49,37 @@ def fit(plan: Plan, placement: Placement) -> Result:
         connect(recipe, placement) as world,
         closing(RunFolder(recipe.run_dir)) as folder,
     ):
-        if holder := world.from_main(folder.claim() if world.ranks.is_main else None):
-            raise InputError(
-                f"{recipe.run_dir} is in use by {holder}. "
-                "Wait for that job to end, or choose another run_dir."
-            )
+        _claim(folder, world)
         with ExitStack() as cleanup:
             result = _Job(plan, world, folder, cleanup).run()
         world.barrier()  # no rank returns before the folder is complete
     return result
+
+
+def _claim(folder: RunFolder, world: World) -> None:
+    """The main rank locks the folder, and all ranks check that they see it. A collective."""
+    ownership, problem = folder.ownership, None
+    with ExitStack() as shown:
+        try:
+            if world.ranks.is_main and (holder := folder.claim()):
+                problem = (
+                    f"{folder.path} is in use by {holder}. "
+                    "Wait for that job to end, or choose another run_dir."
+                )
+            elif world.ranks.is_main:
+                shown.enter_context(ownership.showing_checkpoints())
+        except OSError as error:
+            cannot_write = f"cannot write in {folder.path}: {error}. Mend that, and try again."
+            problem = str(full_disk_error(error, folder.path) or cannot_write)
+        problem, ownership.mark = world.from_main((problem, ownership.mark))
+        if problem is None and (unshared := ownership.unshared_folder()):
+            problem = (
+                f"rank {world.ranks.rank} on {socket.gethostname()} does not see the same "
+                f"{unshared} as rank 0. Put run_dir on a file system that all nodes share, and "
+                "mount it in any container."
+            )
+        if problem := world.first(problem):
+            raise InputError(problem)
 
 
 class _Job:
@@ -71,8 +95,11 @@ class _Job:
             result = self._build_and_train()
             self._run.announce_end(result.state, result.reason)
         except BaseException as error:
-            self._record(error)
-            self._run.announce_failure(error)
+            plain = full_disk_error(error, self._folder.path)
+            self._record(plain or error)
+            self._run.announce_failure(plain or error)
+            if plain:
+                raise plain from error
             raise
         return result
 
@@ -89,17 +116,21 @@ class _Job:
         step = Step(plan, engine, loader, progress, agreement, bus)
         evaluator = Evaluator(plan, engine, self._collator, progress, agreement, bus)
         snapshots = Snapshots(plan, engine, self._feed, progress, bus)
-        saver = Saver(run_dir, engine, snapshots, progress, agreement, bus)
+        pending, replicas = PendingWork(plan, engine, agreement), self._run.replicas
+        saver = Saver(folder, engine, snapshots, pending, replicas, progress, agreement, bus)
         self._cleanup.push(saver.close)
-        rollbacks = Rollbacks(run_dir, snapshots, saver, progress, agreement, world, bus)
+        rollbacks = Rollbacks(folder, snapshots, saver, progress, agreement, world, bus)
         boundary = Boundary(evaluator, saver, rollbacks, progress, agreement, world.ranks, bus)
 
-        manifest = resume(found, snapshots, progress, plan, engine, bus) if found else None
-        rollbacks.load(manifest)
-        if manifest is not None and progress.now.step >= progress.now.total_steps:
-            return self._already_finished(dict(manifest.metrics))
+        if found:
+            path, manifest = resume(found, snapshots, progress, plan, engine, bus, folder.ownership)
+            rollbacks.resume(path, manifest)
+            bus.emit(events.CheckpointLoaded, path=path, step=progress.now.step)
+            if progress.is_over:
+                return self._already_finished(saver, dict(manifest.metrics))
         if world.ranks.is_main:
-            if manifest is None and read_status(run_dir):
+            folder.write_rollbacks(progress.rollbacks)
+            if not found and read_status(run_dir):
                 _log.warning(
                     "%s holds an earlier attempt with no checkpoint. Starting again.", run_dir
                 )
@@ -126,13 +157,16 @@ class _Job:
             directory=run_dir,
         )
 
-    def _already_finished(self, metrics: dict[str, float]) -> Result:
-        folder = self._folder
+    def _already_finished(self, saver: Saver, metrics: dict[str, float]) -> Result:
+        folder, world = self._folder, self._world
         result = already_finished(self._progress.now, metrics, folder.path)
-        if self._world.ranks.is_main and read_status(folder.path).get("state") != result.state:
-            # The job before was killed after its last save.
+        if world.from_main(read_status(folder.path).get("state")) != result.state:
+            # The job before was killed after its last save, perhaps while it was exporting.
             folder.begin(self._plan.recipe_file(), result.step)
-            folder.write_status(result.state, result.step, result.reason)
+            saver.pending.release()
+            export_requested(self._plan.recipe, saver, self._agreement, world, self._run.bus)
+            if world.ranks.is_main:
+                folder.write_status(result.state, result.step, result.reason)
         return result
 
     def _record(self, error: BaseException) -> None:
@@ -140,7 +174,8 @@ class _Job:
         state, reason = final_state_after(error)
         folder, step = self._folder, self._progress.now.step
         if state == "interrupted":
-            folder.write_status(state, step, reason)
+            with suppress(InputError):  # the folder is not ours
+                folder.write_status(state, step, reason)
         elif folder.has_begun or not isinstance(error, InputError):
             details = f"rank {self._world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
             if not folder.record_failure(self._run.job, step, reason, details):

@@ -105,7 +105,8 @@ class MetricBuffer:
 
     def drain_extremes(self, known: Container[MetricKey]) -> dict[MetricKey, Tally]:
         """Only the values of the known metrics whose maximum or minimum is wanted."""
-        entries, self._entries, taken = self._entries, [], []
+        entries, self._entries = self._entries, []
+        taken: list[tuple[MetricKey, Number, Number]] = []
         for entry in entries:
             (taken if entry[0].is_extreme and entry[0] in known else self._entries).append(entry)
         return _tally(taken)

@@ -137,6 +137,7 @@ class Step:
     def update(self, gradients: Gradients) -> None:
         optimizer, limit = self.engine.optimizer, self.plan.recipe.optimizer.clip_grad
         clipping = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
+        self.engine.states.check_weights_unchanged()
         optimizer.update(self._size, clipping)
         self.progress.now = replace(self.progress.now, updates=self.progress.now.updates + 1)
 

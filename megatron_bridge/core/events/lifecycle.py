@@ -126,7 +126,10 @@ class EpochEnd(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class LastStep(Event):
-    """The ranks have agreed that the run ends at this step. Requests made here still execute."""
+    """The ranks have agreed that the run ends at this step. Requests made here still execute.
+
+    It comes again if a hook then stops for good a run that was only being interrupted.
+    """
 
     step: int
     """The step at which the run ends."""
@@ -159,6 +162,9 @@ class EvalEnd(Event):
     """`train`, `valid` or `test`."""
     metrics: Mapping[str, float]
     """The results, named as in `metrics.jsonl`, such as `val/loss`."""
+    due_to_stop: bool = False
+    """Whether it ran only because the run stops here early. An unbroken run lacks it, so a hook
+    should not let it change the state that it saves."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,8 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 N = TypeVar("N", np.int64, np.float64)
 
+_OPERATORS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
+
 
 @dataclass(frozen=True)
 class World:
@@ -46,7 +48,7 @@ class World:
     def all_reduce(self, row: NDArray[N], operator: Literal["sum", "max"]) -> NDArray[N]:
         values = torch.from_numpy(row).to(self.device, copy=True)
         if self.ranks.world_size > 1:
-            dist.all_reduce(values, getattr(dist.ReduceOp, operator.upper()), group=self._group)
+            dist.all_reduce(values, _OPERATORS[operator], group=self._group)
         return values.cpu().numpy()
 
     def gather_rows(self, row: NDArray[N]) -> NDArray[N]:

@@ -20,6 +20,7 @@ from megatron_bridge.engine.kernels.gradient_buffers import mark_as_held
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim import lr_schedule
 from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, ParamSlice, Replicated
+from megatron_bridge.engine.optim.fingerprints import EditLog
 from megatron_bridge.engine.optim.fsdp import FullySharded
 from megatron_bridge.engine.optim.gradient_scale import GradientScale
 from megatron_bridge.errors import InputError
@@ -75,6 +76,7 @@ class Optimizer:
         self._places = torch.tensor(own_places, dtype=torch.long, device=world.device)
         self._counts = torch.tensor([not s.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
+        self.edits = EditLog()
         self._timeline = timeline
         self.schedule(total_steps=timeline.end()[0], updates=0)
         self.expose(model.exposed)
@@ -126,15 +128,16 @@ class Optimizer:
         self.adopt_edits()
         self.has_gradients = False
         divisor = self.gradient_scale.take_divisor(clipping, self._world.device)
-        for adam in self._adams:
-            adam.grad_scale = divisor
-            adam.step()
-        self._copy_masters_to_weights()
-        for replica in self.replicas:
-            config = replica.ddp_config
-            is_gathered_later = config.overlap_param_gather and not config.use_megatron_fsdp
-            if config.use_distributed_optimizer and not is_gathered_later:
-                replica.start_param_sync()
+        with self.edits.paused():
+            for adam in self._adams:
+                adam.grad_scale = divisor
+                adam.step()
+            self._copy_masters_to_weights()
+            for replica in self.replicas:
+                config = replica.ddp_config
+                is_gathered_later = config.overlap_param_gather and not config.use_megatron_fsdp
+                if config.use_distributed_optimizer and not is_gathered_later:
+                    replica.start_param_sync()
         self._updated_samples += samples
         self.scheduler.step(samples if self._counts_samples else 1)
 
@@ -144,6 +147,10 @@ class Optimizer:
         for shard in self._shards:
             if shard.name in names:
                 mark_as_held(shard.parameter)
+        if self.data_parallel.shards_optimizer and not self.precision.quantized_params:
+            self.edits.watch(
+                s for s in self._shards if s.name in names and s.parameter.requires_grad
+            )
         self.gradient_scale.show()  # the hook may read `main_grad` next
 
     def adopt_edits(self, slots: Iterable[OptimizerSlice] | None = None) -> None:
@@ -203,6 +210,7 @@ class Optimizer:
     def finish_loading(self, state: StoredOptimizer) -> None:
         """Publish the loaded weights, and load fp16's loss scale. A collective."""
         self.publish_weights()
+        self.edits.restart()
         scaler, saved = self._scaler, state.loss_scaler
         if saved is None or not isinstance(scaler, DynamicGradScaler):
             return

@@ -2,15 +2,34 @@
 
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
+from megatron_bridge.core.bus import HookError
 from megatron_bridge.core.parameter_state import Initial, ParameterState
 from megatron_bridge.core.saved_state import StoredState, state_key
 from megatron_bridge.engine.distributed.spans import SavedTensors, Span
 from megatron_bridge.engine.optim.ddp import OptimizerSlice
 from megatron_bridge.engine.optim.optimizer import Optimizer
 from megatron_bridge.errors import InputError
+
+
+class _ReadOnly(torch.Tensor):
+    """Every in-place operation on it raises its `_version`, even one through `.data`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def data(self) -> torch.Tensor:  # type: ignore[override]
+        return self.detach()
+
+    def numpy(self, *, force: bool = False) -> NDArray[Any]:
+        array = super().numpy(force=force)
+        array.flags.writeable = False
+        return array
 
 
 class ShardedState(ParameterState):
@@ -21,6 +40,12 @@ class ShardedState(ParameterState):
         self.initial: Initial = initial
         self.on_host = on_host
         self._masters = {slot.shard.name: slot.master.detach() for slot in optimizer.slots}
+        # `.data` has a version counter of its own, which the optimizer's updates leave at 0.
+        self._shown = {
+            name: each.data.as_subclass(_ReadOnly) for name, each in self._masters.items()
+        }
+        self.users = {owner}
+        """The hooks that have asked for this state."""
         self._values = {
             name: torch.empty_like(master, device="cpu" if on_host else None)
             for name, master in self._masters.items()
@@ -42,7 +67,17 @@ class ShardedState(ParameterState):
     @property
     def weights(self) -> Mapping[str, torch.Tensor]:
         self._optimizer.adopt_edits()
-        return self._masters
+        return MappingProxyType(self._shown)
+
+    def check_weights_unchanged(self) -> None:
+        """A write would reach the model, and the other ranks, only in some layouts."""
+        for name, weights in self._shown.items():
+            if weights._version:
+                hooks = " or ".join(sorted(map(repr, self.users)))
+                raise HookError(
+                    f"hook {hooks} changed {name} through a parameter state's `weights`, which are "
+                    "read-only. Change the tensors of run.parameters() instead, on every rank."
+                )
 
     @property
     def gradients(self) -> Mapping[str, torch.Tensor]:
@@ -74,11 +109,13 @@ class ShardedState(ParameterState):
         self._swap_with_weights()
 
     def _swap_with_weights(self) -> None:
-        for name, master in self.weights.items():
-            held = master.clone()
-            master.copy_(self._values[name])
-            self._values[name].copy_(held)
-        self._optimizer.publish_weights()
+        self._optimizer.adopt_edits()
+        with self._optimizer.edits.paused():
+            for name, master in self._masters.items():
+                held = master.clone()
+                master.copy_(self._values[name])
+                self._values[name].copy_(held)
+            self._optimizer.publish_weights()
 
 
 class ShardedStates(dict[str, ShardedState]):
@@ -86,6 +123,10 @@ class ShardedStates(dict[str, ShardedState]):
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
+
+    def check_weights_unchanged(self) -> None:
+        for state in self.values():
+            state.check_weights_unchanged()
 
     def spans_to_save(self) -> Iterator[Span]:
         slots = [slot for slot in self._optimizer.slots if not slot.is_copy]

@@ -19,7 +19,7 @@ def weight_squares(
     for part in slices:
         if part.shard.name in squares and not part.is_copy:
             weights = part.master.detach() if isinstance(part, OptimizerSlice) else part.live
-            counted[part.shard.name] = _without_padding(weights, part)
+            counted[part.shard.name] = without_padding(weights, part)
     if counted:
         squares.update(zip(counted, squared_norms(list(counted.values())), strict=True))
     # Stacking copies them, so that a caller's `+=` on one of the zeros leaves the others alone.
@@ -32,7 +32,7 @@ def gradient_shards(
     """Flat views of this rank's gradients. Over all ranks, each element appears once."""
     wanted = set(names)
     return {
-        part.shard.name: _without_padding(part.master.grad.view(-1), part)
+        part.shard.name: without_padding(part.master.grad.view(-1), part)
         for part in slices
         if part.shard.name in wanted and not part.is_copy and part.master.grad is not None
     }
@@ -51,7 +51,7 @@ def weight_checksums(
     return checksums
 
 
-def _without_padding(values: torch.Tensor, part: ParamSlice) -> torch.Tensor:
+def without_padding(values: torch.Tensor, part: ParamSlice) -> torch.Tensor:
     """Cuts off the padding of the vocabulary, which fills a parameter's last rows."""
     shaped = torch.empty(part.shard.parameter.shape, device="meta")
     unpadded = sum(view.numel() for _, view in part.shard.views(shaped))

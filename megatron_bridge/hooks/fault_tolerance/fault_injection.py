@@ -13,6 +13,7 @@ from megatron_bridge.config.units import Count, PositiveCount, Seconds
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.links import make_subfolder, remove_link
 
 
 class FaultInjection(Hook):
@@ -52,10 +53,10 @@ class FaultInjection(Hook):
         is_due = self.step <= event.step < self.step + self.steps and run.ranks.rank == self.rank
         if not is_due or event.microbatch or event.chunk:
             return
-        mark = run.directory / "faults" / f"{self.kind}-rank-{self.rank}-step-{event.step}"
+        name = f"{self.kind}-rank-{self.rank}-step-{event.step}"
+        remove_link(mark := make_subfolder(run.directory / "faults") / name)
         if self.once and mark.exists():
             return
-        mark.parent.mkdir(exist_ok=True)
         mark.touch()
         self.strike(event)
 

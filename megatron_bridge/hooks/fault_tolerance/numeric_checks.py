@@ -3,7 +3,6 @@
 from megatron_bridge.config.sections.train import NumericChecksConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.run import Run
 from megatron_bridge.hooks.metrics.params_norm import log_params_norm
 
 
@@ -24,17 +23,4 @@ class NumericChecks(Hook):
         if self.checks.params_norm:
             log_params_norm(event.run)
         if self.checks.replica_hash_every and event.step % self.checks.replica_hash_every == 0:
-            _compare_replicas(event.run)
-
-
-def _compare_replicas(run: Run) -> None:
-    """Data-parallel replicas, tensor-parallel duplicates and tied copies must all be equal."""
-    first_seen: dict[tuple[str, tuple[int, ...]], tuple[int, int]] = {}
-    for rank, checksums in enumerate(run.gather(run.weight_checksums())):
-        for block, checksum in checksums.items():
-            other, expected = first_seen.setdefault(block, (rank, checksum))
-            if checksum != expected:
-                raise RuntimeError(
-                    f"{block[0]} differs between ranks {other} and {rank}. Look for a hook that "
-                    "changes weights or losses on some ranks only, or for faulty hardware."
-                )
+            event.run.compare_replicas()

@@ -61,7 +61,7 @@ class SpikeGuard(Hook):
         return None
 
     def on_train_start(self, event: events.TrainStart) -> None:
-        if not event.run.checkpoints and self.max_rollbacks:
+        if self.max_rollbacks and all(each.due_to_stop for each in event.run.checkpoints):
             event.run.request_save()  # so that there is always something to roll back to
 
     def on_gradients_ready(self, event: events.GradientsReady) -> None:

@@ -15,6 +15,7 @@ from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
 from megatron_bridge.errors import some_of
+from megatron_bridge.storage.links import make_subfolder
 
 Section = Literal["setup", "step", "save"]
 
@@ -147,7 +148,8 @@ class Watchdog(Hook):
         reports = {ranks.rank: mine}
         stacks = folder / f"rank_{ranks.rank}.txt"
         with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
+            make_subfolder(folder.parent)
+            make_subfolder(folder)
             with stacks.open("w") as file:
                 faulthandler.dump_traceback(file)
             stacks.with_suffix(".json").write_text(json.dumps(mine))

@@ -89,7 +89,7 @@ class Observer(Hook):
         step.tensors = _tensors(run)
         step.hooks = [_snapshot(run)]
         if event.step == self.save_at:
-            run.request_save(background=False)
+            run.request_save(tag="verify", background=False)  # tagged, so alike with a stop or none
             if self.stops:
                 run.request_stop("to be resumed", requeue=True)
 

@@ -58,6 +58,8 @@ class Evaluator:
         for_later: list[Evaluate] = []
         while pending := list(filter(is_new, for_later + agreement.take(Evaluate))):
             split, prefix = pending[0].split, metric_prefix(pending[0].split)
+            asked_in = {each.event for each in pending if each.split == split}
+            due_to_stop = asked_in == {"LastStep"} and not self.progress.is_over
             bus.unpause_all()
             with bus.phase("evaluation"):
                 with agreement.logged.prefixed(prefix):
@@ -73,7 +75,8 @@ class Evaluator:
                         self._evaluate(request)
             agreement.exchange()
             metrics = agreement.take_metrics(prefix)
-            bus.emit(events.EvalEnd, split=split, metrics=MappingProxyType(metrics))
+            shown = MappingProxyType(metrics)
+            bus.emit(events.EvalEnd, split=split, metrics=shown, due_to_stop=due_to_stop)
             yield metrics
 
     def _evaluate(self, request: Evaluate) -> None:

@@ -2,13 +2,14 @@
 
 import functools
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 
-from megatron_bridge.checkpoint.listing import PARTIAL, open_newest
+from megatron_bridge.checkpoint.commit import partial_folder, remove
+from megatron_bridge.checkpoint.listing import open_newest
+from megatron_bridge.checkpoint.ownership import Ownership
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.convert.export import write_export
 from megatron_bridge.core.bus import Bus
@@ -17,7 +18,8 @@ from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.requests import Export
-from megatron_bridge.training.state.saving import Saver, in_thread
+from megatron_bridge.training.state.saving import Saver
+from megatron_bridge.training.threads import in_thread
 
 _SCRATCH = ".weights-to-export"
 _POLL_SECONDS = 0.1
@@ -39,11 +41,14 @@ def export_requested(
 
     def write(moved: Callable[[], None]) -> None:
         for export in exports:
+            saver.folder.ownership.check()
             write_export(*open_newest(path), export, moved)
             _log.info("Exported step %d to %s", progress.now.step, export.out)
 
     bus.unpause_all()
-    on_main_rank(lambda moved: _clear(scratch))  # a killed job may have left it
+    on_main_rank(
+        lambda moved: _clear(scratch, saver.folder.ownership)
+    )  # a killed job may have left it
     try:
         if not progress.is_saved:
             saver.save_weights(scratch, {export.weights for export in exports})
@@ -51,12 +56,13 @@ def export_requested(
             on_main_rank(write)
     finally:
         if world.ranks.is_main:
-            _clear(scratch)
+            _clear(scratch, saver.folder.ownership)
 
 
-def _clear(scratch: Path) -> None:
-    for each in (scratch, f"{scratch}{PARTIAL}"):
-        shutil.rmtree(each, ignore_errors=True)
+def _clear(scratch: Path, ownership: Ownership) -> None:
+    if not ownership.is_lost():
+        remove(scratch)
+        remove(partial_folder(scratch))
 
 
 def _on_main_rank(

@@ -29,6 +29,11 @@ class RunProgress:
         return position_of(self.now.samples, self.skipped_data)
 
     @property
+    def is_over(self) -> bool:
+        """Whether the run has reached the recipe's duration."""
+        return self.now.step >= self.now.total_steps
+
+    @property
     def is_saved(self) -> bool:
         """Whether the newest checkpoint is of the current step."""
         return bool(self.checkpoints) and self.checkpoints[-1].step == self.now.step

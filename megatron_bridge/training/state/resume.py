@@ -1,15 +1,14 @@
 """Finds a run's checkpoints, and resumes from the newest one that is intact."""
 
 import logging
-import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.commit import set_aside
+from megatron_bridge.checkpoint.commit import remove, set_aside
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
-from megatron_bridge.core import events
+from megatron_bridge.checkpoint.ownership import Ownership
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.world import World
@@ -32,9 +31,9 @@ def find_checkpoints(run_dir: Path, world: World) -> Found:
     if world.ranks.is_main:
         for path in listing.with_suffix(run_dir, listing.PARTIAL):
             _log.warning("%s is a save that never finished. Removing it.", path)
-            shutil.rmtree(path)
+            remove(path)
         for path in listing.with_suffix(run_dir, listing.DELETED):
-            shutil.rmtree(path, ignore_errors=True)
+            remove(path)
         found = {path: _summary_or_damage(path) for path in listing.committed(run_dir)}
     return world.from_main(found)
 
@@ -48,12 +47,18 @@ def _summary_or_damage(path: Path) -> SavedCheckpoint | Damaged:
     return replace(manifest.summary(path), metrics=metrics)
 
 
+def share_manifest(path: Path, world: World) -> Manifest | Damaged:
+    """The main rank reads it for all. A collective."""
+    manifest = world.from_main(_manifest_or_damage(path) if world.ranks.is_main else None)
+    assert manifest is not None
+    return manifest
+
+
 def load_checkpoint(
     path: Path, snapshots: Snapshots, world: World, rewinding: bool = False
 ) -> Manifest | Damaged:
     """A collective, with the same result on all ranks."""
-    manifest = world.from_main(_manifest_or_damage(path) if world.ranks.is_main else None)
-    assert manifest is not None
+    manifest = share_manifest(path, world)
     if isinstance(manifest, Damaged):
         return manifest
     return snapshots.restore(path, manifest, rewinding) or manifest
@@ -67,8 +72,14 @@ def _manifest_or_damage(path: Path) -> Manifest | Damaged:
 
 
 def resume(
-    found: Found, snapshots: Snapshots, progress: RunProgress, plan: Plan, engine: Engine, bus: Bus
-) -> Manifest:
+    found: Found,
+    snapshots: Snapshots,
+    progress: RunProgress,
+    plan: Plan,
+    engine: Engine,
+    bus: Bus,
+    ownership: Ownership,
+) -> tuple[Path, Manifest]:
     """Load the newest checkpoint that every rank can read. A collective."""
     with bus.phase("load"):
         path, manifest, damaged = _restore_newest(
@@ -79,15 +90,15 @@ def resume(
             progress.checkpoints.append(each)
     if engine.world.ranks.is_main:
         for place, damage in damaged.items():
+            ownership.check()
             kept = set_aside(place, listing.DAMAGED)
             _log.warning("%s is damaged: %s. It is now %s.", place, damage, kept.name)
-        if progress.now.step < progress.now.total_steps:
+        if not progress.is_over:
             world_size = engine.world.ranks.world_size
             changes = applied_changes(plan.recipe, plan.hooks, manifest, world_size)
             changes += kernel_changes(manifest, engine.kernels)
             _log.info("Resuming from %s%s", path, "".join(f"\n  {change}" for change in changes))
-    bus.emit(events.CheckpointLoaded, path=path, step=progress.now.step)
-    return manifest
+    return path, manifest
 
 
 def _restore_newest(

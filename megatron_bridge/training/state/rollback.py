@@ -1,22 +1,22 @@
-"""Rolls a run back to one of its checkpoints, and records which data to skip."""
+"""Rolls a run back to one of its checkpoints, and records what outlasts the rollback."""
 
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.checkpoint.run_folder import ROLLBACKS, format_rollbacks, parse_rollbacks
+from megatron_bridge.checkpoint import listing
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest
+from megatron_bridge.checkpoint.run_folder import ROLLBACKS, RunFolder, read_rollbacks
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.progress import Rollback, SavedCheckpoint
 from megatron_bridge.data.order import position_of
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
-from megatron_bridge.storage.durable import write_durably
 from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.requests import Evaluate, RollBack, Save
+from megatron_bridge.training.requests import Delete, Evaluate, RollBack, Save, Stop
 from megatron_bridge.training.state.progress import RunProgress
-from megatron_bridge.training.state.resume import load_checkpoint
+from megatron_bridge.training.state.resume import load_checkpoint, share_manifest
 from megatron_bridge.training.state.saving import Saver
 from megatron_bridge.training.state.snapshot import Snapshots
 
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 class Rollbacks:
     """Its methods are collectives."""
 
-    run_dir: Path
+    folder: RunFolder
     snapshots: Snapshots
     saver: Saver
     progress: RunProgress
@@ -35,55 +35,86 @@ class Rollbacks:
     world: World
     bus: Bus
 
-    def load(self, manifest: Manifest | None) -> None:
-        """Read the earlier jobs' rollbacks. The file also has those made after the checkpoint."""
-        path, is_main = self.run_dir / ROLLBACKS, self.world.ranks.is_main
-        if manifest is None:
-            if is_main:
-                path.unlink(missing_ok=True)
-            return
-        content = self.world.from_main(path.read_bytes() if is_main and path.exists() else None)
-        in_file, in_checkpoint = parse_rollbacks(path, content), list(manifest.rollbacks)
-        self.progress.rollbacks = max(in_file, in_checkpoint, key=len)
+    def resume(self, path: Path, manifest: Manifest) -> None:
+        """Add to a loaded checkpoint the rollbacks that were made after it was saved."""
+        is_main = self.world.ranks.is_main
+        self.saver.deleter.follow(manifest)
+        if kept := self.world.from_main(listing.kept_by_rollback(path) if is_main else None):
+            loaded = share_manifest(kept, self.world)
+            if isinstance(loaded, Manifest):
+                loaded = self.snapshots.restore_kept(kept, loaded) or loaded
+            if isinstance(loaded, Manifest):
+                manifest = loaded
+            elif is_main:
+                _log.warning("%s is damaged: %s. Going on without it.", kept, loaded)
+        self.saver.pending.load(manifest.pending)
+        in_file = self.world.from_main(self._read_file() if is_main else [])
+        self.progress.rollbacks = max(in_file, list(manifest.rollbacks), key=len)
 
     def roll_back(self, request: RollBack) -> bool:
         """Returns False if there is no checkpoint to go back to."""
+        progress, left, agreement = self.progress, self.progress.now, self.agreement
         self.saver.finish()
-        progress, left = self.progress, self.progress.now
-        earlier = [each for each in progress.checkpoints if each.step < request.before]
-        later = [each for each in progress.checkpoints if request.before <= each.step < left.step]
+        agreement.exchange()
+        self.saver.deleter.prune_before_rollback(agreement.take(Delete))
+        # An unbroken run would not have the checkpoints that stops have left.
+        choices = [each for each in progress.checkpoints if not each.due_to_stop]
+        earlier = [each for each in choices if each.step < request.before]
+        later = [each for each in choices if request.before <= each.step < left.step]
         self.bus.unpause_all()
         with self.bus.phase("load"):
             if not (earlier or later):
                 return False
             # Without an earlier one, the oldest that is left.
-            target = self._restore_first(earlier[::-1] + later, request.reason)
+            target, manifest = self._restore_first(earlier[::-1] + later, request.reason)
         progress.now = replace(progress.now, seconds=left.seconds)
         # Remove later checkpoints first: a run killed here then only repeats the same steps.
-        self.saver.abandon_after(target.step)
+        self.saver.deleter.abandon_after(target.step)
+        self.saver.deleter.follow(manifest)
         start = progress.data_position
         stop = position_of(left.samples, progress.skipped_data) if request.skip_data else start
         reason, skipped = request.reason, (start, stop)
         record = Rollback(from_step=left.step, to_step=target.step, reason=reason, skipped=skipped)
         progress.rollbacks.append(record)
+        agreement.take(Evaluate)
+        agreement.take(Save)
+        agreement.take_metrics()
+        self.saver.pending.restore_metrics(manifest.pending)
+        self._record(target.path, manifest)
         if self.world.ranks.is_main:
-            write_durably(self.run_dir / ROLLBACKS, format_rollbacks(progress.rollbacks))
             what = f"from step {left.step} to {target.step}"
             if request.skip_data:
                 what += f", skipping {left.samples - progress.now.samples} samples"
             _log.warning("Rolled back %s: %s", what, reason)
-        self.agreement.take(Evaluate)
-        self.agreement.take(Save)
         self.bus.emit(events.CheckpointLoaded, path=target.path, step=target.step)
         return True
 
-    def _restore_first(self, candidates: list[SavedCheckpoint], reason: str) -> SavedCheckpoint:
-        is_main = self.world.ranks.is_main
+    def _read_file(self) -> list[Rollback]:
+        try:
+            return read_rollbacks(self.folder.path)
+        except InputError:
+            _log.warning("%s is damaged. Using the checkpoint's own record.", ROLLBACKS)
+            return []
+
+    def _record(self, target: Path, manifest: Manifest) -> None:
+        """Save what differs from the checkpoint, for a job that resumes from there."""
+        rollbacks, is_main = self.progress.rollbacks, self.world.ranks.is_main
+        stops = self.agreement.take(Stop)  # they are for this job
+        spans, kept = self.snapshots.take_kept(manifest, self.saver.pending.record())
+        self.agreement.agreed += stops
+        if not self.world.from_main(is_main and target.is_symlink()):  # or it is another run's
+            self.saver.write(listing.rollback_path(target, len(rollbacks)), spans, kept)
+        if is_main:
+            self.folder.write_rollbacks(rollbacks)
+
+    def _restore_first(
+        self, candidates: list[SavedCheckpoint], reason: str
+    ) -> tuple[SavedCheckpoint, Manifest]:
         for target in candidates:
             loaded = load_checkpoint(target.path, self.snapshots, self.world, rewinding=True)
-            if isinstance(loaded, Manifest):
-                return target
-            if is_main:
+            if not isinstance(loaded, Damaged):
+                return target, loaded
+            if self.world.ranks.is_main:
                 _log.warning("%s is damaged: %s.", target.path, loaded)
         # A failed load has overwritten part of the weights, so the run cannot go on.
         raise InputError(f"cannot roll back ({reason}): every checkpoint is damaged.")

@@ -1,27 +1,30 @@
-"""Saves and deletes checkpoints, in the background or not. Hooks decide when."""
+"""Saves checkpoints, in the background or not. Hooks decide when."""
 
-import shutil
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.commit import set_aside
-from megatron_bridge.checkpoint.manifest import read_manifest, write_manifest
+from megatron_bridge.checkpoint.commit import amend, partial_folder, remove
+from megatron_bridge.checkpoint.manifest import Manifest, Pending
+from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.checkpoint.writing import StagingBuffer, write_checkpoint
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
-from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.core.saved_state import WEIGHTS, state_key
+from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import SaveError
 from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.requests import Delete, Save, SaveDone
+from megatron_bridge.training.replicas import ReplicaCheck
+from megatron_bridge.training.requests import Delete, FolderLost, Save, SaveDone
+from megatron_bridge.training.state.deleting import Deleter, is_pruning
+from megatron_bridge.training.state.pending import PendingWork
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
+from megatron_bridge.training.threads import in_thread
 
 # After an error, how long to wait for a save that is under way.
 _LAST_CHANCE_SECONDS = 60.0
@@ -29,7 +32,8 @@ _LAST_CHANCE_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class _Write:
-    checkpoint: SavedCheckpoint
+    path: Path
+    manifest: Manifest
     done: Future[None]
 
 
@@ -37,19 +41,21 @@ class _Write:
 class Saver:
     """At most one save is under way. All ranks make the same calls, in the same order."""
 
-    run_dir: Path
+    folder: RunFolder
     engine: Engine
     snapshots: Snapshots
+    pending: PendingWork
+    replicas: ReplicaCheck
     progress: RunProgress
     agreement: Agreement
     bus: Bus
 
     def __post_init__(self) -> None:
         world = self.engine.world
-        self._is_main, self._group = world.ranks.is_main, world.background_group
+        self._is_main = world.ranks.is_main
+        self.deleter = Deleter(self.folder.ownership, self.progress, self._is_main)
         self._staging = StagingBuffer(world.device)
         self._write: _Write | None = None
-        self._deletions: list[Future[None]] = []
 
     def close(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """For `ExitStack.push`. Waits for a save under way, except after Ctrl-C."""
@@ -58,40 +64,36 @@ class Saver:
             self._staging.release()
 
     def poll(self) -> None:
-        """The main rank commits a save, so it tells the others when that is done."""
+        """The main rank watches the folder and commits a save, so it tells the others of both."""
+        if self._is_main and self.folder.ownership.is_lost():
+            self.agreement.ask(FolderLost())
         if self._is_main and self._write is not None and self._write.done.done():
             self.agreement.ask(SaveDone())
 
     def collect(self) -> bool:
         """Announce the background save, if the ranks have agreed that it has ended."""
+        if self.agreement.take(FolderLost):
+            raise self.folder.ownership.loss()
         return bool(self.agreement.take(SaveDone)) and self._finish()
 
     def act(self, metrics: dict[str, float], is_last: bool) -> None:
         """Carry out the agreed requests. At the last step, leave nothing under way."""
-        announced = False
-        if saves := self.agreement.take(Save):
-            tags = tuple(dict.fromkeys(save.tag for save in saves if save.tag))
-            background = all(save.background for save in saves) and not is_last
-            announced = self._save(tags, metrics, background)
-        if self.progress.expects_saves and self.progress.now.updates and not is_last:
-            self.progress.expects_saves = False  # Adam's moments exist only after an update
+        progress, agreement = self.progress, self.agreement
+        saves = agreement.take(Save)
+        due = agreement.take(Delete, lambda each: not self.deleter.must_wait(each))
+        if saves or is_last:
+            self.replicas.compare(self.engine)
+        if saves:
+            due += self._save(saves, metrics, is_last)
+        if progress.expects_saves and progress.now.updates and not is_last:
+            progress.expects_saves = False  # Adam's moments exist only after an update
             if self._write is None:
                 self._staging.reserve(self.engine.spans_to_save())
+        if is_last and self.finish():
+            due += self._pruning()
+        self.deleter.delete(each.step for each in due)
         if is_last:
-            announced |= self.finish()
-        if announced:
-            self.agreement.exchange()  # for what hooks asked in CheckpointSaved
-        for request in self.agreement.take(Delete):
-            self._delete(request.step)
-        if is_last:
-            wait(self._deletions)
-
-    def abandon_after(self, step: int) -> None:
-        """Take the later checkpoints out of the run. Those with a tag are renamed, not deleted."""
-        for checkpoint in [each for each in self.progress.checkpoints if each.step > step]:
-            if checkpoint.tags and self._is_main and checkpoint.path.exists():
-                set_aside(checkpoint.path, listing.ABANDONED)
-            self._delete(checkpoint.step)
+            self.deleter.wait()
 
     def finish(self) -> bool:
         """Wait for the save under way, if there is one."""
@@ -104,77 +106,88 @@ class Saver:
         """Write only the weights and these parameter states, outside the run's checkpoints."""
         wanted = (WEIGHTS, *(state_key(state, "") for state in states))
         with self.bus.phase("save"):
-            spans, manifest = self.snapshots.take((), {})
-            spans = [span for span in spans if span.key.startswith(wanted)]
-            write_checkpoint(path, spans, manifest, self._group)
+            spans, manifest = self.snapshots.take()
+            self.write(path, [span for span in spans if span.key.startswith(wanted)], manifest)
 
-    def _save(self, tags: tuple[str, ...], metrics: dict[str, float], background: bool) -> bool:
-        """Returns whether any checkpoint was announced."""
+    def write(self, path: Path, spans: list[Span], manifest: Manifest) -> None:
+        """A collective of the background group, so no other write may be under way."""
+        ownership, group = self.folder.ownership, self.engine.world.background_group
+        try:
+            write_checkpoint(path, spans, manifest, group, ownership.check)
+        except SaveError:
+            ownership.check()
+            if self._is_main:  # the disk may be full of it
+                remove(partial_folder(path))
+            raise
+
+    def _save(self, saves: list[Save], metrics: dict[str, float], is_last: bool) -> list[Delete]:
+        """Returns the deletions that have come due."""
+        progress = self.progress
+        tags = tuple(dict.fromkeys(save.tag for save in saves if save.tag))
+        planned = [s for s in saves if progress.is_over or not self.pending.is_due_to_stop(s)]
         self.bus.unpause_all()
         with self.bus.phase("save"):
-            announced = self._finish()
-            if self.progress.is_saved:
-                self._add_tags(tags)  # straight after a resume
-                return announced
-            path = listing.checkpoint_path(self.run_dir, self.progress.now.step)
-            spans, manifest = self.snapshots.take(tags, metrics)
-            if background:
+            self._finish()
+            due = self._pruning()  # its exchange also brings the requests that are to be saved
+            if progress.is_saved:  # straight after a resume or a rollback
+                self._mark_newest(tags, is_planned=bool(planned))
+                return due
+            spans, manifest = self.snapshots.take(
+                metrics,
+                tags=tags,
+                due_to_stop=not planned,
+                background=bool(planned) and all(save.background for save in planned),
+                pending=self.pending.record(),
+            )
+            in_background = all(save.background for save in saves) and not is_last
+            if in_background:
                 spans = self._staging.copy(spans)
-            done = in_thread("checkpoint", write_checkpoint, path, spans, manifest, self._group)
-            self._write = _Write(manifest.summary(path), done)
-            if not background:
-                wait([done])
-        return announced if background else self._finish()
+            path = listing.checkpoint_path(self.folder.path, progress.now.step)
+            done = in_thread("checkpoint", self.write, path, spans, manifest)
+            self._write = _Write(path, manifest, done)
+            if in_background:
+                return due
+            wait([done])
+        self._finish()
+        due += self._pruning()
+        if planned:
+            self._record_late_requests(manifest.pending)
+        return due
 
     def _finish(self) -> bool:
-        if self._write is None:
+        if (write := self._write) is None:
             return False
-        checkpoint = self._write.checkpoint
-        try:
-            self._write.done.result()
-        except SaveError:
-            if self._is_main:  # the disk may be full of it
-                shutil.rmtree(f"{checkpoint.path}{listing.PARTIAL}", ignore_errors=True)
-            raise
+        write.done.result()
         self._write = None
+        checkpoint = write.manifest.summary(write.path)
         self.progress.checkpoints.append(checkpoint)
+        self.deleter.follow(write.manifest)
         self.bus.emit(events.CheckpointSaved, path=checkpoint.path, step=checkpoint.step)
         return True
 
-    def _add_tags(self, tags: tuple[str, ...]) -> None:
+    def _pruning(self) -> list[Delete]:
+        """The deletions that hooks asked for in `CheckpointSaved`. A collective."""
+        self.agreement.exchange()
+        return self.agreement.take(
+            Delete, lambda each: is_pruning(each) and not self.deleter.must_wait(each)
+        )
+
+    def _record_late_requests(self, saved: Pending) -> None:
+        """Those that hooks made in the checkpoint's own `CheckpointSaved`."""
+        if (pending := self.pending.record()).requests != saved.requests:
+            self._amend_newest(pending=pending)
+
+    def _mark_newest(self, tags: tuple[str, ...], is_planned: bool) -> None:
         newest = self.progress.checkpoints[-1]
-        if new := [tag for tag in tags if tag not in newest.tags]:
-            manifest = read_manifest(newest.path).model_copy(update={"tags": (*newest.tags, *new)})
-            self.progress.checkpoints[-1] = manifest.summary(newest.path)
-            if self._is_main:
-                write_manifest(newest.path, manifest)
+        changes: dict[str, Any] = {
+            "tags": tuple(dict.fromkeys((*newest.tags, *tags))),
+            "due_to_stop": newest.due_to_stop and not is_planned,
+        }
+        if (marked := replace(newest, **changes)) != newest:
+            self.progress.checkpoints[-1] = marked
+            self._amend_newest(**changes)
 
-    def _delete(self, step: int) -> None:
-        for checkpoint in [each for each in self.progress.checkpoints if each.step == step]:
-            self.progress.checkpoints.remove(checkpoint)
-            if self._is_main and checkpoint.path.exists():
-                # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-                doomed = set_aside(checkpoint.path, listing.DELETED)
-                self._deletions = [each for each in self._deletions if not each.done()]
-                self._deletions.append(in_thread("checkpoint", _remove, doomed))
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink():
-        path.unlink()
-    shutil.rmtree(path, ignore_errors=True)
-
-
-def in_thread(name: str, work: Callable[..., None], *arguments: Any) -> Future[None]:
-    """Run `work` in a daemon thread. An executor's threads would keep a failed process alive."""
-    done: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work(*arguments)
-            done.set_result(None)
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return done
+    def _amend_newest(self, **changes: Any) -> None:
+        if self._is_main:
+            self.folder.ownership.check()
+            amend(self.progress.checkpoints[-1].path, changes)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from megatron_bridge.checkpoint import hook_state
-from megatron_bridge.checkpoint.manifest import Damaged, Manifest
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest, Pending
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.saved_state import SCALING
+from megatron_bridge.core.saved_state import SCALING, state_key
 from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.distributed.world import World
@@ -28,11 +28,11 @@ class HookStates:
     def __init__(self, hooks: dict[str, Hook], bus: Bus, device: torch.device) -> None:
         self._hooks, self._bus, self._device = hooks, bus, device
 
-    def encode(self) -> tuple[dict[str, Any], list[Span]]:
-        """Every hook's state as JSON, and the tensors in it."""
+    def encode(self, names: Iterable[str] | None = None) -> tuple[dict[str, Any], list[Span]]:
+        """The state of these hooks, or of all, as JSON, and the tensors in it."""
         states, spans = {}, []
-        for name, hook in self._hooks.items():
-            state = self._bus.call(name, hook.state_dict)
+        for name in self._hooks if names is None else names:
+            state = self._bus.call(name, self._hooks[name].state_dict)
             states[name], tensors = hook_state.encode(name, state, self._device)
             spans += [Span.of_tensor(key, tensor) for key, tensor in tensors.items()]
         return states, spans
@@ -59,9 +59,12 @@ class Snapshots:
     ) -> None:
         self._plan, self._engine, self._feed, self._progress = plan, engine, feed, progress
         self.hooks = HookStates(plan.hooks, bus, engine.world.device)
+        self._kept_hooks = [name for name, hook in plan.hooks.items() if not hook.rewinds]
 
-    def take(self, tags: tuple[str, ...], metrics: dict[str, float]) -> tuple[list[Span], Manifest]:
-        """This rank's tensors, as views of the live ones, and the manifest."""
+    def take(
+        self, metrics: dict[str, float] | None = None, **fields: Any
+    ) -> tuple[list[Span], Manifest]:
+        """This rank's tensors, as views of the live ones, and the manifest with these `fields`."""
         plan, engine, progress = self._plan, self._engine, self._progress
         hooks, hook_spans = self.hooks.encode()
         engine.optimizer.adopt_edits()
@@ -70,8 +73,9 @@ class Snapshots:
             spans += hook_spans
         return spans, Manifest(
             progress=progress.now,
-            tags=tags,
-            metrics={name: value for name, value in metrics.items() if math.isfinite(value)},
+            metrics={
+                name: value for name, value in (metrics or {}).items() if math.isfinite(value)
+            },
             recipe=plan.recipe.to_dict(),
             world_size=engine.world.ranks.world_size,
             precision=engine.optimizer.precision,
@@ -86,7 +90,35 @@ class Snapshots:
             kernels=engine.kernels,
             rollbacks=tuple(progress.rollbacks),
             feed=self._feed.state_dict(progress.data_position),
+            **fields,
         )
+
+    def take_kept(self, target: Manifest, pending: Pending) -> tuple[list[Span], Manifest]:
+        """After a rollback to `target`, the state of the hooks that it did not rewind."""
+        engine, names = self._engine, self._kept_hooks
+        hooks, hook_spans = self.hooks.encode(names)
+        states = {name: s for name, s in engine.states.state_dict().items() if s.owner in names}
+        prefixes = tuple(state_key(name, "") for name in states)
+        spans = [each for each in engine.states.spans_to_save() if each.key.startswith(prefixes)]
+        if engine.world.ranks.is_main:
+            spans += hook_spans
+        rollbacks = tuple(self._progress.rollbacks)
+        changes = {"hooks": hooks, "parameter_states": states, "rollbacks": rollbacks}
+        return spans, target.model_copy(update=changes | {"pending": pending})
+
+    def restore_kept(self, path: Path, manifest: Manifest) -> Damaged | None:
+        """Load what `take_kept` gave. A collective."""
+        names = [name for name in self._kept_hooks if name in manifest.hooks]
+        hook_states: dict[str, Any] = {}
+
+        def read() -> None:
+            stored = StoredTensors(path, manifest)
+            self._engine.states.load(stored, manifest.parameter_states, owners=names)
+            hook_states.update(self.hooks.read(stored, manifest, names))
+
+        if not (damage := on_all_ranks(self._engine.world, read)):
+            self.hooks.load(hook_states)
+        return damage
 
     def restore(self, path: Path, manifest: Manifest, rewinding: bool = False) -> Damaged | None:
         """A collective. When `rewinding`, hooks with `rewinds = False` keep all their state."""

@@ -1,0 +1,145 @@
+"""Carries from one job to the next what hooks asked for or logged too late for the saved step."""
+
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from megatron_bridge.checkpoint.manifest import Pending
+from megatron_bridge.core.parameter_state import LIVE
+from megatron_bridge.engine.engine import Engine
+from megatron_bridge.planning.plan import Plan
+from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.metrics import Tally
+from megatron_bridge.training.requests import (
+    Delete,
+    Evaluate,
+    Export,
+    Request,
+    RollBack,
+    Save,
+    Stop,
+)
+
+_KINDS: dict[str, type[Request]] = {
+    "evaluate": Evaluate,
+    "save": Save,
+    "delete": Delete,
+    "export": Export,
+    "roll_back": RollBack,
+    "stop": Stop,
+}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class PendingWork:
+    plan: Plan
+    engine: Engine
+    agreement: Agreement
+    stoppers: set[str | None] = field(default_factory=set)
+    """The hooks whose requests to stop are ending this job."""
+    _loaded: Pending = field(default_factory=Pending)
+
+    def is_due_to_stop(self, request: Request) -> bool:
+        """Whether the request is part of ending this job, so that an unbroken run lacks it."""
+        goes_with_stop = isinstance(request, Stop) or (
+            isinstance(request, Save) and not request.tag
+        )
+        return request.event == "LastStep" or (goes_with_stop and request.hook in self.stoppers)
+
+    def record(self) -> Pending:
+        """What is waiting for the next step. Call it after an exchange."""
+        waiting = (each for each in self.agreement.agreed if type(each) in _NAMES)
+        return Pending(
+            requests=tuple(self._encode(each) for each in waiting if not self.is_due_to_stop(each)),
+            metrics=tuple(
+                (name, tally.reduce, tally.total, tally.weight)
+                for name, tally in self.agreement.tallies.items()
+            ),
+        )
+
+    def load(self, pending: Pending) -> None:
+        """It is held until `release`, since it belongs to the step after the saved one."""
+        self._loaded = pending
+
+    def release(self) -> None:
+        """A collective."""
+        loaded, self._loaded = self._loaded, Pending()
+        self.restore_metrics(loaded)
+        if loaded.requests:
+            world = self.engine.world
+            requests = list(self._decode(loaded.requests)) if world.ranks.is_main else []
+            self.agreement.agreed[:0] = world.from_main(requests)
+
+    def restore_metrics(self, pending: Pending) -> None:
+        self.agreement.join(
+            (name, Tally(reduce, total, weight)) for name, reduce, total, weight in pending.metrics
+        )
+
+    def _encode(self, request: Request) -> dict[str, Any]:
+        stored: dict[str, Any] = {"kind": _NAMES[type(request)]} | asdict(request)
+        if isinstance(request, Export):
+            run_dir, out = self.plan.recipe.run_dir.absolute(), request.export.out
+            place = out.relative_to(run_dir) if out.is_relative_to(run_dir) else out
+            stored["export"] |= {"out": str(place), "run_dir": None}
+            stored["folder"] = None if _stays_inside(place) else _identity(run_dir)
+        return stored
+
+    def _decode(self, requests: Iterable[dict[str, Any]]) -> Iterable[Request]:
+        for stored in requests:
+            try:
+                request = TypeAdapter(_KINDS[stored["kind"]]).validate_python(stored)
+                if isinstance(request, Export):
+                    if self._is_asked_anew(request):
+                        continue
+                    request = self._placed(request, stored["folder"])
+                self._check_possible(request)
+            except (LookupError, TypeError, ValueError) as error:
+                kind, hook = stored.get("kind"), stored.get("hook")
+                _log.warning("Dropping a request of hook %r to %s: %s", hook, kind, error)
+            else:
+                yield request
+
+    def _is_asked_anew(self, export: Export) -> bool:
+        """A request that a hook makes at the start of every job follows the current recipe."""
+        if export.event not in ("TrainStart", "CheckpointLoaded"):
+            return False
+        asking = {each.hook for each in self.agreement.agreed if isinstance(each, Export)}
+        return export.hook in asking or export.hook not in self.plan.hooks
+
+    def _placed(self, request: Export, folder: object) -> Export:
+        """A copy of the run, which may be someone else's, cannot send an export outside itself."""
+        run_dir, stored = self.plan.recipe.run_dir, request.export
+        if not _stays_inside(stored.out) and folder != _identity(run_dir):
+            raise ValueError(
+                f"{str(stored.out)!r} is outside the run, which has been moved or copied since. "
+                "Use `megatron-hooks export` at the end."
+            )
+        out = run_dir.absolute() / stored.out
+        return replace(request, export=replace(stored, out=out, tokenizer=None, run_dir=run_dir))
+
+    def _check_possible(self, request: Request) -> None:
+        if isinstance(request, Export):
+            request.export.check(list(self.engine.states))
+        if isinstance(request, Evaluate):
+            corpus = self.plan.corpus
+            size = corpus.size(request.split) if request.split in corpus.splits else None
+            has_weights = request.weights in (LIVE, *self.engine.states)
+            if not (has_weights and size and request.samples <= size):
+                raise ValueError(f"this job lacks that {request.split} data, or those weights.")
+
+
+def _stays_inside(place: Path) -> bool:
+    return not place.is_absolute() and ".." not in place.parts
+
+
+def _identity(folder: Path) -> list[object]:
+    """Differs for a copy of the folder, even one at the same path on another machine."""
+    return [os.path.realpath(folder), folder.stat().st_ino]
