@@ -153,6 +153,8 @@ class Steps:
         """Read `10`, `"10-12"`, `"10-12, 5k"` or a list of those. Both ends are included."""
         if isinstance(value, Steps):
             return value
+        if isinstance(value, int | float):
+            limits.COUNT.check(value)
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         windows = []
         for part in text.split(","):

@@ -80,7 +80,7 @@ ALIAS_BOMB = ladder("&a0 [x]", lambda n: f"&a{n + 1} [{nine(f'*a{n}')}]")
         ("seed=1e400", "seed", limits.SEED),
         ("data.temperature=1e-300", "temperature", limits.SHARPENING),
         (
-            "hooks.mixed_precision={fp8:\thybrid,fp8_amax_history_len:\t1B}",
+            "hooks.mixed_precision={backend:\temulated,fp8:\thybrid,fp8_amax_history_len:\t1B}",
             "fp8_amax_history_len",
             limits.AMAX_HISTORY,
         ),
