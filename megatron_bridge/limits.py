@@ -88,6 +88,12 @@ WEIGHTS = Limit(
 SHARPENING = Limit(1_000, "for 1 / temperature", "`data.temperature`, which is at least 0.001")
 GROUPS = Limit(10_000, "parameter groups", "`optimizer.groups`")
 ENTRIES = Limit(1_000, "hooks or loss terms", "`hooks`, `loss.terms`")
+MERGE_TEXT = Limit(10_000, "characters of formulas", "the stored merge formulas of one layer")
+MERGE_VALUES = Limit(
+    2**26,
+    "values in a result",
+    "each step of a merge formula, or 64 times the layer's largest tensor if that is more",
+)
 
 TOO_MANY_DIGITS = 10**DIGITS.most
 """The smallest integer that is past `DIGITS`."""

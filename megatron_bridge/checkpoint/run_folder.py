@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.ownership import LOCK, Ownership
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.core.progress import Rollback
 from megatron_bridge.core.run import State
 from megatron_bridge.errors import LOST_CONNECTION, InputError, is_disk_full
@@ -95,7 +96,7 @@ class RunFolder:
         earlier = read_status(self.path)
         try:
             with (make_subfolder(self.path / "failures") / f"{job}.txt").open("xb") as file:
-                file.write(details.encode(errors="backslashreplace"))
+                file.write(masked(details).encode(errors="backslashreplace"))
         except FileExistsError:
             return False
         except OSError:  # on a full disk, only the status tells whether another rank came first
@@ -126,7 +127,7 @@ class RunFolder:
         self.ownership.release()
 
     def _write_status(self, state: State, step: int, reason: str) -> None:
-        text = json.dumps({"state": state, "step": step, "reason": reason}, indent=2) + "\n"
+        text = json.dumps({"state": state, "step": step, "reason": masked(reason)}, indent=2) + "\n"
         try:
             self._write(_STATUS, text)
         except OSError as error:

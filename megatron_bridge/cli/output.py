@@ -15,6 +15,7 @@ from megatron_bridge.errors import (
     LOST_CONNECTION,
     InputError,
     SaveError,
+    full_disk_error,
     is_lost_connection,
     is_secondary,
 )
@@ -38,7 +39,8 @@ def reporting() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
-    except Exception as error:
+    except Exception as raised:
+        error = full_disk_error(raised, "the output folder") or raised
         status = 2 if isinstance(error, InputError) else 1
         if is_secondary(error):
             time.sleep(_REPORTING_SECONDS)

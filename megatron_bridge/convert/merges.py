@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from megatron_bridge import limits
 from megatron_bridge.core.split_linear import Merge, Merges, adapter_tensors, apply_merges
 from megatron_bridge.errors import InputError, first_line
 
-_MOST_CHARACTERS = 10_000  # of all the formulas of one layer
 # A product of a column and a row is far larger than both, so a small file could fill the memory.
-_MOST_GROWTH, _ALWAYS_ALLOWED = 64, 2**26
+_MOST_GROWTH = 64
 
 
 def check_merges(merges: Merges, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -33,8 +33,10 @@ def check_merges(merges: Merges, shapes: Mapping[str, tuple[int, ...]]) -> None:
 
 def _tensor_names(merges: Sequence[Merge]) -> set[str]:
     lengths = (1 + sum(map(len, merge.values())) for merge in merges)
-    if sum(lengths) > _MOST_CHARACTERS:
-        raise ValueError(f"its formulas are past the limit of {_MOST_CHARACTERS:,} characters")
+    if sum(lengths) > limits.MERGE_TEXT.most:
+        raise ValueError(
+            f"its formulas are past the limit of {limits.MERGE_TEXT.most:,} characters"
+        )
     return adapter_tensors(merges)
 
 
@@ -43,7 +45,7 @@ def _try(merges: Sequence[Merge], shapes: Mapping[str, tuple[int, ...]]) -> None
         raise ValueError("the layer has no weight")
     tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     largest = max(tensor.numel() for tensor in tensors.values())
-    with _SizeLimit(max(_MOST_GROWTH * largest, _ALWAYS_ALLOWED)):
+    with _SizeLimit(max(_MOST_GROWTH * largest, limits.MERGE_VALUES.most)):
         apply_merges(merges, tensors)
 
 

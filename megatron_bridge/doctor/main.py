@@ -13,6 +13,7 @@ from megatron_bridge.doctor.results import DoctorReport
 from megatron_bridge.doctor.shared_folder import remove_scratch, scratch_folder
 from megatron_bridge.doctor.timeouts import call_with_timeout
 from megatron_bridge.placement import Placement
+from megatron_bridge.storage.durable import write_durably
 
 JSON_FILE = "doctor.json"
 
@@ -56,7 +57,7 @@ def run_doctor(
 def _write_report(report: DoctorReport, file: Path, seconds: float) -> None:
     def write() -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(report.to_json())
+        write_durably(file, report.to_json().encode())
 
     problem = call_with_timeout(_FILE_SECONDS, write).problem
     stored = f"Could not write {file} ({problem})." if problem else f"Wrote {file}."

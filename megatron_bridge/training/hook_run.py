@@ -51,7 +51,7 @@ from megatron_bridge.training.replicas import ReplicaCheck
 from megatron_bridge.training.requests import (
     Delete,
     Evaluate,
-    Export,
+    ExportAtEnd,
     Request,
     RollBack,
     Save,
@@ -315,7 +315,7 @@ class HookRun:
         )
         export.check(self._state_names())
         ModelContents.of_model(self._engine.model, self.recipe).check(format, ignore_patches)
-        self._ask(Export(export))
+        self._ask(ExportAtEnd(export))
 
     def request_rollback(
         self, reason: str, *, skip_data: bool = True, before: int | None = None

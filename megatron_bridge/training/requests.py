@@ -5,6 +5,7 @@ Requests with the same effect are equal, whatever reason they give, so the ranks
 
 from dataclasses import dataclass, field
 
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.convert.export import ExportRequest
 from megatron_bridge.core.run import Activity, Ranks
@@ -52,7 +53,7 @@ class Delete(Request):
 
 
 @dataclass(frozen=True)
-class Export(Request):
+class ExportAtEnd(Request):
     export: ExportRequest
 
 
@@ -74,4 +75,4 @@ def with_author(reason: str, activity: Activity, ranks: Ranks) -> str:
     who = [activity.hook] if activity.hook else []
     if ranks.world_size > 1:
         who.append(f"rank {ranks.rank}")
-    return f"{reason} ({', '.join(who)})" if who else str(reason)
+    return masked(f"{reason} ({', '.join(who)})" if who else str(reason))

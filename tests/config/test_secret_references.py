@@ -135,6 +135,7 @@ def test_errors_show_the_reference(workspace):
     assert failed.returncode == 1
     assert "cannot reach https://example.com/${oc.env:MY_KEY}" in failed.stderr
     assert VALUE not in failed.stderr
+    assert files_holding(VALUE, workspace.folder / f"run{workspace.runs}") == []
 
 
 class Masks(Probe):

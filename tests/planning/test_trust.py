@@ -12,6 +12,7 @@ from megatron_bridge import InputError, Recipe, Trainer, evaluate_checkpoint, ex
 from megatron_bridge.checkpoint.manifest import read_manifest, write_manifest
 from megatron_bridge.cli import app
 from megatron_bridge.config.loading import to_yaml
+from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.yaml_text import format_yaml, read_yaml
 from megatron_bridge.hooks import LoRA
 from megatron_bridge.testing import Interrupt
@@ -121,6 +122,15 @@ def test_no_stored_interpolation_is_filled_in_unasked(run, tmp_path, monkeypatch
         assert invoke("report", run).exit_code == 0
         assert "not-for-them" not in refused.stderr + (run / "report.html").read_text()
     assert invoke("data", run, "--trust-code").exit_code == 0
+
+
+def test_planning_reads_no_variable_that_the_folders_recipe_names(run, trained, monkeypatch):
+    monkeypatch.setenv("THEIR_KEY", "never-resolved")
+    stored = read_yaml(run / "recipe.yaml") | {"hooks": {"a": {"key": "${oc.env:THEIR_KEY}"}}}
+    (run / "recipe.yaml").write_text(format_yaml(stored))
+    assert invoke("eval", run, "--samples=1").exit_code == 0
+    assert invoke("check", trained / "recipe.yaml", f"run_dir={run}").exit_code == 0
+    assert masked("never-resolved") == "never-resolved"  # a resolved secret would be masked
 
 
 @pytest.mark.parametrize("trust", [[], ["--trust-code"]])

@@ -17,7 +17,7 @@ from megatron_bridge.core.run import Activity
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.requests import Export
+from megatron_bridge.training.requests import ExportAtEnd
 from megatron_bridge.training.state.saving import Saver
 from megatron_bridge.training.threads import in_thread
 
@@ -31,7 +31,7 @@ def export_requested(
     recipe: Recipe, saver: Saver, agreement: Agreement, world: World, bus: Bus
 ) -> None:
     """A collective, if any hook has asked for an export."""
-    if not (exports := dict.fromkeys(each.export for each in agreement.take(Export))):
+    if not (exports := dict.fromkeys(each.export for each in agreement.take(ExportAtEnd))):
         return
     progress = saver.progress
     scratch = recipe.run_dir / _SCRATCH

@@ -18,7 +18,7 @@ from megatron_bridge.training.metrics import Tally
 from megatron_bridge.training.requests import (
     Delete,
     Evaluate,
-    Export,
+    ExportAtEnd,
     Request,
     RollBack,
     Save,
@@ -29,7 +29,7 @@ _KINDS: dict[str, type[Request]] = {
     "evaluate": Evaluate,
     "save": Save,
     "delete": Delete,
-    "export": Export,
+    "export": ExportAtEnd,
     "roll_back": RollBack,
     "stop": Stop,
 }
@@ -85,7 +85,7 @@ class PendingWork:
 
     def _encode(self, request: Request) -> dict[str, Any]:
         stored: dict[str, Any] = {"kind": _NAMES[type(request)]} | asdict(request)
-        if isinstance(request, Export):
+        if isinstance(request, ExportAtEnd):
             run_dir, out = self.plan.recipe.run_dir.absolute(), request.export.out
             place = out.relative_to(run_dir) if out.is_relative_to(run_dir) else out
             stored["export"] |= {"out": str(place), "run_dir": None}
@@ -96,7 +96,7 @@ class PendingWork:
         for stored in requests:
             try:
                 request = TypeAdapter(_KINDS[stored["kind"]]).validate_python(stored)
-                if isinstance(request, Export):
+                if isinstance(request, ExportAtEnd):
                     if self._is_asked_anew(request):
                         continue
                     request = self._placed(request, stored["folder"])
@@ -107,14 +107,14 @@ class PendingWork:
             else:
                 yield request
 
-    def _is_asked_anew(self, export: Export) -> bool:
+    def _is_asked_anew(self, export: ExportAtEnd) -> bool:
         """A request that a hook makes at the start of every job follows the current recipe."""
         if export.event not in ("TrainStart", "CheckpointLoaded"):
             return False
-        asking = {each.hook for each in self.agreement.agreed if isinstance(each, Export)}
+        asking = {each.hook for each in self.agreement.agreed if isinstance(each, ExportAtEnd)}
         return export.hook in asking or export.hook not in self.plan.hooks
 
-    def _placed(self, request: Export, folder: object) -> Export:
+    def _placed(self, request: ExportAtEnd, folder: object) -> ExportAtEnd:
         """A copy of the run, which may be someone else's, cannot send an export outside itself."""
         run_dir, stored = self.plan.recipe.run_dir, request.export
         if not _stays_inside(stored.out) and folder != _identity(run_dir):
@@ -126,7 +126,7 @@ class PendingWork:
         return replace(request, export=replace(stored, out=out, tokenizer=None, run_dir=run_dir))
 
     def _check_possible(self, request: Request) -> None:
-        if isinstance(request, Export):
+        if isinstance(request, ExportAtEnd):
             request.export.check(list(self.engine.states))
         if isinstance(request, Evaluate):
             corpus = self.plan.corpus

@@ -9,6 +9,7 @@ from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.commit import remove, set_aside
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.ownership import Ownership
+from megatron_bridge.checkpoint.parts import check_parts
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.world import World
@@ -49,8 +50,17 @@ def _summary_or_damage(path: Path) -> SavedCheckpoint | Damaged:
 
 def share_manifest(path: Path, world: World) -> Manifest | Damaged:
     """The main rank reads it for all. A collective."""
-    manifest = world.from_main(_manifest_or_damage(path) if world.ranks.is_main else None)
+    manifest: Manifest | Damaged | InputError | None = None
+    if world.ranks.is_main:
+        try:
+            check_parts(path)
+            manifest = _manifest_or_damage(path)
+        except InputError as error:
+            manifest = InputError(str(error))
+    manifest = world.from_main(manifest)
     assert manifest is not None
+    if isinstance(manifest, InputError):
+        raise manifest
     return manifest
 
 
