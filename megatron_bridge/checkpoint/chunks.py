@@ -81,6 +81,9 @@ def covers_once(shape: Sequence[int], boxes: Iterable[Box]) -> bool:
     Their volumes must add up to the tensor's. Each coordinate is first moved to a random place, so
     that a gap cannot cancel an overlap of the same size.
     """
+    boxes = list(boxes)
+    if len(boxes) == 1:
+        return not any(boxes[0][0]) and tuple(boxes[0][1]) == tuple(shape)
     draw = random.Random(0).getrandbits
     axes: list[dict[int, int]] = [defaultdict(lambda: draw(64)) for _ in shape]
 

@@ -82,10 +82,11 @@ class ListedTensor:
                     yield file.read(base + node.start, node.length, node.crc32)
 
         nodes = [self._tree.root]
-        with open_stored(self._folder / LOOKUP) as file:
-            for _ in range(self._tree.height):
-                lines = read(file, self._nodes_start, nodes)
-                nodes = [node for line in lines for node in parse(list[_Node], line, LOOKUP)]
+        if height := self._tree.height:
+            with open_stored(self._folder / LOOKUP) as file:
+                for _ in range(height):
+                    lines = read(file, self._nodes_start, nodes)
+                    nodes = [node for line in lines for node in parse(list[_Node], line, LOOKUP)]
         with open_stored(self._folder / INDEX) as file:
             chunks = parse(list[StoredChunk], b"[%b]" % b",".join(read(file, 0, nodes)), INDEX)
         check_fit(self._key, self.shape, chunks)
