@@ -37,13 +37,14 @@ def start_fork_server():
     forkserver.ensure_running()
 
 
-def run_forked(module, arguments, cwd=None, timeout=200):
-    """As `subprocess.run` of `python -m MODULE`, with its output captured."""
+def run_forked(module, arguments, cwd=None, timeout=200, host=None, **variables):
+    """As `subprocess.run` of `python -m MODULE`, with its output captured. See `hosts.Host`."""
     start_fork_server()
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
         process = multiprocessing.get_context("forkserver").Process(
-            target=_run, args=(module, arguments, cwd or os.getcwd(), dict(os.environ), outputs)
+            target=_run,
+            args=(module, arguments, cwd or os.getcwd(), os.environ | variables, outputs, host),
         )
         process.start()
         try:
@@ -57,7 +58,9 @@ def run_forked(module, arguments, cwd=None, timeout=200):
     return subprocess.CompletedProcess(arguments, process.exitcode, *texts)
 
 
-def _run(module, arguments, cwd, environment, outputs):
+def _run(module, arguments, cwd, environment, outputs, host):
+    if host is not None:
+        host.enter()
     for number in (signal.SIGTERM, signal.SIGUSR1):  # which the fork server ignores
         signal.signal(number, signal.SIG_DFL)
     for descriptor, path in enumerate(outputs, start=1):

@@ -1,12 +1,8 @@
 """Real ranks that meet, or say why they cannot. Nodes and GPUs are stand-ins, and networks real."""
 
-import ctypes
 import functools
 import os
-import shutil
 import socket
-import subprocess
-import uuid
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -15,14 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from forks import run_forked
+from hosts import two_hosts
 from support import on_ranks
 
 from megatron_bridge import InputError, Placement
 from megatron_bridge.engine.distributed import network
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.devices import claim_device, device_problem
-
-CLONE_NEWNET = 0x40000000
 
 
 def showing(*gpus, set_device=lambda index: None):
@@ -87,36 +82,11 @@ def test_every_rank_names_the_node_that_cannot_join(workspace):
     assert "GLOO_SOCKET_IFNAME names absent0, and node1 has only" in errors[3]
 
 
-@pytest.fixture
-def two_nodes():
-    """Network namespaces with a cable between them. Each also has an interface with no address."""
-    if os.geteuid() != 0 or not shutil.which("ip"):
-        pytest.skip("network namespaces need root, and iproute2")
-    names = [f"megatron-hooks-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    commands = [f"netns add {name}" for name in names]
-    commands += [f"-n {names[0]} link add cable0 type veth peer name cable1 netns {names[1]}"]
-    for rank, name in enumerate(names):
-        commands += [f"-n {name} link add idle type veth peer name idle-end"]
-        commands += [f"-n {name} address add 192.0.2.{rank + 1}/24 dev cable{rank}"]
-        commands += [f"-n {name} link set {each} up" for each in ("lo", f"cable{rank}")]
-    try:
-        for command in commands:
-            done = subprocess.run(["ip", *command.split()], capture_output=True, text=True)
-            if done.returncode and command == commands[0]:
-                pytest.skip(f"cannot make a network namespace: {done.stderr}")
-            assert done.returncode == 0, done.stderr
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
-
-
-def meet_across_nodes(recipe, nodes, placement):
-    with open(f"/run/netns/{nodes[placement.rank]}") as node:
-        assert ctypes.CDLL(None).setns(node.fileno(), CLONE_NEWNET) == 0
+def meet_across_nodes(recipe, hosts, placement):
+    hosts[placement.rank].enter()
     os.environ.pop(network.VARIABLE, None)
     # As on Debian, the first node's name means loopback to that node alone.
-    first_node = ["127.0.1.1", "192.0.2.1"][placement.rank]
+    first_node = ["127.0.1.1", hosts[0].address][placement.rank]
     placement = replace(placement, on_one_machine=False, rendezvous=f"tcp://{first_node}:29500")
     with connect(recipe, placement) as world:
         total = torch.tensor([placement.rank + 1])
@@ -128,10 +98,10 @@ def meet_across_nodes(recipe, nodes, placement):
 
 
 @pytest.mark.slow
-def test_gloo_takes_the_route_to_the_rendezvous_unless_the_user_chooses(workspace, two_nodes):
-    for total, error in on_ranks(
-        functools.partial(meet_across_nodes, workspace.recipe(), two_nodes), 2
-    ):
+def test_gloo_takes_the_route_to_the_rendezvous_unless_the_user_chooses(workspace):
+    with two_hosts() as hosts:
+        results = on_ranks(functools.partial(meet_across_nodes, workspace.recipe(), hosts), 2)
+    for total, error in results:
         assert total == 3
         assert "over idle (" in error
         assert "Set GLOO_SOCKET_IFNAME to an interface that reaches all nodes" in error

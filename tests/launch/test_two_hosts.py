@@ -1,0 +1,109 @@
+"""The `train` command on two hosts: with a shared folder, without one, and with the link cut."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from forks import run_forked, start_fork_server
+from hosts import two_hosts
+from support import DP2, read_metrics, read_status, read_tensors, same_weights, saved_steps
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {"train.train_iters": 8, "model.num_layers": 1, "hooks.checkpoint.every": 2}
+TIMEOUT = 5  # seconds. The watchdog then takes 4 more to collect the ranks' reports.
+
+CUTS_THE_LINK = """
+import subprocess
+from pathlib import Path
+from megatron_bridge import Hook
+
+class CutsTheLink(Hook):
+    def on_forward_end(self, event):
+        if event.step == 5 and event.run.ranks.is_main and not Path("cut").exists():
+            subprocess.run(["ip", "link", "set", "cable", "down"], check=True)
+            Path("cut").touch()
+"""
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as hosts:
+        yield hosts
+
+
+@pytest.fixture(scope="module")
+def on_one_host(shared_workspace):
+    return shared_workspace.reference(SETTINGS, layout=DP2)
+
+
+def train(hosts, workspace, *overrides):
+    """One rank on each host, with the variables that torchrun would set."""
+    arguments = ["train", "recipe.yaml", *(f"{key}={value}" for key, value in SETTINGS.items())]
+    variables = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
+    variables |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": ""}
+
+    def rank(number):
+        own = {"RANK": str(number), "XDG_CACHE_HOME": str(workspace.folder / f"cache{number}")}
+        done = run_forked(
+            "megatron_bridge",
+            [*arguments, *overrides],
+            workspace.folder,
+            host=hosts[number],
+            **variables | own,
+        )
+        print(f"{hosts[number].name} exited with {done.returncode}:\n{done.stderr}")
+        return done
+
+    start_fork_server()
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(rank, range(2)))
+
+
+def assert_same_run(run_dir, expected):
+    assert [line["loss"] for line in read_metrics(run_dir)] == expected.column("loss")
+    last = run_dir / "checkpoints" / expected.checkpoint().name
+    assert same_weights(read_tensors(last), read_tensors(expected.checkpoint()))
+    assert read_status(run_dir)["state"] == "finished"
+
+
+def test_with_a_shared_folder_the_run_is_one_hosts_and_resumes(hosts, workspace, on_one_host):
+    stop = "hooks.stop={type: 'megatron_bridge.testing:Interrupt', at: 3}"
+    assert [each.returncode for each in train(hosts, workspace, stop)] == [0, 0]
+    assert saved_steps(workspace.folder / "run") == "2 3"
+    first, second = train(hosts, workspace)
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert "Resuming from" in first.stderr
+    assert_same_run(workspace.folder / "run", on_one_host)
+
+
+def test_without_a_shared_folder_nothing_starts_and_nothing_is_left(hosts, workspace):
+    disks = [workspace.folder / host.name for host in hosts]
+    (scratch := workspace.folder / "scratch").mkdir()
+    for host, disk in zip(hosts, disks, strict=True):
+        disk.mkdir()
+        host.run("mount", "--bind", disk, scratch)
+    for done in train(hosts, workspace, f"run_dir={scratch}/run"):
+        assert done.returncode == 2
+        assert f"error: rank 1 on host1 does not see the same {scratch}/run" in done.stderr
+        assert "Traceback" not in done.stderr
+    assert [list(folder.iterdir()) for folder in (scratch, *disks)] == [[], [], []]
+
+
+def test_a_cut_link_ends_both_hosts_and_the_run_then_resumes(hosts, workspace, on_one_host):
+    run_dir = workspace.folder / "run"
+    cut = f"hooks.cut.type={workspace.write('cut.py', CUTS_THE_LINK)}:CutsTheLink"
+    ended = train(hosts, workspace, cut, f"hooks.watchdog.step={TIMEOUT}")
+    assert time.time() - (workspace.folder / "cut").stat().st_mtime < TIMEOUT + 15
+    assert [each.returncode for each in ended] == [1, 1]
+    status, output = read_status(run_dir), "".join(each.stderr for each in ended)
+    assert (status["state"], status["step"]) == ("failed", 5)
+    assert "ranks 0, 1 hung in the phase gradient_sync" in status["reason"]
+    assert f"error: {status['reason']}" in output
+    assert "Traceback" not in output
+
+    hosts[0].run("ip", "link", "set", "cable", "up")
+    first, second = train(hosts, workspace, cut)
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert "Resuming from" in first.stderr
+    assert_same_run(run_dir, on_one_host)
