@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import weakref
+from contextlib import suppress
 from dataclasses import FrozenInstanceError, dataclass
 from pathlib import Path
 
@@ -271,9 +272,10 @@ def test_a_failed_run_is_let_go_of_once_its_traceback_is(workspace):
 
 class Policies(Probe):
     def on_train_start(self, event):
-        threads = Path("/proc/self/task").iterdir()
-        gloos = [each for each in threads if "gloo_tcp" in (each / "comm").read_text()]
-        self._seen.extend(os.sched_getscheduler(int(each.name)) for each in gloos)
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+                if "gloo_tcp" in (thread / "comm").read_text():
+                    self._seen.append(os.sched_getscheduler(int(thread.name)))
 
 
 def policies_during_and_after(recipe, placement):
