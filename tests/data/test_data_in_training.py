@@ -231,7 +231,7 @@ def test_a_signal_to_a_job_with_loader_workers_saves_and_leaves_nothing(workspac
         for run in ({"run_dir": workspace.folder / "run"}, {})
     )
     assert resumed.history == without_workers.history
-    with pytest.raises(InputError, match="nothing that a checkpoint names is imported"):
+    with pytest.raises(InputError, match="nothing that a run names is imported"):
         evaluate_checkpoint(workspace.folder / "run")
     assert evaluate_checkpoint(workspace.folder / "run", {"data.train": source})["val/loss"] > 5
 
