@@ -16,6 +16,7 @@ from megatron_bridge.core.run import Reduction
 from megatron_bridge.core.saved_state import StoredFeed, StoredOptimizer, StoredRecord, StoredState
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
+from megatron_bridge.storage.json_files import parse_json
 
 FORMAT = 1
 MANIFEST, INDEX = "manifest.json", "index.json"
@@ -84,12 +85,12 @@ class Manifest(StoredRecord):
 def read_manifest(folder: Path) -> Manifest:
     content = read_stored(folder / MANIFEST)
     try:
-        values = json.loads(content)
+        values = parse_json(content)
         if values.pop("crc32") != _checksum(values):
             raise Damaged(f"{MANIFEST} fails its checksum")
         stored_format = values["format"]
         manifest = Manifest.model_validate(values) if stored_format <= FORMAT else None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise Damaged(f"{MANIFEST} is not readable") from None
     if manifest is None:
         raise InputError(

@@ -8,7 +8,6 @@ from megatron_bridge import limits
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.errors import RecipeError
 from megatron_bridge.hooks import LoRA, MixedPrecision
 from megatron_bridge.planning.memory import MemoryEstimate
 
@@ -32,16 +31,16 @@ def hook_size_problems(hooks: Mapping[str, Hook]) -> Iterator[str]:
                 yield limit.problem(f"hooks.{name}.{option}")
 
 
-def check_fits_in_ram(
+def ram_problem(
     recipe: Recipe, hooks: Mapping[str, Hook], vocab_size: int, world_size: int
-) -> None:
-    """Refuse a CPU run in which one rank plainly needs more memory than the machine has.
+) -> str | None:
+    """For a CPU run: a message if one rank plainly needs more memory than this machine has.
 
     A GPU refuses such an allocation at once. Linux grants it, fills the RAM and the swap, and
     then kills some process without a message.
     """
     if isinstance(recipe.model, CustomModelConfig):
-        return
+        return None
     is_half = any(isinstance(h, MixedPrecision) and h.dtype != "fp32" for h in hooks.values())
     dp = world_size // recipe.parallel.replica_size
     on_cpu = recipe.model_copy(update={"device": "cpu"})
@@ -50,13 +49,14 @@ def check_fits_in_ram(
     # A frozen layer has no optimizer state, and need not keep its activations.
     may_freeze = any(hasattr(hook, "on_model_built") for hook in hooks.values())
     needed, available = memory.weights if may_freeze else memory.total, _usable_memory()
-    if needed > 2 * available:  # far beyond the estimate's error
-        raise RecipeError(
-            f"model: a rank needs about {needed / 2**30:,.1f} GiB, and this machine allows it "
-            f"{available / 2**30:,.1f} GiB. Lower the model's sizes, model.seq_length or "
-            "train.micro_batch_size, or split the model over more machines. "
-            "`megatron-hooks check` shows what takes the memory."
-        )
+    if needed <= 2 * available:  # a margin far beyond the estimate's error
+        return None
+    return (
+        f"model: a rank needs about {needed / 2**30:,.1f} GiB, and this machine allows it "
+        f"{available / 2**30:,.1f} GiB. Lower the model's sizes, model.seq_length or "
+        "train.micro_batch_size, or split the model over more machines. "
+        "`megatron-hooks check` shows what takes the memory."
+    )
 
 
 def _usable_memory() -> int:

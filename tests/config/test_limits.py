@@ -14,7 +14,7 @@ from megatron_bridge.config.descriptions import describe_options
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.planning.plan import check_apart_from_data, load_recipe, make_plan
 from megatron_bridge.planning.preview import preview
-from megatron_bridge.planning.size_checks import check_fits_in_ram
+from megatron_bridge.planning.size_checks import ram_problem
 from megatron_bridge.storage.json_files import read_json
 
 HUGE = ["1e30", "1e400", "9e99B", "9" * 5000, "0x" + "f" * 5000]
@@ -233,15 +233,14 @@ def test_the_largest_real_runs_are_planned(workspace, model):
     assert "100,000,000,000,000 tokens" in str(PlanReport(preview(recipe, 1, read_data=False)))
 
 
-def test_a_model_that_plainly_exceeds_the_ram_is_refused(workspace):
-    def check(*overrides):
+def test_a_model_that_plainly_exceeds_the_ram_is_found(workspace):
+    def problem(*overrides):
         recipe = workspace.recipe(*overrides)
-        check_fits_in_ram(recipe, check_apart_from_data(recipe, 1), 257, 1)
+        return ram_problem(recipe, check_apart_from_data(recipe, 1), 257, 1)
 
-    check()
+    assert problem() is None
     for overrides in ([LLAMA_405B], [LLAMA_405B, {"hooks.lora": {}}], [{"model.seq_length": 1e8}]):
-        with pytest.raises(RecipeError, match=r"a rank needs about [\d,.]+ GiB"):
-            check(*overrides)
+        assert problem(*overrides).startswith("model: a rank needs about")
 
 
 def test_two_thousand_weighted_sources_are_stored_and_read_back(workspace, monkeypatch):
