@@ -100,7 +100,7 @@ TOO_MANY_DIGITS = 10**DIGITS.most
 _TEXTS, _LISTS, _MAPPINGS = (str, bytes), (list, tuple, set, frozenset), (dict, Mapping)
 
 
-class Tally:
+class NestedSize:
     """Adds up the size of nested values, and stops at the first limit that they exceed.
 
     A value that is shared counts each time it occurs, as it would when copied or written.
@@ -142,10 +142,10 @@ class Tally:
 
 def check_structure(values: object, origin: str = "") -> None:
     """Refuse nested values that are too deep or too large, before anything copies them."""
-    Tally(origin).add(values)
+    NestedSize(origin).add(values)
 
 
 def check_override(key: str, value: object) -> None:
     keys = tuple(key.split("."))
     DEPTH.check(len(keys), ".".join(keys[:4]))
-    Tally().add(value, keys)
+    NestedSize().add(value, keys)

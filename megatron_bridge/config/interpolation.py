@@ -44,9 +44,9 @@ class Interpolator:
         """Why a section cannot be filled in, so that it is not walked again."""
         self._environment: dict[str, Any] = {}
         self._placeholders: list[Keys] = []
-        self._tally = limits.Tally()
+        self._copied = limits.NestedSize()
         self._parsed = 0
-        self._wrapped = limits.Tally()
+        self._wrapped = limits.NestedSize()
         """What OmegaConf has put in nodes of its own, which is slow."""
         self._interruption: Exception | None = None
         """An error on its way through OmegaConf, which would wrap or swallow it."""
@@ -113,7 +113,7 @@ class Interpolator:
         return "".join(pieces)
 
     def _counted(self, value: Any) -> Any:
-        self._tally.add(value, self._current)
+        self._copied.add(value, self._current)
         return value
 
     def _count_wrapped(self, value: Any) -> None:

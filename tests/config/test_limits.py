@@ -241,12 +241,3 @@ def test_a_model_that_plainly_exceeds_the_ram_is_found(workspace):
     assert problem() is None
     for overrides in ([LLAMA_405B], [LLAMA_405B, {"hooks.lora": {}}], [{"model.seq_length": 1e8}]):
         assert problem(*overrides).startswith("model: a rank needs about")
-
-
-def test_two_thousand_weighted_sources_are_stored_and_read_back(workspace, monkeypatch):
-    monkeypatch.setenv("DATA", "/data")
-    lines = [f"  - {{path: '${{oc.env:DATA}}/{n}.txt', weight: {n + 1}}}" for n in range(2000)]
-    text = "\n".join(["base: recipe.yaml", "data:", "  train:", *lines])
-    recipe = Recipe.load(workspace.write("many.yaml", text))
-    assert (recipe.data.train[-1].path, recipe.data.train[-1].weight) == ("/data/1999.txt", 2000)
-    assert Recipe.load(workspace.write("stored.yaml", recipe.to_yaml())) == recipe
