@@ -4,11 +4,13 @@ import errno
 import json
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, PlainSerializer, field_serializer
 
+from megatron_bridge import limits
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.core.precision import LowPrecision, Precision
 from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint
@@ -83,6 +85,8 @@ class Manifest(StoredRecord):
 
 
 def read_manifest(folder: Path) -> Manifest:
+    with suppress(OSError):  # reading reports it
+        limits.JSON_FILE.check((folder / MANIFEST).stat().st_size, str(folder / MANIFEST))
     content = read_stored(folder / MANIFEST)
     try:
         values = parse_json(content)

@@ -16,6 +16,7 @@ from megatron_bridge.core.progress import Rollback
 from megatron_bridge.core.run import State
 from megatron_bridge.errors import LOST_CONNECTION, InputError, is_disk_full
 from megatron_bridge.storage.durable import write_durably
+from megatron_bridge.storage.json_files import parse_json, read_json
 from megatron_bridge.storage.links import make_subfolder
 from megatron_bridge.storage.scratch import scratch_beside
 
@@ -42,9 +43,9 @@ def _has_held_a_run(folder: Path) -> bool:
 
 def read_status(folder: Path) -> dict[str, Any]:
     """Empty, unless it has a state and a step. It only reports: no resume depends on it."""
-    with suppress(OSError, ValueError, RecursionError):
+    with suppress(OSError, ValueError):
         if (folder / _STATUS).is_file():
-            match status := json.loads((folder / _STATUS).read_bytes()):
+            match status := read_json(folder / _STATUS):
                 case {"state": str(), "step": int()}:
                     return dict(status)
     return {}
@@ -151,7 +152,7 @@ def read_metrics(directory: Path) -> list[dict[str, Any]]:
     lines = []
     with suppress(OSError, ValueError, TypeError), (directory / "metrics.jsonl").open("rb") as file:
         for line in file:
-            lines.append(dict(json.loads(line)))
+            lines.append(dict(parse_json(line)))
     return lines
 
 

@@ -14,6 +14,7 @@ from megatron_bridge.core.run import ExportFormat
 from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.storage.hub import GENERATION_CONFIG
 from megatron_bridge.storage.links import refuse_links
+from megatron_bridge.storage.urls import refuse_urls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,7 @@ def export_checkpoint(
     precision. `tokenizer` is the path of the run's tokenizer, if it has moved. Set `ignore_patches`
     if patched modules compute the same as the unpatched ones.
     """
+    refuse_urls(path, out, tokenizer)
     export = ExportRequest(
         out=Path(out).expanduser().absolute(),
         weights=weights,

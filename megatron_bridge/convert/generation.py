@@ -8,6 +8,7 @@ from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.convert.export import check_weights
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.urls import refuse_urls
 
 if TYPE_CHECKING:
     from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
@@ -37,6 +38,7 @@ def generate_text(
         raise InputError(
             "max_tokens must be 1 or more, temperature 0 or more, and top_p above 0 and at most 1."
         )
+    refuse_urls(path, tokenizer)
     path, manifest = open_checkpoint(Path(path).expanduser().absolute())
     check_weights(weights, manifest.parameter_states)
     if (settings := read_model(manifest.recipe["model"])).is_encoder:

@@ -45,6 +45,7 @@ from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState
 from megatron_bridge.errors import InputError, final_state_after, is_disk_full, suggest
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.storage.urls import refuse_urls
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.metrics import check_metric_name
 from megatron_bridge.training.replicas import ReplicaCheck
@@ -305,6 +306,7 @@ class HookRun:
         dtype: DType | None = None,
         ignore_patches: bool = False,
     ) -> None:
+        refuse_urls(path)
         export = ExportRequest(
             out=Path(path).absolute(),
             weights=weights,

@@ -1,7 +1,6 @@
 """One rank's job from connecting to leaving: wires the parts together, and handles the ending."""
 
 import logging
-import socket
 import traceback
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -25,6 +24,7 @@ from megatron_bridge.training.evaluation.evaluator import Evaluator
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.result import Result, already_finished
+from megatron_bridge.training.start_checks import check_fits_in_ram, check_same_data, claim_folder
 from megatron_bridge.training.state.final_export import export_requested
 from megatron_bridge.training.state.pending import PendingWork
 from megatron_bridge.training.state.progress import RunProgress
@@ -49,37 +49,12 @@ def fit(plan: Plan, placement: Placement) -> Result:
         connect(recipe, placement) as world,
         closing(RunFolder(recipe.run_dir)) as folder,
     ):
-        _claim(folder, world)
+        check_fits_in_ram(plan, world)
+        claim_folder(folder, world)
         with ExitStack() as cleanup:
             result = _Job(plan, world, folder, cleanup).run()
         world.barrier()  # no rank returns before the folder is complete
     return result
-
-
-def _claim(folder: RunFolder, world: World) -> None:
-    """The main rank locks the folder, and all ranks check that they see it. A collective."""
-    ownership, problem = folder.ownership, None
-    with ExitStack() as shown:
-        try:
-            if world.ranks.is_main and (holder := folder.claim()):
-                problem = (
-                    f"{folder.path} is in use by {holder}. "
-                    "Wait for that job to end, or choose another run_dir."
-                )
-            elif world.ranks.is_main:
-                shown.enter_context(ownership.showing_checkpoints())
-        except OSError as error:
-            cannot_write = f"cannot write in {folder.path}: {error}. Mend that, and try again."
-            problem = str(full_disk_error(error, folder.path) or cannot_write)
-        problem, ownership.mark = world.from_main((problem, ownership.mark))
-        if problem is None and (unshared := ownership.unshared_folder()):
-            problem = (
-                f"rank {world.ranks.rank} on {socket.gethostname()} does not see the same "
-                f"{unshared} as rank 0. Put run_dir on a file system that all nodes share, and "
-                "mount it in any container."
-            )
-        if problem := world.first(problem):
-            raise InputError(problem)
 
 
 class _Job:
@@ -106,7 +81,7 @@ class _Job:
     def _build_and_train(self) -> Result:
         plan, world, folder, bus = self._plan, self._world, self._folder, self._run.bus
         progress, agreement, run_dir = self._progress, self._agreement, plan.recipe.run_dir
-        _check_same_data(plan, world)
+        check_same_data(plan, world)
         found = find_checkpoints(run_dir, world)
         source = None if found else open_starting_weights(plan, world)
         engine = build_engine(plan, world, self._run, self._cleanup, source, resuming=bool(found))
@@ -180,24 +155,3 @@ class _Job:
             details = f"rank {self._world.ranks.rank}\n{''.join(traceback.format_exception(error))}"
             if not folder.record_failure(self._run.job, step, reason, details):
                 mark_as_secondary(error)
-
-
-def _check_same_data(plan: Plan, world: World) -> None:
-    """Each node may have its own copy of the data. A collective."""
-    corpus = plan.corpus
-    data = corpus.tokenizer.fingerprint, str(corpus.fingerprints)
-    if (odd := _odd_rank(derive_seed(*data), world)) is not None:
-        raise InputError(
-            f"rank {odd} has other data or another tokenizer than rank 0. "
-            "Give every node the same files, and build a Python dataset the same on every rank."
-        )
-    if (odd := _odd_rank(corpus.cache_digest, world)) is not None:
-        raise InputError(
-            f"the token cache of rank {odd} holds other tokens than rank 0's, for the same data. "
-            "Install the same packages on both nodes and delete their caches, or share one "
-            "data.cache_dir."
-        )
-
-
-def _odd_rank(value: object, world: World) -> int | None:
-    return world.lowest_rank(value != world.from_main(value))

@@ -5,7 +5,16 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from megatron_bridge import Hook, Recipe, RecipeError, hooks
+from megatron_bridge import (
+    Hook,
+    InputError,
+    Recipe,
+    RecipeError,
+    evaluate_checkpoint,
+    export_checkpoint,
+    generate_text,
+    hooks,
+)
 from megatron_bridge.cli import app
 from megatron_bridge.config.descriptions import describe_options
 from megatron_bridge.planning.plan import check_apart_from_data
@@ -74,3 +83,19 @@ def test_as_an_argument(tmp_path, monkeypatch, line):
     assert result.exit_code == 2
     assert "expected a local path, not a URL (s3://...)" in result.output
     assert list(tmp_path.iterdir()) == []
+
+
+def test_in_the_functions_that_open_a_checkpoint(workspace):
+    class Exports(Hook):
+        def on_train_start(self, event):
+            event.run.export_at_end("s3://b/out")
+
+    for call in (
+        lambda: export_checkpoint("s3://b/run", "out"),
+        lambda: export_checkpoint("run", Path("s3://b/out")),
+        lambda: generate_text("s3://b/run", "text"),
+        lambda: evaluate_checkpoint("s3://b/run"),
+        lambda: workspace.fit(hooks=[Exports()]),
+    ):
+        with pytest.raises(InputError, match="not a URL"):
+            call()

@@ -27,7 +27,7 @@ _BLOCK = 1 << 12  # a page, so verifying a read fetches no more of the file from
 _CHUNK = 1 << 22
 
 
-class Damaged(Exception):
+class DamagedEntry(Exception):
     """Its argument is the path of a file that does not hold what was written."""
 
 
@@ -49,7 +49,7 @@ def write_index(files: Path, metadata: Index, key: str, target: Path) -> Index:
 
 def read_index(folder: Path, key: str) -> Index | None:
     """None if the entry is absent, or has damage that shows without reading its data."""
-    with suppress(Damaged, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    with suppress(DamagedEntry, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         try:
             index: Index = json.loads(OpenFile(folder / INDEX).read(0, 1 << 16))
             sizes = dict(index["sizes"])
@@ -89,7 +89,7 @@ class EntryFiles:
         before = self._first_checksums[name]
         stored = self._read(_CHECKSUMS, 4 * (before + first), 4 * (before + end))
         if _checksums(blocks, self._seeds[name]) != stored:
-            raise Damaged(self.folder / name)
+            raise DamagedEntry(self.folder / name)
         return blocks[start - first * _BLOCK : stop - first * _BLOCK]
 
     def array(self, name: str, dtype: str) -> FileArray:
@@ -116,12 +116,12 @@ class EntryFiles:
         except OSError as error:
             raise _explained(error, self.folder / name) from None
         if len(content) < stop - start:
-            raise Damaged(self.folder / name)
+            raise DamagedEntry(self.folder / name)
         return content
 
 
 def _explained(error: OSError, path: Path) -> Exception:
-    return error if error.errno in OUT_OF_RESOURCES else Damaged(path)
+    return error if error.errno in OUT_OF_RESOURCES else DamagedEntry(path)
 
 
 def _blocks(size: int) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 from megatron_bridge.data.cache import folders
 from megatron_bridge.data.cache.checksums import (
     INDEX,
-    Damaged,
+    DamagedEntry,
     EntryFiles,
     Index,
     read_index,
@@ -81,16 +81,16 @@ class CacheEntry:
             self._files = self._cache.repair(self._job, files, self.folder)
 
     def _read(self, name: str, start: int, stop: int) -> bytes:
-        with suppress(Damaged):
+        with suppress(DamagedEntry):
             return self._files.read(name, start, stop)
         self._files = EntryFiles(self.folder, self.metadata)  # another process may have repaired it
         try:
             return self._files.read(name, start, stop)
-        except Damaged as damage:
+        except DamagedEntry as damage:
             self._files = self._cache.repair(self._job, self._files, *damage.args)
         try:
             return self._files.read(name, start, stop)
-        except Damaged as damage:
+        except DamagedEntry as damage:
             raise CacheWriteError(
                 f"the token cache is damaged again at {damage}, just after it was rebuilt. "
                 "Check that disk, or set data.cache_dir to another."
@@ -237,7 +237,7 @@ class Cache:
 
 
 def _is_whole(files: EntryFiles, job: CacheJob) -> bool:
-    with suppress(Damaged):
+    with suppress(DamagedEntry):
         if files.has_checksums:
             files.verify()
             return True

@@ -78,7 +78,7 @@ class Console(Hook):
             f"loss {metrics['loss']:.4f}",
             f"lr {metrics['lr']:.2e}",
             f"{_short(metrics['tokens_per_second'])} tokens/s",
-            f"{timedelta(seconds=round(self.seconds_left(run, metrics)))} left",
+            f"{timedelta(seconds=round(min(self.seconds_left(run, metrics), 1e13)))} left",
         ]
         return "  ".join(parts)
 

@@ -17,6 +17,7 @@ from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.planning.plan import Datasets, make_plan
 from megatron_bridge.planning.resume_checks import check_weights_fit
 from megatron_bridge.planning.trust import note_unused_cache
+from megatron_bridge.storage.urls import refuse_urls
 
 
 def evaluate_checkpoint(
@@ -39,6 +40,7 @@ def evaluate_checkpoint(
     `trust_code` is set. `weights` is `live` or the name of a parameter state. By default the live
     weights are evaluated, and each state that began as a copy of them, such as an EMA.
     """
+    refuse_urls(path)
     show_notices()
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
     placement = placement or Placement.from_environment()
