@@ -13,6 +13,7 @@ from proteins import proteins
 from support import documents, json_lines, prose
 
 from megatron_bridge.testing.verification.shrinking import LEARNING_RATE
+from random_mixes.modules import TEACHER_VOCABULARY
 
 FEATURES = []
 MOST_RANKS = 4
@@ -335,6 +336,13 @@ def loss_terms(mix, draw):
     mix.set("loss.terms", **draw.some(0.2, **terms))
 
 
+@feature
+def distillation(mix, draw):
+    if mix.recipe["model.family"] != "esm2" and draw.chance(0.08):
+        mix.set("model", vocab_size=TEACHER_VOCABULARY)
+        mix.set("loss.terms.distillation", teacher="random_mixes.modules:teacher", weight=0.5)
+
+
 # The data
 
 
@@ -407,7 +415,10 @@ def blend(mix, draw):
             source["weight"] = draw.among(1, 2, 0.3, {0: 1, draw.randint(5, 25): 4})
     else:
         mix.set("data", **draw.among({}, {"blend": "even"}, {"temperature": 2}))
-    mix.set("data", **draw.some(0.2, fixed_shares=True))
+    if draw.chance(0.2):  # over a period in which every source gets a sample
+        batch = math.gcd(*mix.recipe["train.global_batch_size"].values())
+        fits_a_batch = mix.has("data.blend") and batch >= len(train)
+        mix.set("data", fixed_shares=fits_a_batch or 60)
 
 
 @feature
@@ -449,6 +460,16 @@ def freezing(mix, draw):
 
 
 @feature
+def patches(mix, draw):
+    if draw.chance(0.12):
+        patch = {"add": "*.mlp.adapter", "build": "random_mixes.modules:bottleneck"}
+        mix.set("hooks.finetune", patches=[patch | {"options": {"width": draw.among(1, 3, 8)}}])
+        for layout in mix.layouts:
+            if layout.parallel.get("overlap_param_gather"):
+                layout.parallel["overlap_grad_reduce"] = True
+
+
+@feature
 def ema(mix, draw):
     if draw.chance(0.35):
         mix.set("hooks.ema", decay=0.8, **draw.some(0.3, warmup=3, start=3, every=2, on_host=True))
@@ -468,6 +489,12 @@ def statistics(mix, draw):
     mix.set("numeric_checks", **draw.some(0.3, params_norm=True))
     if all(layout.holds_weights for layout in mix.layouts):
         mix.set("numeric_checks", **draw.some(0.3, replica_hash_every=2))
+
+
+@feature
+def layer_statistics(mix, draw):
+    if draw.chance(0.12):
+        mix.set("hooks.layer_statistics", every=draw.among(1, 3))
 
 
 @feature
@@ -506,6 +533,12 @@ def requests(mix, draw):
         event = draw.choice(STEP_EVENTS + ("metrics_ready",) * 2 + OTHER_EVENTS)
         step = draw.randint(4 if kind == "stop" else 2, mix.steps)
         mix.add_hook(f"asks{number}", "Ask", to=kind, event=event, step=step, who=_asker(draw))
+
+
+@feature
+def state_that_outlasts_rollbacks(mix, draw):
+    if mix.has("hooks.asks0") and draw.chance(0.3):
+        mix.set("hooks.asks0", type="random_mixes.hooks:AskOnce")
 
 
 @feature

@@ -97,6 +97,12 @@ class Ask(_InAnEvent):
         self._has_asked = state["has_asked"]
 
 
+class AskOnce(Ask):
+    """Does not ask again in the steps that a rollback repeats."""
+
+    rewinds = False
+
+
 class BreakOff(_InAnEvent):
     """Interrupts or kills the job. It counts steps itself, since a rollback repeats some."""
 

@@ -133,10 +133,11 @@ def _ending(run_dir):
     return status["state"], status["step"]
 
 
-def _tags(run_dir):
-    manifests = sorted(run_dir.glob("checkpoints/step_????????/manifest.json"))
-    tags = {file.parent.name: sorted(json.loads(file.read_text())["tags"]) for file in manifests}
-    return {name: each for name, each in tags.items() if each}
+def _checkpoints(run_dir):
+    """The tags of each, without the checkpoints that only a stop caused."""
+    files = sorted(run_dir.glob("checkpoints/step_????????/manifest.json"))
+    manifests = {file.parent.name: json.loads(file.read_text()) for file in files}
+    return {k: sorted(each["tags"]) for k, each in manifests.items() if not each.get("due_to_stop")}
 
 
 def _compare(mix, run_dir, reference, exact):
@@ -147,7 +148,7 @@ def _compare(mix, run_dir, reference, exact):
 def _differences(mix, run_dir, reference, exact):
     if mix.overflows and not exact:
         return
-    for read in _rollbacks, _ending, _tags:
+    for read in _rollbacks, _ending, _checkpoints:
         if (got := read(run_dir)) != (wanted := read(reference)):
             yield f"the {read.__name__[1:]}: {got}, not {wanted}."
     lines, wanted_lines = read_metrics(run_dir), read_metrics(reference)
