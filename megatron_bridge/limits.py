@@ -95,6 +95,8 @@ MERGE_VALUES = Limit(
     "each step of a merge formula, or 64 times the layer's largest tensor if that is more",
 )
 
+SOURCE_LISTS = frozenset(("data", split) for split in ("train", "valid", "test"))
+"""Where `SOURCES` applies."""
 TOO_MANY_DIGITS = 10**DIGITS.most
 """The smallest integer that is past `DIGITS`."""
 _TEXTS, _LISTS, _MAPPINGS = (str, bytes), (list, tuple, set, frozenset), (dict, Mapping)
@@ -135,6 +137,8 @@ class NestedSize:
             raise self._past(DEPTH, keys)
         if self.values > VALUES.most:
             raise self._past(VALUES, keys)
+        if count > SOURCES.most and keys in SOURCE_LISTS:
+            raise self._past(SOURCES, keys)
 
     def _past(self, limit: Limit, keys: tuple[object, ...]) -> RecipeError:
         return RecipeError(self._prefix + limit.problem(".".join(map(str, keys[:4]))[:200]))

@@ -101,7 +101,9 @@ class Interpolator:
         if all(len(backslashes) % 2 for backslashes in _OPENING.findall(text)):
             return unescape(text)
         pieces = _SIMPLE.split(text)
-        if any("${" in each or "\\" in each for each in pieces[::2]):
+        # A backslash is special only just before a `${`.
+        is_escaped = any(each.endswith("\\") for each in pieces[:-1:2])
+        if is_escaped or any("${" in each for each in pieces[::2]):
             return self._counted(self._by_omegaconf(text, keys))
         for index in range(1, len(pieces), 2):
             piece = pieces[index]

@@ -90,20 +90,27 @@ def format_yaml(values: dict[str, Any]) -> str:
 def _check_shape(text: str, origin: str) -> None:
     """Count from the parser's events: deep nesting crashes libyaml, and `<<` copies its aliases."""
     count, sizes = 0.0, dict[str | None, float]()
-    # For each open collection: its anchor, the count before it, and the weight of its own nodes.
-    # In a mapping, two nodes make one value.
-    opened: list[tuple[str | None, float, float]] = []
-    weight = 0.0
+    # For each open collection: its anchor, the count before it, and its parent's `weight` and
+    # `items`, and its key. In a mapping, two nodes make one value.
+    opened: list[tuple[str | None, float, float, float, str | None]] = []
+    weight, items, key = 0.0, 0.0, None
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.NodeEvent):
             count += weight
-        if isinstance(event, yaml.AliasEvent):
+            items += weight
+            if items > limits.SOURCES.most:
+                keys = tuple(each[-1] for each in opened[1:])
+                if keys in limits.SOURCE_LISTS:
+                    raise RecipeError(limits.SOURCES.problem(f"{origin}: data.{keys[1]}"))
+        if isinstance(event, yaml.ScalarEvent):
+            key = event.value
+        elif isinstance(event, yaml.AliasEvent):
             count += sizes.get(event.anchor, 0)
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count, weight))
-            weight = 0.5 if isinstance(event, yaml.MappingStartEvent) else 1
+            opened.append((event.anchor, count, weight, items, key))
+            weight, items = 0.5 if isinstance(event, yaml.MappingStartEvent) else 1, 0
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before, weight = opened.pop()
+            anchor, before, weight, items, _ = opened.pop()
             sizes[anchor] = count - before
         if count > limits.VALUES.most or len(opened) > limits.DEPTH.most:
             limit = limits.VALUES if count > limits.VALUES.most else limits.DEPTH

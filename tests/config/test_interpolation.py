@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megatron_bridge import RecipeError
+from megatron_bridge import RecipeError, limits
 from megatron_bridge.config.interpolation import Interpolator
+from megatron_bridge.config.loading import with_overrides
 from megatron_bridge.config.options import Unresolved
 from megatron_bridge.config.yaml_text import format_yaml, parse_yaml
 
@@ -71,3 +72,16 @@ def test_interpolation_agrees_with_omegaconf(a, b, c, x):
                 # Inside a string, OmegaConf prints a section without filling it in.
                 if "{'x'" not in str(expected) or isinstance(expected, dict):
                     assert interpolator.fill(text, keys) == expected
+
+
+def test_a_long_text_with_backslashes_is_no_expression():
+    text = "Match \\d+ in a\\\\b. " * 200
+    filled = with_overrides({"a": 1}, {"b": text + "${a}" + text + "\\"})
+    assert filled["b"] == f"{text}1{text}\\"
+
+
+def test_too_many_sources_are_refused_before_the_rest_is_parsed():
+    items = "a," * (limits.SOURCES.most + 1)
+    with pytest.raises(RecipeError, match=limits.SOURCES.problem("file: data.valid")):
+        parse_yaml(f"data: {{train: [b], valid: [{items} not YAML: ]]]", "file")
+    assert len(parse_yaml(f"hooks: {{train: [{items}]}}", "file")["hooks"]["train"]) > 100_000
