@@ -6,9 +6,11 @@ map of a file that is rewritten shows the new contents without a sign.
 
 import bisect
 import errno
+import logging
 import os
 import resource
 import weakref
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,7 +28,11 @@ OUT_OF_RESOURCES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _MOST_OPEN_FILES = 1 << 14
 _ITEMS_PER_PAGE = 512
+_COMPARED_WHOLE_UP_TO = 1 << 22
+_PROBES, _PROBE_BYTES = 16, 1 << 12
 _recently_opened: OrderedDict[Callable[[], Any], Any] = OrderedDict()
+_has_warned = False
+_log = logging.getLogger(__name__)
 
 
 def kept_open(open_file: Callable[[], T]) -> T:
@@ -63,7 +69,10 @@ class OpenFile:
 
 
 class SourceFile:
-    """A user's file, which must stay as it was opened. `version` changes whenever it may have."""
+    """A user's file, which must stay as it was opened. `version` changes whenever it may have.
+
+    New times prove nothing: `touch`, `chmod` and backups set them too. The contents decide then.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -73,6 +82,7 @@ class SourceFile:
             raise InputError(f"cannot read {path}: {error.strerror}.") from None
         self.size = status.st_size
         self.version = [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        self._checksum: int | None = None
 
     def read_items(
         self, dtype: DTypeLike, offset: int, ranges: Sequence[tuple[int, int]]
@@ -86,9 +96,10 @@ class SourceFile:
         return FileArray(lambda a, b: self._read([(offset + a, offset + b)])[0], dtype, length)
 
     def check(self) -> None:
-        """Call this after another reader has read the file, and before using what it read."""
+        """Call this before another reader opens the file, and before using what that one read."""
         try:
-            self._compare(self.path.stat())
+            if self._checksum is None or _stamp(self.path.stat()) != _stamp(self._status):
+                self._compare(self._open())
         except OSError as error:
             raise self._unreadable(error) from None
 
@@ -98,7 +109,7 @@ class SourceFile:
             file = kept_open(self._open)
             contents = [file.read(start, stop) for start, stop in ranges]
             # A write sets the file's times before its bytes, so this comes after the reads.
-            self._compare(os.fstat(file.descriptor))
+            self._compare(file)
         except OSError as error:
             raise self._unreadable(error) from None
         if sum(map(len, contents)) < sum(stop - start for start, stop in ranges):
@@ -108,15 +119,23 @@ class SourceFile:
     def _open(self) -> OpenFile:
         return OpenFile(self.path)
 
-    def _compare(self, now: os.stat_result) -> None:
-        was = self._status
-        is_same = (now.st_size, now.st_mtime_ns) == (was.st_size, was.st_mtime_ns)
-        if is_same and now.st_ctime_ns != was.st_ctime_ns:
-            # A writer can restore the mtime, but not the ctime. chmod, chown and ln change it too.
-            is_same = now.st_ino == was.st_ino and _attributes(now) != _attributes(was)
-        if not is_same:
+    def _compare(self, file: OpenFile) -> None:
+        was, now = self._status, os.fstat(file.descriptor)
+        if self._checksum is not None and _stamp(now) == _stamp(was):
+            return
+        checksum = self._sampled_checksum(file) if now.st_size == self.size else None
+        if checksum is None or self._checksum not in (None, checksum):
             raise changed_under_the_job(self.path, "was changed")
-        self._status = now
+        is_certain = self._checksum is not None and self.size <= _COMPARED_WHOLE_UP_TO
+        if now.st_mtime_ns != was.st_mtime_ns and not is_certain:
+            warn_of_new_times(self.path)
+        self._status, self._checksum = now, checksum
+
+    def _sampled_checksum(self, file: OpenFile) -> int:
+        if self.size <= _COMPARED_WHOLE_UP_TO:
+            return zlib.crc32(file.read(0, self.size))
+        starts = (n * (self.size - _PROBE_BYTES) // (_PROBES - 1) for n in range(_PROBES))
+        return zlib.crc32(b"".join(file.read(at, at + _PROBE_BYTES) for at in starts))
 
     def _unreadable(self, error: OSError) -> Exception:
         if error.errno in OUT_OF_RESOURCES:
@@ -126,8 +145,21 @@ class SourceFile:
         return InputError(f"cannot read {self.path}: {error.strerror}.")
 
 
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    """A writer can restore the mtime, but not the ctime."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def warn_of_new_times(path: Path) -> None:
+    """Once, since a `touch` usually covers a whole corpus."""
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        _log.warning(
+            "%s has new times, as after `touch`. A partial comparison found no change, so the job "
+            "goes on. If the data was edited, stop the job and put the original back.",
+            path,
+        )
 
 
 def changed_under_the_job(path: Path, how: str) -> InputError:

@@ -22,6 +22,7 @@ from megatron_bridge.data.loading.feed import Feed, read_rows
 from megatron_bridge.data.loading.stream_cursor import Peers
 from megatron_bridge.data.sources import shards
 from megatron_bridge.data.sources.corpus import open_corpus
+from megatron_bridge.data.stores import prepare
 from megatron_bridge.data.stores.indexed import IndexedDatasetBuilder
 
 COUNT = 20_000
@@ -113,13 +114,67 @@ def test_a_zarr_store_that_is_swapped_for_an_older_one_or_removed_is_named(works
         read_all(samples)
 
 
+def harmless_changes(path):
+    backup = next(each for each in path.parents if each.name == "x").with_name("backup")
+    for change in (
+        lambda: path.chmod(0o600),
+        lambda: path.chmod(0o600),
+        lambda: [os.utime(each) for each in (path, path.parent)],
+        lambda: os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns)),
+        lambda: (os.link(path, backup), backup.unlink()),
+        lambda: os.link(path, backup),
+    ):
+        next_tick()
+        yield change()
+
+
 @pytest.mark.parametrize("name", ["a.npy", "a.bin", "a.zarr/c/1", "a.zarr.zip"])
-def test_new_permissions_or_a_hard_link_are_no_change(workspace, name):
-    samples = open_source(workspace, path := write(workspace.folder / "x", name, 100))
+def test_touch_chmod_and_backups_are_no_change(workspace, name):
+    path, other = write(workspace.folder / "x", name, 100), write(workspace.folder / "y", name, 101)
+    samples = open_source(workspace, path)
     expected = read_all(samples)
-    for change in (lambda: path.chmod(0o400), lambda: os.link(path, workspace.folder / "backup")):
-        change()
+    for _ in harmless_changes(path):
         assert read_all(samples) == expected
+    next_tick()
+    shutil.copyfile(other, path)
+    with pytest.raises(InputError, match=f"{path} was changed"):
+        read_all(samples)
+
+
+def test_a_touched_stream_goes_on_but_not_one_rewritten_before_its_turn(workspace):
+    path = write(workspace.folder / "x", "a.jsonl", 100)
+    later = shutil.copyfile(path, path.with_name("b.jsonl"))
+    first, second = open_source(workspace, path.parent, streaming=True).shards
+    for _ in harmless_changes(path):
+        assert len(list(first.records())) == COUNT // 100
+    later.write_text(later.read_text().replace("d", "e"))
+    with pytest.raises(InputError, match=f"{later} was changed"):
+        next(second.records())
+
+
+def test_a_large_file_is_compared_in_part_with_one_warning(workspace, monkeypatch):
+    monkeypatch.setattr(files, "_COMPARED_WHOLE_UP_TO", 5000)
+    monkeypatch.setattr(files, "_has_warned", False)
+    warnings = []
+    monkeypatch.setattr(files._log, "warning", lambda _, path: warnings.append(path))
+    samples = open_source(workspace, path := write(workspace.folder / "x", "a.npy", 100))
+    expected = read_all(samples)
+    for _ in range(2):
+        os.utime(path)
+        assert read_all(samples) == expected
+        next_tick()
+    assert warnings == [path]
+    write(path.parent, "a.npy", 101)
+    with pytest.raises(InputError, match=f"{path} was changed"):
+        read_all(samples)
+
+
+def test_a_few_lines_announce_any_number_of_sources(workspace, monkeypatch):
+    lines = []
+    monkeypatch.setattr(prepare._log, "info", lambda text, *names: lines.append(text % names))
+    train = [workspace.write(f"{number}.txt", "text " * 99) for number in range(20)]
+    open_corpus(workspace.recipe({"data": {"train": train}}))
+    assert lines == [*(f"Tokenising {path}" for path in train[:5]), "Tokenising more sources"]
 
 
 @pytest.mark.parametrize("layout", [{}, {"zarr_format": 2}, {"shards": (4, 10)}])

@@ -21,8 +21,11 @@ _ITEMS_PER_SEED = 256
 _CHARACTERS_PER_CHECK = 1 << 18
 
 
-def file_shard(path: Path, format: Format, encoder: Encoder) -> DataShard:
+def file_shard(path: Path, format: Format, encoder: Encoder, check_now: bool = False) -> DataShard:
+    """Without `check_now`, only the file's size is known until it is first read."""
     file = SourceFile(path)
+    if check_now:
+        file.check()
     read = functools.partial(formats.read_records, path, format, encoder.wanted)
     records = functools.partial(_while_unchanged, [file], read)
     return DataShard(records, [*file.version, format], file.size, ascii(path.name))
@@ -110,6 +113,7 @@ def _while_unchanged(
         held.clear()
 
     size = 0
+    yield from release()
     records = read()
     while True:
         try:

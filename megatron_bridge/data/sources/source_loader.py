@@ -28,13 +28,14 @@ from megatron_bridge.data.sources.shards import (
 )
 from megatron_bridge.data.stores.arrays import NumpyTokens, ZarrTokens
 from megatron_bridge.data.stores.base import TokenStore, join
-from megatron_bridge.data.stores.prepare import Preparer
+from megatron_bridge.data.stores.prepare import Announcer, Preparer
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import generators_restored, seed_generators
 
 _CHATS_FILE = Path(formats.__file__).with_name("chats.jsonl")
 _TOKEN_FORMATS = ("megatron", "numpy", "zarr")
+_FEW_FILES = 16
 
 
 @dataclass
@@ -53,6 +54,7 @@ class SourceLoader:
         shift = 0 if model.is_encoder else 1
         self.rules = PackingRules(model.seq_length, config.packing, config.too_long, shift)
         self._template = load_chat_template(config.chat_template, self.tokenizer)
+        self._announcer = Announcer()
 
     def open(self, source: SourceConfig, may_stream: bool) -> TokenStore | Stream | Sized:
         """A map-style dataset whose items are samples already is returned as it is.
@@ -73,7 +75,8 @@ class SourceLoader:
                     f"{source.path} is read as plain text, which does not say where a sequence "
                     "ends. Give FASTA or a table, or name the file's format, as in format: fasta."
                 )
-            shards = [file_shard(path, format, encoder) for path in files]
+            check_now = is_stream and len(files) <= _FEW_FILES
+            shards = [file_shard(path, format, encoder, check_now) for path in files]
             whole = format == "fasta"
         elif source.path == CHATS:
             shards = [file_shard(_CHATS_FILE, "jsonl", encoder)]
@@ -87,7 +90,7 @@ class SourceLoader:
             shards = dataset_shards(dataset, source, encoder)
         if is_stream and may_stream and source.max_records is None:
             return self._stream(shards, encoder, whole or self.recipe.model.is_encoder)
-        preparer = Preparer(encoder, self.vocab_size, self.cache, self.workers)
+        preparer = Preparer(encoder, self.vocab_size, self.cache, self.workers, self._announcer)
         store = preparer.tokens(source.path, shards, source.max_records)
         if not store.length:
             raise InputError(f"{source.path} holds no text. Give a file with text in it.")

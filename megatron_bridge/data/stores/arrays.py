@@ -128,7 +128,10 @@ class ZarrTokens(_ArrayTokens):
             if self._array is None:
                 self._file.check()
             else:
-                self._folder.check(array, start, stop)
+                self._folder.check(array, start, stop, self._looks_same)
+
+    def _looks_same(self) -> bool:
+        return not hasattr(self, "digest") or self._sampled_digest() == self.digest
 
     def _opened(self) -> Any:
         if self._array is not None:

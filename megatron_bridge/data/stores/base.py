@@ -75,11 +75,15 @@ class PretokenizedStore(TokenStore):
         self.length = length
         self._vocab_size = vocab_size
         self.version = str([file.version for file in files])
+        self.digest = self._sampled_digest()
+
+    def _sampled_digest(self) -> str:
+        length = self.length
         probes = [(0, length)]
         if length > _READ_WHOLE_UP_TO:
             probes = [(at, at + _PROBE) for at in (i * (length - _PROBE) // 15 for i in range(16))]
         seen = [span.ids.astype("<i8").tobytes() for span in self.read(probes)] if length else []
-        self.digest = hashlib.sha256(b"".join([str(length).encode(), *seen])).hexdigest()
+        return hashlib.sha256(b"".join([str(length).encode(), *seen])).hexdigest()
 
     def read(self, ranges: Sequence[Range]) -> list[TokenSpan]:
         arrays = self._read(ranges)

@@ -33,17 +33,39 @@ from megatron_bridge.storage.text import watching_files
 _ENTRY_BYTES = 1 << 28
 _BATCH_CHARACTERS = 1 << 19
 _SECONDS_BETWEEN_LINES = 30.0
+_SOURCES_NAMED = 5
 _log = logging.getLogger(__name__)
 
 _Batch = tuple[list[DataRecord], bool]
 """Records, and whether the first of them continues a document."""
 
 
+class Announcer:
+    """Names the first sources that are tokenised, and then one now and again."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._last_line = 0.0
+
+    def begin(self, name: str) -> None:
+        self._count += 1
+        now = time.monotonic()
+        if self._count <= _SOURCES_NAMED:
+            _log.info("Tokenising %s", name)
+        elif self._count == _SOURCES_NAMED + 1:
+            _log.info("Tokenising more sources")
+        elif now - self._last_line > _SECONDS_BETWEEN_LINES:
+            _log.info("Tokenising %s, after %s other sources", name, f"{self._count - 1:,}")
+        else:
+            return
+        self._last_line = now
+
+
 class ProgressBar:
     """A bar on a terminal, and log lines elsewhere. It has no thread, so forking stays safe."""
 
-    def __init__(self, name: str, size: int) -> None:
-        self._name, self._size = name, size
+    def __init__(self, name: str, size: int, announcer: Announcer) -> None:
+        self._name, self._size, self._announcer = name, size, announcer
         self._done = self._tokens = 0
         self._file: BinaryIO | None = None
         self._bar: rich.progress.Progress | None = None
@@ -86,14 +108,15 @@ class ProgressBar:
             done += self._file.tell() if self._file else 0
         if self._last_line is None:
             self._last_line = now
-            _log.info("Tokenising %s", self._name)
+            self._announcer.begin(self._name)
             if sys.stderr.isatty() and not self._is_closed:
                 self._start()
         if self._bar is not None:
             self._bar.update(self._task, completed=done, description=tokens, refresh=True)
         elif now - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            _log.info("  %s%s", tokens, f", {done / self._size:.0%}" if self._size else "")
+            share = f", {done / self._size:.0%}" if self._size else ""
+            _log.info("  %s: %s%s", self._name, tokens, share)
 
     def _start(self) -> None:
         console = rich.console.Console(stderr=True)
@@ -109,10 +132,12 @@ class Preparer:
     vocab_size: int
     cache: Cache
     workers: int
+    announcer: Announcer
 
     def tokens(self, name: str, shards: Sequence[DataShard], max_records: int | None) -> TokenStore:
         groups = [list(shards)] if max_records else list(_groups(shards))
-        with closing(ProgressBar(name, sum(shard.size for shard in shards))) as bar:
+        size = sum(shard.size for shard in shards)
+        with closing(ProgressBar(name, size, self.announcer)) as bar:
             jobs = [self._job(group, max_records, bar) for group in groups]
             return join([CachedTokens(entry) for entry in self.cache.entries(jobs)])
 

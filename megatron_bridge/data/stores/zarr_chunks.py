@@ -7,36 +7,50 @@ of chunks, so only its folders are recorded, and each chunk is judged by its tim
 import itertools
 import os
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatron_bridge.data.files import changed_under_the_job
+from megatron_bridge.data.files import changed_under_the_job, warn_of_new_times
+from megatron_bridge.errors import InputError
 
 
 class ZarrFolder:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._folders: dict[str, os.stat_result] = {}
-        self._permissions = None  # of the first file, which stands for all
-        for folder, _, names in os.walk(path):
-            self._folders[folder] = os.stat(folder)
-            if names and not self._permissions and (file := _status(Path(folder, names[0]))):
-                self._permissions = _permissions(file)
-        statuses = self._folders.values()
+        self._folders, self._files = _survey(path)
         # Zarr writes a chunk by renaming, which updates its folder's modification time.
-        self.last_change = max((status.st_mtime_ns for status in statuses), default=0)
-        # The file server's clock may be ahead of ours.
-        self._opened_at = max([time.time_ns(), *(status.st_ctime_ns for status in statuses)])
+        self.last_change = max((status.st_mtime_ns for status in self._folders.values()), default=0)
+        self._opened_at = _now(self._folders)
+        self._is_comparing = False
 
-    def check(self, array: Any, start: int, stop: int) -> None:
-        """Call this after reading `array[start:stop]`."""
-        for key in _chunk_keys(array, start, stop):
+    def check(self, array: Any, start: int, stop: int, looks_same: Callable[[], bool]) -> None:
+        """Call this after reading `array[start:stop]`. `looks_same` compares some of its tokens."""
+        for key in () if self._is_comparing else _chunk_keys(array, start, stop):
             path = self._path / array.path / key
             chunk = _status(path)
             if not self._is_unchanged(path, chunk):
-                how = "was changed" if chunk else "was deleted, or its folder changed,"
-                raise changed_under_the_job(path, how)
+                if not self._has_only_new_times(looks_same):
+                    how = "was changed" if chunk else "was deleted, or its folder changed,"
+                    raise changed_under_the_job(path, how)
+                warn_of_new_times(path)
+
+    def _has_only_new_times(self, looks_same: Callable[[], bool]) -> bool:
+        """As after `touch`, `chmod` or a backup. Later changes are judged from here on."""
+        folders, files = _survey(self._path)
+        now = _now(folders)
+        self._is_comparing = True
+        try:
+            if files is None or files != self._files or not looks_same():
+                return False
+        except InputError:
+            return False
+        finally:
+            self._is_comparing = False
+        self._folders, self._opened_at = folders, now
+        return True
 
     def _is_unchanged(self, path: Path, chunk: os.stat_result | None) -> bool:
         # Zarr stores no chunk that holds only the fill value, so a folder may be absent too.
@@ -52,11 +66,30 @@ class ZarrFolder:
         )
         if chunk is None:
             return has_same_files
-        if chunk.st_ctime_ns <= self._opened_at:  # but an older store may have been moved here
-            return has_same_files or was is None or was.st_ino == now.st_ino
-        # A writer can restore the mtime, but not the ctime. chmod, chown and ln change it too.
-        is_explained = chunk.st_nlink > 1 or _permissions(chunk) != self._permissions
-        return has_same_files and is_explained and chunk.st_mtime_ns <= self._opened_at
+        # A writer can restore the mtime, but not the ctime. An older store may have been moved in.
+        is_same_folder = has_same_files or was is None or was.st_ino == now.st_ino
+        return is_same_folder and chunk.st_ctime_ns <= self._opened_at
+
+
+def _survey(path: Path) -> tuple[dict[str, os.stat_result], int | None]:
+    """Each folder's status, and a checksum of all names and inodes unless a link hides some."""
+    folders, checksum, has_links = {}, 0, False
+    waiting = [str(path)]
+    while waiting:
+        with suppress(OSError), os.scandir(folder := waiting.pop()) as entries:
+            folders[folder] = os.stat(folder)
+            for entry in entries:
+                checksum += zlib.crc32(os.fsencode(f"{entry.path} {entry.inode()}"))
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(entry.path)
+                else:
+                    has_links |= entry.is_dir()
+    return folders, None if has_links else checksum
+
+
+def _now(folders: dict[str, os.stat_result]) -> int:
+    """The file server's clock may be ahead of ours."""
+    return max([time.time_ns(), *(status.st_ctime_ns for status in folders.values())])
 
 
 def _chunk_keys(array: Any, start: int, stop: int) -> Iterator[str]:
@@ -64,10 +97,6 @@ def _chunk_keys(array: Any, start: int, stop: int) -> Iterator[str]:
     rows = range(start // height, -(-min(stop, array.shape[0]) // height))
     columns = [range(-(-n // width)) for n, width in zip(array.shape[1:], widths, strict=True)]
     return map(array.metadata.encode_chunk_key, itertools.product(rows, *columns))
-
-
-def _permissions(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_mode, status.st_uid, status.st_gid
 
 
 def _status(path: Path) -> os.stat_result | None:
