@@ -13,10 +13,15 @@ from contextlib import suppress
 from typing import Literal
 
 LOST_CONNECTION = "lost the connection to another rank"
+NO_ANSWER = (
+    "another rank gave no answer within parallel.distributed_timeout_minutes. It is stuck, or the "
+    "network between the nodes is down"
+)
 
 _DISTRIBUTION = "megatron-bridge-hooks"
 _SECONDARY_NOTE = "Another rank met this failure, or its cause, first."
 _DISCONNECTED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
+_TIMED_OUT = re.compile(r"Timed out waiting \d+ms for|Application timeout caused pair closure")
 _TRANSPORT = re.compile("gloo|nccl", re.IGNORECASE)
 
 
@@ -98,6 +103,10 @@ def is_lost_connection(error: BaseException | None) -> bool:
     return False
 
 
+def is_gloo_timeout(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_TIMED_OUT.search(str(error)))
+
+
 def is_disk_full(error: BaseException | None) -> bool:
     return _lack_of_space(error) is not None
 
@@ -127,6 +136,8 @@ def final_state_after(error: BaseException) -> tuple[Literal["interrupted", "fai
     """The final state and reason of a run that `error` ended."""
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", "Ctrl-C, without a save"
+    if is_gloo_timeout(error):
+        return "failed", NO_ANSWER
     reason = LOST_CONNECTION if is_lost_connection(error) else str(error)
     return "failed", reason or type(error).__name__
 

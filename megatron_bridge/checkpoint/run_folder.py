@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -108,6 +109,17 @@ class RunFolder:
                 self._write_status("failed", step, reason)
             elif earlier and earlier["state"] != "finished":
                 self._write_status("failed", earlier["step"], reason)
+        return True
+
+    def is_first_on_this_node(self, job: str) -> bool:
+        """Whether this rank is the one to print why the job was aborted. Each node has a log."""
+        if self.ownership.is_lost():
+            return True
+        try:
+            folder = make_subfolder(make_subfolder(self.path / "failures") / job)
+            (folder / f"printed_on_{socket.gethostname()}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
         return True
 
     def write_rollbacks(self, rollbacks: list[Rollback]) -> None:

@@ -13,9 +13,11 @@ import typer
 from megatron_bridge.config.secrets import masked
 from megatron_bridge.errors import (
     LOST_CONNECTION,
+    NO_ANSWER,
     InputError,
     SaveError,
     full_disk_error,
+    is_gloo_timeout,
     is_lost_connection,
     is_secondary,
 )
@@ -42,7 +44,9 @@ def reporting() -> Iterator[None]:
     except Exception as raised:
         error = full_disk_error(raised, "the output folder") or raised
         status = 2 if isinstance(error, InputError) else 1
-        if is_secondary(error):
+        if is_gloo_timeout(error):  # on every rank, since none knows which node's log is read
+            print(f"error: {NO_ANSWER}.", file=sys.stderr)
+        elif is_secondary(error):
             time.sleep(_REPORTING_SECONDS)
         elif isinstance(error, InputError):
             is_from_a_hook = error.__cause__ is not None  # so other ranks may not have the error

@@ -168,7 +168,7 @@ def _set_up_loss(plan: Plan, world: World, run: HookRun) -> None:
 def _agree_on_precision(bus: Bus, world: World) -> Precision:
     mine: list[Precision] = []
     bus.emit(events.Setup, _set_precision=mine.append)
-    asked = list(dict.fromkeys(each for rank in world.gather_objects(mine) for each in rank))
+    asked = world.union(mine)
     if len(asked) > 1:
         raise InputError(f"hooks ask for two precisions ({asked[0]}, and {asked[1]}). Keep one.")
     return asked[0] if asked else Precision()

@@ -331,7 +331,8 @@ class HookRun:
 
     def abort(self, reason: str) -> NoReturn:
         try:
-            if self._folder.record_failure(self.job, self.progress.step, reason, reason):
+            self._folder.record_failure(self.job, self.progress.step, reason, reason)
+            if self._folder.is_first_on_this_node(self.job):
                 print(f"error: {reason}", file=sys.stderr, flush=True)
             else:
                 time.sleep(1)  # exiting now could kill the rank that prints the error

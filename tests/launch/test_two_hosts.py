@@ -90,17 +90,28 @@ def test_without_a_shared_folder_nothing_starts_and_nothing_is_left(hosts, works
     assert [list(folder.iterdir()) for folder in (scratch, *disks)] == [[], [], []]
 
 
-def test_a_cut_link_ends_both_hosts_and_the_run_then_resumes(hosts, workspace, on_one_host):
+LIMITS = {
+    "ranks 0, 1 hung in the phase gradient_sync": [f"hooks.watchdog.step={TIMEOUT}"],
+    "another rank gave no answer": [
+        "hooks.watchdog=false",
+        f"parallel.distributed_timeout_minutes={(TIMEOUT + 4) / 60}",
+    ],
+}
+
+
+@pytest.mark.parametrize("reason", LIMITS, ids=["the watchdog", "Gloo's timeout"])
+def test_a_cut_link_ends_both_hosts_and_the_run_then_resumes(hosts, workspace, on_one_host, reason):
     run_dir = workspace.folder / "run"
     cut = f"hooks.cut.type={workspace.write('cut.py', CUTS_THE_LINK)}:CutsTheLink"
-    ended = train(hosts, workspace, cut, f"hooks.watchdog.step={TIMEOUT}")
+    ended = train(hosts, workspace, cut, *LIMITS[reason])
     assert time.time() - (workspace.folder / "cut").stat().st_mtime < TIMEOUT + 15
     assert [each.returncode for each in ended] == [1, 1]
-    status, output = read_status(run_dir), "".join(each.stderr for each in ended)
+    status = read_status(run_dir)
     assert (status["state"], status["step"]) == ("failed", 5)
-    assert "ranks 0, 1 hung in the phase gradient_sync" in status["reason"]
-    assert f"error: {status['reason']}" in output
-    assert "Traceback" not in output
+    assert reason in status["reason"]
+    for done in ended:
+        assert reason in done.stderr
+        assert "Traceback" not in done.stderr
 
     hosts[0].run("ip", "link", "set", "cable", "up")
     first, second = train(hosts, workspace, cut)

@@ -73,6 +73,15 @@ class World:
         rank = self.lowest_rank(value is not None)
         return None if rank is None else self.from_rank(value, rank)
 
+    def collect(self, value: T | None) -> list[T]:
+        """The values of the few ranks that have one, in the order of the ranks."""
+        values = []
+        while (rank := self.lowest_rank(value is not None)) is not None:
+            values.append(self.from_rank(value, rank))
+            if rank == self.ranks.rank:
+                value = None
+        return [each for each in values if each is not None]
+
     def union(self, items: Iterable[H]) -> list[H]:
         """All ranks' items, in the order of the ranks. What many ranks hold is sent only once."""
         unsent, union = list(dict.fromkeys(items)), []

@@ -104,9 +104,8 @@ class Model:
             raise RecipeError(*problems)
         names = {name for each in patterns for name in matching(each, self.module_names, "module")}
         with self.all_or_nothing():
-            for problem in self._world.gather_objects(self._replace(names, build, seed)):
-                if problem:
-                    raise RecipeError(problem)
+            if problem := self._world.first(self._replace(names, build, seed)):
+                raise RecipeError(problem)
         self.patches += sorted(names)
         self.uses_all_parameters &= uses_all_parameters
         old_names = {id(shard.parameter): shard.name for shard in self.shards}
@@ -130,8 +129,7 @@ class Model:
         self._check_same_call(None)
         self._trained.update(name for name in self.shapes if name in also_trained)
         mine = self._frozen | {s.name for s in self.shards if not s.parameter.requires_grad}
-        frozen, trained = zip(*self._world.gather_objects((mine, self._trained)), strict=True)
-        self._frozen = set().union(*frozen).difference(*trained)
+        self._frozen = set(self._world.union(mine)).difference(self._world.union(self._trained))
         self._base = {}  # or replaced weights would stay in memory
         for shard in self.shards:
             shard.parameter.requires_grad_(shard.name not in self._frozen)
@@ -201,7 +199,7 @@ class Model:
             )
 
     def _check_same_call(self, pattern: str | None) -> None:
-        if len(set(patterns := self._world.gather_objects(pattern))) > 1:
+        if len(patterns := self._world.union([pattern])) > 1:
             odd = next(each for each in patterns if each)
             raise InputError(f"only some ranks patch {odd!r}. Call patch on every rank.")
 
@@ -265,8 +263,8 @@ class Model:
             declared_merges(self.modules()),
         )
         reports_for_stage = self.groups.expt_dp.rank() == self.groups.tp.rank() == 0
-        reports = self._world.gather_objects(mine if reports_for_stage else None)
-        shapes, modules, buffers, merges = zip(*(each for each in reports if each), strict=True)
+        reports = self._world.collect(mine if reports_for_stage else None)
+        shapes, modules, buffers, merges = zip(*reports, strict=True)
         whole = ChainMap(*shapes)
         self.shapes = {name: whole[name] for name in sorted(whole, key=model_order)}
         self.module_names = sorted(set().union(*modules), key=model_order)

@@ -81,7 +81,7 @@ class StartingWeights(ABC):
 
     def finish(self, model: Model, optimizer: Optimizer) -> None:
         """Check that no weight is missing or left over, and load the fp32 master weights."""
-        loaded = set[str]().union(*self._world.gather_objects(self._loaded))
+        loaded = set(self._world.union(self._loaded))
         if unused := sorted(self._shapes.keys() - loaded):
             if (name := unused[0]) in model.shapes:
                 raise InputError(

@@ -131,7 +131,7 @@ def decide_expert_grouping(
     experts = {name: module for name, module in modules if type(module) is Experts}
     mine = {name for name, module in experts.items() if not module.are_grouped()}
     mine |= {name.partition(".experts.")[0] + ".experts" for name in watched if ".experts." in name}
-    for name in experts.keys() & set().union(*world.gather_objects(mine)):
+    for name in experts.keys() & set(world.union(mine)):
         experts[name].may_group = False
 
 
