@@ -54,6 +54,8 @@ class Manifest(StoredRecord):
     parameter_states: dict[str, StoredState]
     hooks: dict[str, Any]
     """Every hook of the run, with its encoded state."""
+    given_hooks: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """The class and numeric options of the hooks that are not in `recipe`, to announce changes."""
     patches: tuple[str, ...] = ()
     merges: dict[str, tuple[dict[str, str], ...]] | None = None
     """What `SplitLinear.declare_merge` declared, by layer. The first release wrote none."""

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from megatron_bridge.errors import InputError
 
-LOCK = ".lock"
+LOCK, MARK = ".lock", ".owner"
 
 # A network file system may take a moment to show what another node has written.
 _VISIBILITY_SECONDS = 5.0
@@ -25,19 +25,20 @@ _log = logging.getLogger(__name__)
 
 
 class Ownership:
-    """The main rank locks `.lock`, and writes a mark in it that no other job has.
+    """The main rank locks `.lock`, and writes in `.owner` a mark that no other job has.
 
     The lock keeps a second job out. The mark tells any rank whether the folder at this path is the
-    one that was locked, even where locks do not reach across nodes.
+    one that was locked, even where locks do not reach across nodes. It has a file of its own,
+    because on SMB nobody else can read a locked one.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lock: BinaryIO | None = None
         self.mark: bytes | None = None
-        """Set by `claim` on the main rank, which hands it to the others."""
+        """Set by `write_mark` on the main rank, which hands it to the others."""
 
-    def claim(self) -> str | None:
+    def lock(self) -> str | None:
         """Lock the folder, or return who holds the lock. The lock ends with its process."""
         path = self._folder / LOCK
         with suppress(FileNotFoundError):
@@ -49,21 +50,24 @@ class Ownership:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
-                holder = lock.readline(_LONGEST_MARK).decode(errors="replace").strip()
+                holder = ""
+                with suppress(OSError):
+                    holder = lock.readline(_LONGEST_MARK).decode(errors="replace").strip()
                 self.release()
                 return holder or "another process"
             _log.warning("%s cannot be locked (%s). Start no second job in it.", path.parent, error)
         if os.fstat(descriptor).st_nlink > 1:  # shared with a copy of the run, or any other file
             path.unlink()
             self.release()
-            return self.claim()
-        mark = f"process {os.getpid()} on {socket.gethostname()}\n{secrets.token_hex(8)}\n".encode()
-        lock.write(mark)  # before truncating, so that a full disk still has the old block
-        lock.truncate()
-        with suppress(OSError):
-            os.fsync(descriptor)  # NFS would otherwise keep it from the other nodes
-        self.mark = mark
+            return self.lock()
+        lock.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        lock.truncate()  # only now, so that a full disk still has the old block
         return None
+
+    def write_mark(self) -> None:
+        mark = f"{secrets.token_hex(16)}\n".encode()
+        _write(self._folder / MARK, mark)
+        self.mark = mark
 
     def release(self) -> None:
         if self._lock is not None:
@@ -73,7 +77,7 @@ class Ownership:
     def is_lost(self) -> bool:
         """Whether the folder that this job claimed has been moved, deleted or taken over."""
         try:
-            return self.mark is not None and _read(self._folder / LOCK) != self.mark
+            return self.mark is not None and _read(self._folder / MARK) != self.mark
         except OSError as error:  # any other error may pass, and says nothing about the owner
             return error.errno in (errno.ENOENT, errno.ENOTDIR)
 
@@ -95,9 +99,7 @@ class Ownership:
         probe = self._probe()
         try:
             if probe is not None:
-                probe.unlink(missing_ok=True)
-                with probe.open("xb") as file:
-                    file.write(self.mark)
+                _write(probe, self.mark)
             yield
         finally:
             if probe is not None:
@@ -106,7 +108,7 @@ class Ownership:
     def unshared_folder(self) -> Path | None:
         """The folder in which this rank does not see the main rank's mark, if there is one."""
         deadline = time.monotonic() + _VISIBILITY_SECONDS
-        if not self._appears(self._folder / LOCK, deadline):
+        if not self._appears(self._folder / MARK, deadline):
             return self._folder
         probe = self._probe()
         return probe.parent if probe and not self._appears(probe, deadline) else None
@@ -127,6 +129,12 @@ class Ownership:
             for folder in reversed(path.parents):
                 with suppress(OSError):
                     os.scandir(folder).close()  # on NFS, this refreshes the cached names
+
+
+def _write(path: Path, mark: bytes) -> None:
+    path.unlink(missing_ok=True)  # it may be a link
+    with path.open("xb") as file:
+        file.write(mark)
 
 
 def _read(path: Path) -> bytes:

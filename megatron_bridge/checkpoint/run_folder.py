@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.ownership import LOCK, Ownership
+from megatron_bridge.checkpoint.ownership import LOCK, MARK, Ownership
 from megatron_bridge.config.secrets import masked
 from megatron_bridge.core.progress import Rollback
 from megatron_bridge.core.run import State
@@ -57,7 +57,7 @@ def note_lost_rank(folder: Path, reason: str) -> None:
     status = read_status(folder)
     if status.get("state") == "running" or status.get("reason") == LOST_CONNECTION:
         with suppress(OSError), closing(RunFolder(folder)) as run:
-            if run.claim() is None:
+            if run.ownership.lock() is None:
                 run.has_begun = True
                 run.write_status("failed", status["step"], reason)
 
@@ -76,10 +76,12 @@ class RunFolder:
         """On the main rank: create and lock the folder, or return who holds the lock."""
         self._created = [each for each in (self.path, *self.path.parents) if not each.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        if holder := self.ownership.claim():
+        if holder := self.ownership.lock():
             self._created = []
-        self._is_claimed = holder is None
-        return holder
+            return holder
+        self.ownership.write_mark()
+        self._is_claimed = True
+        return None
 
     def begin(self, recipe_file: str, step: int) -> None:
         self.has_begun = True
@@ -134,7 +136,8 @@ class RunFolder:
         """A run that never began leaves nothing behind."""
         if self._created and not self.has_begun and not self.ownership.is_lost():
             with suppress(OSError):
-                (self.path / LOCK).unlink(missing_ok=True)
+                for name in LOCK, MARK:
+                    (self.path / name).unlink(missing_ok=True)
                 for folder in self._created:
                     folder.rmdir()
         self.ownership.release()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,23 @@ def bundled_recipes() -> dict[str, Path]:
 def read_values(source: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     """The values of a recipe file or bundled recipe, with its bases and overrides applied."""
     return _finish(_read_with_bases(_find(str(source)), ()), overrides)
+
+
+def repeatable(overrides: Overrides) -> Overrides:
+    """The same overrides, in a form that can be iterated twice."""
+    if isinstance(overrides, Mapping):
+        return overrides
+    return [overrides] if isinstance(overrides, str) else list(overrides)
+
+
+def overridden_keys(overrides: Overrides) -> Iterator[str]:
+    """The dotted keys that valid overrides set, also inside a section that they give whole."""
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    for key, value in pairs:
+        if isinstance(value, Mapping) and value:
+            yield from overridden_keys({f"{key}.{name}": each for name, each in value.items()})
+        else:
+            yield key
 
 
 def with_overrides(

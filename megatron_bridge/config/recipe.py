@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,7 +19,15 @@ from pydantic import (
 )
 
 from megatron_bridge import limits
-from megatron_bridge.config.loading import Overrides, read_values, take_secrets, to_json, to_yaml
+from megatron_bridge.config.loading import (
+    Overrides,
+    overridden_keys,
+    read_values,
+    repeatable,
+    take_secrets,
+    to_json,
+    to_yaml,
+)
 from megatron_bridge.config.options import anchor, explain, unwritable_problems
 from megatron_bridge.config.secret_references import (
     Place,
@@ -76,6 +84,11 @@ InitFrom = Annotated[
 _SECTIONS = "model", "data", "loss", "train", "optimizer", "scheduler", "parallel", "numeric_checks"
 
 
+@dataclass(frozen=True)
+class _Keys:
+    keys: frozenset[str] = field(default=frozenset(), compare=False)
+
+
 class Recipe(Section):
     """A run's validated, immutable configuration. Create one with `load` or `from_dict`.
 
@@ -121,6 +134,12 @@ class Recipe(Section):
     turns a hook off."""
 
     _secrets: dict[Place, Secret] = PrivateAttr(default_factory=dict)
+    _overridden: _Keys = PrivateAttr(default_factory=_Keys)
+
+    @property
+    def overridden(self) -> frozenset[str]:
+        """The dotted keys that the overrides of `load` set. Equal recipes may differ in this."""
+        return self._overridden.keys
 
     @classmethod
     def load(cls, source: str | Path, overrides: Overrides = ()) -> Self:
@@ -128,7 +147,10 @@ class Recipe(Section):
 
         `overrides` are `"key=value"` strings, or a mapping from dotted keys to values.
         """
-        return cls.from_dict(read_values(source, overrides))
+        overrides = repeatable(overrides)
+        recipe = cls.from_dict(read_values(source, overrides))
+        note_overrides(recipe, overrides)
+        return recipe
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -189,6 +211,10 @@ class Recipe(Section):
             return written
         revision = written.get("tokenizer_revision") or model.pretrained_revision
         return written | {"tokenizer": model.pretrained or "esm2", "tokenizer_revision": revision}
+
+
+def note_overrides(recipe: Recipe, overrides: Overrides) -> None:
+    recipe._overridden = _Keys(frozenset(overridden_keys(overrides)))
 
 
 def secret_references(recipe: Recipe) -> dict[Place, str]:

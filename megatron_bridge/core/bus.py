@@ -38,6 +38,10 @@ class Bus:
         )
         self._pause(not_due)
 
+    @property
+    def paused(self) -> frozenset[str]:
+        return self._paused
+
     def unpause_all(self) -> None:
         """Undo `pause_hooks_not_due`, so that all hooks receive per-step events."""
         self._pause(frozenset())

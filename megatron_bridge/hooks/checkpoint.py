@@ -2,9 +2,10 @@
 
 import logging
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.units import Interval, PositiveCount
@@ -13,6 +14,7 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.progress import Progress, SavedCheckpoint
 from megatron_bridge.core.run import Run
 from megatron_bridge.errors import some_of, suggest
+from megatron_bridge.hooks.retention import Retention
 
 _RETENTION = ("keep", "keep_every", "best", "best_mode")
 
@@ -42,9 +44,8 @@ class Checkpoint(Hook):
     _best_score: float = math.inf
     _has_evaluated: bool = False
     _has_warned: bool = False
-    _earlier_options: dict[str, Any] | None = None
-    _protected: dict[str, list[int]] = {}  # noqa: RUF012
-    """For an option that this job leaves out, the steps that an earlier job kept by it."""
+    _retention: Retention | None = None
+    """On the main rank, which alone prunes."""
     _is_stricter: bool = False
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
@@ -64,20 +65,20 @@ class Checkpoint(Hook):
 
     def on_train_start(self, event: events.TrainStart) -> None:
         if not event.resumed:
-            self._best_score, self._protected = math.inf, {}
+            self._best_score = math.inf
+        if event.run.ranks.is_main:
+            self._take_over(event.run)
         if self.background and self._saves_before_the_end(event.run.progress):
             event.run.expect_saves()
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
         run = event.run
         self._best_score = min(map(self._score_of, _planned(run.checkpoints)), default=math.inf)
-        has_changed = self._earlier_options != self._options()
-        self._protect(run.checkpoints)
-        self._is_stricter = has_changed and bool(self._unwanted(run.checkpoints))
-        if run.ranks.is_main:
-            self._announce(run.checkpoints)
-        if not has_changed:  # the job before may have ended between a save and its pruning
-            self._prune(run)
+        if self._retention is not None:  # a rollback, which may have spared a checkpoint
+            self._catch_up(run)
+
+    def on_train_end(self, event: events.TrainEnd) -> None:
+        self._retention = None
 
     def on_step_end(self, event: events.StepEnd) -> None:
         if self.every is not None:
@@ -104,21 +105,64 @@ class Checkpoint(Hook):
             )
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
+        run = event.run
         # Whoever reads the warning about stricter options, and stops the job, loses nothing.
-        self._is_stricter &= event.run.checkpoints[-1].due_to_stop
+        if self._retention and self._is_stricter and not run.checkpoints[-1].due_to_stop:
+            self._is_stricter = False
+            self._retention.write(run.directory)
+        if run.ranks.is_main and not self._is_stricter:
+            self._prune(run)
+
+    def _take_over(self, run: Run) -> None:
+        """Compare the options with the earlier job's, and protect what those kept."""
+        now = self._retention = self._describe(run)
+        checkpoints = run.checkpoints
+        earlier = Retention.read(run.directory) if checkpoints else now
+        is_same = earlier and (earlier.options, earlier.subclass) == (now.options, now.subclass)
+        if earlier is None or earlier.subclass != now.subclass:
+            # The earlier rule is unknown, but a surplus shows that it kept more.
+            surplus = {"keep": None} if self._unwanted(checkpoints) else {}
+            earlier = (earlier or now).model_copy(update={"options": now.options | surplus})
+            asked = set(now.overridden) if surplus else set()
+        else:
+            asked = {name for name in _RETENTION if now.is_asked_for(name, earlier)}
+        for name in set(_RETENTION) - asked:
+            if steps := {*earlier.protected.get(name, ()), *self._lost(name, earlier, checkpoints)}:
+                now.protected[name] = sorted(steps)
+        self._is_stricter = not is_same and bool(self._unwanted(checkpoints))
+        self._announce(checkpoints, now.protected)
         if not self._is_stricter:
-            self._prune(event.run)
+            now.write(run.directory)
+            self._catch_up(run)  # the job before may have ended between a save and its pruning
 
-    def state_dict(self) -> dict[str, Any]:
-        options = self._earlier_options if self._is_stricter else self._options()
-        return {"retention": options, "protected": self._protected}
+    def _describe(self, run: Run) -> Retention:
+        kind, prefix = type(self), f"hooks.{run.activity.hook}."
+        subclass = ""
+        if kind.to_keep is not Checkpoint.to_keep or not self._prunes_as_usual():
+            own = {k: v for k, v in self if k not in Checkpoint.model_fields and _is_number(v)}
+            subclass = f"{kind.__name__} {zlib.crc32(repr(own).encode())}"
+        return Retention(
+            options=self.model_dump(mode="json", include=set(_RETENTION)),
+            given=[name for name in _RETENTION if name in self.model_fields_set],
+            overridden=[name for name in _RETENTION if prefix + name in run.recipe.overridden],
+            subclass=subclass,
+        )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._earlier_options = state.get("retention")
-        self._protected = state.get("protected", {})
+    def _lost(self, name: str, earlier: Retention, found: Sequence[SavedCheckpoint]) -> set[int]:
+        """The steps that the option's earlier value kept, and that its new value may not."""
+        before = Checkpoint(**{name: earlier.options.get(name) for name in _RETENTION})
+        is_laxer = name == "keep" and (before.keep or math.inf) < (self.keep or math.inf)
+        if is_laxer or getattr(before, name) == getattr(self, name):
+            return set()
+        kept = before._kept_by(name, found) + before._kept_by(name, _planned(found))
+        return {each.step for each in kept}
 
-    def _options(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include=set(_RETENTION))
+    def _prunes_as_usual(self) -> bool:
+        return type(self).on_checkpoint_saved is Checkpoint.on_checkpoint_saved
+
+    def _catch_up(self, run: Run) -> None:
+        if run.checkpoints and self._prunes_as_usual() and not self._is_stricter:
+            self._prune(run)
 
     def _kept_by(self, option: str, found: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
         if option == "keep":
@@ -131,31 +175,18 @@ class Checkpoint(Hook):
         rated = [each for each in found if self.best in each.metrics]
         return [min(rated, key=self._score_of)] if rated else []
 
-    def _protect(self, checkpoints: Sequence[SavedCheckpoint]) -> None:
-        now, options = self._options(), self._earlier_options
-        if options is None:  # they were not recorded, but a surplus shows that they kept more
-            options = now | ({"keep": None} if self._unwanted(checkpoints) else {})
-        earlier = Checkpoint(**options)
-        for name in _RETENTION:
-            is_smaller = name == "keep" and (earlier.keep or math.inf) < (self.keep or math.inf)
-            if name in self.model_fields_set:
-                self._protected.pop(name, None)
-            elif options.get(name) != now[name] and not is_smaller:
-                kept = earlier._kept_by(name, checkpoints)
-                kept += earlier._kept_by(name, _planned(checkpoints))
-                if steps := {*self._protected.get(name, ()), *(each.step for each in kept)}:
-                    self._protected[name] = sorted(steps)
-
-    def _announce(self, checkpoints: Sequence[SavedCheckpoint]) -> None:
-        for name, steps in self._protected.items():
+    def _announce(
+        self, checkpoints: Sequence[SavedCheckpoint], protected: dict[str, list[int]]
+    ) -> None:
+        for name, steps in protected.items():
             if count := len({each.step for each in checkpoints}.intersection(steps)):
                 _log.info(
-                    "Keeping %d checkpoints that an earlier job's `%s` kept. To prune them, set "
-                    "that option of the checkpoint hook.",
+                    "Keeping %d checkpoints that an earlier job's `%s` kept. To prune them, give "
+                    "that option of the checkpoint hook as an override.",
                     count,
                     name,
                 )
-        if self._is_stricter:
+        if self._is_stricter and self._prunes_as_usual():
             _log.warning(
                 "The checkpoint hook's options have changed, so the next periodic or final save "
                 "will delete the checkpoints of steps %s.",
@@ -167,13 +198,13 @@ class Checkpoint(Hook):
         kept = [each for each in self.to_keep(checkpoints) if each.due_to_stop]
         if planned := _planned(checkpoints):
             kept += self.to_keep(planned)
-        steps = {each.step for each in kept}.union(*self._protected.values())
+        protected = self._retention.protected.values() if self._retention else ()
+        steps = {each.step for each in kept}.union(*protected)
         return [each for each in checkpoints if each.step not in steps]
 
     def _prune(self, run: Run) -> None:
-        if run.ranks.is_main:
-            for checkpoint in self._unwanted(run.checkpoints):
-                run.request_delete(checkpoint)
+        for checkpoint in self._unwanted(run.checkpoints):
+            run.request_delete(checkpoint)
 
     def _saves_before_the_end(self, now: Progress) -> bool:
         if self.every is None:
@@ -185,6 +216,10 @@ class Checkpoint(Hook):
 
     def _score_of(self, checkpoint: SavedCheckpoint) -> float:
         return self.score(checkpoint.metrics.get(self.best or ""))
+
+
+def _is_number(value: object) -> bool:
+    return value is None or isinstance(value, int | float | Interval)
 
 
 def _planned(checkpoints: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:

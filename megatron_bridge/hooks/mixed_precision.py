@@ -28,8 +28,8 @@ class MixedPrecision(Hook, LossScaling, LowPrecision):
         event.set_precision(**self._options())
 
     def on_step_end(self, event: events.StepEnd) -> None:
-        if self.dtype == "fp16":
-            event.run.log("loss_scale", event.loss_scale, reduce="max")
+        if self.dtype == "fp16" and event.run.ranks.is_main:
+            event.run.log("loss_scale", event.loss_scale)
 
     def _options(self) -> dict[str, Any]:
         return self.model_dump(include=set(Precision.model_fields))

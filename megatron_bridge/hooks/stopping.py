@@ -89,8 +89,10 @@ class ExitConditions(Hook):
                 self._stop(run, reason, requeue=True)
 
     def _look_for_stop_file(self, run: Run) -> None:
-        path = self.stop_file or f"{run.directory}/STOP"  # pathlib would take several times as long
-        if run.ranks.is_main and os.access(path, os.F_OK):
+        if not run.ranks.is_main:
+            return
+        path = self.stop_file or f"{run.recipe.run_dir}/STOP"  # pathlib takes several times as long
+        if os.access(path, os.F_OK):
             self._stop(run, f"{path} exists; remove it to go on", requeue=False)
 
     def _stop(self, run: Run, reason: str, requeue: bool) -> None:

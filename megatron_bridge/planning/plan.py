@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_bridge import limits
 from megatron_bridge.checkpoint.run_folder import folder_problems
-from megatron_bridge.config.loading import Overrides, read_values
-from megatron_bridge.config.recipe import Recipe, valid_sections
+from megatron_bridge.config.loading import Overrides, read_values, repeatable
+from megatron_bridge.config.recipe import Recipe, note_overrides, valid_sections
 from megatron_bridge.config.sections.loss import LossConfig
 from megatron_bridge.config.sections.sources import GIVEN
 from megatron_bridge.config.units import Interval
@@ -63,9 +63,12 @@ class Plan:
 
 def load_recipe(source: str | Path, overrides: Overrides, world_size: int) -> Recipe:
     """Like `Recipe.load`, but its error also lists the problems of the sections that did load."""
+    overrides = repeatable(overrides)
     values = read_values(source, overrides)
     try:
-        return Recipe.from_dict(values)
+        recipe = Recipe.from_dict(values)
+        note_overrides(recipe, overrides)
+        return recipe
     except RecipeError as error:
         sections = valid_sections(values)
         check_entries(sections)

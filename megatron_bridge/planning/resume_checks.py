@@ -99,13 +99,16 @@ def applied_changes(
     # The hook numeric_checks mirrors a section of the recipe, whose keys are listed anyway.
     added = [name for name in hooks if name not in (*manifest.hooks, "numeric_checks")]
     removed = [name for name in manifest.hooks if name not in (*hooks, "numeric_checks")]
+    given = {name: hooks[name] for name in manifest.given_hooks if name in hooks}
+    before |= _flatten({"hooks": {name: manifest.given_hooks[name] for name in given}})
+    now |= _flatten({"hooks": {name: plain_options(hook) for name, hook in given.items()}})
     announced = tuple(f"hooks.{name}." for name in added + removed)
     # A key that the stored recipe lacks is new in this release, unless users choose such keys.
     chosen = ("hooks.", "loss.terms.", "model.options.", *(f"{key}." for key in before))
     keys = [key for key in before | now if key in before or key.startswith(chosen)]
     keys = [key for key in keys if not f"{key}.".startswith(announced)]
     for key, default in _hook_defaults(hooks):
-        if (key in before) != (key in now):  # an option that is left out is not a null one
+        if key in before or key in now:  # an option that is left out is not a null one
             for side in before, now:
                 if side.setdefault(key, default) is None:
                     side[key] = "null"
@@ -114,6 +117,13 @@ def applied_changes(
         *(f"hook {name}: added" for name in added),
         *(f"hook {name}: removed" for name in removed),
     ]
+
+
+def plain_options(hook: Hook) -> dict[str, str]:
+    """The class and the numeric options of a hook from Python. Other options may hold secrets."""
+    plain = {k: v for k, v in hook if v is None or isinstance(v, int | float | Interval)}
+    shown = {key: "null" if value is None else str(value) for key, value in plain.items()}
+    return {"type": type(hook).__name__} | shown
 
 
 def _hook_defaults(hooks: Mapping[str, Hook]) -> Iterator[tuple[str, object]]:

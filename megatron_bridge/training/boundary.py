@@ -8,7 +8,7 @@ from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.run import Ranks, State
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.evaluation.evaluator import Evaluator
-from megatron_bridge.training.requests import RollBack, Stop
+from megatron_bridge.training.requests import Evaluate, RollBack, Stop
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.rollback import Rollbacks
 from megatron_bridge.training.state.saving import Saver
@@ -32,6 +32,8 @@ class Boundary:
     ending: Ending | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     """The metrics of the latest step."""
+    _paused: frozenset[str] = frozenset()
+    """The hooks that were not due in the last step."""
 
     def settle(self, step_metrics: dict[str, float]) -> None:
         """Agree, evaluate, publish the step's metrics, agree again if anything ran, and save.
@@ -46,14 +48,20 @@ class Boundary:
         if self.saver.collect():
             self._agree()
         results: dict[str, float] = {}
+        is_planned = self.progress.is_over or any(
+            isinstance(each, Evaluate) and each.event != "LastStep"
+            for each in self.agreement.agreed
+        )
         if not self.agreement.holds(RollBack):
             for metrics in self.evaluator.evaluate_requested():
                 results |= metrics
                 self._agree()
         if step_metrics or results:  # there may be neither before the first step
             self._publish(step_metrics, results)
-        if results:
+        if results and is_planned:  # without the stop, these requests would wait for the next step
             self._agree()
+        elif self.ending is not None:
+            self.saver.pending.woken = self._paused
         if requests := self.agreement.take(RollBack):
             self._roll_back(min(requests, key=lambda each: (each.before, not each.skip_data)))
         self.saver.act(self.metrics, is_last=self.ending is not None)
@@ -83,6 +91,7 @@ class Boundary:
             if (ending := self._find_ending()) is None:
                 return
             self.ending = ending
+            self._paused |= self.bus.paused
             if ending.state != "interrupted":  # the next job goes on with the same intervals
                 self.bus.unpause_all()
             step = self.progress.now.step

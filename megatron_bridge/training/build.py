@@ -98,6 +98,9 @@ def build_engine(
     world.reseed(derive_seed(recipe.seed, "model built"))
     with lazy_init if is_lazy else nullcontext():
         run.bus.emit(events.ModelBuilt, _model=model)
+    if model.patches:
+        for hook, _ in run.bus.subscribers(events.ModelBuilt):
+            run.replicas.note_access(hook)
     lazy_init.finish({id(shard.parameter) for shard in model.shards})
     model.finish_edits(trained)
     if source is not None:

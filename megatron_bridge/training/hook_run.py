@@ -7,7 +7,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import MappingProxyType
@@ -83,7 +83,7 @@ class HookRun:
         self._built: BuiltModel | None = None
         self._has_ended = False
         self.recipe: Recipe = plan.recipe
-        self.directory: Path = plan.recipe.run_dir
+        self._stand_in: TemporaryDirectory[str] | None = None
         self.job: str = world.from_main(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
         self.device: torch.device = world.device
         self.ranks: Ranks = world.ranks
@@ -111,14 +111,21 @@ class HookRun:
             return
         self._has_ended = True
         state, reason = final_state_after(error)
-        with ExitStack() as cleanup:
-            if self._folder.ownership.is_lost():  # hooks' last lines must not go to another run
-                self.directory = Path(cleanup.enter_context(TemporaryDirectory()))
-            errors = self.bus.emit_despite_errors(Failure, error=error) if state == "failed" else []
-            errors += self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason)
+        errors = self.bus.emit_despite_errors(Failure, error=error) if state == "failed" else []
+        errors += self.bus.emit_despite_errors(TrainEnd, state=state, reason=reason)
+        if self._stand_in is not None:
+            self._stand_in.cleanup()
         for each in errors:
             if not (is_disk_full(each) and is_disk_full(error)):
                 _log.warning("While the run was ending: %s", each)
+
+    @property
+    def directory(self) -> Path:
+        """A job that has lost its folder is about to fail, and its hooks must not write there."""
+        if not self._folder.ownership.is_lost():
+            return self.recipe.run_dir
+        self._stand_in = self._stand_in or TemporaryDirectory(ignore_cleanup_errors=True)
+        return Path(self._stand_in.name)
 
     @property
     def engine(self) -> BuiltModel:
@@ -313,7 +320,7 @@ class HookRun:
             format=format,
             dtype=dtype,
             ignore_patches=ignore_patches,
-            run_dir=self.directory,
+            run_dir=self.recipe.run_dir,
         )
         export.check(self._state_names())
         ModelContents.of_model(self._engine.model, self.recipe).check(format, ignore_patches)

@@ -71,6 +71,8 @@ class _Job:
             self._run.announce_end(result.state, result.reason)
         except BaseException as error:
             plain = full_disk_error(error, self._folder.path)
+            if isinstance(error, Exception) and self._folder.ownership.is_lost():
+                plain = self._folder.ownership.loss()
             self._record(plain or error)
             self._run.announce_failure(plain or error)
             if plain:

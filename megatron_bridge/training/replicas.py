@@ -1,6 +1,7 @@
 """Checks that the ranks' replicas of the weights are equal, and names the hooks that held them."""
 
 import logging
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,9 @@ from megatron_bridge.engine.optim.statistics import without_padding
 _Copy = tuple[str, tuple[int, ...], int]
 """A parameter's name, and the offset and flat start of a rank's slice of it."""
 
+_Copies = dict[_Copy, tuple[int, float]]
+"""The fingerprint and the norm of each slice."""
+
 _log = logging.getLogger(__name__)
 
 
@@ -35,7 +39,7 @@ class ReplicaCheck:
             self._holders[hook].update(names)
 
     def note_access(self, hook: str | None) -> None:
-        """The hook could change weights in another way: through their gradients, or the engine."""
+        """The hook could change weights through their gradients, a patch or the engine."""
         if hook is not None:
             self._others.add(hook)
 
@@ -51,15 +55,20 @@ class ReplicaCheck:
             return
         places = {name: place for place, name in enumerate(names)}
         table = np.zeros((len(names), 4), np.int64)
-        mine: dict[_Copy, int] = {}
+        mine: dict[_Copy, tuple[ParamSlice, int]] = {}
         for part, value in self._fingerprints(engine):
             shard = part.shard
-            mine[shard.name, shard.blocks[0].offset, part.start] = value
+            mine[shard.name, shard.blocks[0].offset, part.start] = part, value
             table[places[shard.name]] += (value, 1, *((0, 0) if part.is_copy else (value, 1)))
         total, holders, owners_total, owners = world.all_reduce(table, "sum").T
         is_unequal = total != owners_total * (holders // np.maximum(owners, 1))
         if unequal := {names[place] for place in np.flatnonzero(is_unequal)}:
-            self._explain(engine, {key: each for key, each in mine.items() if key[0] in unequal})
+            copies = {
+                key: (value, float(part.live.float().norm()))
+                for key, (part, value) in mine.items()
+                if key[0] in unequal
+            }
+            self._explain(engine, copies)
 
     def _fingerprints(self, engine: Engine) -> Iterator[tuple[ParamSlice, int]]:
         optimizer, world = engine.optimizer, engine.world
@@ -80,24 +89,24 @@ class ReplicaCheck:
             # Scrambled, so that the differences of two ranks cannot cancel in the sum.
             yield part, zlib.crc32(value.to_bytes(8, "little", signed=True))
 
-    def _explain(self, engine: Engine, mine: dict[_Copy, int]) -> None:
+    def _explain(self, engine: Engine, mine: _Copies) -> None:
         names = {name for name, *_ in mine}
         holders = {hook: held & names for hook, held in self._holders.items()}
         reports = engine.world.gather_objects((engine.world.ranks, mine, holders, self._others))
-        for name, one, other in _differences([(ranks, copies) for ranks, copies, *_ in reports]):
+        for name, one, other, is_close in _differences([report[:2] for report in reports]):
             found = f"{name} differs between ranks {one.rank} and {other.rank}"
-            if hooks := {h for _, _, held, _ in reports for h in held if name in held[h]}:
+            if is_close and self._may_round_differently(engine, one, other):
+                if engine.world.ranks.is_main and not self._has_warned:
+                    _log.warning("%s. Set deterministic=true to rule out rounding.", found)
+                self._has_warned = True
+            elif hooks := {h for _, _, held, _ in reports for h in held if name in held[h]}:
                 raise HookError(
                     f"{found}, and {_hooks(hooks)} held it through run.parameters. A hook must "
                     "change the weights in the same way on every rank."
                 )
-            if self._may_round_differently(engine, one, other):
-                if engine.world.ranks.is_main and not self._has_warned:
-                    _log.warning("%s. Set deterministic=true to rule out rounding.", found)
-                self._has_warned = True
             elif hooks := set[str]().union(*(others for *_, others in reports)):
                 raise HookError(
-                    f"{found}, and {_hooks(hooks)} had access to the gradients or the engine. "
+                    f"{found}, and {_hooks(hooks)} could reach it or its gradient. "
                     "Look for a change that is made on some ranks only, or for faulty hardware."
                 )
             else:
@@ -113,17 +122,20 @@ class ReplicaCheck:
 
 
 def _differences(
-    reports: list[tuple[Ranks, dict[_Copy, int]]],
-) -> Iterator[tuple[str, Ranks, Ranks]]:
-    """Compares a rank with the first of its tensor-parallel rank, and that one with the first."""
-    first: dict[object, tuple[Ranks, int]] = {}
+    reports: list[tuple[Ranks, _Copies]],
+) -> Iterator[tuple[str, Ranks, Ranks, bool]]:
+    """Yields a parameter, two ranks on which it differs, and whether its norms are close.
+
+    A rank is compared with the first that has its tensor-parallel rank, and that one with rank 0's.
+    """
+    first: dict[object, tuple[Ranks, int, float]] = {}
     for ranks, copies in reports:
-        for copy, value in copies.items():
-            peer = first.setdefault((copy, ranks.tp_rank), (ranks, value))
+        for copy, (value, norm) in copies.items():
+            peer = first.setdefault((copy, ranks.tp_rank), (ranks, value, norm))
             if peer[0] == ranks:
                 peer = first.setdefault(copy, peer)
             if peer[1] != value:
-                yield copy[0], peer[0], ranks
+                yield copy[0], peer[0], ranks, math.isclose(peer[2], norm, rel_tol=1e-3)
 
 
 def _hooks(names: set[str]) -> str:

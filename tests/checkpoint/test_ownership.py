@@ -39,6 +39,7 @@ class LosesTheFolder(Hook):
     def on_step_end(self, event):
         if event.step == 3 and event.run.ranks.is_main:
             replace_folder(event.run.directory, self.other_run)
+            (event.run.directory / "notes.txt").write_text("from the old job")
 
 
 @pytest.mark.parametrize("layout", [(1, {}), pytest.param(DP2, marks=pytest.mark.slow)])
@@ -81,7 +82,9 @@ def test_a_deleted_folder_is_not_made_again(workspace):
 def test_without_working_locks_the_later_job_takes_over(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     first, second = ownership.Ownership(tmp_path), ownership.Ownership(tmp_path)
-    assert (first.claim(), second.claim()) == (None, None)
+    for each in first, second:
+        assert each.lock() is None
+        each.write_mark()
     assert (first.is_lost(), second.is_lost()) == (True, False)
     first.release()
     second.release()
@@ -110,7 +113,14 @@ def test_no_link_in_the_folder_redirects_a_write(workspace, link):
     here = {"run_dir": workspace.folder / "run"}
     workspace.fit(SMALL, SAVING, here, hooks=[Interrupt(at=2)])
     outside = workspace.write("outside/precious", "precious").parent
-    for name in (".lock", "status.json", "recipe.yaml", "rollbacks.json"):
+    for name in (
+        ".lock",
+        ".owner",
+        "retention.json",
+        "status.json",
+        "recipe.yaml",
+        "rollbacks.json",
+    ):
         (here["run_dir"] / name).unlink(missing_ok=True)
         link(outside / "precious", here["run_dir"] / name)
     for name in ("failures", "faults", "checkpoints/step_00000003.partial"):

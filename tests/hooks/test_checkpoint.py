@@ -3,7 +3,7 @@
 import pytest
 from support import saved_steps
 
-from megatron_bridge.hooks import Checkpoint
+from megatron_bridge.hooks import EMA, Checkpoint
 from megatron_bridge.testing import Interrupt
 
 SMALL = {"model.num_layers": 1, "train.micro_batch_size": 8}
@@ -47,3 +47,37 @@ def test_stopping_a_job_that_would_prune_more_loses_nothing(workspace):
     job(workspace, 3, {"keep": None})
     assert job(workspace, 9, {"every": 9, "keep": 1}, hooks=[Interrupt(at=4)]) == "1 2 3 4"
     assert job(workspace, 5, {"keep": None}) == "1 2 3 4 5"
+
+
+def test_forgetting_an_override_falls_back_on_the_file_and_deletes_nothing(workspace, notices):
+    text = workspace.file.read_text()
+    workspace.file.write_text(text.replace("hooks: {", "hooks: {checkpoint: {keep: 2}, "))
+    job(workspace, 3, {"keep": None})
+    assert job(workspace, 6, {}) == "1 2 3 5 6"
+    assert "hooks.checkpoint.keep: null -> 2" in notices.text
+    assert job(workspace, 7, {}) == "1 2 3 6 7"
+    workspace.file.write_text(text.replace("hooks: {", "hooks: {checkpoint: {keep: 1}, "))
+    assert job(workspace, 8, {}) == "8"
+
+
+class NeverPrunes(Checkpoint):
+    def on_checkpoint_saved(self, event): ...
+
+
+class KeepsAll(Checkpoint):
+    def to_keep(self, checkpoints):
+        return list(checkpoints)
+
+
+@pytest.mark.parametrize("kind", [NeverPrunes, KeepsAll])
+def test_what_a_subclass_kept_stays_with_it_and_without_it(workspace, kind):
+    job(workspace, 4, {}, hooks=[kind(every=1)])
+    assert job(workspace, 5, {}, hooks=[kind(every=1)]) == "1 2 3 4 5"
+    assert job(workspace, 9, {}) == "1 2 3 4 5 7 8 9"
+
+
+def test_a_changed_option_of_a_hook_from_python_is_announced(workspace, notices):
+    job(workspace, 1, {}, hooks=[EMA(decay=0.9)])
+    job(workspace, 2, {}, hooks=[EMA(decay=0.5)])
+    assert "hooks.ema.decay: 0.9 -> 0.5" in notices.text
+    assert "warmup" not in notices.text

@@ -1,5 +1,6 @@
 """A hook cannot give the ranks different weights unnoticed."""
 
+import copy
 import functools
 import random
 
@@ -79,7 +80,7 @@ def test_an_edit_on_some_ranks_is_an_error_that_names_the_hook(workspace):
         assert errors[name].startswith(expected), name
         assert not (jobs[name][0].run_dir / "checkpoints").exists()
     assert errors["alike"] == "finished"
-    assert "hook 'scales_gradients' had access to the gradients" in errors["gradients"]
+    assert "hook 'scales_gradients' could reach it or its gradient" in errors["gradients"]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ def test_an_edit_on_some_ranks_is_an_error_that_names_the_hook(workspace):
         lambda weights: weights.data.mul_(0.5),
         lambda weights: weights[:2].zero_(),
         lambda weights: torch._foreach_mul_([weights], 0.5),
-        lambda weights: weights.numpy().fill(0),
+        lambda weights: weights.detach().cpu().numpy().fill(0),
     ],
 )
 def test_writing_a_parameter_states_weights_is_an_error(workspace, write):
@@ -102,6 +103,19 @@ def test_writing_a_parameter_states_weights_is_an_error(workspace, write):
     with pytest.raises(HookError, match=r"hook 'writes' .*read-only"):
         Trainer(recipe, [Writes()]).fit()
     assert not (recipe.run_dir / "checkpoints").exists()
+
+
+def test_a_parameter_states_weights_copy_and_save_as_plain_tensors(workspace):
+    class Keeps(Hook):
+        def on_step_end(self, event):
+            weights = dict(event.run.parameter_state("mine").weights)
+            copy.deepcopy(weights)[EMBEDDING].zero_()
+            torch.save(weights, workspace.folder / "weights.pt")
+
+    assert Trainer(workspace.recipe(SMALL), [Keeps()]).fit().state == "finished"
+    saved = torch.load(workspace.folder / "weights.pt")[EMBEDDING]
+    assert type(saved) is torch.Tensor
+    assert saved.any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

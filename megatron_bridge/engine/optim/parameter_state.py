@@ -26,6 +26,15 @@ class _ReadOnly(torch.Tensor):
     def data(self) -> torch.Tensor:  # type: ignore[override]
         return self.detach()
 
+    def detach(self) -> torch.Tensor:
+        return super().detach().as_subclass(_ReadOnly)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
     def numpy(self, *, force: bool = False) -> NDArray[Any]:
         array = super().numpy(force=force)
         array.flags.writeable = False

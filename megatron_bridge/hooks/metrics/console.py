@@ -142,7 +142,7 @@ class Console(Hook):
         self._eta = EtaEstimator()
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
-        self.write(event.run, f"saved {event.path.relative_to(event.run.directory)}")
+        self.write(event.run, f"saved {event.path.relative_to(event.run.recipe.run_dir)}")
 
     def on_train_end(self, event: events.TrainEnd) -> None:
         if self._bar is not None:

@@ -138,6 +138,10 @@ class Tracker(Hook):
     def on_step_end(self, event: events.StepEnd) -> None:
         self._loss_scale = event.loss_scale
         log_params_norm(event.run)
+
+    def on_phase_end(self, event: events.PhaseEnd) -> None:
+        if event.name != "forward_backward":  # a maximum logged later can cost a collective
+            return
         for name, size in _memory(event.run).items():
             event.run.log(name, size / _GIB, reduce="max")  # unchanged if two trackers log it
 

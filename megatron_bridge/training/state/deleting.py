@@ -13,7 +13,7 @@ from megatron_bridge.training.threads import in_thread
 
 
 def is_pruning(request: Delete) -> bool:
-    return request.event in ("CheckpointSaved", "CheckpointLoaded")
+    return request.event in ("CheckpointSaved", "CheckpointLoaded", "TrainStart")
 
 
 class Deleter:

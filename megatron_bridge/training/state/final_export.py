@@ -30,7 +30,8 @@ _log = logging.getLogger(__name__)
 def export_requested(
     recipe: Recipe, saver: Saver, agreement: Agreement, world: World, bus: Bus
 ) -> None:
-    """A collective, if any hook has asked for an export."""
+    """A collective."""
+    agreement.exchange()
     if not (exports := dict.fromkeys(each.export for each in agreement.take(ExportAtEnd))):
         return
     progress = saver.progress

@@ -45,6 +45,8 @@ class PendingWork:
     agreement: Agreement
     stoppers: set[str | None] = field(default_factory=set)
     """The hooks whose requests to stop are ending this job."""
+    woken: frozenset[str] = frozenset()
+    """The hooks that got the last `MetricsReady` only because the job ends."""
     _loaded: Pending = field(default_factory=Pending)
 
     def is_due_to_stop(self, request: Request) -> bool:
@@ -52,6 +54,8 @@ class PendingWork:
         goes_with_stop = isinstance(request, Stop) or (
             isinstance(request, Save) and not request.tag
         )
+        if request.event == "MetricsReady" and request.hook in self.woken:
+            return True
         return request.event == "LastStep" or (goes_with_stop and request.hook in self.stoppers)
 
     def record(self) -> Pending:

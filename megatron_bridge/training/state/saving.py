@@ -173,8 +173,8 @@ class Saver:
         )
 
     def _record_late_requests(self, saved: Pending) -> None:
-        """Those that hooks made in the checkpoint's own `CheckpointSaved`."""
-        if (pending := self.pending.record()).requests != saved.requests:
+        """What hooks asked for or logged in the checkpoint's own `CheckpointSaved`."""
+        if (pending := self.pending.record()) != saved:
             self._amend_newest(pending=pending)
 
     def _mark_newest(self, tags: tuple[str, ...], is_planned: bool) -> None:

@@ -19,6 +19,7 @@ from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.planning.resume_checks import plain_options
 from megatron_bridge.training.state.progress import RunProgress
 
 
@@ -85,6 +86,7 @@ class Snapshots:
             optimizer=engine.optimizer.state_dict(),
             parameter_states=engine.states.state_dict(),
             hooks=hooks,
+            given_hooks={name: plain_options(plan.hooks[name]) for name in plan.given_hooks},
             patches=tuple(engine.model.patches),
             merges=engine.model.merges,
             kernels=engine.kernels,

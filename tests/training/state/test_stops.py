@@ -47,7 +47,10 @@ def assert_unbroken(workspace, here, settings, hooks, breaker):
     else:
         workspace.fit(SMALL, settings, here, hooks=[*hooks(), breaker])
     (resumed,) = workspace.fit(SMALL, settings, here, hooks=hooks())
-    assert resumed.history == unbroken.history
+    lines = resumed.history
+    if isinstance(breaker, Stops):  # a stop for good evaluates
+        lines[breaker.at - 1].pop("val/loss", None)
+    assert lines == unbroken.history
     assert (resumed.result.state, resumed.result.step) == (
         unbroken.result.state,
         unbroken.result.step,
@@ -100,6 +103,9 @@ class AsksOnce(Hook):
     [
         *((what, "on_metrics_ready", Interrupt(at=4)) for what in REQUESTS),
         ("stop", "on_metrics_ready", Crashes(at=5)),
+        ("stop", "on_metrics_ready", Stops(at=4)),
+        ("roll back", "on_metrics_ready", Stops(at=4)),
+        ("log", "on_checkpoint_saved", Interrupt(at=4)),
         ("stop", "on_checkpoint_saved", Interrupt(at=4)),
         ("save", "on_checkpoint_saved", Crashes(at=5)),
     ],
@@ -300,6 +306,7 @@ class SeesRollbacks(Probe):
         ("rollbacks.json", None),
         ("recipe.yaml", "\0"),
         ("history.jsonl", "\0"),
+        ("retention.json", "{}"),
         (".lock", None),
     ],
     ids=lambda value: str(value)[:24],
