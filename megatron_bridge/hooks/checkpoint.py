@@ -46,6 +46,8 @@ class Checkpoint(Hook):
     _has_warned: bool = False
     _retention: Retention | None = None
     """On the main rank, which alone prunes."""
+    _job: str | None = None
+    """The job that `_retention` belongs to."""
     _is_stricter: bool = False
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
@@ -74,11 +76,8 @@ class Checkpoint(Hook):
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
         run = event.run
         self._best_score = min(map(self._score_of, _planned(run.checkpoints)), default=math.inf)
-        if self._retention is not None:  # a rollback, which may have spared a checkpoint
+        if self._job == run.job:  # a rollback, which may have spared a checkpoint
             self._catch_up(run)
-
-    def on_train_end(self, event: events.TrainEnd) -> None:
-        self._retention = None
 
     def on_step_end(self, event: events.StepEnd) -> None:
         if self.every is not None:
@@ -115,6 +114,7 @@ class Checkpoint(Hook):
 
     def _take_over(self, run: Run) -> None:
         """Compare the options with the earlier job's, and protect what those kept."""
+        self._job = run.job
         now = self._retention = self._describe(run)
         checkpoints = run.checkpoints
         earlier = Retention.read(run.directory) if checkpoints else now
