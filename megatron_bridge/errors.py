@@ -49,6 +49,10 @@ class RecipeError(InputError):
         return f"the recipe has {len(self.problems)} problems:{lines}"
 
 
+class RestartableError(InputError):
+    """The next start mends the fault, so `--max-restarts` retries it."""
+
+
 class SaveError(RuntimeError):
     """A checkpoint could not be written. Earlier checkpoints are intact."""
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from megatron_bridge.errors import InputError, SaveError, is_lost_connection
+from megatron_bridge.errors import InputError, RestartableError, SaveError, is_lost_connection
 from megatron_bridge.placement import Placement
 
 
@@ -221,6 +221,8 @@ def _rank(work: bytes, placement: Placement, environment: dict[str, str], pipe: 
         torch.set_num_threads(max(1, torch.get_num_threads() // placement.world_size))
     try:
         outcome = pickle.dumps(pickle.loads(work)(placement))
+    except RestartableError as error:
+        outcome = pickle.dumps(_RankFailure(RankError(str(error)), is_root_cause=True))
     except InputError as error:
         outcome = pickle.dumps(_RankFailure(InputError(str(error)), is_root_cause=True))
     except KeyboardInterrupt as error:

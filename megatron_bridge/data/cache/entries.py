@@ -22,7 +22,7 @@ from megatron_bridge.data.cache.checksums import (
     write_index,
 )
 from megatron_bridge.data.files import OUT_OF_RESOURCES, FileArray
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, RestartableError
 
 FORMAT = 1
 
@@ -136,7 +136,7 @@ class Cache:
         fill = job.refill if files.size <= _SMALL_BYTES else None
         if not (fill := job.fill if self._is_preparing else fill):
             self._discard(files.folder, found)
-            raise InputError(
+            raise RestartableError(
                 f"{found}. Nothing was trained on it. Start again, which rebuilds that entry."
             )
         with folders.locked(files.folder, wait=True):

@@ -13,6 +13,7 @@ from megatron_bridge import InputError
 from megatron_bridge.data import files, formats
 from megatron_bridge.data.cache import entries
 from megatron_bridge.data.sources.corpus import open_corpus
+from megatron_bridge.errors import RestartableError
 
 FILES = ["tokens.bin", "starts.bin", "trained.bin", "lines.bin", "files.jsonl", "pieces.bin"]
 FILES += ["ends.bin", "checksums.bin", "index.json"]
@@ -150,7 +151,7 @@ def test_a_users_dataset_is_not_run_beside_training(workspace):
     corpus = ours.open()
     assert everything(corpus) == ours.expected
     flip_a_byte(ours.file("tokens.bin"))
-    with pytest.raises(InputError, match="Start again, which rebuilds that entry"):
+    with pytest.raises(RestartableError, match="Start again, which rebuilds that entry"):
         everything(corpus)
 
 
