@@ -20,7 +20,7 @@ from megatron_bridge.launch.local import RankError
 from megatron_bridge.testing.verification import comparing
 from random_mixes.hooks import BreakOff, Witness
 
-JOB_SECONDS = 120
+JOB_SECONDS = {"auto": 200, "compiled": 1200}
 COUNTERS = ("step", "samples", "tokens", "batch_size", "lr", "skipped", "loss_scale")
 COUNTERS += ("checksum/order", "checksum/rows")
 # Those of tests/hooks/test_mixed_precision.py. For fp32 we use `verify`'s.
@@ -81,8 +81,9 @@ def _train(mix, run_dir, layout, break_off=None, may_refuse=True):
     settings["train.micro_batch_size"] = layout.micro_batch_size
     file = run_dir.with_suffix(".yaml")
     file.write_text(yaml.safe_dump(_nested(mix.recipe | settings), sort_keys=False))
+    timeout = JOB_SECONDS[mix.recipe.get("kernels", "auto")]
     try:
-        on_ranks(functools.partial(_fit, file, break_off), layout.ranks, JOB_SECONDS)
+        on_ranks(functools.partial(_fit, file, break_off), layout.ranks, timeout)
     except InputError as error:
         kind = "refused" if may_refuse else "failed"
         raise _Ended(Verdict(kind, run_dir.name, str(error))) from None

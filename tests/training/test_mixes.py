@@ -8,7 +8,6 @@ from megatron_bridge import Hook
 
 
 @pytest.mark.slow
-@pytest.mark.engine
 @pytest.mark.parametrize("seed", [4, 5, 8])
 def test_a_mix_keeps_the_promises(seed, tmp_path):
     mix = draw_mix(seed)
