@@ -128,7 +128,7 @@ class Recipe(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     """Tensor, pipeline, context and expert parallelism, and ZeRO-1/2/3 (FSDP) sharding."""
     numeric_checks: NumericChecksConfig = Field(default_factory=NumericChecksConfig)
-    """Optional checks of the weights and gradients. They cost nothing while they are off."""
+    """Checks of the weights and gradients. They cost nothing while they are off."""
     hooks: dict[str, Entry] = Field(default_factory=dict)
     """Each hook's options, under a built-in hook's name or under any name with a `type`. `false`
     turns a hook off."""

@@ -127,6 +127,7 @@ class TrainingChecks:
         size = model_parallel_size(placement.world_size)
         self._settings = settings | {
             "deterministic": True,
+            "numeric_checks.compare_replicas": False,  # so that every check runs, and names a rank
             "model.num_layers": 2 * size,
             "model.hidden_size": 32 * size,
             "model.ffn_hidden_size": 48 * size,

@@ -42,7 +42,7 @@ class Boundary:
         """
         if not step_metrics:  # a hook's state that cannot be saved should fail now, not in an hour
             self.saver.snapshots.hooks.encode()
-            self.saver.replicas.compare(self.saver.engine)
+            self.saver.replicas.guard(self.saver.engine)
         self.saver.poll()
         self._agree()
         if self.saver.collect():
@@ -71,7 +71,8 @@ class Boundary:
         if self.rollbacks.roll_back(request):
             self.metrics = {}
             if self.ending is not None and self.ending.state == "finished":
-                self.ending = None
+                self.ending, self._paused = None, frozenset()
+                self.saver.pending.stoppers, self.saver.pending.woken = set(), frozenset()
         elif self.ranks.is_main:
             reason = f"{request.reason}, and there is no checkpoint to roll back to"
             self.agreement.ask(Stop(reason, requeue=False))

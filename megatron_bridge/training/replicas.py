@@ -43,6 +43,13 @@ class ReplicaCheck:
         if hook is not None:
             self._others.add(hook)
 
+    def guard(self, engine: Engine) -> None:
+        """The comparison that the trainer makes unasked. A collective."""
+        if self._recipe.numeric_checks.compare_replicas:
+            self.compare(engine)
+        else:
+            engine.states.check_weights_unchanged()
+
     def compare(self, engine: Engine) -> None:
         """A collective: one all-reduce of four numbers a parameter, unless replicas differ.
 

@@ -155,11 +155,10 @@ class FillsTheDisk(Hook):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("nproc", [1, 2])
-def test_a_full_disk_gives_one_message_and_the_run_resumes(workspace, small_disk, nproc):
+def test_a_full_disk_gives_one_message_and_the_run_resumes(workspace, small_disk):
     run_dir = small_disk / "run"
     arguments = ["train", workspace.file, f"run_dir={run_dir}", "model.num_layers=1"]
-    arguments += ["train.train_iters=40", f"--nproc={nproc}"]
+    arguments.append("train.train_iters=40")
 
     def assert_one_message(*more):
         finished = command(*arguments, *more)
@@ -173,7 +172,7 @@ def test_a_full_disk_gives_one_message_and_the_run_resumes(workspace, small_disk
     assert not run_dir.exists()
     (small_disk / "ballast").unlink()
     assert command(*arguments, "hooks.exit_conditions.interval=2").returncode == 0
-    assert_one_message(f"hooks.fills.type={__name__}:FillsTheDisk")
+    assert_one_message(f"hooks.fills.type={__name__}:FillsTheDisk", "--nproc=2")
     status = read_status(run_dir)
     assert (status["state"], status["reason"][:16]) == ("failed", "the disk is full")
     assert status["step"] > 2

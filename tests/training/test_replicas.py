@@ -72,6 +72,8 @@ def test_an_edit_on_some_ranks_is_an_error_that_names_the_hook(workspace):
         for name, (settings, hook) in split.items()
     }
     jobs["alike"] = workspace.recipe(SMALL, averaged), [Halves(ranks=(0, 1)), Reads()]
+    unchecked = {"parallel.shard": "none", "numeric_checks.compare_replicas": False}
+    jobs["meant"] = workspace.recipe(SMALL, unchecked), [Halves()]
     jobs["gradients"] = workspace.recipe(SMALL, {"parallel.shard": "none"}), [ScalesGradients()]
     errors, on_rank_1 = on_ranks(functools.partial(errors_of, jobs), 2)
     assert errors == on_rank_1
@@ -79,7 +81,7 @@ def test_an_edit_on_some_ranks_is_an_error_that_names_the_hook(workspace):
         expected = f"{hook.pattern} differs between ranks 0 and 1, and hook 'halves' held it"
         assert errors[name].startswith(expected), name
         assert not (jobs[name][0].run_dir / "checkpoints").exists()
-    assert errors["alike"] == "finished"
+    assert errors["alike"] == errors["meant"] == "finished"
     assert "hook 'scales_gradients' could reach it or its gradient" in errors["gradients"]
 
 

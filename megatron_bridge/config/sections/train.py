@@ -75,3 +75,6 @@ class NumericChecksConfig(Section):
     replica_hash_every: PositiveCount | None = None
     """Every this many steps, compare hashes of the ranks' copies of each weight and fail if they
     differ. This detects silent data corruption."""
+    compare_replicas: bool = True
+    """Make that comparison before the first step, at every save and at the end. Turn it off only if
+    the replicas are meant to differ. A checkpoint holds just one of them."""

@@ -82,7 +82,7 @@ class Saver:
         saves = agreement.take(Save)
         due = agreement.take(Delete, lambda each: not self.deleter.must_wait(each))
         if saves or is_last:
-            self.replicas.compare(self.engine)
+            self.replicas.guard(self.engine)
         if saves:
             due += self._save(saves, metrics, is_last)
         if progress.expects_saves and progress.now.updates and not is_last:
