@@ -71,7 +71,9 @@ class _Job:
             self._run.announce_end(result.state, result.reason)
         except BaseException as error:
             plain = full_disk_error(error, self._folder.path)
-            if isinstance(error, Exception) and self._folder.ownership.is_lost():
+            # Before the run has begun, a failing main rank removes the folder itself.
+            is_lost = self._folder.has_begun and self._folder.ownership.is_lost()
+            if is_lost and isinstance(error, Exception):
                 plain = self._folder.ownership.loss()
             self._record(plain or error)
             self._run.announce_failure(plain or error)
