@@ -1,7 +1,6 @@
 """Reads byte ranges of a checkpoint's files against their checksums, and creates those files."""
 
 import io
-import os
 import stat
 import zlib
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 from pydantic import TypeAdapter
 
 from megatron_bridge.checkpoint.manifest import Damaged, unreadable
+from megatron_bridge.storage.durable import create_synced
 
 _BLOCK = 64 << 20
 
@@ -82,11 +82,8 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
     """Replaces whatever has that name, and never writes through a link. Fsynced on exit."""
     if path.parent.is_symlink():
         raise OSError(f"{path.parent} is a symbolic link. Remove it.")
-    path.unlink(missing_ok=True)
-    with path.open("xb") as file:
+    with create_synced(path) as file:
         yield file
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def parse(kind: type[T], content: bytes | bytearray, name: str) -> T:

@@ -1,16 +1,26 @@
 """Atomic, fsynced writes, which survive a crash of the machine."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def create_synced(path: Path) -> Iterator[BinaryIO]:
+    """A new file in place of whatever has that name, a link included. Fsynced on exit."""
+    path.unlink(missing_ok=True)
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_durably(path: Path, content: bytes) -> None:
     partial = path.with_suffix(".partial")
-    partial.unlink(missing_ok=True)  # a killed writer's, or a link that would divert this write
-    with partial.open("xb") as file:
+    with create_synced(partial) as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
     partial.replace(path)
     sync_folder(path.parent)
 

@@ -9,7 +9,7 @@ from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.ownership import Ownership
 from megatron_bridge.training.requests import Delete
 from megatron_bridge.training.state.progress import RunProgress
-from megatron_bridge.training.threads import in_thread
+from megatron_bridge.training.state.threads import in_thread
 
 
 def is_pruning(request: Delete) -> bool:

@@ -19,7 +19,7 @@ from megatron_bridge.errors import InputError, SaveError
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.requests import ExportAtEnd
 from megatron_bridge.training.state.saving import Saver
-from megatron_bridge.training.threads import in_thread
+from megatron_bridge.training.state.threads import in_thread
 
 _SCRATCH = ".weights-to-export"
 _POLL_SECONDS = 0.1

@@ -24,7 +24,7 @@ from megatron_bridge.training.state.deleting import Deleter, is_pruning
 from megatron_bridge.training.state.pending import PendingWork
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
-from megatron_bridge.training.threads import in_thread
+from megatron_bridge.training.state.threads import in_thread
 
 # After an error, how long to wait for a save that is under way.
 _LAST_CHANCE_SECONDS = 60.0
