@@ -37,7 +37,7 @@ from megatron_bridge.models.initial_weights import (
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.hook_run import HookRun
-from megatron_bridge.training.module_outputs import watched_modules
+from megatron_bridge.training.passes.module_outputs import watched_modules
 from megatron_bridge.training.state.snapshot import on_all_ranks
 from megatron_bridge.training.state.starting_weights import PretrainedSource, StartingWeights
 

@@ -17,7 +17,7 @@ from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.microbatches import TrainingPasses
+from megatron_bridge.training.passes.microbatches import TrainingPasses
 from megatron_bridge.training.requests import Skip, with_author
 from megatron_bridge.training.state.progress import RunProgress
 

@@ -27,7 +27,7 @@ from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.metrics import MetricBuffer
-from megatron_bridge.training.objective import MicrobatchLoss
+from megatron_bridge.training.passes.objective import MicrobatchLoss
 from megatron_bridge.training.requests import Evaluate
 from megatron_bridge.training.state.progress import RunProgress
 

@@ -16,8 +16,8 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.metrics import MetricBuffer
-from megatron_bridge.training.module_outputs import ModuleWatcher
-from megatron_bridge.training.objective import AuxiliaryLosses, MicrobatchLoss
+from megatron_bridge.training.passes.module_outputs import ModuleWatcher
+from megatron_bridge.training.passes.objective import AuxiliaryLosses, MicrobatchLoss
 from megatron_bridge.training.state.progress import RunProgress
 
 
