@@ -44,8 +44,8 @@ class Batch(dict[str, "Tensor"]):
 
         Attention does not cross documents. The tensor is int64, `[samples, most documents in a
         row]`, padded with zeros on the right, and stays on the CPU. Each row sums to `seq_length`:
-        trailing padding counts as a document. In `ForwardStart` a hook may add, reshape or remove
-        it. An encoder always gets it, so that it does not attend to padding.
+        trailing padding counts as a document. A hook that edits the batch may add, reshape or
+        remove it. An encoder always gets it, so that it does not attend to padding.
         """
         return self.get("document_lengths")
 

@@ -77,6 +77,7 @@ class Step:
         microbatches = self.loader.load()
         self._waited += time.perf_counter() - started
         self.agreement.logged.add("data_wait_seconds", self._waited, "max", 1.0)
+        self._passes.prepare(microbatches)
         return microbatches
 
     def forward_backward(self, microbatches: list[Batch]) -> Gradients:
@@ -92,15 +93,12 @@ class Step:
             engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
         engine.optimizer.collect_gradients()
         is_watched = bool(self.bus.subscribers(events.GradientsReady))
-        totals, own_squares = self._passes.take_totals(), engine.optimizer.squared_gradient_norms()
+        totals, own_squares = self._passes.totals.mine(), engine.optimizer.squared_gradient_norms()
         mine = torch.cat([self._no_and_yes[int(is_watched)], totals, own_squares])
-        watching_ranks, loss_sum, count, loss_mismatch, *squares = engine.world.sum(mine)
+        watching_ranks, *sums = engine.world.sum(mine)
+        loss_sum, count = self._passes.totals.settle(sums[: len(totals)])
+        squares = sums[len(totals) :]
         self._may_skip = watching_ranks > 0
-        if abs(loss_mismatch) > 1e-5 * abs(loss_sum):
-            raise InputError(
-                "context- or tensor-parallel ranks computed different losses. A hook that edits a "
-                "batch or adds a loss must do the same on all of them."
-            )
         self._reseed("gradients")
         engine.optimizer.update_loss_scale(overflowed=not math.isfinite(sum(squares)))
         factor = (self._tokens / count if count else 1.0) / loss_scale

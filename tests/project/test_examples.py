@@ -97,6 +97,20 @@ def test_the_focal_term(small):
     assert last["loss"] == pytest.approx(last["loss/cross_entropy"] + weight * run.seen[-1])
 
 
+def test_the_penalty_on_outliers(small):
+    class Measures(Hook):
+        modules = "decoder.layers.1"
+
+        def on_module_output(self, event):
+            scores = torch.nn.functional.layer_norm(event.output, [32], eps=0)
+            event.run.log("kurtosis", scores.pow(4).mean())
+
+    (run,) = fit(small("middle_layer_loss", {"hooks.outliers.weight": 1}), hooks=[Measures()])
+    first, *_, last = run.column("loss/kurtosis")
+    assert run.column("loss/kurtosis") == pytest.approx(run.column("kurtosis"), rel=1e-5)
+    assert last < 0.7 * first
+
+
 def test_the_power_average(small):
     (run,) = fit(small("ema_subclass", {"hooks.ema.power": 2}), hooks=[WholeWeights()])
     averages = read_tensors(run.checkpoint(), "states/ema/")
@@ -200,10 +214,13 @@ def test_all_together_are_the_same_in_any_layout_and_after_a_resume(small):
         "loss.terms.focal.type": code("loss_term", "focal.py:Focal"),
         "hooks.goldfish.type": code("research_fork", "src/goldfish/__init__.py:Goldfish"),
     }
+    changes["hooks.outliers"] = small("middle_layer_loss").hooks["outliers"] | {
+        "type": code("middle_layer_loss", "outliers.py:PenalizeOutliers")
+    }
     for example in ("ema_subclass", "gradient_guard", "parameter_state", "custom_event"):
         for name, entry in small(example).hooks.items():
             if entry and "type" in entry:
                 changes[f"hooks.{name}"] = entry | {"type": code(example, entry["type"])}
-    assert len(changes) == 7
+    assert len(changes) == 8
     changes["hooks.find_plateau.min_gain"] = 0.5  # so that there is a plateau in these few steps
     assert_verified(small("loss_term", changes))

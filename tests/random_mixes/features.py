@@ -505,6 +505,24 @@ def edits(mix, draw):
         mix.add_hook("shrinks", "ShrinkWeights")
 
 
+@feature
+def batch_edits(mix, draw):
+    if draw.chance(0.25):
+        mix.add_hook("corrupts", "CorruptRows", **draw.some(0.3, every=2))
+
+
+@feature
+def module_losses(mix, draw):
+    if not draw.chance(0.25):
+        return
+    choices = ["embedding", "decoder.layers.0", "decoder.layers.?", "*.mlp", "*layernorm"]
+    choices += ["*.linear_qkv", "*.core_attention", "*.linear_proj"]
+    if mix.recipe.get("model.qk_layernorm"):  # whose output has a row for each head
+        choices.remove("*layernorm")
+    modules = draw.sample(choices, draw.randint(1, 3))
+    mix.add_hook("penalty", "PenalizeOutputs", modules=modules, **draw.some(0.3, every=2))
+
+
 def _asker(draw):
     return draw.among("all", "first", "last")
 

@@ -2,9 +2,12 @@
 
 import math
 import os
+import random
 import signal
 import zlib
 from typing import Literal
+
+import torch
 
 from megatron_bridge import Hook, events
 
@@ -138,6 +141,27 @@ class Poison(Hook):
     def on_loss_computed(self, event):
         if event.step in self.steps and not event.run.rollbacks:
             event.add_loss("poison", event.token_losses * math.nan)
+
+
+class CorruptRows(Hook):
+    """Replaces a token and masks a label of each row, in training and in evaluation."""
+
+    def on_batch_ready(self, event):
+        batch = event.batch
+        for row, seed in enumerate(event.seeds):
+            token, label = random.Random(seed).sample(range(batch.tokens.size(1)), 2)
+            batch.tokens[row, token], batch.labels[row, label] = 5, -100
+
+
+class PenalizeOutputs(Hook):
+    """The penalty depends on the order of the tokens and of the features."""
+
+    def on_module_output(self, event):
+        def penalty(output):
+            ramp = torch.linspace(0, 1, output.size(-1))
+            return ((output.float().cumsum(1) * ramp).mean(-1) + 1).square()
+
+        event.add_loss("outputs", penalty, weight=0.1)
 
 
 class HalveGradients(Hook):

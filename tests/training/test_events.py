@@ -28,13 +28,14 @@ def test_the_events_of_a_run_in_order(workspace):
     workspace.fit(settings, hooks=[recorder := EventRecorder()])
     assert [f"{name} {fields.get('name', '')}".strip() for name, fields in recorder.recorded] == [
         *["Setup", "ModelBuilt", "TrainStart", "EpochStart", "StepStart"],
-        *["PhaseStart data", "PhaseEnd data", "PhaseStart forward_backward"],
+        *["PhaseStart data", "BatchReady", "PhaseEnd data", "PhaseStart forward_backward"],
         *["ForwardStart", "LossComputed", "LossReady", "ForwardEnd"],
         *["BackwardStart", "BackwardEnd"],
         *["PhaseStart gradient_sync", "PhaseEnd gradient_sync", "PhaseEnd forward_backward"],
         *["GradientsReady", "PhaseStart update", "PhaseEnd update", "WeightsUpdated"],
         *["StepEnd", "EpochEnd", "LastStep"],
-        *["PhaseStart evaluation", "EvalStart", "EvalBatchEnd", "PhaseEnd evaluation", "EvalEnd"],
+        *["PhaseStart evaluation", "EvalStart", "BatchReady", "EvalBatchEnd"],
+        *["PhaseEnd evaluation", "EvalEnd"],
         *["MetricsReady", "PhaseStart save", "PhaseEnd save", "CheckpointSaved"],
         *["LoopEnd", "TrainEnd"],
     ]

@@ -14,6 +14,7 @@ __all__ = [  # noqa: RUF022 (in the order of a run)
     "EpochStart",
     "EpochEnd",
     "StepStart",
+    "BatchReady",
     "ForwardStart",
     "ModuleOutput",
     "TensorQuantized",

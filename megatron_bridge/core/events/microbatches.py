@@ -18,6 +18,30 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BatchReady(Event):
+    """A microbatch is loaded, for training or for an evaluation, and has not entered the model.
+
+    Every rank that holds the microbatch gets it once, and must make the same edit.
+    """
+
+    per_step = True
+    step: int
+    """The step's number, counted from 1. In an evaluation, the number of steps so far."""
+    batch: Batch
+    """The microbatch, to read or edit. Every chunk and every later event sees the edit."""
+    training: bool
+    """False in an evaluation, also in one of the `train` split."""
+    split: Split
+    """`train`, `valid` or `test`."""
+    _seeds: Callable[[], tuple[int, ...]] = field(repr=False)
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        """A seed for each row, for a random edit that is the same in every layout."""
+        return self._seeds()
+
+
+@dataclass(frozen=True, kw_only=True)
 class _MicrobatchEvent(_StepEvent):
     microbatch: int
     """The index of this rank's microbatch (gradient accumulation step) in the step, from 0."""
@@ -49,6 +73,15 @@ class ModuleOutput(_MicrobatchEvent):
     by convention, in a plain module."""
     batch: Batch
     """The microbatch."""
+    _add_loss: Callable[[str, Callable[[Tensor], Tensor], float], None] = field(repr=False)
+
+    def add_loss(self, name: str, fn: Callable[[Tensor], Tensor], weight: float = 1.0) -> None:
+        """Add the auxiliary loss `weight * fn(output)`, under the loss mask. Logs `loss/<name>`.
+
+        `fn` is called at once. It gets the whole output with its gradient, as `[samples,
+        seq_length, features]` in every layout, and returns `[samples, seq_length]`.
+        """
+        self._add_loss(name, fn, weight)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,7 +27,7 @@ from megatron_bridge.engine.kernels.compiled import UNTUNED
 from megatron_bridge.engine.model import patching
 from megatron_bridge.engine.model.chunk import Chunk, global_name, model_order
 from megatron_bridge.engine.model.deferred_init import DeferredParameters
-from megatron_bridge.engine.model.layers.module_hooks import wait_for_weights_ahead
+from megatron_bridge.engine.model.layers.module_hooks import guard_on_hooks, wait_for_weights_ahead
 from megatron_bridge.engine.model.layers.moe import experts_reversed
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.seeds import derive_seed
@@ -146,6 +146,7 @@ class Model:
                 with experts_reversed([module]):
                     wait_for_weights_ahead(module)
                 module.compile(options=UNTUNED if self._world.ranks.tp_size > 1 else None)
+                guard_on_hooks(module)
 
     @property
     def trainable_names(self) -> list[str]:

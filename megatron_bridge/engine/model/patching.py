@@ -15,6 +15,10 @@ _SPLIT_MODULES = (
 )  # fmt: skip
 
 
+def is_in_split_module(name: str) -> bool:
+    return any(part in _SPLIT_MODULES for part in name.split("."))
+
+
 def check_keeps_tied_weight(name: str, module: torch.nn.Module, tied: str) -> None:
     path = tied.removeprefix(f"{name}.")
     if path != tied and path not in dict(module.named_parameters()):
@@ -26,7 +30,7 @@ def check_keeps_tied_weight(name: str, module: torch.nn.Module, tied: str) -> No
 
 def check_gradients_are_whole(name: str, module: torch.nn.Module, known: Container[int]) -> None:
     """Refuse new parameters with partial gradients under TP. `known` has the old ones' `id`s."""
-    if not any(part in _SPLIT_MODULES for part in name.split(".")):
+    if not is_in_split_module(name):
         return
     for key, parameter in module.named_parameters():
         if id(parameter) not in known and not _has_whole_gradient(parameter):

@@ -27,12 +27,15 @@ from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.metrics import MetricBuffer
+from megatron_bridge.training.passes.batch_edits import BatchEditor
 from megatron_bridge.training.passes.objective import MicrobatchLoss
 from megatron_bridge.training.requests import Evaluate
 from megatron_bridge.training.state.progress import RunProgress
 
 # A schedule's bookkeeping grows with the square of its microbatches, so a split goes in rounds.
 _MICROBATCHES_PER_ROUND = 64
+# The checksum of the edits in `BatchReady` travels with the metrics, and is never published.
+_EDITS = "\0edits"
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Evaluator:
                         done[split, request.weights] = request.samples
                         self._evaluate(request)
             agreement.exchange()
+            if (edits := agreement.tallies.pop(_EDITS, None)) and edits.value:
+                raise self._editor.unequal_edits()
             metrics = agreement.take_metrics(prefix)
             shown = MappingProxyType(metrics)
             bus.emit(events.EvalEnd, split=split, metrics=shown, due_to_stop=due_to_stop)
@@ -86,23 +91,38 @@ class Evaluator:
         is_live = request.weights == LIVE
         weights = nullcontext() if is_live else engine.states[request.weights].as_weights()
         prefix = metric_prefix(request.split, request.weights)
+        step, checksums = self.progress.now.step, []
         with engine.quantization.evaluating(), weights, metrics.prefixed(prefix):
-            for microbatches in self._rounds(request):
-                engine.pipeline.evaluate(iter(microbatches), len(microbatches), passes)
+            for place, batches in self._rounds(request):
+                checksums.append(
+                    self._editor.edit(batches, place, step, request.split, training=False)
+                )
+                engine.pipeline.evaluate(iter(batches), len(batches), passes)
+        if checksum := sum(checksums):
+            metrics.add(_EDITS, checksum, "sum", 1.0)
 
-    def _rounds(self, request: Evaluate) -> Iterator[list[Batch]]:
-        """A short microbatch would crash a pipeline, so masked rows fill the last round."""
+    @property
+    def _editor(self) -> BatchEditor:
+        return BatchEditor(self.plan, self.engine.world, self.bus)
+
+    def _rounds(self, request: Evaluate) -> Iterator[tuple[int, list[Batch]]]:
+        """This rank's microbatches in each round, after the index of the first among all ranks'.
+
+        A short microbatch would crash a pipeline, so masked rows fill the last round.
+        """
         ranks, parts = self.engine.world.ranks, self.plan.corpus.splits[request.split]
         sizes = [part.size or 0 for part in parts]
         fewest = self.engine.pipeline.fewest_microbatches
-        across_ranks = self.plan.recipe.train.micro_batch_size * ranks.dp_size
+        size = self.plan.recipe.train.micro_batch_size
+        across_ranks = size * ranks.dp_size
         start = 0
         while start < request.samples:
             remaining = math.ceil((request.samples - start) / across_ranks)
             stop = start + across_ranks * max(fewest, min(remaining, _MICROBATCHES_PER_ROUND))
             ids = spread_evenly(start, stop, request.samples, sum(sizes))
             mine = Draw.of_ids(ids.reshape(ranks.dp_size, -1)[ranks.dp_rank], sizes)
-            yield self.collator.to_device(self.collator.collate(mine, read_rows(parts, mine)))
+            batches = self.collator.to_device(self.collator.collate(mine, read_rows(parts, mine)))
+            yield start // size + ranks.dp_rank * len(batches), batches
             start = stop
 
 

@@ -1,5 +1,6 @@
 """A training microbatch's forward and backward pass on a chunk: events, seeds and loss."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal
@@ -16,8 +17,17 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.metrics import MetricBuffer
+from megatron_bridge.training.passes.batch_edits import (
+    BatchEditor,
+    settled_mask,
+    shape_problem,
+    shapes_of,
+)
+from megatron_bridge.training.passes.module_losses import ModuleLosses, WatchedPass
 from megatron_bridge.training.passes.module_outputs import ModuleWatcher
 from megatron_bridge.training.passes.objective import AuxiliaryLosses, MicrobatchLoss
+from megatron_bridge.training.passes.totals import StepTotals
+from megatron_bridge.training.passes.untrained import AddedLoss, UntrainedLosses
 from megatron_bridge.training.state.progress import RunProgress
 
 
@@ -28,25 +38,21 @@ class TrainingPasses(Passes):
         self._plan, self._model, self._world = plan, engine.model, engine.world
         self._progress, self._metrics, self._bus = progress, metrics, bus
         self._contexts = engine.pipeline.pass_contexts
-        self._watcher = ModuleWatcher(plan, engine, bus)
-        self._sums: list[torch.Tensor] = []
-        self._in_flight: dict[tuple[int, int], AuxiliaryLosses] = {}
+        self._editor = BatchEditor(plan, engine.world, bus)
+        self.totals = StepTotals(engine.world, UntrainedLosses(plan.hooks), self._editor, metrics)
+        losses = ModuleLosses(plan, engine, self.totals, bus)
+        self._watcher = ModuleWatcher(plan, engine, losses, bus)
+        self._first_place = 0
+        self._in_flight: dict[tuple[int, int], tuple[AuxiliaryLosses, WatchedPass | None]] = {}
         self._around_backward = ExitStack()
         self.loss_weights: dict[str, float] = {}
 
-    def take_totals(self) -> torch.Tensor:
-        """This rank's part of the step's loss sum, of its token count, and of a mismatch.
-
-        The mismatch adds up to zero if the ranks that share a microbatch computed the same loss.
-        """
-        sums, self._sums = self._sums, []
-        world = self._world
-        if not sums:
-            return torch.zeros(3, dtype=torch.float64, device=world.device)
-        loss, count = torch.stack(sums).view(-1, 2).sum(0, dtype=torch.float64)
-        if world.ranks.tp_rank > 0 or world.ranks.cp_rank > 0:
-            return torch.stack([torch.zeros_like(loss), torch.zeros_like(count), -loss])
-        return torch.stack([loss, count, loss * (world.ranks.tp_size * world.ranks.cp_size - 1)])
+    def prepare(self, microbatches: list[Batch]) -> None:
+        """Emit `BatchReady` for each of this rank's microbatches in the step."""
+        self._first_place = self._world.ranks.dp_rank * len(microbatches)
+        step = self._progress.now.step
+        checksum = self._editor.edit(microbatches, self._first_place, step, "train", training=True)
+        self.totals.edits_checksum = checksum
 
     def forward(
         self, model: Callable[[Batch], torch.Tensor], batch: Batch, place: PassInfo
@@ -60,10 +66,11 @@ class TrainingPasses(Passes):
         if self._contexts:
             self._around_backward = self._enter_contexts("backward", microbatch, chunk)
         self._bus.emit(events.BackwardStart, **self._where(microbatch, chunk))
-        self._model.training_pass = self._in_flight.pop((microbatch, chunk))  # for recomputation
+        for_recomputation = self._in_flight.pop((microbatch, chunk))
+        self._model.training_pass, self._watcher.in_backward = for_recomputation
 
     def backward_end(self, microbatch: int, chunk: int) -> None:
-        self._model.training_pass = None
+        self._model.training_pass = self._watcher.in_backward = None
         self._bus.emit(events.BackwardEnd, **self._where(microbatch, chunk))
         self._around_backward.close()
 
@@ -80,9 +87,10 @@ class TrainingPasses(Passes):
             self._reseed(place, "dropout", cp_rank)
         else:
             self._reseed(place, "dropout")
-        self._watcher.start(batch, where)
-        auxiliary = AuxiliaryLosses(batch, self._model)
-        self._model.training_pass = self._in_flight[place.microbatch, place.chunk] = auxiliary
+        watched = self._watcher.start(batch, self._first_place + place.microbatch, where)
+        auxiliary = AuxiliaryLosses(batch, self._model, self.totals.untrained)
+        self._in_flight[place.microbatch, place.chunk] = auxiliary, watched
+        self._model.training_pass = auxiliary
         output = model(batch)
         self._model.training_pass = None
         auxiliary.log(self._metrics)
@@ -91,10 +99,9 @@ class TrainingPasses(Passes):
             self._reseed(place, "loss")
         if place.ends_model:
             output, token_losses = self._loss(output, batch, where)
-            self._sums += output.detach(), batch.loss_mask.sum(dtype=output.dtype)
             self._bus.emit(events.LossReady, batch=batch, token_losses=token_losses, **where)
         self._bus.emit(events.ForwardEnd, batch=batch, **where)
-        return output
+        return watched.attach_to(output) if watched else output
 
     def _enter_contexts(
         self, direction: Literal["forward", "backward"], microbatch: int, chunk: int
@@ -111,15 +118,13 @@ class TrainingPasses(Passes):
         """Emit `ForwardStart`. All chunks draw the same numbers, to make the same edit."""
         rows = self._progress.now.step, self._world.ranks.dp_rank, place.microbatch
         self._world.reseed(derive_seed(self._plan.recipe.seed, "batch", *rows))
-        before = {name: (tensor.shape, tensor.device) for name, tensor in batch.items()}
-        before.pop("document_lengths", None)  # its width is only a count of documents
+        before = shapes_of(batch)
         self._bus.emit(events.ForwardStart, batch=batch, **where)
-        if problem := _changed_shape(batch, before) or _bad_document_lengths(batch):
+        if problem := shape_problem(batch, before):
             hooks = " or ".join(hook for hook, _ in self._bus.subscribers(events.ForwardStart))
             raise InputError(f"hook {hooks}, in on_forward_start: {problem}")
         if self._plan.recipe.model.reads_tokens:
-            # As in transformers, a negative label is no label.
-            batch["loss_mask"] = batch.loss_mask.float() * (batch.labels >= 0)
+            batch["loss_mask"] = settled_mask(batch, has_labels=True)
             if place.ends_model:
                 in_range = (batch.labels < self._plan.vocab_size).all()
                 torch._assert_async(in_range, "a hook set a label beyond the vocabulary")
@@ -143,41 +148,18 @@ class TrainingPasses(Passes):
                 batch=batch,
                 token_losses=loss.token_losses,
                 _predictions=predictions,
-                _add_loss=loss.add,
+                _add_loss=functools.partial(self._add_loss, loss),
                 **where,
             )
-        return loss.finish(self._metrics)
+        total, token_losses = loss.finish(self._metrics)
+        self.totals.add_microbatch(total, batch.loss_mask, loss.is_plain)
+        return total, token_losses
 
-
-def _changed_shape(batch: Batch, before: dict[str, tuple[torch.Size, torch.device]]) -> str | None:
-    for name, (shape, device) in before.items():
-        now = batch.get(name)
-        if not isinstance(now, torch.Tensor) or (now.shape, now.device) != (shape, device):
-            return (
-                f"batch[{name!r}] must stay a tensor of shape {tuple(shape)} on {device}. "
-                "To leave tokens out, use loss_mask."
-            )
-    return None
-
-
-def _bad_document_lengths(batch: Batch) -> str | None:
-    if "document_lengths" not in batch:
-        return None
-    lengths, (samples, seq_length) = batch.document_lengths, batch.tokens.shape
-    if not (
-        isinstance(lengths, torch.Tensor)
-        and lengths.is_cpu
-        and lengths.dtype == torch.int64
-        and lengths.shape[:-1] == (samples,)
-    ):
-        return (
-            "batch['document_lengths'] must be an int64 tensor on the CPU, "
-            f"of shape ({samples}, documents)."
-        )
-    for index, row in enumerate(lengths.tolist()):
-        if sum(row) != seq_length or min(row) < 0:
-            return (
-                f"row {index} of batch['document_lengths'] is {row}, but must be lengths that "
-                f"sum to seq_length, {seq_length}. Count a padded tail as a document."
-            )
-    return None
+    def _add_loss(
+        self, loss: MicrobatchLoss, name: str, per_token: torch.Tensor, weight: float
+    ) -> None:
+        loss.add(name, per_token, weight)
+        added = AddedLoss.of_hook(self._bus.activity.hook, name)
+        self.totals.untrained.note(added, weight)
+        if per_token.requires_grad or getattr(weight, "requires_grad", False):
+            self.totals.untrained.clear(added)

@@ -13,11 +13,13 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.names import unmatched
-from megatron_bridge.engine.distributed.context_parallel import whole_rows
 from megatron_bridge.engine.engine import Engine
+from megatron_bridge.engine.model.layers.module_hooks import add_output_hook
 from megatron_bridge.engine.model.model import Model
+from megatron_bridge.engine.model.output_layouts import OutputLayout
 from megatron_bridge.errors import RecipeError
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.training.passes.module_losses import ModuleCall, ModuleLosses, WatchedPass
 
 
 def watched_modules(hooks: Mapping[str, Hook], bus: Bus, model: Model) -> dict[str, set[str]]:
@@ -32,68 +34,74 @@ def watched_modules(hooks: Mapping[str, Hook], bus: Bus, model: Model) -> dict[s
 
 
 class ModuleWatcher:
-    def __init__(self, plan: Plan, engine: Engine, bus: Bus) -> None:
+    def __init__(self, plan: Plan, engine: Engine, losses: ModuleLosses, bus: Bus) -> None:
         self._recipe, self._hooks, self._bus = plan.recipe, plan.hooks, bus
-        self._model, self._world = engine.model, engine.world
+        self._model, self._world, self._losses = engine.model, engine.world, losses
         self._reporters = self._find_watched_modules()
         self._attached: list[RemovableHandle] = []
-        self._running: dict[str, Any] | None = None
+        self._forward: tuple[WatchedPass, dict[str, int]] | None = None
+        self.in_backward: WatchedPass | None = None
 
-    def start(self, batch: Batch, where: dict[str, int]) -> None:
+    def start(self, batch: Batch, place: int, where: dict[str, int]) -> WatchedPass | None:
         """A forward hook slows its module down, so it is removed in steps where nobody listens."""
         if not self._reporters:
-            return
+            return None
         are_wanted = bool(self._bus.subscribers(events.ModuleOutput))
-        self._running = {"batch": batch, **where} if are_wanted else None
-        if are_wanted or self._recipe.compile:  # compiled code would not notice a change
+        if are_wanted or self._recipe.compile:  # a change would compile the layers again
             self._attached = self._attached or [
-                module.register_forward_hook(report) for module, report in self._reporters
+                add_output_hook(module, report) for module, report in self._reporters
             ]
         else:
             while self._attached:
                 self._attached.pop().remove()
+        if not are_wanted:
+            return None
+        self._forward = WatchedPass(batch, where["step"], place), where
+        return self._forward[0]
 
     def stop(self) -> None:
-        self._running = None
+        self._forward = None
 
-    def _find_watched_modules(self) -> list[tuple[torch.nn.Module, Callable[..., None]]]:
-        model = self._model
+    def _find_watched_modules(self) -> list[tuple[torch.nn.Module, Callable[..., Any]]]:
+        model, length = self._model, self._recipe.model.seq_length
         for hook, _ in self._bus.subscribers(events.ModuleOutput):
             patterns = self._hooks[hook].modules
             for problem in unmatched(patterns, model.module_names, "module"):
                 raise RecipeError(f"hooks.{hook}.modules: {problem}")
         watchers = watched_modules(self._hooks, self._bus, model)
-        return [
-            (module, functools.partial(self._report, name, watchers[name]))
-            for name, module in model.modules()
-            if name in watchers
-        ]
+        reporters: list[tuple[torch.nn.Module, Callable[..., Any]]] = []
+        for name, module in model.modules():
+            if name in watchers:
+                layout = OutputLayout.of(name, module, model, length)
+                report = functools.partial(self._report, name, layout, watchers[name])
+                reporters.append((module, report))
+        return reporters
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _report(self, name: str, hooks: set[str], module: Any, inputs: Any, output: Any) -> None:
-        if self._running is None:
-            return  # a recomputation or an evaluation
-        is_megatron = getattr(self._model.chunks[0], "is_megatron", True)
-        if isinstance(output, tuple) and output:  # Megatron leaves it to the caller to add a bias
-            has_bias = is_megatron and len(output) == 2 and isinstance(output[1], torch.Tensor)
-            has_bias &= not name.endswith(".router")  # whose second result is the choices
-            output = output[0] + output[1] if has_bias else output[0]
-        if not isinstance(output, torch.Tensor):
-            return
-        is_table = name.startswith("embedding.") and "_embeddings" in name
-        axis = 1 if is_megatron and not is_table else 0
-        output = output.detach()
-        if is_table and getattr(module, "reduce_scatter_embeddings", False):
-            output = output.transpose(0, 1)
-        recipe = self._recipe
-        if (recipe.parallel.sequence_parallel or recipe.parallel.cp > 1) and output.dim() > 2:
-            output = whole_rows(output, 1 - axis, recipe.model.seq_length, self._world.groups)
-        with self._world.private_randomness():
+    def _report(
+        self, name: str, layout: OutputLayout, hooks: set[str], _: Any, inputs: Any, result: Any
+    ) -> Any:
+        if self._forward is None:  # a recomputation or an evaluation
+            return self.in_backward and self.in_backward.recomputed(name, layout, result)
+        if (part := layout.tensor_in(result)) is None:
+            return None
+        within, where = self._forward
+        within.calls[name] += 1
+        output = layout.with_all_tokens(part.detach())
+        call = ModuleCall(name, layout, within, part, output, torch.is_grad_enabled())
+        self._losses.prepare(call)
+        self._forward = None  # a hook may itself call a watched module
+        # With gradients, as without recomputation: a hook may prepare a loss from a parameter.
+        with self._world.private_randomness(), torch.enable_grad():
             self._bus.emit_to(
                 hooks,
                 events.ModuleOutput,
                 name=name,
                 output=output,
-                sample_axis=axis,
-                **self._running,
+                sample_axis=layout.sample_axis,
+                batch=within.batch,
+                _add_loss=functools.partial(self._losses.add, call),
+                **where,
             )
+        self._forward, call.part = (within, where), None
+        return None

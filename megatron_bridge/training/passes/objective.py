@@ -1,7 +1,7 @@
 """A microbatch's loss: the weighted terms at the model's end, and layers' auxiliary losses."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from megatron_bridge.engine.model.predictions import HiddenStates
 from megatron_bridge.errors import InputError
 from megatron_bridge.losses import CrossEntropy, Loss
 from megatron_bridge.training.metrics import MetricBuffer, check_metric_name
+from megatron_bridge.training.passes.untrained import UntrainedLosses
 
 
 class MicrobatchLoss:
@@ -23,6 +24,13 @@ class MicrobatchLoss:
         self._loss, self._predictions, self._mask = loss, predictions, predictions.batch.loss_mask
         self._weights = dict(weights)
         self._added: dict[str, Tensor] = {}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the loss is the cross-entropy alone, which is then not logged as a term."""
+        (name, term), *others = self._loss.terms.items()
+        is_plain = type(term) is CrossEntropy and not term.label_smoothing and term.weight == 1
+        return is_plain and name == "cross_entropy" and not others and not self._added
 
     @cached_property
     def token_losses(self) -> Tensor:
@@ -43,7 +51,7 @@ class MicrobatchLoss:
 
     def finish(self, metrics: MetricBuffer) -> tuple[Tensor, Tensor]:
         """The sum to differentiate, and `token_losses`, detached."""
-        if not self._added and self._is_plain_cross_entropy():
+        if self.is_plain:
             # Also after a hook has looked, which must not change a single bit of the run.
             if isinstance(self._predictions, HiddenStates):
                 return self._predictions.summed_cross_entropy()
@@ -55,11 +63,6 @@ class MicrobatchLoss:
             metrics.add(f"loss/{name}", term / count, "mean", count)
             metrics.add(f"loss_weight/{name}", self._weights[name], "max", 1.0)
         return total, self.token_losses.detach()
-
-    def _is_plain_cross_entropy(self) -> bool:
-        (name, term), *others = self._loss.terms.items()
-        is_plain = type(term) is CrossEntropy and not term.label_smoothing and term.weight == 1
-        return is_plain and name == "cross_entropy" and not others
 
     @cached_property
     def _terms(self) -> dict[str, Tensor]:
@@ -86,8 +89,8 @@ class MicrobatchLoss:
 class AuxiliaryLosses:
     """Implements `core.run.TrainingPass`, which documents it: one microbatch on one chunk."""
 
-    def __init__(self, batch: Batch, model: Model) -> None:
-        self.batch, self._model = batch, model
+    def __init__(self, batch: Batch, model: Model, untrained: UntrainedLosses) -> None:
+        self.batch, self._model, self._untrained = batch, model, untrained
         self._group = model.groups.tp_cp if model.config.sequence_parallel else model.groups.cp
         self._losses: dict[str, list[Tensor]] = {}
 
@@ -115,11 +118,13 @@ class AuxiliaryLosses:
             kind = activation.dtype if isinstance(activation, Tensor) else type(activation).__name__
             raise InputError(f"the activation of {name!r} must be a float tensor, not {kind}.")
         self._losses.setdefault(name, []).append(loss.detach())
+        added = self._untrained.loss_of_a_layer(name)
+        self._untrained.note(added, weight)
         if not (weight and loss.requires_grad):
             return activation
         loss = weight * loss.float()
         loss_gradient = self._model.config.grad_scale_func(torch.ones_like(loss)).reshape(())
-        return _attach_loss(activation, loss, loss_gradient)
+        return attach_loss(activation, loss, loss_gradient, partial(self._untrained.clear, added))
 
     def log(self, metrics: MetricBuffer) -> None:
         """Call it after the forward pass, so that a recomputation does not count again."""
@@ -133,13 +138,21 @@ class _AttachLoss(torch.autograd.Function):
     """Starts the loss's backward pass when the activation gets its gradient, on any stage."""
 
     @staticmethod
-    def forward(ctx: Any, activation: Tensor, loss: Tensor, loss_gradient: Tensor) -> Tensor:
-        ctx.loss_gradient = loss_gradient
+    def forward(
+        ctx: Any,
+        activation: Tensor,
+        loss: Tensor,
+        loss_gradient: Tensor,
+        on_backward: Callable[[], None] | None,
+    ) -> Tensor:
+        ctx.loss_gradient, ctx.on_backward = loss_gradient, on_backward
         return activation.detach()  # autograd would forbid in-place edits of the input itself
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, ctx.loss_gradient, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        if ctx.on_backward:
+            ctx.on_backward()
+        return gradient, ctx.loss_gradient, None, None
 
 
-_attach_loss: Callable[..., Tensor] = _AttachLoss.apply
+attach_loss: Callable[..., Tensor] = _AttachLoss.apply

@@ -42,6 +42,26 @@ def test_32_layers_share_one_compilation(workspace, shared_workspace, layout):
     assert_same_metrics(outcome, shared_workspace.reference(changes))
 
 
+class PenalizesALayer(Hook):
+    modules = "decoder.layers.2.mlp"
+
+    def on_module_output(self, event):
+        event.add_loss("penalty", lambda output: output.abs().sum(-1))
+
+
+def test_a_layer_with_hooks_does_not_take_the_graph_of_one_without(workspace, monkeypatch):
+    compile = torch.compile  # Dynamo alone decides this, and takes far less time than Inductor
+    monkeypatch.setattr(torch, "compile", lambda call, **_: compile(call, backend="eager"))
+    changes = {"hooks.lora.targets": "*.1.*.linear_qkv", "model.recompute_granularity": "full"}
+    outcome, expected = (
+        workspace.fit(changes, each, hooks=[PenalizesALayer(), CountsGraphs()])[0]
+        for each in (COMPILE, {})
+    )
+    torch.compiler.reset()
+    assert outcome.seen[-1] > 0
+    assert_same_metrics(outcome, expected)
+
+
 class AsksAutograd(Probe):
     def on_train_start(self, event):
         self._weights = list(event.run.parameters("*.linear_*.weight").values())

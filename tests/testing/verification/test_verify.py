@@ -168,12 +168,12 @@ def test_a_rollback_before_the_stop_and_a_kept_export_do_no_harm(workspace):
     assert not real.exists()
 
 
-def test_an_edit_of_the_batch_by_its_first_row_is_a_difference_in_the_data(workspace):
-    class MaskFirstRow(Hook):
-        def on_forward_start(self, event):
-            event.batch.loss_mask[0, :4] = 0
+@pytest.mark.parametrize("handler", ["on_batch_ready", "on_forward_start"])
+def test_an_edit_of_the_batch_by_its_first_row_is_a_difference_in_the_data(workspace, handler):
+    def mask(self, event):
+        event.batch.loss_mask[0, :4] = 0
 
-    found = difference_of(workspace, MaskFirstRow())
+    found = difference_of(workspace, type("MaskFirstRow", (Hook,), {handler: mask})())
     assert (found.place, found.hook, found.step) == ("data", "mask_first_row", 1)
     assert "loss_mask" in found.detail
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 
 def has_hooks_on_inputs(module: torch.nn.Module) -> bool:
@@ -48,6 +49,30 @@ def wait_for_weights_ahead(layer: torch.nn.Module) -> None:
 
     if waits:
         layer.register_forward_pre_hook(torch.compiler.disable(wait), prepend=True)
+
+
+def guard_on_hooks(layer: torch.nn.Module) -> None:
+    """Make a compiled layer notice its hooks.
+
+    By default, a layer with hooks reuses the graph of a layer without any, and never runs them.
+    """
+    compiled: Any = layer._compiled_call_impl
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # For each call, since the setting is a thread's, and recomputation may run on another.
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+            return compiled(*args, **kwargs)
+
+    layer._compiled_call_impl = call
+
+
+def add_output_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
+    """Add a forward hook that runs after users' hooks, but before FSDP frees a layer's weights."""
+    handle = module.register_forward_hook(hook)
+    for key, each in list(module._forward_hooks.items()):
+        if _is_megatrons(each):
+            module._forward_hooks[key] = module._forward_hooks.pop(key)
+    return handle
 
 
 def _is_megatrons(hook: Callable[..., Any]) -> bool:
