@@ -258,6 +258,12 @@ def flip_a_byte(path):
     path.write_bytes(content)
 
 
+def adam_states(run):
+    """AdamW's state for each of this rank's slices, by parameter."""
+    (adam,) = run.engine.optimizer.updates.updaters
+    return {name: each["state"] for name, each in adam.instance.states().items() if each}
+
+
 def local_weights(run):
     """This rank's blocks of every parameter, for `whole_weights` to put together."""
     return [

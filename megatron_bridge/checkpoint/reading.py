@@ -21,6 +21,7 @@ from megatron_bridge.checkpoint.chunks import StoredChunk, check_whole, covers_o
 from megatron_bridge.checkpoint.index import open_index
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.core.split_linear import LORA_FORMULA, LORA_TENSORS, Merges, is_lora
+from megatron_bridge.core.state_encoding import dtype_named
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
 
@@ -82,15 +83,6 @@ class StoredTensors:
                 stored = [name for name in LORA_TENSORS if prefix + name in self.index]
                 if is_lora(layer[1], stored) and not has_own_formula:
                     self.merges[layer[1]] = ({"weight": LORA_FORMULA},)
-
-
-def dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise InputError(
-            f"the checkpoint holds tensors of type {name}. Upgrade torch to read them."
-        )
-    return dtype
 
 
 def fill_from_chunks(

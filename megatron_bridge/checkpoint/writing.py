@@ -24,6 +24,7 @@ from megatron_bridge.checkpoint.commit import commit, partial_folder
 from megatron_bridge.checkpoint.files import new_file
 from megatron_bridge.checkpoint.index import Index
 from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.core.state_encoding import dtype_name
 from megatron_bridge.engine.distributed.spans import Span, split_piece
 from megatron_bridge.errors import SaveError
 
@@ -80,10 +81,6 @@ def write_checkpoint(
     if failure := outcome[0]:
         culprit, cause = failure
         raise SaveError(f"rank {culprit} could not write {path}: {cause}") from cause
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _write_pieces(path: Path, spans: Iterable[Span]) -> _Written:

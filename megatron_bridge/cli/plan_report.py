@@ -1,8 +1,11 @@
 """Formats a run's plan for `megatron-hooks check`: layout, schedule, data, model and memory."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
@@ -12,20 +15,22 @@ from megatron_bridge.core.precision import DType
 from megatron_bridge.core.progress import Source
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.data.sampling.blend import Blend, make_blend
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.hooks import EMA, MixedPrecision
 from megatron_bridge.planning.memory import MemoryEstimate
+from megatron_bridge.planning.optimizer_setup import plan_optimizers, try_optimizers
 from megatron_bridge.planning.preview import Preview
 from megatron_bridge.planning.resume_checks import applied_changes
 from megatron_bridge.training.result import result_without_checkpoint
 
-_LABELS = {"masters": "master weights", "moments": "Adam's moments", "averages": "EMA"}
+_LABELS = {"masters": "master weights", "moments": "optimizer state", "averages": "EMA"}
 _NEEDS_DATA = "unknown without the data"
 
 
 class PlanReport:
     def __init__(self, preview: Preview) -> None:
         self._preview, self._recipe = preview, preview.recipe
+        self._optimizers = plan_optimizers(self._recipe)
         self._resumed = next(listing.manifests_newest_first(self._recipe.run_dir), None)
         self._end: tuple[int, int] | None = None
         """The last step, and the number of samples consumed by then."""
@@ -39,6 +44,7 @@ class PlanReport:
             "duration": self._duration(),
             "batch": self._batch(),
             "rate": self._learning_rate(),
+            "optimizer": self._optimizer(),
             "data": self._data(),
             "model": self._model(),
             "memory": self._memory(),
@@ -100,11 +106,26 @@ class PlanReport:
         if style == "WSD":
             parts.append(f"constant until {unit} {lengths.decay - (lengths.wsd_decay or 0):,}")
             parts.append(f"{scheduler.lr_wsd_decay_style} to {floor} by {unit} {lengths.decay:,}")
-        elif style in ("linear", "cosine"):
+        elif style in ("linear", "cosine") or ":" in style:
             parts.append(f"{style} to {floor} by {unit} {lengths.decay:,}")
         else:
             parts.append(style)
         yield ", then ".join(parts)
+
+    def _optimizer(self) -> Iterator[str]:
+        recipe, plan, preview = self._recipe, self._optimizers, self._preview
+        shares = dict.fromkeys(plan.choices, "")
+        # A group may match only what a hook adds to the model.
+        if preview.vocab_size and not isinstance(recipe.model, CustomModelConfig):
+            with suppress(RecipeError):
+                shapes, counts = parameter_shapes(recipe.model, preview.vocab_size), Counter[Any]()
+                for name, each in plan.settings(shapes, preview.vocab_size).items():
+                    counts[each.choice] += math.prod(shapes[name])
+                shares = {choice: f" for {count:,} parameters" for choice, count in counts.items()}
+        for choice, share in shares.items():
+            place = "flat shards" if choice.is_elementwise else "whole matrices"
+            yield f"{choice.label}{share}, on {place}"
+        yield from try_optimizers(plan, recipe, preview.hooks, preview.world_size)
 
     def _data(self) -> Iterator[str]:
         plan = self._preview.plan
@@ -155,7 +176,9 @@ class PlanReport:
             return
         averages = sum(isinstance(h, EMA) and not h.on_host for h in preview.hooks.values())
         is_half = self._dtype() != "fp32"
-        estimate = MemoryEstimate(self._recipe, preview.vocab_size, preview.dp, is_half, averages)
+        estimate = MemoryEstimate(
+            self._recipe, preview.vocab_size, preview.dp, is_half, averages, self._optimizers
+        )
         stage = estimate.fullest_stage()
         memory = estimate.of_stage(stage)
         fullest = f", on the fullest stage ({stage} of 0 to {stages - 1})" if stages > 1 else ""

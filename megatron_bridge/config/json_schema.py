@@ -13,7 +13,8 @@ from pydantic_core import core_schema
 
 from megatron_bridge.config.descriptions import attribute_docstrings
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.optimizer_and_lr_schedule import STYLE_SPELLINGS, read_style
+from megatron_bridge.config.sections.optimizer import ADAMW, MUON, read_optimizer_name
+from megatron_bridge.config.sections.scheduler import STYLE_SPELLINGS, STYLES, read_style
 from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.config.units import NUMBER
 
@@ -22,6 +23,7 @@ Schema = dict[str, Any]
 _NUMBER = NUMBER.replace("?P<number>", "")
 _COUNT = f"^{_NUMBER}[kKMBT]?$"
 _DEFERRED: Schema = {"type": "string", "pattern": r"^\?\?\?$|\$\{"}
+_REFERENCE: Schema = {"type": "string", "pattern": ":"}
 _ANNOTATIONS = ("description", "default")
 
 
@@ -57,7 +59,7 @@ def recipe_schema(
         "additionalProperties": _either({"type": "object"}, switch),
     }
     model_keys = definitions["ModelConfig"]["properties"]
-    model_keys["family"] = _either(model_keys["family"], {"type": "string", "pattern": ":"})
+    model_keys["family"] = _either(model_keys["family"], _REFERENCE)
     model_keys["options"] = {"type": "object", "description": "For a `family: file.py:build`."}
     recipe = definitions.pop("Recipe")
     keys = recipe["properties"]
@@ -108,7 +110,9 @@ class _AsWritten(GenerateJsonSchema):
     def function_before_schema(self, schema: core_schema.BeforeValidatorFunctionSchema) -> Schema:
         described = super().function_before_schema(schema)
         if schema["function"]["function"] is read_style:
-            return _either(described, {"enum": list(STYLE_SPELLINGS)})
+            return _either({"enum": [*STYLES, *STYLE_SPELLINGS]}, _REFERENCE)
+        if schema["function"]["function"] is read_optimizer_name:
+            return _either({"enum": [ADAMW, MUON]}, _REFERENCE)
         if schema["schema"]["type"] in ("tuple", "list", "float"):  # one name, "90,10", "30 min"
             return _either(described, {"type": "string"})
         return described

@@ -42,11 +42,9 @@ from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.loss import Entry, LossConfig, read_entry
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.config.sections.optimizer_and_lr_schedule import (
-    OptimizerConfig,
-    SchedulerConfig,
-)
+from megatron_bridge.config.sections.optimizer import OptimizerConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
+from megatron_bridge.config.sections.scheduler import SchedulerConfig
 from megatron_bridge.config.sections.train import NumericChecksConfig, TrainConfig
 from megatron_bridge.config.units import Seed
 from megatron_bridge.errors import RecipeError

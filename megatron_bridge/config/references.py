@@ -28,6 +28,13 @@ def absolute_reference(reference: str) -> str:
     return f"{anchor(place, reference)}:{name}" if place.endswith(".py") else str(reference)
 
 
+def as_reference(written: object) -> object:
+    """The absolute reference of some text, a class or a function. Other values stay as they are."""
+    if isinstance(written, str):
+        return absolute_reference(written)
+    return reference_of(written) if callable(written) else written
+
+
 def import_reference(reference: str) -> object:
     place, _, name = absolute_reference(reference).rpartition(":")
     if not place or not name:

@@ -12,7 +12,7 @@ from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.convert.merges import check_merges
 from megatron_bridge.core.precision import DType
-from megatron_bridge.core.saved_state import WEIGHTS, state_key, stored_moments, stored_weights
+from megatron_bridge.core.saved_state import WEIGHTS, state_key, stored_weights
 from megatron_bridge.core.split_linear import adapter_tensors, apply_merges
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.build import DTYPES
@@ -39,7 +39,7 @@ class StoredModel:
             recipe=manifest.recipe,
             vocab_size=manifest.vocab_size,
             shapes={name: index[WEIGHTS + name].shape for name in names},
-            trained=sorted(stored_moments(index)),
+            trained=sorted(manifest.optimizer.labels(index)),
             patches=manifest.patches,
             merges=self._stored.merges,
         )

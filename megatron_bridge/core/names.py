@@ -41,6 +41,14 @@ def matching(pattern: str, names: Collection[str], kind: str) -> list[str]:
     raise InputError(f"no {kind} matches {pattern!r}. {hint}")
 
 
+def matching_trained(pattern: str, names: Collection[str], trained: Iterable[str]) -> list[str]:
+    """The trained parameters that match. A pattern that matches only frozen ones is an error."""
+    matches = set(matching(pattern, names, "parameter"))
+    if found := [name for name in trained if name in matches]:
+        return found
+    raise InputError(f"every parameter that matches {pattern!r} is frozen. Choose another pattern.")
+
+
 def unmatched(patterns: Iterable[str], names: Collection[str], kind: str) -> Iterator[str]:
     """The error message of each pattern that matches nothing, to report them together."""
     for pattern in patterns:

@@ -276,6 +276,20 @@ class Run(Protocol):
     def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
         """Have all ranks save when this step ends. A tagged checkpoint is never pruned."""
 
+    def request_lr_scale(self, factor: float, match: str = "*") -> None:
+        """From the next step on, multiply the learning rate of the parameters that match a glob.
+
+        It replaces this hook's earlier factor for the same pattern. All other factors multiply.
+        They are saved with the run, and shown in the metrics `lr` and `lr/<pattern>`.
+        """
+
+    def request_weight_decay(self, value: float, match: str | None = None) -> None:
+        """From the next step on, use this weight decay. It is saved with the run.
+
+        Without `match` it replaces `optimizer.weight_decay`, which spares norms and biases. With a
+        glob it applies to every match. Two hooks may not give one parameter different values.
+        """
+
     def expect_saves(self) -> None:
         """Announce async saves, so that their buffers are allocated before the first one."""
 

@@ -4,17 +4,25 @@ These are part of the checkpoint format, and must not change.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from megatron_bridge.config.sections.optimizer import ADAMW
 from megatron_bridge.core.parameter_state import Initial
 
 WEIGHTS, SCALING = "weights/", "scaling/"
 
+RateSetting = Literal["lr_scale", "weight_decay"]
+
 
 def moment_key(moment: str, name: str) -> str:
     return f"optimizer/{moment}/{name}"
+
+
+def optimizer_state_key(matrix: str) -> str:
+    """Of the JSON that describes a matrix's state. Its tensors' keys add `/0`, `/1` and so on."""
+    return f"optimizer_state/{matrix}"
 
 
 def state_key(state: str, name: str) -> str:
@@ -24,11 +32,6 @@ def state_key(state: str, name: str) -> str:
 def stored_weights(keys: Iterable[str]) -> set[str]:
     """The names of the parameters and buffers in a checkpoint."""
     return {key.removeprefix(WEIGHTS) for key in keys if key.startswith(WEIGHTS)}
-
-
-def stored_moments(keys: Iterable[str]) -> set[str]:
-    """The names of the parameters that have optimizer state in a checkpoint."""
-    return {key.split("/", 2)[2] for key in keys if key.startswith("optimizer/")}
 
 
 class StoredRecord(BaseModel):
@@ -43,12 +46,30 @@ class StoredState(StoredRecord):
     on_host: bool
 
 
+class StoredRate(StoredRecord):
+    """A `run.request_lr_scale` or `run.request_weight_decay` that is in force."""
+
+    hook: str | None
+    setting: RateSetting
+    match: str | None
+    value: float
+
+
 class StoredOptimizer(StoredRecord):
     updated_samples: int
     """The samples in the steps whose update was applied: the position in the LR schedule."""
     late_starts: dict[str, int]
     """For a parameter that a resume unfroze, the number of updates before it was unfrozen."""
     loss_scaler: dict[str, float] | None
+    classes: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """The parameters of each optimizer class, unless AdamW's moments are all the state."""
+    rates: tuple[StoredRate, ...] = ()
+
+    def labels(self, keys: Iterable[str]) -> dict[str, str]:
+        """The optimizer class of each parameter that has been updated. `keys` are the index's."""
+        if self.classes:
+            return {name: label for label, names in self.classes.items() for name in names}
+        return {key.split("/", 2)[2]: ADAMW for key in keys if key.startswith("optimizer/")}
 
 
 class StoredFeed(StoredRecord):

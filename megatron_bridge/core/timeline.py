@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from megatron_bridge.config.sections.optimizer_and_lr_schedule import SchedulerConfig
+from megatron_bridge.config.sections.scheduler import SchedulerConfig
 from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.errors import RecipeError
 

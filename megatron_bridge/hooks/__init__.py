@@ -9,6 +9,7 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.hooks.checkpoint import Checkpoint
 from megatron_bridge.hooks.ema import EMA
 from megatron_bridge.hooks.evaluation import Evaluation
+from megatron_bridge.hooks.exit_conditions import ExitConditions
 from megatron_bridge.hooks.export import Export
 from megatron_bridge.hooks.fault_tolerance.fault_injection import FaultInjection
 from megatron_bridge.hooks.fault_tolerance.preemption import Preemption
@@ -22,11 +23,11 @@ from megatron_bridge.hooks.metrics.layer_statistics import LayerStatistics, Quan
 from megatron_bridge.hooks.metrics.metrics_file import MetricsFile
 from megatron_bridge.hooks.metrics.source_metrics import SourceMetrics
 from megatron_bridge.hooks.mixed_precision import MixedPrecision
+from megatron_bridge.hooks.plateau import EarlyStopping, ReduceOnPlateau
 from megatron_bridge.hooks.profiling.pipeline_trace import PipelineTrace
 from megatron_bridge.hooks.profiling.profiler import Profiler
 from megatron_bridge.hooks.profiling.stragglers import Stragglers
 from megatron_bridge.hooks.profiling.timing import Timing
-from megatron_bridge.hooks.stopping import EarlyStopping, ExitConditions
 from megatron_bridge.hooks.trackers.base import Tracker
 from megatron_bridge.hooks.trackers.mlflow import MLflow
 from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
@@ -51,6 +52,7 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "stragglers": Stragglers,
     "spike_guard": SpikeGuard,
     "early_stopping": EarlyStopping,
+    "reduce_on_plateau": ReduceOnPlateau,
     "fault_injection": FaultInjection,
     "tensorboard": TensorBoard,
     "mlflow": MLflow,
@@ -86,6 +88,7 @@ __all__ = [
     "Preemption",
     "Profiler",
     "QuantizationStatistics",
+    "ReduceOnPlateau",
     "SourceMetrics",
     "SpikeGuard",
     "Stragglers",

@@ -9,6 +9,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.moe import EXPERT, MoEConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
+from megatron_bridge.core.optimizer_plan import OptimizerPlan
 from megatron_bridge.core.shapes import (
     EMBEDDING,
     OUTPUT,
@@ -16,6 +17,7 @@ from megatron_bridge.core.shapes import (
     parameter_shapes,
     rows_per_chunk,
 )
+from megatron_bridge.planning.optimizer_memory import OptimizerMemory, optimizer_memory
 
 _FP32 = 4
 _LAYER = r"\.layers\."
@@ -30,10 +32,11 @@ class Memory:
     gradients: int
     masters: int
     moments: int
+    """The optimizer's state."""
     averages: int
     activations: int
     workspace: int
-    """Temporary tensors: a chunk of logits, a recomputed layer, or new gradients."""
+    """Temporary tensors: a chunk of logits, a recomputed layer, new gradients or whole matrices."""
 
     @property
     def total(self) -> int:
@@ -50,6 +53,8 @@ class MemoryEstimate:
     is_half: bool
     averages: int
     """How many EMAs are kept on the device."""
+    optimizers: OptimizerPlan | None = None
+    """None stands for AdamW."""
 
     def fullest_stage(self) -> int:
         return max(range(self.recipe.parallel.pp), key=lambda stage: self.of_stage(stage).total)
@@ -64,14 +69,17 @@ class MemoryEstimate:
         gradients = shard if parallel.uses_fsdp else count
         if parallel.shard == "parameters":  # ZeRO-3 keeps the embeddings and two layers gathered
             weights = shard + count - self._in_layers(stage) + 2 * self._one_layer(stage)
+        own = self._optimizer_memory[stage] if self._optimizer_memory else None
+        activations, workspace = self._activations(stage), self._workspace(stage)
         return Memory(
             weights=self._itemsize * weights,
             gradients=self._gradient_itemsize * gradients,
             masters=sharded if self.is_half or parallel.uses_fsdp else 0,
-            moments=2 * sharded,
+            moments=own.state if own else 2 * sharded,
             averages=self.averages * sharded,
-            activations=self._activations(stage),
-            workspace=self._workspace(stage),
+            activations=activations,
+            # By the time of the update, the activations' memory is free.
+            workspace=max(workspace, own.bucket - activations if own else 0),
         )
 
     def parameters(self, stage: int) -> int:
@@ -87,6 +95,13 @@ class MemoryEstimate:
         later = pp - stage - 1
         warmup = later if vpp == 1 else 2 * later + (vpp - 1) * pp
         return min(warmup + 1, microbatches * vpp)
+
+    @cached_property
+    def _optimizer_memory(self) -> list[OptimizerMemory]:
+        plan = self.optimizers
+        if plan is None or all(choice.stores_moments for choice in plan.choices):
+            return []
+        return optimizer_memory(plan, self.recipe, self.vocab_size, self.dp)
 
     @property
     def _itemsize(self) -> int:

@@ -13,6 +13,7 @@ from megatron_bridge.config.sections.loss import LossConfig
 from megatron_bridge.config.sections.sources import GIVEN
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.optimizer_plan import OptimizerPlan
 from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.data.sources.checks import source_problems
 from megatron_bridge.errors import InputError, RecipeError
@@ -26,6 +27,12 @@ from megatron_bridge.planning.hook_setup import (
     with_absolute_paths,
 )
 from megatron_bridge.planning.loss_setup import GivenLoss, build_loss
+from megatron_bridge.planning.optimizer_setup import (
+    GivenOptimizer,
+    plan_optimizers,
+    try_optimizers,
+    with_optimizer,
+)
 from megatron_bridge.planning.recipe_checks import check_duration, section_problems
 from megatron_bridge.planning.resume_checks import check_resume_or_start
 from megatron_bridge.planning.size_checks import check_entries, hook_size_problems
@@ -38,11 +45,12 @@ Datasets = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Plan:
-    """A checked recipe, with the hooks, loss, data and timeline that were built from it."""
+    """A checked recipe, with the hooks, loss, optimizers, data and timeline built from it."""
 
     recipe: Recipe
     hooks: dict[str, Hook]
     loss: Loss
+    optimizers: OptimizerPlan
     corpus: "Corpus"
     timeline: Timeline
     given_hooks: tuple[str, ...]
@@ -95,17 +103,18 @@ def make_plan(
     *,
     datasets: Datasets | None = None,
     loss: GivenLoss = None,
+    optimizer: GivenOptimizer = None,
     to_train: bool = True,
 ) -> Plan:
     """Tokenises the data if it is not cached. Writes nothing in the run's folder."""
     datasets = datasets or {}
-    recipe = with_datasets(recipe, datasets)
+    recipe = with_datasets(with_optimizer(recipe, optimizer), datasets)
     problems = list(section_problems(dict(recipe), world_size))
     if to_train:
         problems += folder_problems(recipe.run_dir)
     given = collect_hooks(given_hooks)
     try:
-        hooks, terms, loss_section = _build(recipe, given, loss, problems)
+        hooks, terms, loss_section, optimizers = _build(recipe, given, loss, optimizer, problems)
     except RecipeError as error:  # the corpus will not be opened, so report missing files here
         raise RecipeError(*source_problems(recipe.data, datasets), *error.problems) from None
     # Imported late, so that a faulty recipe is refused before NumPy loads.
@@ -121,20 +130,25 @@ def make_plan(
     recipe = with_absolute_paths(recipe, own).model_copy(update={"loss": loss_section})
     limits.check_structure(recipe.to_dict())  # with absolute paths, as a resume will read it
     if to_train:
-        check_resume_or_start(recipe, corpus)
-    return Plan(recipe, hooks, terms, corpus, timeline, tuple(n for n in hooks if n not in own))
+        check_resume_or_start(recipe, corpus, optimizers)
+    given_names = tuple(name for name in hooks if name not in own)
+    return Plan(recipe, hooks, terms, optimizers, corpus, timeline, given_names)
 
 
 def check_apart_from_data(recipe: Recipe, world_size: int) -> dict[str, Hook]:
     """The checks of `make_plan` that need no data. Returns the hooks, in order."""
     problems = list(section_problems(dict(recipe), world_size))
-    return _build(recipe, (), None, problems)[0]
+    return _build(recipe, (), None, None, problems)[0]
 
 
 def _build(
-    recipe: Recipe, given_hooks: GivenHooks, given_loss: GivenLoss, found: list[str]
-) -> tuple[dict[str, Hook], Loss, LossConfig]:
-    """Build the hooks and the loss. Their problems are raised together with those in `found`."""
+    recipe: Recipe,
+    given_hooks: GivenHooks,
+    given_loss: GivenLoss,
+    given_optimizer: GivenOptimizer,
+    found: list[str],
+) -> tuple[dict[str, Hook], Loss, LossConfig, OptimizerPlan]:
+    """Build the hooks, the loss and the optimizers. Their problems are raised with `found`."""
     check_entries(dict(recipe))
     problems = list(found)
     try:
@@ -146,9 +160,14 @@ def _build(
         loss, loss_section = build_loss(recipe, given_loss)
     except RecipeError as error:
         problems += error.problems
+    try:
+        optimizers = plan_optimizers(recipe, given_optimizer)
+    except RecipeError as error:
+        problems += error.problems
     if problems:
         raise RecipeError(*problems)
-    return hooks, loss, loss_section
+    try_optimizers(optimizers, recipe, hooks, world_size=1)
+    return hooks, loss, loss_section, optimizers
 
 
 def _intervals_in_epochs(hooks: Mapping[str, Hook]) -> Iterator[str]:

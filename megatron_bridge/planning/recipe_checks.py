@@ -13,8 +13,8 @@ from megatron_bridge.checkpoint.run_folder import read_status
 from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.config.sections.optimizer_and_lr_schedule import SchedulerConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
+from megatron_bridge.config.sections.scheduler import SchedulerConfig
 from megatron_bridge.config.sections.train import DURATIONS, TrainConfig
 from megatron_bridge.config.stored import read_stored_values
 from megatron_bridge.core.timeline import Timeline, unit_problems

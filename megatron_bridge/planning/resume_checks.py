@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.checkpoint.index import open_index
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.parts import check_parts, open_checkpoint
 from megatron_bridge.config.recipe import MegatronFolder, Recipe, with_references_of
 from megatron_bridge.config.secret_references import is_secret_key, redacted
@@ -19,6 +20,8 @@ from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.config.units import Interval
 from megatron_bridge.convert.megatron.index import is_megatron_checkpoint, read_megatron_index
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.optimizer_plan import OptimizerPlan, changed_classes
+from megatron_bridge.core.saved_state import WEIGHTS, stored_weights
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.storage.hub import Repository
 
@@ -32,12 +35,13 @@ _FREE_WITH_INIT_FROM = (
 )
 
 
-def check_resume_or_start(recipe: Recipe, corpus: "Corpus") -> None:
+def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: OptimizerPlan) -> None:
     """Check against the run's newest checkpoint or, if it has none, its initial weights."""
     for newest in listing.committed(recipe.run_dir)[-1:]:
         check_parts(newest)
     manifest = next(listing.manifests_newest_first(recipe.run_dir), None)
-    if manifest and (refused := list(_refused_at_resume(recipe, corpus, manifest))):
+    refused = list(_refused_at_resume(recipe, corpus, manifest)) if manifest else []
+    if manifest and (refused := refused or _optimizer_changes(recipe, optimizers, manifest)):
         raise RecipeError(
             f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
             + "".join(f"\n  - {change}" for change in refused)
@@ -104,7 +108,7 @@ def applied_changes(
     now |= _flatten({"hooks": {name: plain_options(hook) for name, hook in given.items()}})
     announced = tuple(f"hooks.{name}." for name in added + removed)
     # A key that the stored recipe lacks is new in this release, unless users choose such keys.
-    chosen = ("hooks.", "loss.terms.", "model.options.", *(f"{key}." for key in before))
+    chosen = ("hooks.", "loss.terms.", "model.options.", "optimizer.", *(f"{k}." for k in before))
     keys = [key for key in before | now if key in before or key.startswith(chosen)]
     keys = [key for key in keys if not f"{key}.".startswith(announced)]
     for key, default in _hook_defaults(hooks):
@@ -116,6 +120,11 @@ def applied_changes(
         *_differences({key: before.get(key) for key in keys}, now),
         *(f"hook {name}: added" for name in added),
         *(f"hook {name}: removed" for name in removed),
+        *(
+            f"{rate.setting} {rate.value:g} of hook {rate.hook}: no longer applies"
+            for rate in manifest.optimizer.rates
+            if rate.hook in removed
+        ),
     ]
 
 
@@ -150,6 +159,19 @@ def _refused_at_resume(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> 
     if manifest.tokenizer == corpus.tokenizer.fingerprint:  # otherwise all tokens differ
         changed_sources = list(_data_changes(recipe, corpus, manifest))
         yield from changed_sources or _blend_changes(recipe, corpus, manifest)
+
+
+def _optimizer_changes(recipe: Recipe, optimizers: OptimizerPlan, manifest: Manifest) -> list[str]:
+    if recipe.optimizer.is_only_adamw and not manifest.optimizer.classes:
+        return []
+    path = listing.checkpoint_path(recipe.run_dir, manifest.progress.step)
+    try:
+        index = open_index(path, manifest, check_all=False)
+    except Damaged:  # the ranks find an intact checkpoint, and check that
+        return []
+    shapes = {name: tuple(index[WEIGHTS + name].shape) for name in stored_weights(index)}
+    settings = optimizers.settings(shapes, manifest.vocab_size)
+    return list(changed_classes(manifest.optimizer.labels(index), settings))
 
 
 def _data_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:

@@ -8,6 +8,7 @@ from megatron_bridge import limits
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.optimizer_plan import OptimizerPlan
 from megatron_bridge.hooks import LoRA, MixedPrecision
 from megatron_bridge.planning.memory import MemoryEstimate
 
@@ -32,7 +33,11 @@ def hook_size_problems(hooks: Mapping[str, Hook]) -> Iterator[str]:
 
 
 def ram_problem(
-    recipe: Recipe, hooks: Mapping[str, Hook], vocab_size: int, world_size: int
+    recipe: Recipe,
+    hooks: Mapping[str, Hook],
+    vocab_size: int,
+    world_size: int,
+    optimizers: OptimizerPlan | None = None,
 ) -> str | None:
     """For a CPU run: a message if one rank plainly needs more memory than this machine has.
 
@@ -44,7 +49,7 @@ def ram_problem(
     is_half = any(isinstance(h, MixedPrecision) and h.dtype != "fp32" for h in hooks.values())
     dp = world_size // recipe.parallel.replica_size
     on_cpu = recipe.model_copy(update={"device": "cpu"})
-    estimate = MemoryEstimate(on_cpu, vocab_size, dp, is_half, averages=0)
+    estimate = MemoryEstimate(on_cpu, vocab_size, dp, is_half, averages=0, optimizers=optimizers)
     memory = estimate.of_stage(estimate.fullest_stage())
     # A frozen layer has no optimizer state, and need not keep its activations.
     may_freeze = any(hasattr(hook, "on_model_built") for hook in hooks.values())

@@ -1,6 +1,7 @@
 """How the ranks agree on hooks' requests, and reduce their metrics."""
 
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -9,13 +10,14 @@ import numpy as np
 
 from megatron_bridge.core.run import Activity
 from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.errors import InputError
 from megatron_bridge.training.metric_columns import MetricColumns
 from megatron_bridge.training.metrics import MetricBuffer, MetricKey, Tally
 from megatron_bridge.training.requests import Request
 
 R = TypeVar("R", bound=Request)
 
-_HAS_NEWS, _HAS_EXTREMES, _CLOCK, _FIRST_METRIC = range(4)
+_HAS_NEWS, _HAS_EXTREMES, _CLOCK, _CALL, _FIRST_METRIC = range(5)
 # One node's rows are few enough to gather, which gives the sums and the maxima in one collective.
 _MOST_RANKS_TO_GATHER = 8
 
@@ -25,6 +27,9 @@ class Agreement:
 
     Only when a flag is up do the ranks send anything more: a request, the name of a new metric,
     or the metrics whose maximum or minimum is wanted, since an all-reduce has only one operator.
+
+    A hook's call that needs all ranks begins with the exchange that comes next anyway, and names
+    itself in it. If only some ranks make the call, all of them then fail, and none waits.
     """
 
     def __init__(self, world: World) -> None:
@@ -46,9 +51,14 @@ class Agreement:
     def ask(self, request: Request, activity: Activity | None = None) -> None:
         if activity is not None:
             request = replace(request, hook=activity.hook, event=activity.event)
+        if request.subject is not None:
+            self._outbox = [each for each in self._outbox if each.subject != request.subject]
         self._outbox.append(request)
 
-    def exchange(self) -> None:
+    def has_unsent(self, kind: type[R], where: Callable[[R], bool]) -> bool:
+        return any(isinstance(each, kind) and where(each) for each in self._outbox)
+
+    def exchange(self, call: str = "") -> None:
         """Agree on the requests, the clock and the logged metrics. A collective."""
         logged = self.logged.drain()
         new_keys = self._columns.unknown(logged)
@@ -58,23 +68,31 @@ class Agreement:
             self.join((key.name, tally) for key, tally in logged.items())
             return
         width = len(self._columns)
-        has_news, reduced = self._reduce(logged, bool(self._outbox or new_keys))
+        has_news, reduced = self._reduce(logged, bool(self._outbox or new_keys), call)
         if has_news:
             self._hear(new_keys)
         if len(self._columns) > width:
-            _, reduced = self._reduce(logged, has_news=False)
+            _, reduced = self._reduce(logged, has_news=False, call=call)
         self.join(reduced)
 
-    def exchange_requests(self) -> None:
-        """Agree on the requests, with a maximum that also serves the extremes logged so far."""
+    def exchange_requests(self, call: str = "", flag: bool = False) -> bool:
+        """Agree on the requests, and return whether any rank has raised `flag`.
+
+        It takes a maximum, which also serves the extremes logged so far.
+        """
         if self._world.ranks.world_size == 1:
             self._hear([])
-            return
+            return flag
         extremes = self._columns.extremes(self.logged.drain_extremes(self._columns))
-        reduced = self._world.all_reduce(np.append(extremes, bool(self._outbox)), "max")
-        self.join(self._columns.read_extremes(reduced[:-1]))
-        if reduced[-1]:
+        own = [bool(self._outbox), flag, _checksum(call), -_checksum(call)]
+        reduced = self._world.all_reduce(np.append(extremes, own), "max")
+        has_news, any_flag, highest, minus_lowest = reduced[len(extremes) :]
+        if highest != -minus_lowest:
+            raise self._unequal_calls(call)
+        self.join(self._columns.read_extremes(reduced[: len(extremes)]))
+        if has_news:
             self._hear([])
+        return bool(any_flag)
 
     def take(self, kind: type[R], where: Callable[[R], bool] = bool) -> list[R]:
         """The agreed requests of a kind, the same on every rank. Each is handed out once."""
@@ -99,20 +117,35 @@ class Agreement:
     def _hear(self, new_keys: list[MetricKey]) -> None:
         news: list[Request | MetricKey] = [*self._outbox, *new_keys]
         self._outbox = []
+        firsts: dict[object, Request] = {}
         for each in self._world.union(news):
-            if isinstance(each, Request):
-                self.agreed.append(each)
-            else:
+            if not isinstance(each, Request):
                 self._columns.add(each)
+                continue
+            first = firsts.setdefault(each.subject, each)
+            if each.subject is not None and first.call != each.call:
+                raise InputError(
+                    f"hook {each.hook!r} calls {first.call} on one rank and {each.call} on "
+                    "another. Ask for a value that is the same on all ranks, or ask on one rank."
+                )
+            self.agreed.append(each)
+
+    def _unequal_calls(self, call: str) -> InputError:
+        calls = [each for each in self._world.union([call]) if each]
+        return InputError(
+            f"only some ranks call {' or '.join(calls)}. Make the same calls, in the same order, "
+            "on every rank."
+        )
 
     def _reduce(
-        self, logged: dict[MetricKey, Tally], has_news: bool
+        self, logged: dict[MetricKey, Tally], has_news: bool, call: str
     ) -> tuple[bool, list[tuple[str, Tally]]]:
         """Whether any rank has news, and the metrics with known names. Sets the clock."""
         world, columns = self._world, self._columns
         has_extremes = any(key.is_extreme for key in logged)
         clock = time.monotonic() - self._epoch if world.ranks.is_main else 0.0
-        sums = np.concatenate([[has_news, has_extremes, clock], columns.sums(logged)])
+        own = [has_news, has_extremes, clock, _checksum(call)]
+        sums = np.concatenate([own, columns.sums(logged)])
         extremes = columns.extremes(logged)
         if world.ranks.world_size <= _MOST_RANKS_TO_GATHER:
             rows = world.gather_rows(np.concatenate([sums.view(np.int64), extremes]))
@@ -123,6 +156,13 @@ class Agreement:
             sums = world.all_reduce(sums, "sum")
             if sums[_HAS_EXTREMES] and len(extremes):
                 extremes = world.all_reduce(extremes, "max")
+        if sums[_CALL] != world.ranks.world_size * _checksum(call):
+            raise self._unequal_calls(call)
         self.seconds = float(sums[_CLOCK])
         reduced = [*columns.read_sums(sums[_FIRST_METRIC:]), *columns.read_extremes(extremes)]
         return bool(sums[_HAS_NEWS]), reduced
+
+
+def _checksum(call: str) -> int:
+    """0 for no call."""
+    return zlib.crc32(call.encode())

@@ -10,7 +10,7 @@ from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.evaluation.evaluator import Evaluator
 from megatron_bridge.training.requests import Evaluate, RollBack, Stop
 from megatron_bridge.training.state.progress import RunProgress
-from megatron_bridge.training.state.rollback import Rollbacks
+from megatron_bridge.training.state.rollback import Rollbacks, first_of
 from megatron_bridge.training.state.saving import Saver
 
 
@@ -63,18 +63,18 @@ class Boundary:
         elif self.ending is not None:
             self.saver.pending.woken = self._paused
         if requests := self.agreement.take(RollBack):
-            self._roll_back(min(requests, key=lambda each: (each.before, not each.skip_data)))
+            self._roll_back(requests)
         self.saver.act(self.metrics, is_last=self.ending is not None)
         self.saver.pending.release()
 
-    def _roll_back(self, request: RollBack) -> None:
-        if self.rollbacks.roll_back(request):
+    def _roll_back(self, requests: list[RollBack]) -> None:
+        if self.rollbacks.roll_back(requests):
             self.metrics = {}
             if self.ending is not None and self.ending.state == "finished":
                 self.ending, self._paused = None, frozenset()
                 self.saver.pending.stoppers, self.saver.pending.woken = set(), frozenset()
         elif self.ranks.is_main:
-            reason = f"{request.reason}, and there is no checkpoint to roll back to"
+            reason = f"{first_of(requests).reason}, and there is no checkpoint to roll back to"
             self.agreement.ask(Stop(reason, requeue=False))
         self._agree()
 

@@ -107,7 +107,7 @@ def build_engine(
         source.load_new_weights(model)
     quantization.finish_weights()
 
-    optimizer = Optimizer(model, recipe, precision, plan.timeline, world)
+    optimizer = Optimizer(model, recipe, plan.optimizers, precision, plan.timeline, world)
     cleanup.callback(optimizer.data_parallel.close)  # the process may live on, and need the memory
     if is_deferred and not is_lazy:
         on_all_ranks(world, functools.partial(_fill_own_slices, model, optimizer, fill))

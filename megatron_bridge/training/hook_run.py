@@ -1,6 +1,7 @@
 """The implementation of `Run`, which hooks get as `event.run`."""
 
 import logging
+import math
 import os
 import re
 import secrets
@@ -24,7 +25,7 @@ from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.events import Event, Failure, TrainEnd
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.names import matching
+from megatron_bridge.core.names import matching, matching_trained
 from megatron_bridge.core.parameter_state import LIVE, Initial
 from megatron_bridge.core.precision import DType, Precision
 from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint, Source
@@ -37,6 +38,7 @@ from megatron_bridge.core.run import (
     State,
     TrainingPass,
 )
+from megatron_bridge.core.saved_state import RateSetting
 from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import BuiltModel, Engine
@@ -56,6 +58,7 @@ from megatron_bridge.training.requests import (
     Request,
     RollBack,
     Save,
+    SetRate,
     Stop,
     with_author,
 )
@@ -130,6 +133,8 @@ class HookRun:
     @property
     def engine(self) -> BuiltModel:
         self.replicas.note_access(self.activity.hook)
+        if isinstance(self._built, Engine):
+            self._built.optimizer.is_exposed = self._built.optimizer.hooks_have_gradients = True
         return self._engine
 
     @property
@@ -216,6 +221,7 @@ class HookRun:
         if not optimizer.has_gradients:
             raise InputError("there are no gradients now. Read them in on_gradients_ready.")
         self.replicas.note_access(self.activity.hook)
+        optimizer.hooks_have_gradients = True
         if unscale:
             optimizer.gradient_scale.show()
         return statistics.gradient_shards(names, optimizer.slots)
@@ -298,6 +304,12 @@ class HookRun:
             raise InputError(f"a tag is a string with something in it, not {tag!r}.")
         self._ask(Save(tag, bool(background)))
 
+    def request_lr_scale(self, factor: float, match: str = "*") -> None:
+        self._ask(self._rate_request("lr_scale", factor, "*" if match is None else match))
+
+    def request_weight_decay(self, value: float, match: str | None = None) -> None:
+        self._ask(self._rate_request("weight_decay", value, match))
+
     def expect_saves(self) -> None:
         self._progress.expects_saves = True
 
@@ -351,6 +363,18 @@ class HookRun:
 
     def _ask(self, request: Request) -> None:
         self._agreement.ask(request, self.activity)
+
+    def _rate_request(self, setting: RateSetting, value: float, match: str | None) -> SetRate:
+        is_number = hasattr(value, "__float__") and not isinstance(value, bool)
+        if not (is_number and 0 <= float(value) < math.inf and isinstance(match, str | None)):
+            raise InputError(
+                f"request_{setting} takes a finite number of at least 0 and then a pattern, "
+                f"not {value!r:.40} and {match!r:.40}."
+            )
+        if match is not None:
+            model = self._engine.model
+            matching_trained(match, model.shapes, model.trainable_names)
+        return SetRate(setting, match and str(match), float(value), self.progress.step)
 
     def _whole_engine(self, lack: str) -> Engine:
         if not isinstance(self._built, Engine):

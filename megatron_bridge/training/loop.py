@@ -25,29 +25,27 @@ def train(step: Step, boundary: Boundary, progress: RunProgress, bus: Bus, resum
         with phase("data"):
             microbatches = step.load()
         with phase("forward_backward"):
-            gradients = step.forward_backward(microbatches)
-        figures = {"step": now.step, "loss": gradients.loss, "grad_norm": gradients.norm}
+            update = step.forward_backward(microbatches)
 
-        objection = gradients.fault
-        if objection is None:
-            emit(events.GradientsReady, **figures, _norms=gradients.norms, _skip=step.request_skip)
-            objection = step.agree_on_skip()
+        if update.gradients.fault is None:
+            emit(events.GradientsReady, **update.figures(), **update.controls())
+        objection = update.decide()
         if objection is None:
             with phase("update"):
-                step.update(gradients)
-            emit(events.WeightsUpdated, step=now.step, lr=gradients.lr)
+                update.apply()
+            emit(events.WeightsUpdated, step=now.step, lr=update.lr, _edit=update.edit_weights)
         else:
             emit(events.UpdateSkipped, step=now.step, reason=objection)
 
         skipped, is_last = objection is not None, now.step >= now.total_steps
-        scale = gradients.loss_scale
-        emit(events.StepEnd, **figures, loss_scale=scale, skipped=skipped, is_last=is_last)
+        scale = update.gradients.loss_scale
+        emit(events.StepEnd, **update.figures(), loss_scale=scale, skipped=skipped, is_last=is_last)
         for epoch in range(before.epoch, now.epoch):
             emit(events.EpochEnd, epoch=epoch)
             if epoch + 1 < now.epoch or not now.is_between_epochs:  # the batch is in the next too
                 emit(events.EpochStart, epoch=epoch + 1)
 
-        boundary.settle(step.metrics(gradients, skipped))
+        boundary.settle(step.finish(update, skipped))
         bus.unpause_all()
 
     return boundary.ending

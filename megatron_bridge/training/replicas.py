@@ -14,9 +14,8 @@ from megatron_bridge.core.bus import HookError
 from megatron_bridge.core.run import Ranks
 from megatron_bridge.core.shapes import EMBEDDING
 from megatron_bridge.engine.engine import Engine
-from megatron_bridge.engine.optim.ddp import ParamSlice
+from megatron_bridge.engine.optim.ddp import ParamSlice, without_padding
 from megatron_bridge.engine.optim.fingerprints import fingerprint
-from megatron_bridge.engine.optim.statistics import without_padding
 
 _Copy = tuple[str, tuple[int, ...], int]
 """A parameter's name, and the offset and flat start of a rank's slice of it."""

@@ -9,6 +9,7 @@ from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.convert.export import ExportRequest
 from megatron_bridge.core.run import Activity, Ranks
+from megatron_bridge.core.saved_state import RateSetting, StoredRate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,16 @@ class Request:
     """The hook that asked, or None for the trainer itself."""
     event: str | None = None
     """The event that the hook was handling."""
+
+    @property
+    def subject(self) -> object | None:
+        """What the request sets, if a later one may replace it. Ranks must ask for one value."""
+        return None
+
+    @property
+    def call(self) -> str:
+        """How the hook asked, for a request with a `subject`."""
+        return type(self).__name__
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,26 @@ class RollBack(Request):
 class Stop(Request):
     reason: str = field(compare=False)
     requeue: bool
+
+
+@dataclass(frozen=True)
+class SetRate(Request):
+    setting: RateSetting
+    match: str | None
+    value: float
+    step: int
+    """The step in which it was made. It takes effect in the next, however early the ranks hear."""
+
+    @property
+    def subject(self) -> object:
+        return self.hook, self.setting, self.match, self.step
+
+    @property
+    def call(self) -> str:
+        return f"request_{self.setting}({self.value!r}, match={self.match!r})"
+
+    def as_stored(self) -> StoredRate:
+        return StoredRate(hook=self.hook, setting=self.setting, match=self.match, value=self.value)
 
 
 def with_author(reason: str, activity: Activity, ranks: Ranks) -> str:

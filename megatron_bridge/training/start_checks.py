@@ -13,7 +13,8 @@ from megatron_bridge.seeds import derive_seed
 
 def check_fits_in_ram(plan: Plan, world: World) -> None:
     if world.device.type == "cpu":
-        mine = ram_problem(plan.recipe, plan.hooks, plan.vocab_size, world.ranks.world_size)
+        ranks = world.ranks.world_size
+        mine = ram_problem(plan.recipe, plan.hooks, plan.vocab_size, ranks, plan.optimizers)
         if problem := world.first(mine):
             raise InputError(problem)
 

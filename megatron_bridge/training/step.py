@@ -1,4 +1,4 @@
-"""The parts of one training step: load, forward and backward, clip and update."""
+"""The parts of one training step: draw and load the batch, and run the passes."""
 
 import math
 import time
@@ -12,27 +12,14 @@ from megatron_bridge.core.bus import Bus
 from megatron_bridge.data.loading.loader import Loader
 from megatron_bridge.data.order import Ids
 from megatron_bridge.engine.engine import Engine
-from megatron_bridge.errors import InputError
 from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.agreement import Agreement
 from megatron_bridge.training.passes.microbatches import TrainingPasses
-from megatron_bridge.training.requests import Skip, with_author
+from megatron_bridge.training.requests import SetRate
 from megatron_bridge.training.state.progress import RunProgress
-
-
-@dataclass(frozen=True)
-class Gradients:
-    """The results of the backward passes, which are the same on all ranks."""
-
-    loss: float
-    norm: float
-    norms: dict[str, float]
-    lr: float
-    loss_scale: float
-    fault: str | None
-    """Why the gradients cannot be applied, or None."""
+from megatron_bridge.training.update import Gradients, Update
 
 
 @dataclass
@@ -49,7 +36,6 @@ class Step:
         self._passes = TrainingPasses(self.plan, self.engine, self.progress, metrics, self.bus)
         self._size = self._tokens = 0
         self._started = self._waited = 0.0
-        self._is_decided, self._may_skip = True, False
         self._no_and_yes = torch.tensor([[0.0], [1.0]], device=self.engine.world.device).double()
 
     def draw(self) -> Ids:
@@ -80,7 +66,7 @@ class Step:
         self._passes.prepare(microbatches)
         return microbatches
 
-    def forward_backward(self, microbatches: list[Batch]) -> Gradients:
+    def forward_backward(self, microbatches: list[Batch]) -> Update:
         """Accumulate the gradients of the mean loss over the global batch's unmasked tokens.
 
         The number of those is known only afterwards, so the loss is first divided by the number
@@ -93,60 +79,41 @@ class Step:
             engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)
         engine.optimizer.collect_gradients()
         is_watched = bool(self.bus.subscribers(events.GradientsReady))
+        step = self.progress.now.step
+        has_requests = is_watched or self.agreement.has_unsent(SetRate, lambda r: r.step < step)
         totals, own_squares = self._passes.totals.mine(), engine.optimizer.squared_gradient_norms()
-        mine = torch.cat([self._no_and_yes[int(is_watched)], totals, own_squares])
-        watching_ranks, *sums = engine.world.sum(mine)
+        mine = torch.cat([self._no_and_yes[int(has_requests)], totals, own_squares])
+        asking_ranks, *sums = engine.world.sum(mine)
         loss_sum, count = self._passes.totals.settle(sums[: len(totals)])
         squares = sums[len(totals) :]
-        self._may_skip = watching_ranks > 0
         self._reseed("gradients")
         engine.optimizer.update_loss_scale(overflowed=not math.isfinite(sum(squares)))
         factor = (self._tokens / count if count else 1.0) / loss_scale
         engine.optimizer.gradient_scale.reset(factor)
-        if engine.model.exposed and is_watched:
-            engine.optimizer.gradient_scale.show()  # a hook holds parameters, with their gradients
         loss = loss_sum / count if count else 0.0
-        norm = math.sqrt(sum(squares)) * factor
-        norms = [math.sqrt(square) * factor for square in squares]
         fault = None
         if not count:
             fault = "every token of the batch is masked"
         elif not math.isfinite(loss):
             fault = "the loss is not finite"
-        elif not math.isfinite(norm):
-            fault = "the gradients are not finite"
-        self._is_decided = False
-        by_name = dict(zip(engine.model.shapes, norms, strict=True))
-        return Gradients(loss, norm, by_name, engine.optimizer.lr, loss_scale, fault)
+        gradients = Gradients(loss, loss_scale, fault)
+        parts = self.plan.recipe, engine, self.progress, self.agreement, self.bus
+        update = Update(*parts, gradients, self._size, must_agree=asking_ranks > 0)
+        update.record_norms(own_squares, squares)
+        if engine.model.exposed and is_watched:
+            engine.optimizer.gradient_scale.show()  # a hook holds parameters, with their gradients
+        return update
 
-    def request_skip(self, reason: str) -> None:
-        if self._is_decided:
-            raise InputError("this update is decided already. Call skip in on_gradients_ready.")
-        self.agreement.ask(Skip(with_author(reason, self.bus.activity, self.engine.world.ranks)))
-
-    def agree_on_skip(self) -> str | None:
-        """The first reason that any rank gave to skip the update."""
-        self._is_decided = True
-        if self._may_skip:
-            self.agreement.exchange_requests()
-        skips = self.agreement.take(Skip)
-        return skips[0].reason if skips else None
-
-    def update(self, gradients: Gradients) -> None:
-        optimizer, limit = self.engine.optimizer, self.plan.recipe.optimizer.clip_grad
-        clipping = min(1.0, limit / (gradients.norm + 1e-6)) if limit else 1.0
-        self.engine.states.check_weights_unchanged()
-        optimizer.update(self._size, clipping)
-        self.progress.now = replace(self.progress.now, updates=self.progress.now.updates + 1)
-
-    def metrics(self, gradients: Gradients, skipped: bool) -> dict[str, float]:
+    def finish(self, update: Update, skipped: bool) -> dict[str, float]:
+        """Returns the step's metrics."""
+        update.is_over, gradients = True, update.gradients
         if self.engine.world.ranks.is_main:  # by one clock, so that all ranks report the same
             rate = self._tokens / (time.perf_counter() - self._started)
             self.agreement.logged.add("tokens_per_second", rate, "mean", 1.0)
         return {
             "batch_size": self._size,
             "loss": gradients.loss,
-            "lr": gradients.lr,
+            **update.lr_metrics,
             "grad_norm": gradients.norm,
             "skipped": skipped,
         }

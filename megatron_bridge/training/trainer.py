@@ -11,6 +11,7 @@ from megatron_bridge.placement import Placement
 from megatron_bridge.planning.hook_catalog import HookCatalog
 from megatron_bridge.planning.hook_setup import GivenHooks, collect_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
+from megatron_bridge.planning.optimizer_setup import GivenOptimizer
 from megatron_bridge.planning.plan import Datasets, make_plan
 from megatron_bridge.training.result import ALREADY_FINISHED, Result, result_without_checkpoint
 
@@ -24,6 +25,7 @@ class Trainer:
     In a list, each is named after its class, and an instance of a built-in or installed hook
     replaces the recipe's. `datasets` maps a split's name, or a NAME that the recipe writes as
     `python:NAME`, to a PyTorch or Hugging Face dataset. `loss` replaces the recipe's loss.
+    `optimizer` is a `torch.optim.Optimizer` class, which replaces the recipe's `optimizer.name`.
     `placement` is for launchers that do not set torchrun's environment variables.
     """
 
@@ -34,13 +36,14 @@ class Trainer:
         *,
         datasets: Datasets | None = None,
         loss: GivenLoss = None,
+        optimizer: GivenOptimizer = None,
         placement: Placement | None = None,
     ) -> None:
         if not isinstance(recipe, Recipe):
             raise InputError(f"Trainer takes a Recipe, as from Recipe.load(path), not {recipe!r}.")
         self.recipe = recipe
         self._hooks = collect_hooks(hooks)
-        self._datasets, self._loss = datasets, loss
+        self._datasets, self._loss, self._optimizer = datasets, loss, optimizer
         self._placement = placement or Placement.from_environment()
 
     def fit(self) -> Result:
@@ -56,6 +59,7 @@ class Trainer:
             self._placement.world_size,
             datasets=self._datasets,
             loss=self._loss,
+            optimizer=self._optimizer,
         )
         if self._placement.rank == 0:
             unchanged = [

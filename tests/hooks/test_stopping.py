@@ -5,6 +5,7 @@ import signal
 import time
 
 import pytest
+import torch
 from jobs import TRAIN, Job, paced, steps_done, wait_until
 from support import DP2, PP2_DP2, read_status, saved_steps
 
@@ -174,3 +175,29 @@ def test_early_stopping_counts_across_a_resume(workspace):
     assert second.reason == "val/score has not improved in 3 evaluations (early_stopping)"
     with pytest.raises(InputError, match="Did you mean val/loss"):
         workspace.fit({"data.split": [99, 1], "hooks.early_stopping.metric": "val_loss"})
+
+
+@pytest.mark.parametrize("cooldown", [0, 1])
+def test_reduce_on_plateau_follows_torchs_scheduler_across_resumes(workspace, cooldown):
+    options = {"mode": "max", "factor": 0.5, "cooldown": cooldown}
+    plateau = {"metric": "val/score", "patience": 1, "min_delta": 0.1, "min_scale": 0.1}
+    hooks = {"reduce_on_plateau": plateau | options, "evaluation": {"every": 1}}
+    settings = {
+        "run_dir": workspace.folder / "run",
+        "data.valid": workspace.text_of(2),
+        "train.train_iters": 9,
+        "model.num_layers": 1,
+        "scheduler.lr_decay_style": "constant",
+        "hooks": hooks | {"exit_conditions": {"interval": 3}},
+    }
+    for _ in range(3):
+        (outcome,) = workspace.fit(settings, hooks=[Scores()])
+    optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=3e-3), []
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, **options, patience=0, threshold=0.1, threshold_mode="abs", min_lr=3e-4
+    )
+    for score in outcome.column("val/score"):
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step(score)
+    assert outcome.column("lr") == pytest.approx(rates)
+    assert len(set(rates)) == (4 if cooldown else 5)

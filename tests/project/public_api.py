@@ -19,7 +19,10 @@ from megatron_bridge.config.descriptions import describe_options
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.planning.hook_catalog import GROUP, ON_BY_DEFAULT
 
-MODULES = [f"megatron_bridge{part}" for part in ("", ".events", ".hooks", ".losses", ".testing")]
+MODULES = [
+    f"megatron_bridge{part}"
+    for part in ("", ".events", ".hooks", ".losses", ".optimizers", ".testing")
+]
 OPERATORS = {
     f"__{name}__" for name in ("add", "radd", "mul", "rmul", "contains", "bool", "call", "setitem")
 }

@@ -19,7 +19,7 @@ from megatron_bridge.testing import assert_verified
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PUBLIC = [
     "megatron_bridge",
-    *(f"megatron_bridge.{name}" for name in ("events", "hooks", "losses", "testing")),
+    *(f"megatron_bridge.{name}" for name in ("events", "hooks", "losses", "optimizers", "testing")),
 ]
 SMALL = {
     "device": "cpu",
@@ -74,7 +74,7 @@ def test_only_public_names_are_used(file):
                 assert name in importlib.import_module("megatron_bridge.events").__all__
             case ast.Attribute(owner, name) if ast.unparse(owner) != "self":
                 assert name != "engine"
-                assert not name.startswith("_")
+                assert name == "__init__" or not name.startswith("_")
 
 
 def test_the_index_lists_every_example():
@@ -172,6 +172,51 @@ def test_each_plateau_is_saved(small):
     assert run.seen == flat
 
 
+def test_lion_moves_each_weight_by_the_rate(small):
+    changes = {"optimizer.weight_decay": 0, "train.train_iters": 1}
+    (run,) = fit(small("own_optimizer", changes), hooks=[WholeWeights()])
+    before, after = run.seen
+    for name in before:
+        moves = (after[name] - before[name]).abs()
+        torch.testing.assert_close(moves, torch.full_like(moves, 5e-4), rtol=1e-3, atol=0)
+
+
+def test_clipping_by_parameter(small):
+    class Norms(Probe):
+        def on_gradients_ready(self, event):
+            self._seen.append(event.norms())
+
+    changes = {"hooks.clip_by_parameter.limit": 0.05}
+    hooks = [Norms(before="clip_by_parameter"), Norms()]
+    (run,) = fit(small("clip_by_parameter", changes), hooks=hooks)
+    assert all(0 < count < len(run.seen[0]) for count in run.column("clipped_parameters"))
+    for before, after in zip(run.hooks[0].seen, run.seen, strict=True):
+        assert after == pytest.approx({k: min(norm, 0.05) for k, norm in before.items()}, rel=1e-5)
+
+
+def test_under_mup_activations_do_not_grow_with_the_width(small, workspace):
+    """The paper's coordinate check: the residual stream's size after a few steps."""
+
+    class Size(Probe):
+        modules = "decoder.layers.1"
+
+        def on_module_output(self, event):
+            self._seen.append(event.output.std().item())
+
+    def growth(mup):
+        sizes = []
+        for width in 64, 256:
+            model = {"hidden_size": width, "ffn_hidden_size": 2 * width, "num_query_groups": None}
+            changes = {f"model.{key}": value for key, value in model.items()}
+            changes |= {"model.num_attention_heads": width // 16, "train.train_iters": 4}
+            changes |= {"run_dir": workspace.folder / f"{mup}{width}", "hooks.evaluation": False}
+            recipe = small("mup", changes | ({} if mup else {"hooks.mup": False}))
+            sizes.append(fit(recipe, hooks=[Size()])[0].seen[-1])
+        return sizes[1] / sizes[0]
+
+    assert 0.7 < growth(mup=True) < 1.4 < 5 < growth(mup=False)
+
+
 @pytest.mark.slow
 def test_the_installed_fork_gives_its_hook_a_name(small, installed_fork, monkeypatch):
     def is_left_out(context):
@@ -217,10 +262,19 @@ def test_all_together_are_the_same_in_any_layout_and_after_a_resume(small):
     changes["hooks.outliers"] = small("middle_layer_loss").hooks["outliers"] | {
         "type": code("middle_layer_loss", "outliers.py:PenalizeOutliers")
     }
-    for example in ("ema_subclass", "gradient_guard", "parameter_state", "custom_event"):
+    for example in (
+        "ema_subclass",
+        "gradient_guard",
+        "parameter_state",
+        "custom_event",
+        "clip_by_parameter",
+        "mup",
+    ):
         for name, entry in small(example).hooks.items():
             if entry and "type" in entry:
                 changes[f"hooks.{name}"] = entry | {"type": code(example, entry["type"])}
-    assert len(changes) == 8
+    assert len(changes) == 10
+    lion = {"match": "*.0.mlp.*", "name": code("own_optimizer", "lion.py:Lion")}
+    changes |= {"optimizer": {"name": "muon", "groups": [lion]}, "model.tie_embeddings": False}
     changes["hooks.find_plateau.min_gain"] = 0.5  # so that there is a plateau in these few steps
     assert_verified(small("loss_term", changes))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from proteins import proteins
 from support import documents, json_lines, prose
 
-from megatron_bridge.testing.verification.shrinking import LEARNING_RATE
+from megatron_bridge.testing.verification.optimizers import LEARNING_RATE
 from random_mixes.modules import TEACHER_VOCABULARY
 
 FEATURES = []
@@ -470,6 +470,29 @@ def patches(mix, draw):
 
 
 @feature
+def optimizer_classes(mix, draw):
+    choices = [
+        {"name": "muon", "options": {"ns_dtype": "fp32"}},
+        {"name": "torch.optim:SGD", "options": {"momentum": 0.9}},
+        {"name": "torch.optim:AdamW", "elementwise": False},
+        *({"name": f"optimizer_classes:{name}"} for name in ("Shampoo", "Untidy", "Langevin")),
+    ]
+    if draw.chance(0.5):
+        mix.set("optimizer", **draw.choice(choices[:1] * 3 + choices))
+    if draw.chance(0.25):
+        group = {"match": draw.among("*.linear_qkv.*", "decoder.layers.0.*")} | draw.choice(choices)
+        mix.set("optimizer", groups=[group, *mix.recipe.get("optimizer.groups", ())])
+    if draw.chance(0.5) and (mix.has("optimizer.name") or mix.has("optimizer.groups")):
+        mix.add_hook("buckets", "SmallBuckets", elements=draw.among(100, 2000))
+
+
+@feature
+def decay_function(mix, draw):
+    if mix.recipe["scheduler.lr_decay_style"] != "WSD" and draw.chance(0.15):
+        mix.set("scheduler", lr_decay_style="random_mixes.modules:staircase")
+
+
+@feature
 def ema(mix, draw):
     if draw.chance(0.35):
         mix.set("hooks.ema", decay=0.8, **draw.some(0.3, warmup=3, start=3, every=2, on_host=True))
@@ -523,8 +546,25 @@ def module_losses(mix, draw):
     mix.add_hook("penalty", "PenalizeOutputs", modules=modules, **draw.some(0.3, every=2))
 
 
+@feature
+def whole_edits(mix, draw):
+    if draw.chance(0.25):
+        mix.add_hook("whole", "EditWhole", what=draw.among("gradients", "weights", "both"))
+
+
 def _asker(draw):
     return draw.among("all", "first", "last")
+
+
+@feature
+def rates(mix, draw):
+    events = STEP_EVENTS + ("metrics_ready",) * 2 + ("eval_end", "update_skipped")
+    for setting in draw.sample(["lr_scale", "weight_decay"], draw.among(0, 0, 1, 2)):
+        options = {"event": draw.choice(events), "who": _asker(draw), "every_nth": draw.among(1, 3)}
+        kind = draw.among("SetRate", "SetRate", "SetRateForGood")
+        mix.add_hook(setting, kind, setting=setting, **options)
+    if mix.has("hooks.evaluation") and draw.chance(0.2):
+        mix.set("hooks.reduce_on_plateau", patience=1, min_delta=99)
 
 
 @feature

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from megatron_bridge import Hook, events
+from megatron_bridge.engine.optim import whole_matrices
 
 
 class Witness(Hook):
@@ -175,3 +176,43 @@ class ShrinkWeights(Hook):
     def on_weights_updated(self, event):
         for weight in event.run.parameters("*.linear_proj.weight").values():
             weight.data *= 0.75
+
+
+class SetRate(_InAnEvent):
+    setting: Literal["lr_scale", "weight_decay"]
+    every_nth: int
+
+    def act(self, event):
+        run, step = event.run, event.run.progress.step
+        is_planned = not getattr(event, "due_to_stop", False)
+        if is_planned and step % self.every_nth == 0 and self.is_mine(run):
+            match = run.trained_names[-1] if step % 2 else "*"
+            getattr(run, f"request_{self.setting}")(1 / (1 + step % 5), match)
+
+
+class SetRateForGood(SetRate):
+    rewinds = False
+
+
+class EditWhole(Hook):
+    what: Literal["gradients", "weights", "both"]
+
+    def on_gradients_ready(self, event):
+        if self.what != "weights":
+            event.edit_gradients("*", lambda _, g: g * torch.rand_like(g) / (0.5 + g.norm()))
+
+    def on_weights_updated(self, event):
+        if self.what != "gradients":
+            event.edit_weights("*", lambda _, w: w.lerp(w.flip(0), 0.01))
+
+
+class SmallBuckets(Hook):
+    """So that a tiny model's matrices take several rounds, and some rounds several transfers."""
+
+    elements: int = 3000
+
+    def on_setup(self, event):
+        self._usual, whole_matrices.BUCKET_ELEMENTS = whole_matrices.BUCKET_ELEMENTS, self.elements
+
+    def on_train_end(self, event):
+        whole_matrices.BUCKET_ELEMENTS = self._usual

@@ -17,3 +17,7 @@ TEACHER_VOCABULARY = 263
 def teacher():
     ids = torch.arange(TEACHER_VOCABULARY)
     return nn.Embedding.from_pretrained(torch.outer(ids, ids).sin())
+
+
+def staircase(progress):
+    return 0.5 ** int(3 * progress)

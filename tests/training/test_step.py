@@ -14,6 +14,7 @@ from support import (
     TP2,
     Probe,
     Weights,
+    adam_states,
     assert_same_zeros,
     same_weights,
     weights_at,
@@ -84,9 +85,10 @@ class PoisonOneGradient(Probe):
 
     def on_step_end(self, event):
         optimizer = event.run.engine.optimizer
-        (adam,) = [part.optimizer for part in optimizer.megatron.chained_optimizers]
-        state = [t.numpy().tobytes() for each in adam.state.values() for t in each.values()]
-        self._seen.append((zlib.crc32(b"".join(state)), optimizer.lr, event.run.progress.updates))
+        states = adam_states(event.run).values()
+        content = b"".join(t.numpy().tobytes() for each in states for t in each.values())
+        lr = optimizer.updates.lr_metrics()["lr"]
+        self._seen.append((zlib.crc32(content), lr, event.run.progress.updates))
 
 
 @pytest.mark.slow

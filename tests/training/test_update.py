@@ -4,7 +4,7 @@ import pytest
 import torch
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.transformer.moe import moe_utils
-from support import ONE_RANK, Probe, read_tensors, same_weights
+from support import ONE_RANK, Probe, adam_states, read_tensors, same_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_bridge import Hook, InputError
@@ -34,10 +34,13 @@ class FollowsAdam(Probe):
         shards = event.run.gradient_shards().values()
         assert sum(each.double().square().sum().item() for each in shards) == pytest.approx(squares)
         self._seen.append((event.grad_norm, squares))
-        clipping, beta = CLIP / (event.grad_norm + 1e-6), event.run.recipe.optimizer.betas[0]
-        for name, gradient in state.gradients.items():
-            if self.edits:
+        norm = event.grad_norm
+        if self.edits:
+            for gradient in state.gradients.values():
                 gradient.data[::2] = 0.25
+            norm = float(torch.cat(list(state.gradients.values())).double().norm())
+        clipping, beta = CLIP / (norm + 1e-6), event.run.recipe.optimizer.betas[0]
+        for name, gradient in state.gradients.items():
             state[name] = beta * state[name] + (1 - beta) * clipping * gradient
 
     def on_weights_updated(self, event):
@@ -45,7 +48,8 @@ class FollowsAdam(Probe):
             event.run.gradient_shards()
         expected = event.run.parameter_state("moments")
         for slot in event.run.engine.optimizer.slots:
-            found, wanted = slot.adam_state["exp_avg"], expected[slot.shard.name]
+            name = slot.shard.name
+            found, wanted = adam_states(event.run)[name]["exp_avg"], expected[name]
             assert (found - wanted).norm() <= 1e-6 * wanted.norm()
             assert torch.equal(slot.live, slot.master.to(slot.live.dtype))
 

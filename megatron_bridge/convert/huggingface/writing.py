@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from megatron_bridge.checkpoint.writing import dtype_name
 from megatron_bridge.convert.destination import write_json
 from megatron_bridge.convert.huggingface.reading import PretrainedWeights
+from megatron_bridge.core.state_encoding import dtype_name
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.storage.hub import CONFIG, WEIGHTS, WEIGHTS_INDEX, Repository

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from megatron_bridge.core.events.base import Event
 from megatron_bridge.core.names import matching
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +35,10 @@ class GradientsReady(_StepEvent):
     loss: float
     """The mean loss over the global batch's tokens, including any added terms."""
     grad_norm: float
-    """The global gradient norm, over the whole model."""
+    """The global gradient norm, over the whole model, before any edit."""
     _norms: Mapping[str, float] = field(repr=False)
     _skip: Callable[[str], None] = field(repr=False)
+    _edit: Callable[[str, Callable[[str, Tensor], Tensor]], None] = field(repr=False)
 
     def norms(self, pattern: str = "*") -> dict[str, float]:
         """The norm of the unsharded gradient of each parameter that matches a glob; 0 if frozen."""
@@ -43,13 +48,30 @@ class GradientsReady(_StepEvent):
         """Make all ranks skip this step's optimizer update."""
         self._skip(reason)
 
+    def edit_gradients(self, pattern: str, fn: Callable[[str, Tensor], Tensor]) -> None:
+        """Replace the gradient of each trained parameter that matches a glob by `fn(name, it)`.
+
+        `fn` gets the whole fp32 gradient, on one rank. `norms`, later hooks and clipping see the
+        result. A collective: call it on every rank.
+        """
+        self._edit(pattern, fn)
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsUpdated(_StepEvent):
     """The optimizer has updated the weights."""
 
     lr: float
-    """The learning rate of this update."""
+    """The learning rate of this update, with hooks' factors for `*`."""
+    _edit: Callable[[str, Callable[[str, Tensor], Tensor]], None] = field(repr=False)
+
+    def edit_weights(self, pattern: str, fn: Callable[[str, Tensor], Tensor]) -> None:
+        """Replace each trained parameter that matches a glob by `fn(name, it)`.
+
+        `fn` gets the whole fp32 master weight, on one rank. Later hooks see the result.
+        A collective: call it on every rank.
+        """
+        self._edit(pattern, fn)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +91,8 @@ class StepEnd(_StepEvent):
     loss: float
     """The mean loss over the global batch's tokens, including any added terms."""
     grad_norm: float
-    """The global gradient norm before clipping. If it is not finite, the update was skipped."""
+    """The global gradient norm after any edits and before clipping. If it is not finite, the
+    update was skipped."""
     loss_scale: float
     """The loss scale of this step. It is 1 except in fp16."""
     skipped: bool

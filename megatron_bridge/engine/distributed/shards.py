@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from megatron_bridge.config.sections.moe import EXPERT
+from megatron_bridge.core.matrices import Matrix
 from megatron_bridge.core.run import Ranks
 
 
@@ -34,6 +35,21 @@ class Shard:
     def views(self, tensor: torch.Tensor) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
         """The offset and the view of each block, in a tensor that is shaped like the parameter."""
         return ((block.offset, tensor[block.local]) for block in self.blocks)
+
+    def blocks_in(self, matrix: Matrix) -> Iterator[Block]:
+        """The parts of the blocks that lie in one matrix of the parameter, with offsets in that."""
+        if not matrix.rows:
+            yield from self.blocks
+            return
+        for block in self.blocks:
+            first, last, _ = block.local[0].indices(self.parameter.shape[0])
+            shift, position = block.offset[0] - first, 0
+            for rows in matrix.rows:
+                low, high = max(first + shift, rows.start), min(last + shift, rows.stop)
+                if low < high:
+                    local = slice(low - shift, high - shift), *block.local[1:]
+                    yield Block(local, (position + low - rows.start, *block.offset[1:]))
+                position += len(rows)
 
 
 def replica_group(name: str, groups: Any) -> Any:

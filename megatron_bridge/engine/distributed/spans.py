@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
+from megatron_bridge.core.matrices import Matrix
 from megatron_bridge.engine.distributed.shards import Block, Shard
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
@@ -39,6 +40,14 @@ class Span:
     def of_shard(cls, key: str, shard: Shard, values: torch.Tensor, start: int = 0) -> "Span":
         local_shape = tuple(shard.parameter.shape)
         return cls(key, values.detach().view(-1), start, local_shape, shard.shape, shard.blocks)
+
+    @classmethod
+    def of_matrix(
+        cls, key: str, matrix: Matrix, shard: Shard, values: torch.Tensor, start: int
+    ) -> "Span":
+        """Those of a shard's `values` that lie in one matrix of its parameter."""
+        span = cls.of_shard(key, shard, values, start)
+        return replace(span, whole_shape=matrix.shape, blocks=tuple(shard.blocks_in(matrix)))
 
     @classmethod
     def of_tensor(cls, key: str, tensor: torch.Tensor) -> "Span":
@@ -74,6 +83,8 @@ class SavedTensors(Protocol):
     def index(self) -> Mapping[str, Any]: ...
 
     def fill(self, spans: Iterable[Span]) -> None: ...
+
+    def whole(self, key: str) -> torch.Tensor: ...
 
 
 def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:

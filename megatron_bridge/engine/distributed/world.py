@@ -53,10 +53,20 @@ class World:
 
     def gather_rows(self, row: NDArray[N]) -> NDArray[N]:
         """All-gather a row of numbers, which has the same length on every rank."""
+        if self.ranks.world_size == 1:
+            return row[None]
         mine = torch.from_numpy(row).to(self.device)
         rows = mine.new_empty(self.ranks.world_size * len(row))
         versions.all_gather_single(rows, mine, group=self._group)
         return rows.view(self.ranks.world_size, -1).cpu().numpy()
+
+    def all_to_all(self, sent: torch.Tensor, sizes: list[int], coming: list[int]) -> torch.Tensor:
+        """Send each rank its `sizes` elements of a flat tensor, and receive `coming` from each."""
+        if self.ranks.world_size == 1:
+            return sent
+        received = sent.new_empty(sum(coming))
+        dist.all_to_all_single(received, sent, coming, sizes, group=self._group)
+        return received
 
     def barrier(self) -> None:
         self.all_reduce(np.zeros(1), "sum")

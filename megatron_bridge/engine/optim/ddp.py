@@ -48,8 +48,13 @@ class OptimizerSlice(ParamSlice):
 
     master: torch.Tensor
     """The fp32 master weights. Their `grad` is the reduced gradient; `main_grad` is not."""
-    adam_state: dict[str, torch.Tensor]
-    """Empty until the first update."""
+
+
+def without_padding(values: torch.Tensor, part: ParamSlice) -> torch.Tensor:
+    """Cuts off the padding of the vocabulary, which fills a parameter's last rows."""
+    shaped = torch.empty(part.shard.parameter.shape, device="meta")
+    unpadded = sum(view.numel() for _, view in part.shard.views(shaped))
+    return values[: max(0, unpadded - part.start)]
 
 
 class DataParallel:
@@ -82,8 +87,7 @@ class DataParallel:
                 live = master.detach()  # a quantised weight has no flat view; `publish` sets it
                 if not is_float8tensor(parameter):
                     live = parameter.detach().view(-1)[start : start + len(master)]
-                state = part.optimizer.state[master]
-                yield OptimizerSlice(shard, start, live, shard.is_copy, master, state)
+                yield OptimizerSlice(shard, start, live, shard.is_copy, master)
 
     def frozen(self) -> Iterator[ParamSlice]:
         return (ParamSlice.whole(shard, self._world.groups) for shard in self._frozen_shards())
@@ -176,13 +180,12 @@ class Replicated(DataParallel):
             strict=True,
         )
         parameters = {id(master): parameter for master, parameter in halves}
-        for whole, master in flatten_parameters(part.optimizer, lambda each: each):
+        for whole, master in flat_parameters(part.optimizer, lambda each: each):
             parameter = parameters.get(id(whole), whole)
             source = "main_grad" if parameter is whole else "grad"
             self._gradients.append((master, functools.partial(getattr, whole, source)))
             param_slice = ParamSlice.whole(self.shard_of(parameter), self._world.groups)
-            state = part.optimizer.state[master]
-            yield OptimizerSlice(**vars(param_slice), master=master, adam_state=state)
+            yield OptimizerSlice(**vars(param_slice), master=master)
 
     def prepare_gradients(self, megatron: Any) -> None:
         megatron.prepare_grads()
@@ -193,19 +196,13 @@ class Replicated(DataParallel):
         pass
 
 
-def flatten_parameters(
+def flat_parameters(
     optimizer: torch.optim.Optimizer | None, values: Callable[[Any], torch.Tensor]
 ) -> list[tuple[Any, torch.Tensor]]:
-    """Make Adam update a flat view of each parameter's `values`, as it does under ZeRO-1."""
-    if optimizer is None:
-        return []
-    pairs = []
-    for group in optimizer.param_groups:
-        views = ((each, values(each).detach().view(-1)) for each in group["params"])
-        held = [(each, view) for each, view in views if len(view)]
-        group["params"] = [view for _, view in held]
-        pairs += held
-    return pairs
+    """Each parameter with a flat view of its `values`, like a slice under ZeRO-1."""
+    groups = [] if optimizer is None else optimizer.param_groups
+    views = ((p, values(p).detach().view(-1)) for group in groups for p in group["params"])
+    return [(parameter, view) for parameter, view in views if len(view)]
 
 
 class _OrderedReductions:

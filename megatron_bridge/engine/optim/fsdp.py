@@ -38,11 +38,10 @@ class FullySharded(DataParallel):
 
     def slots(self, part: Any) -> Iterator[OptimizerSlice]:
         # Plain tensors, since neither fused Adam nor the loss scaler takes uneven DTensors.
-        self._masters = ddp.flatten_parameters(part.optimizer, lambda each: each._local_tensor)
+        self._masters = ddp.flat_parameters(part.optimizer, lambda each: each._local_tensor)
         for parameter, master in self._masters:
             param_slice = self._slice_of(self.shard_of(parameter))
-            state = part.optimizer.state[master]
-            yield OptimizerSlice(**vars(param_slice), master=master, adam_state=state)
+            yield OptimizerSlice(**vars(param_slice), master=master)
 
     def frozen(self) -> Iterator[ParamSlice]:
         return (each for each in map(self._slice_of, self._frozen_shards()) if len(each.live))

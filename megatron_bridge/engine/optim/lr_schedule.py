@@ -1,71 +1,39 @@
-"""Sets the learning rate and weight decay: their schedule, and the parameter groups."""
+"""The learning rate's warm-up and decay: Megatron's styles, or a function of the user's."""
 
-from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
 
-from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.optimizer_and_lr_schedule import ParameterGroup
-from megatron_bridge.core.names import matching
+from megatron_bridge.core.optimizer_plan import LRDecay
 from megatron_bridge.core.timeline import LRScheduleLengths
-from megatron_bridge.engine.distributed.shards import Shard
-from megatron_bridge.engine.model.model import Model
-from megatron_bridge.errors import InputError, RecipeError
 
 
-def group_overrides(
-    model: Model, recipe: Recipe, shard_of: Callable[[Any], Shard]
-) -> dict[ParamKey, dict[str, float]]:
-    """Each group's learning rate and weight decay.
+class LRSchedule:
+    def __init__(self, recipe: Recipe, lengths: LRScheduleLengths, decay: LRDecay | None) -> None:
+        self._lengths, self._decay, self._config = lengths, decay, recipe.optimizer
+        self._megatron = OptimizerParamScheduler(
+            SimpleNamespace(param_groups=[]),  # it only computes the rate
+            init_lr=0.0,
+            max_lr=recipe.optimizer.lr,
+            min_lr=recipe.optimizer.min_lr,
+            lr_warmup_steps=lengths.warmup,
+            lr_decay_steps=lengths.decay,
+            lr_decay_style="constant" if decay else recipe.scheduler.lr_decay_style,
+            wsd_decay_steps=lengths.wsd_decay,
+            lr_wsd_decay_style=recipe.scheduler.lr_wsd_decay_style,
+            start_wd=0.0,
+            end_wd=0.0,
+            wd_incr_steps=lengths.decay,
+            wd_incr_style="constant",
+        )
 
-    Megatron's own matching sees a stage's local names, so it is given finished sets instead.
-    """
-    settings = recipe.optimizer
-    chosen: dict[str, ParameterGroup] = {}
-    for index, group in reversed(list(enumerate(settings.groups))):
-        try:
-            chosen |= dict.fromkeys(matching(group.match, model.shapes, "parameter"), group)
-        except InputError as error:
-            raise RecipeError(f"optimizer.groups.{index}.match: {error}") from None
-    members: dict[tuple[float, float], set[Shard]] = {}
-    for shard in model.shards:
-        lr_mult = 1.0
-        decay = settings.weight_decay if len(shard.shape) > 1 else 0.0
-        if own := chosen.get(shard.name):
-            lr_mult = own.lr_mult
-            if own.weight_decay is not None:
-                decay = own.weight_decay
-        members.setdefault((lr_mult, decay), set()).add(shard)
-    return {
-        ParamKey(
-            predicate=ParamPredicate(f"{lr_mult} {decay}", lambda p, of=shards: shard_of(p) in of)
-        ): {
-            "max_lr": settings.lr * lr_mult,
-            "min_lr": settings.min_lr * lr_mult,
-            "start_wd": decay,
-            "end_wd": decay,
-        }
-        for (lr_mult, decay), shards in members.items()
-    }
-
-
-def build_scheduler(
-    optimizer: Any, recipe: Recipe, lengths: LRScheduleLengths
-) -> OptimizerParamScheduler:
-    return OptimizerParamScheduler(
-        optimizer,
-        init_lr=0.0,
-        max_lr=recipe.optimizer.lr,
-        min_lr=recipe.optimizer.min_lr,
-        lr_warmup_steps=lengths.warmup,
-        lr_decay_steps=lengths.decay,
-        lr_decay_style=recipe.scheduler.lr_decay_style,
-        wsd_decay_steps=lengths.wsd_decay,
-        lr_wsd_decay_style=recipe.scheduler.lr_wsd_decay_style,
-        start_wd=recipe.optimizer.weight_decay,
-        end_wd=recipe.optimizer.weight_decay,
-        wd_incr_steps=lengths.decay,
-        wd_incr_style="constant",
-    )
+    def after(self, updates: int, samples: int) -> float:
+        """The rate of the update that follows this many, which had this many samples."""
+        lengths, config = self._lengths, self._config
+        position = samples if lengths.unit == "samples" else updates
+        if self._decay is None or position < lengths.warmup:
+            self._megatron.num_steps = position
+            return float(self._megatron.get_lr({}))
+        progress = min(1.0, (position - lengths.warmup) / (lengths.decay - lengths.warmup))
+        return config.min_lr + self._decay(progress) * (config.lr - config.min_lr)

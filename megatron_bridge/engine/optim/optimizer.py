@@ -1,6 +1,6 @@
-"""Megatron's AdamW with fp32 master weights: loss scaling, the update, and its saved state."""
+"""Megatron's fp32 master weights around any optimizer: loss scaling, edits and publishing."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from unittest.mock import patch
 
 import torch
@@ -10,33 +10,40 @@ from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.parallel import ParallelConfig
+from megatron_bridge.core.optimizer_plan import OptimizerPlan
 from megatron_bridge.core.precision import Precision
-from megatron_bridge.core.saved_state import WEIGHTS, StoredOptimizer, moment_key, stored_moments
+from megatron_bridge.core.saved_state import WEIGHTS, StoredOptimizer
 from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.engine import low_precision
 from megatron_bridge.engine.distributed.spans import SavedTensors, Span
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels.gradient_buffers import mark_as_held
 from megatron_bridge.engine.model.model import Model
-from megatron_bridge.engine.optim import lr_schedule
 from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, ParamSlice, Replicated
+from megatron_bridge.engine.optim.edits import Edit, WholeEdits
 from megatron_bridge.engine.optim.fingerprints import EditLog
 from megatron_bridge.engine.optim.fsdp import FullySharded
 from megatron_bridge.engine.optim.gradient_scale import GradientScale
+from megatron_bridge.engine.optim.statistics import squared_norms
+from megatron_bridge.engine.optim.updates import Updates
+from megatron_bridge.engine.optim.whole_matrices import master_weights, reduced_gradient
 from megatron_bridge.errors import InputError
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
     def __init__(
-        self, model: Model, recipe: Recipe, precision: Precision, timeline: Timeline, world: World
+        self,
+        model: Model,
+        recipe: Recipe,
+        plan: OptimizerPlan,
+        precision: Precision,
+        timeline: Timeline,
+        world: World,
     ) -> None:
         if not model.trainable_names:
             raise InputError("every parameter is frozen. Leave at least one to train.")
         kind = _data_parallel_for(recipe.parallel, precision, world)
-        # Megatron prefers Transformer Engine's or Apex's Adam, which count steps by group, take no
-        # gradient scale and need a GPU.
+        # Megatron's Adam only lists the master weights. Transformer Engine's or Apex's needs a GPU.
         torchs_adam = patch.object(megatron_optimizer, "USING_PYTORCH_OPTIMIZER", True)
         with world.constructing(), torchs_adam:
             self.data_parallel = kind(model, recipe.parallel, world)
@@ -46,26 +53,21 @@ class Optimizer:
                     recipe, precision, model.config.params_dtype, is_sharded=kind.shards_optimizer
                 ),
                 self.replicas,
-                config_overrides=lr_schedule.group_overrides(
-                    model, recipe, self.data_parallel.shard_of
-                ),
+                config_overrides={},
                 use_gloo_process_groups=False,
             )
         self._parts = getattr(self.megatron, "chained_optimizers", [self.megatron])
-        self._adams = [part.optimizer for part in self._parts if part.optimizer is not None]
-        for adam in self._adams:
-            for group in adam.param_groups:
-                group["fused"] = True  # Megatron leaves it unfused
         # With a scaler, Megatron would unscale in a pass of its own, and read the device.
         self._scaler = getattr(self._parts[0], "grad_scaler", None)
         for part in self._parts:
             part.grad_scaler = None
-        self.precision, self._recipe, self._world = precision, recipe, world
-        self._shards, self._trained_names = model.shards, model.trainable_names
+        self.precision, self._world, self._shards = precision, world, model.shards
         self.has_gradients = False
         """Whether reduced gradients are waiting for an update."""
-        self._updated_samples = 0
-        self._late_starts: dict[str, int] = {}
+        self.hooks_have_gradients = False
+        """Whether a hook has been given this step's gradients, and so may have changed them."""
+        self.is_exposed = False
+        """Whether a hook holds a parameter or the engine, and so has every step's gradients."""
         self._exposed: dict[str, OptimizerSlice] = {}
         self.slots = [slot for part in self._parts for slot in self.data_parallel.slots(part)]
         self.frozen = list(self.data_parallel.frozen())
@@ -77,21 +79,15 @@ class Optimizer:
         self._counts = torch.tensor([not s.is_copy for s in self.slots], device=world.device)
         self._zeros = torch.zeros(len(places), dtype=torch.float64, device=world.device)
         self.edits = EditLog()
-        self._timeline = timeline
-        self.schedule(total_steps=timeline.end()[0], updates=0)
-        self.expose(model.exposed)
-
-    def schedule(self, total_steps: int, updates: int) -> None:
-        """Build the LR schedule, and advance it past the updates that have been applied."""
-        lengths = self._timeline.lr_schedule_lengths(self._recipe.scheduler, total_steps)
-        self._counts_samples = lengths.unit == "samples"
-        self.scheduler = lr_schedule.build_scheduler(self.megatron, self._recipe, lengths)
-        self.scheduler.step(self._updated_samples if self._counts_samples else updates)
-
-    @property
-    def lr(self) -> float:
-        """The learning rate of the next update, before any group's `lr_mult`."""
-        return float(self.scheduler.get_lr({}))
+        is_replicated = not kind.shards_optimizer
+        self.updates = Updates(plan, recipe, timeline, model, self.slots, is_replicated, world)
+        self._whole_edits = WholeEdits(model.shapes, self.slots, is_replicated, world)
+        # A hook that goes through `run.engine` finds the groups that are really updated.
+        adams = [part.optimizer for part in self._parts if part.optimizer is not None]
+        for number, adam in enumerate(adams):
+            adam.param_groups = [] if number else self.updates.adam_groups
+        if model.exposed:
+            self.expose(model.exposed)
 
     @property
     def loss_scale(self) -> float:
@@ -99,7 +95,7 @@ class Optimizer:
 
     def zero_gradients(self) -> None:
         self.gradient_scale.reset()
-        self.has_gradients = False
+        self.has_gradients, self.hooks_have_gradients = False, self.is_exposed
         for replica in self.replicas:
             replica.zero_grad_buffer()
 
@@ -127,27 +123,37 @@ class Optimizer:
         """Apply the gradients of a batch of `samples`, times `clipping`, and advance the LR."""
         self.adopt_edits()
         self.has_gradients = False
-        divisor = self.gradient_scale.take_divisor(clipping, self._world.device)
         with self.edits.paused():
-            for adam in self._adams:
-                adam.grad_scale = divisor
-                adam.step()
+            self.updates.step(samples, self.gradient_scale.take() * clipping)
             self._copy_masters_to_weights()
             for replica in self.replicas:
                 config = replica.ddp_config
                 is_gathered_later = config.overlap_param_gather and not config.use_megatron_fsdp
                 if config.use_distributed_optimizer and not is_gathered_later:
                     replica.start_param_sync()
-        self._updated_samples += samples
-        self.scheduler.step(samples if self._counts_samples else 1)
+
+    def edit_gradients(self, names: Sequence[str], edit: Edit, seed: int) -> None:
+        """A collective."""
+        self.gradient_scale.apply()
+        self._whole_edits.apply(names, reduced_gradient, edit, seed)
+
+    def edit_weights(self, names: Sequence[str], edit: Edit, seed: int) -> None:
+        """A collective."""
+        self.data_parallel.finish_gathering()
+        self.adopt_edits()
+        with self.edits.paused():
+            self._whole_edits.apply(names, master_weights, edit, seed)
+            self.publish_weights()
 
     def expose(self, names: Container[str]) -> None:
         """A hook holds these parameters, and may edit them at any time."""
+        self.is_exposed = self.hooks_have_gradients = True
         self._exposed |= {s.shard.name: s for s in self._with_copies if s.shard.name in names}
         for shard in self._shards:
             if shard.name in names:
                 mark_as_held(shard.parameter)
-        if self.data_parallel.shards_optimizer and not self.precision.quantized_params:
+        has_owners = self.data_parallel.shards_optimizer or self.updates.needs_whole_matrices
+        if has_owners and not self.precision.quantized_params:
             self.edits.watch(
                 s for s in self._shards if s.name in names and s.parameter.requires_grad
             )
@@ -174,36 +180,20 @@ class Optimizer:
             torch._foreach_copy_([slot.live for slot in slots], [slot.master for slot in slots])
 
     def spans_to_save(self) -> Iterator[Span]:
-        """The weights and Adam's moments. Over all ranks, each element appears once."""
-        slots = [slot for slot in self.slots if not slot.is_copy]
-        return self._spans(slots, [part for part in self.frozen if not part.is_copy])
+        """The weights and the optimizer's state. Over all ranks, each element appears once."""
+        yield from _weight_spans(each for each in (*self.slots, *self.frozen) if not each.is_copy)
+        yield from self.updates.spans_to_save()
 
     def state_dict(self) -> StoredOptimizer:
         scaler = None
         if isinstance(self._scaler, DynamicGradScaler):
             scaler = {key: float(value) for key, value in self._scaler.state_dict().items()}
-        return StoredOptimizer(
-            updated_samples=self._updated_samples, late_starts=self._late_starts, loss_scaler=scaler
-        )
+        return self.updates.state_dict(scaler)
 
     def load(self, saved: SavedTensors, state: StoredOptimizer, updates: int) -> None:
-        """Read this rank's weights and moments. Once all ranks have, call `finish_loading`.
-
-        Megatron's own loading gives all parameters one shared count of steps, and the run drifts.
-        """
-        with_moments = stored_moments(saved.index)
-        self._updated_samples, self._late_starts = state.updated_samples, {}
-        for name in self._trained_names:
-            start = state.late_starts.get(name, 0) if name in with_moments else updates
-            if start:
-                self._late_starts[name] = start
-        for slot in self.slots:
-            slot.adam_state.clear()
-            if slot.shard.name in with_moments:
-                slot.adam_state.update({each: torch.zeros_like(slot.master) for each in MOMENTS})
-                steps = updates - self._late_starts.get(slot.shard.name, 0)
-                slot.adam_state["step"] = slot.master.new_tensor(steps)
-        saved.fill(self._spans(self.slots, self.frozen))
+        """Read this rank's weights and state. Once all ranks have, call `finish_loading`."""
+        self.updates.load(saved, state, updates)
+        saved.fill(_weight_spans((*self.slots, *self.frozen)))
         for slot in self.slots:  # or the old live weights would be taken for a hook's edits
             slot.live.copy_(slot.master.detach())
 
@@ -222,31 +212,19 @@ class Optimizer:
         with self._world.constructing():
             scaler.load_state_dict({"scale": scaler.scale.new_tensor([saved["scale"]]), **counts})
 
-    @staticmethod
-    def _spans(slots: list[OptimizerSlice], frozen: list[ParamSlice]) -> Iterator[Span]:
-        """A trained weight is stored once, as its fp32 master. A frozen one has no master."""
-        for slot in slots:
-            name = slot.shard.name
-            yield Span.of_shard(WEIGHTS + name, slot.shard, slot.master, slot.start)
-            if slot.adam_state:
-                for moment in MOMENTS:
-                    values = slot.adam_state[moment]
-                    yield Span.of_shard(moment_key(moment, name), slot.shard, values, slot.start)
-        for part in frozen:
-            yield Span.of_shard(WEIGHTS + part.shard.name, part.shard, part.live, part.start)
+
+def _weight_spans(parts: Iterable[ParamSlice]) -> Iterator[Span]:
+    """A trained weight is stored once, as its fp32 master. A frozen one has no master."""
+    for part in parts:
+        values = part.master if isinstance(part, OptimizerSlice) else part.live
+        yield Span.of_shard(WEIGHTS + part.shard.name, part.shard, values, part.start)
 
 
 def _optimizer_config(
     recipe: Recipe, precision: Precision, dtype: torch.dtype, is_sharded: bool
 ) -> OptimizerConfig:
-    settings = recipe.optimizer
     return OptimizerConfig(
-        lr=settings.lr,
-        min_lr=settings.min_lr,
-        weight_decay=settings.weight_decay,
-        adam_beta1=settings.betas[0],
-        adam_beta2=settings.betas[1],
-        adam_eps=settings.eps,
+        lr=recipe.optimizer.lr,
         use_distributed_optimizer=is_sharded,
         params_dtype=dtype,
         bf16=precision.dtype == "bf16",
@@ -264,18 +242,3 @@ def _data_parallel_for(
     if parallel.shard == "none" or world.groups.dp_cp.size() == 1:
         return Replicated
     return FullySharded if parallel.uses_fsdp else DataParallel
-
-
-def squared_norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The squared norm of each flat tensor, in fp64, without synchronizing with the device."""
-    if tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).double().square()
-    # On a CPU, `norm` sums in one pass, and is off by a percent for the largest tensors.
-    return torch.stack([_dot_in_parts(tensor) for tensor in tensors]).double()
-
-
-def _dot_in_parts(tensor: torch.Tensor, size: int = 1 << 20) -> torch.Tensor:
-    if len(tensor) > size:
-        return torch.stack([_dot_in_parts(part, size) for part in tensor.split(size)]).sum()
-    tensor = tensor.float()
-    return torch.dot(tensor, tensor)

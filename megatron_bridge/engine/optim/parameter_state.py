@@ -85,7 +85,7 @@ class ShardedState(ParameterState):
                 hooks = " or ".join(sorted(map(repr, self.users)))
                 raise HookError(
                     f"hook {hooks} changed {name} through a parameter state's `weights`, which are "
-                    "read-only. Change the tensors of run.parameters() instead, on every rank."
+                    "read-only. Use edit_weights in on_weights_updated instead."
                 )
 
     @property
@@ -94,6 +94,7 @@ class ShardedState(ParameterState):
         found = {s.shard.name: s.master.grad for s in slots if s.master.grad is not None}
         if len(found) < len(slots):
             raise InputError("there are no gradients yet. Read them in on_gradients_ready.")
+        self._optimizer.hooks_have_gradients = True
         self._optimizer.gradient_scale.show()
         return found
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from megatron_bridge.engine.distributed.shards import Shard
-from megatron_bridge.engine.optim.ddp import OptimizerSlice, ParamSlice
-from megatron_bridge.engine.optim.optimizer import squared_norms
+from megatron_bridge.engine.optim.ddp import OptimizerSlice, ParamSlice, without_padding
 
 
 def weight_squares(
@@ -51,8 +50,16 @@ def weight_checksums(
     return checksums
 
 
-def without_padding(values: torch.Tensor, part: ParamSlice) -> torch.Tensor:
-    """Cuts off the padding of the vocabulary, which fills a parameter's last rows."""
-    shaped = torch.empty(part.shard.parameter.shape, device="meta")
-    unpadded = sum(view.numel() for _, view in part.shard.views(shaped))
-    return values[: max(0, unpadded - part.start)]
+def squared_norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The squared norm of each flat tensor, in fp64, without synchronizing with the device."""
+    if tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).double().square()
+    # On a CPU, `norm` sums in one pass, and is off by a percent for the largest tensors.
+    return torch.stack([_dot_in_parts(tensor) for tensor in tensors]).double()
+
+
+def _dot_in_parts(tensor: torch.Tensor, size: int = 1 << 20) -> torch.Tensor:
+    if len(tensor) > size:
+        return torch.stack([_dot_in_parts(part, size) for part in tensor.split(size)]).sum()
+    tensor = tensor.float()
+    return torch.dot(tensor, tensor)

@@ -1,5 +1,6 @@
 """Finds the first difference between two traces, checking causes before their effects."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -9,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from megatron_bridge.testing.verdict import Difference, Place
-from megatron_bridge.testing.verification.shrinking import LEARNING_RATE
+from megatron_bridge.testing.verification.optimizers import LEARNING_RATE
 from megatron_bridge.testing.verification.trace import Leaves, StepTrace, Trace
 
 _LOSS_TOLERANCE = 1e-4
 # Per-parameter values, and what hooks compute from them, have more rounding error than the loss.
 _TOLERANCE, _FLOOR = 1e-3, 1e-6
-_UPDATE_FRACTION = 0.01
+_UPDATE_FRACTION, _MEASURED_UPDATE_FRACTION, _ROUNDING = 0.01, 0.1, 1e-6
 _TIMINGS = ("tokens_per_second", "data_wait_seconds", "watchdog.*")
 # Terms that cancel to zero when summed in one order can leave a last bit in another.
 _LAYOUT_DEPENDENT = ("num_zeros",)
@@ -43,6 +44,8 @@ def label(hook: str, path: str) -> str:
 class TraceComparer:
     ignore: Collection[str]
     """Globs of metrics, and of hooks' values by their labels."""
+    measures_updates: bool = False
+    """Whether to take the size of an update from the reference. AdamW's is the learning rate."""
     nondeterministic: set[str] = field(default_factory=set)
     """The metrics and labels that differ between two identical runs, such as timings."""
 
@@ -61,9 +64,10 @@ class TraceComparer:
         """`trial` begins after `start` steps, repeats included. `exact` compares bit for bit."""
         is_cut = trial.ending.startswith("interrupted")
         wanted = expected.steps[start:][: len(trial.steps) if is_cut else None]
+        updates = _update_sizes(expected) if self.measures_updates else {}
         for a, b in zip(wanted, trial.steps, strict=False):
             is_the_stop = is_cut and b is trial.steps[-1]  # hooks may log more at a stop
-            for place, hook, detail in self._differences(a, b, exact, expected.is_fp32):
+            for place, hook, detail in self._differences(a, b, exact, expected.is_fp32, updates):
                 if not (is_the_stop and place == "metrics"):
                     return Difference(place=place, step=b.step, hook=hook, detail=detail)
         if len(wanted) != len(trial.steps):
@@ -94,7 +98,7 @@ class TraceComparer:
         return not is_ignored and name not in self.nondeterministic
 
     def _differences(
-        self, a: StepTrace, b: StepTrace, exact: bool, is_fp32: bool
+        self, a: StepTrace, b: StepTrace, exact: bool, is_fp32: bool, updates: dict[str, float]
     ) -> Iterator[tuple[Place, str | None, str]]:
         yield from (("data", None, detail) for detail in _data_differences(a, b))
         if not (exact or is_fp32):
@@ -111,7 +115,8 @@ class TraceComparer:
         weights_first = sorted(a.tensors | b.tensors, key=lambda key: (key[0] or "", key[1]))
         for hook, name in weights_first:
             ours, theirs = a.tensors.get((hook, name)), b.tensors.get((hook, name))
-            if detail := _tensor_difference(name, ours, theirs, exact, is_weight=hook is None):
+            update = updates.get(name)
+            if detail := _tensor_difference(name, ours, theirs, exact, hook is None, update):
                 yield "weights" if hook is None else "state", hook, detail
         for (hook, path), *values in _unequal(a.hooks[0].saved, b.hooks[0].saved, tolerance):
             if self._is_compared(label(hook, path)):
@@ -148,13 +153,30 @@ def _data_differences(a: StepTrace, b: StepTrace) -> Iterator[str]:
             yield f"The model gets other {name} for sample {min(odd)[0]}."
 
 
-def _tensor_difference(name: str, a: Any, b: Any, exact: bool, is_weight: bool) -> str | None:
+def _update_sizes(trace: Trace) -> dict[str, float]:
+    """The most that any step moves each weight, as a root mean square."""
+    sizes: dict[str, float] = {}
+    for before, after in itertools.pairwise(trace.steps):
+        for (hook, name), values in after.tensors.items():
+            if hook is None:
+                moved = _root_mean_square(values - before.tensors[hook, name])
+                sizes[name] = max(moved, sizes.get(name, 0.0))
+    return sizes
+
+
+def _tensor_difference(
+    name: str, a: Any, b: Any, exact: bool, is_weight: bool, update: float | None = None
+) -> str | None:
     if a is None or b is None or a.shape != b.shape:
         return f"Only one of the runs has {name}, or has it in this shape."
     if np.array_equal(a, b, equal_nan=True):
         return None
     gap, size = _root_mean_square(a - b), _root_mean_square(a)
     allowed = _UPDATE_FRACTION * LEARNING_RATE * max(1.0, size)
+    if is_weight and update is not None:
+        # An update such as Lion's takes a sign, which rounding flips in a few elements.
+        gap = float(np.quantile(np.abs(a - b), 0.9)) if not exact else gap
+        allowed = _MEASURED_UPDATE_FRACTION * update + _ROUNDING * size
     if not exact and gap <= (allowed if is_weight else max(10 * _TOLERANCE * size, _FLOOR**2)):
         return None
     return f"The values of {name} are off by {gap:.2g} (root mean square), in about {size:.2g}."

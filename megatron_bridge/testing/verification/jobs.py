@@ -16,6 +16,7 @@ from megatron_bridge.launch.local import RankError
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
+from megatron_bridge.planning.optimizer_setup import GivenOptimizer
 from megatron_bridge.planning.plan import Datasets
 from megatron_bridge.testing.ranks import in_new_processes
 from megatron_bridge.testing.verdict import Difference
@@ -33,6 +34,7 @@ class VerifyInputs:
     hooks: GivenHooks
     datasets: Datasets | None
     loss: GivenLoss
+    optimizer: GivenOptimizer
     steps: int
     keep: tuple[str, ...]
     ignore: tuple[str, ...]
@@ -101,6 +103,7 @@ def _trace_rank(inputs: VerifyInputs, job: TrialJob, placement: Placement) -> Tr
         hooks | ours,
         datasets=inputs.datasets,
         loss=inputs.loss,
+        optimizer=inputs.optimizer,
         placement=placement,
     ).fit()
     trace = observer.trace

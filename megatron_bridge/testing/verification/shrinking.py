@@ -18,8 +18,10 @@ from megatron_bridge.data.sources.availability import obstacles
 from megatron_bridge.data.sources.corpus import open_corpus
 from megatron_bridge.data.tokenizers import load_tokenizer
 from megatron_bridge.errors import InputError
+from megatron_bridge.planning.optimizer_setup import GivenOptimizer, plan_optimizers
+from megatron_bridge.testing.verification.optimizers import optimizer_changes
 
-BATCH_SIZE, MICRO_BATCH_SIZE, LEARNING_RATE = 4, 2, 1e-3
+BATCH_SIZE, MICRO_BATCH_SIZE = 4, 2
 _LAYERS, _LENGTH, _LARGER_LENGTH = 4, 64, 512
 _DOCUMENTS = 400
 _RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
@@ -42,7 +44,13 @@ _EXTERNAL_HOOKS = (
 
 
 def shrink(
-    recipe: Recipe, folder: Path, steps: int, keep: Collection[str], *, larger: bool = False
+    recipe: Recipe,
+    folder: Path,
+    steps: int,
+    keep: Collection[str],
+    *,
+    larger: bool = False,
+    optimizer: GivenOptimizer = None,
 ) -> tuple[Recipe, list[str]]:
     """Return the small recipe, and notes on surprising changes. Keys under `keep` do not change.
 
@@ -61,12 +69,10 @@ def shrink(
         },
         "parallel": {"overlap_grad_reduce": recipe.parallel.overlap_grad_reduce},
     }
-    # Updates must stand well above rounding, and Adam must not blow up a gradient of pure noise.
+    style = recipe.scheduler.lr_decay_style
     tuning: dict[str, Any] = {
-        "optimizer.lr": LEARNING_RATE,
-        "optimizer.min_lr": LEARNING_RATE / 2,
-        "optimizer.eps": max(recipe.optimizer.eps, 1e-6),
-        "scheduler": {},
+        **optimizer_changes(plan_optimizers(recipe, optimizer)),
+        "scheduler": {"lr_decay_style": style} if ":" in style else {},
         "data.cache_dir": str(folder / "cache"),
         **_model_changes(recipe, larger),
         **_without_test_split(recipe),

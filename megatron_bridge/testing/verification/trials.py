@@ -71,7 +71,7 @@ _UNREPEATABLE = (
     "The run does not repeat itself, even before the stop. Take random numbers from torch's "
     "default generator, which the run seeds, and decide nothing by the clock."
 )
-_NO_HOOK = "It stays when the hooks are left out. Look at the model, the loss and the data."
+_NO_HOOK = "It stays when the hooks are left out. Look at the model, loss, optimizer and data."
 _FIRST_TIMEOUT, _MIN_TIMEOUT = 120.0, 10.0
 
 
@@ -116,7 +116,7 @@ class TrialRunner:
     """Runs trials, caches their reference runs, and finds the hook that causes a difference."""
 
     def __init__(self, inputs: VerifyInputs, small: Recipe) -> None:
-        self.comparer = TraceComparer(inputs.ignore)
+        self.comparer = TraceComparer(inputs.ignore, not small.optimizer.is_only_adamw)
         self._inputs, self._small = inputs, small
         # The stop is near the middle, one step before intervals of 2 and of 3 steps are both due.
         self.stop = ((small.train.train_iters or 0) // 2 + 4) // 6 * 6 - 1

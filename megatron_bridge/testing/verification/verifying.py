@@ -12,6 +12,12 @@ from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.planning.hook_catalog import default_hooks
 from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks, collect_hooks
 from megatron_bridge.planning.loss_setup import GivenLoss
+from megatron_bridge.planning.optimizer_setup import (
+    GivenOptimizer,
+    plan_optimizers,
+    try_optimizers,
+    with_optimizer,
+)
 from megatron_bridge.planning.plan import Datasets, with_datasets
 from megatron_bridge.testing.verdict import Verdict
 from megatron_bridge.testing.verification.attribution import is_built_in
@@ -32,6 +38,7 @@ def verify(
     *,
     datasets: Datasets | None = None,
     loss: GivenLoss = None,
+    optimizer: GivenOptimizer = None,
     steps: int = 10,
     keep: Iterable[str] = (),
     ignore: Iterable[str] = (),
@@ -39,19 +46,21 @@ def verify(
 ) -> Verdict:
     """Run a shrunken recipe in several parallel layouts and through resumes, and compare the runs.
 
-    `hooks`, `datasets` and `loss` are as for `Trainer`. `keep` lists keys or sections of the recipe
-    not to shrink. `ignore` lists globs of metrics, and of hook values as `hook._attribute`, not to
-    compare. `progress` is called with one line per trial. The recipe's `run_dir` is not used.
+    `hooks`, `datasets`, `loss` and `optimizer` are as for `Trainer`. `keep` lists keys or sections
+    of the recipe not to shrink. `ignore` lists globs of metrics, and of hook values as
+    `hook._attribute`, not to compare. `progress` is called with one line per trial. The recipe's
+    `run_dir` is not used.
     """
     if not isinstance(recipe, Recipe):
         raise InputError(f"verify takes a Recipe, as from Recipe.load(path), not {recipe!r}.")
     if steps < MIN_STEPS:
         raise InputError(f"a stop and a resume need {MIN_STEPS} steps or more, not {steps}.")
     inputs = VerifyInputs(
-        recipe=with_datasets(recipe, datasets or {}),
+        recipe=with_datasets(with_optimizer(recipe, optimizer), datasets or {}),
         hooks=collect_hooks(hooks),
         datasets=datasets,
         loss=loss,
+        optimizer=optimizer,
         steps=steps,
         keep=_names(keep),
         ignore=_names(ignore),
@@ -77,6 +86,8 @@ def _verify(
     defaults = default_hooks(inputs.recipe.data)
     tried = [name for name in hooks if name not in absent]
     say(f"Hooks: {', '.join(tried) or 'none'}")
+    plan = plan_optimizers(inputs.recipe, inputs.optimizer)
+    warnings = try_optimizers(plan, inputs.recipe, hooks, world_size=2)
     try:
         small, runner, notes = _first_that_trains(inputs, folder)
     except JobFailed as failure:
@@ -86,6 +97,7 @@ def _verify(
     say(f"ran   {_REFERENCE}, {inputs.steps} steps: the reference")
     if named := [n for n in absent if n not in defaults or not is_built_in(type(hooks[n]))]:
         notes.append(f"Left out, as they act outside the run: {', '.join(named)}.")
+    notes += warnings
     users = [name for name in tried if not is_built_in(type(hooks[name]))]
     suspects = users + [name for name in tried if name not in (*users, *defaults)]
     passed: list[str] = []
@@ -112,7 +124,14 @@ def _first_that_trains(inputs: VerifyInputs, folder: Path) -> tuple[Recipe, Tria
     """Retry with a larger model: a hook may name a deep layer, or short rows may be all masked."""
     for larger in (False, True):
         place = Path(tempfile.mkdtemp(dir=folder))
-        small, notes = shrink(inputs.recipe, place, inputs.steps, inputs.keep, larger=larger)
+        small, notes = shrink(
+            inputs.recipe,
+            place,
+            inputs.steps,
+            inputs.keep,
+            larger=larger,
+            optimizer=inputs.optimizer,
+        )
         runner = TrialRunner(inputs, small)
         try:
             trace = runner.reference()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from megatron_bridge.training.requests import (
     Request,
     RollBack,
     Save,
+    SetRate,
     Stop,
 )
 
@@ -32,6 +33,7 @@ _KINDS: dict[str, type[Request]] = {
     "export": ExportAtEnd,
     "roll_back": RollBack,
     "stop": Stop,
+    "set_rate": SetRate,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 
@@ -81,6 +83,22 @@ class PendingWork:
             world = self.engine.world
             requests = list(self._decode(loaded.requests)) if world.ranks.is_main else []
             self.agreement.agreed[:0] = world.from_main(requests)
+
+    def rewind_rates(self, target: Pending, step: int, askers: Container[str | None]) -> None:
+        """After a rollback to `step`, which the hooks in `askers` asked for. A collective.
+
+        Their requests outlast it, so that one can roll back and lower the rate. So do those of
+        hooks that do not rewind. For the others, the checkpoint's requests count.
+        """
+        kept = [name for name, hook in self.plan.hooks.items() if not hook.rewinds]
+        stored = [each for each in target.requests if each.get("kind") == _NAMES[SetRate]]
+        waiting = self.agreement.take(SetRate)
+        world = self.engine.world
+        decoded = world.from_main(list(self._decode(stored)) if world.ranks.is_main else [])
+        self.agreement.agreed += [each for each in decoded if each.hook not in kept]
+        self.agreement.agreed += [
+            replace(each, step=step) for each in waiting if each.hook in kept or each.hook in askers
+        ]
 
     def restore_metrics(self, pending: Pending) -> None:
         self.agreement.join(
@@ -132,6 +150,8 @@ class PendingWork:
     def _check_possible(self, request: Request) -> None:
         if isinstance(request, ExportAtEnd):
             request.export.check(list(self.engine.states))
+        if isinstance(request, SetRate) and request.hook not in (None, *self.plan.hooks):
+            raise ValueError("this job lacks that hook.")
         if isinstance(request, Evaluate):
             corpus = self.plan.corpus
             size = corpus.size(request.split) if request.split in corpus.splits else None

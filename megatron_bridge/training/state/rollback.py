@@ -23,6 +23,10 @@ from megatron_bridge.training.state.snapshot import Snapshots
 _log = logging.getLogger(__name__)
 
 
+def first_of(requests: list[RollBack]) -> RollBack:
+    return min(requests, key=lambda each: (each.before, not each.skip_data))
+
+
 @dataclass(frozen=True)
 class Rollbacks:
     """Its methods are collectives."""
@@ -51,8 +55,9 @@ class Rollbacks:
         in_file = self.world.from_main(self._read_file() if is_main else [])
         self.progress.rollbacks = max(in_file, list(manifest.rollbacks), key=len)
 
-    def roll_back(self, request: RollBack) -> bool:
-        """Returns False if there is no checkpoint to go back to."""
+    def roll_back(self, requests: list[RollBack]) -> bool:
+        """Carry out the one that goes furthest. Returns False if there is no checkpoint for it."""
+        request = first_of(requests)
         progress, left, agreement = self.progress, self.progress.now, self.agreement
         self.saver.finish()
         agreement.exchange()
@@ -80,6 +85,8 @@ class Rollbacks:
         agreement.take(Save)
         agreement.take_metrics()
         self.saver.pending.restore_metrics(manifest.pending)
+        askers = {each.hook for each in requests}
+        self.saver.pending.rewind_rates(manifest.pending, target.step, askers)
         self._record(target.path, manifest)
         if self.world.ranks.is_main:
             what = f"from step {left.step} to {target.step}"

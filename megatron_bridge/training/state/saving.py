@@ -86,7 +86,7 @@ class Saver:
         if saves:
             due += self._save(saves, metrics, is_last)
         if progress.expects_saves and progress.now.updates and not is_last:
-            progress.expects_saves = False  # Adam's moments exist only after an update
+            progress.expects_saves = False  # the optimizer's state exists only after an update
             if self._write is None:
                 self._staging.reserve(self.engine.spans_to_save())
         if is_last and self.finish():

@@ -106,7 +106,10 @@ class Snapshots:
             spans += hook_spans
         rollbacks = tuple(self._progress.rollbacks)
         changes = {"hooks": hooks, "parameter_states": states, "rollbacks": rollbacks}
-        return spans, target.model_copy(update=changes | {"pending": pending})
+        optimizer = engine.optimizer.state_dict()  # with the rates that those hooks have set
+        return spans, target.model_copy(
+            update=changes | {"pending": pending, "optimizer": optimizer}
+        )
 
     def restore_kept(self, path: Path, manifest: Manifest) -> Damaged | None:
         """Load what `take_kept` gave. A collective."""
@@ -119,6 +122,7 @@ class Snapshots:
             hook_states.update(self.hooks.read(stored, manifest, names))
 
         if not (damage := on_all_ranks(self._engine.world, read)):
+            self._engine.optimizer.updates.load_rates(manifest.optimizer.rates, names)
             self.hooks.load(hook_states)
         return damage
 
@@ -148,7 +152,8 @@ class Snapshots:
             return damage
         engine.optimizer.finish_loading(manifest.optimizer)
         progress.load(manifest.progress)
-        engine.optimizer.schedule(progress.now.total_steps, progress.now.updates)
+        engine.optimizer.updates.schedule(progress.now.total_steps)
+        engine.optimizer.updates.load_rates(manifest.optimizer.rates, (None, *hooks))
         self._feed.load_state_dict(manifest.feed, progress.now.samples)
         self.hooks.load(hook_states)
         return None

@@ -15,7 +15,9 @@ from megatron_bridge.testing.verification.trials import trials_of
 def test_each_bundled_recipe_shrinks_to_one_that_fits_every_trial(name, workspace):
     text = {"data.train": workspace.folder / "train.txt"} if "llama" in name else {}
     text |= {"data.tokenizer": "bytes"} if "llama3" in name else {}
-    missing = {"data.train": "absent.txt"} if name == "shakespeare-gpt" else {}
+    missing = (
+        {"data.train": "absent.txt"} if name in ("shakespeare-gpt", "shakespeare-muon") else {}
+    )
     recipe = Recipe.load(name, text | missing)
     small, notes = shrink(recipe, workspace.folder, steps=10, keep=())
     assert bool(notes) == (bool(missing) or "esm2" in name)

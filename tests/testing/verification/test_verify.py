@@ -3,6 +3,7 @@
 import sys
 import time
 
+import optimizer_classes
 import pytest
 import torch
 from jobs import Job, wait_until
@@ -240,3 +241,16 @@ def test_bad_arguments_are_refused_at_once(workspace):
         verify(workspace.recipe(), steps=2)
     with pytest.raises(InputError, match=r"Recipe\.load"):
         verify("tiny")
+
+
+@pytest.mark.parametrize(
+    ("name", "trial", "warning"),
+    [
+        ("GlobalNorm", "2 data-parallel ranks", "couples its parameters"),
+        ("HidesMomentum", "stopped and resumed", "a resume will not be exact"),
+    ],
+)
+def test_an_optimizer_that_cannot_be_split_or_saved(workspace, name, trial, warning):
+    verdict = verify(large(workspace), optimizer=getattr(optimizer_classes, name), steps=6)
+    assert (verdict.difference.trial, verdict.difference.place) == (trial, "weights")
+    assert warning in str(verdict)

@@ -16,6 +16,7 @@ from support import (
     TP2,
     Probe,
     Weights,
+    adam_states,
     flip_a_byte,
     read_status,
     read_tensors,
@@ -389,9 +390,7 @@ def test_frozen_weights_patches_and_buffers_resume_and_a_thawed_weight_starts_af
 ):
     class AdamSteps(Probe):
         def on_last_step(self, event):
-            self._seen = {
-                s.shard.name: int(s.adam_state["step"]) for s in event.run.engine.optimizer.slots
-            }
+            self._seen = {name: int(s["step"]) for name, s in adam_states(event.run).items()}
 
     settings = {"train.train_iters": 6, "hooks.ema.decay": 0.5}
     (unbroken,) = workspace.fit(settings, hooks=[Adapts(frozen="embedding.*"), Interrupt(at=4)])

@@ -215,11 +215,11 @@ class SavesAtFour(Hook):
 def test_a_state_that_cannot_be_saved_is_refused_before_the_first_step(workspace):
     class Window(Hook):
         def state_dict(self):
-            return {"recent": [collections.deque()]}
+            return {"recent": [collections.Counter()]}
 
         def load_state_dict(self, state): ...
 
-    with pytest.raises(InputError, match=r"'window': state_dict\(\)\['recent'\]\[0\] is a deque"):
+    with pytest.raises(InputError, match=r"'window': state_dict\(\)\['recent'\]\[0\] is a Counter"):
         workspace.fit(hooks=[Window(), recorder := EventRecorder()])
     assert recorder.names("StepStart") == []
 

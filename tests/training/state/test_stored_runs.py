@@ -25,3 +25,14 @@ def test_format_1_resumes(tmp_path, written_under):
         assert {name: line[name] for name in expected_line} == pytest.approx(
             expected_line, rel=1e-4
         )
+
+
+@pytest.mark.engine
+def test_stored_optimizer_state_and_rates_resume(tmp_path):
+    """Written on TP2, with a factor in force and another waiting for the next step."""
+    stored = FORMAT_1.with_name("format-1-optimizers")
+    folder = shutil.copytree(stored / "run", tmp_path / "run")
+    (outcome,) = fit(Recipe.load(stored / "recipe.yaml", {"run_dir": folder}))
+    expected = json.loads((stored / "expected.json").read_text())
+    for name, values in expected.items():
+        assert outcome.column(name) == pytest.approx(values, rel=1e-5)

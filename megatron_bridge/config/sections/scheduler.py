@@ -1,76 +1,37 @@
-"""The recipe's `optimizer` and `scheduler` sections: AdamW, the learning rate and its schedule."""
+"""The recipe's `scheduler` section: the learning rate's warm-up and decay."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from megatron_bridge import limits
-from megatron_bridge.config.sections.base import (
-    Fraction,
-    NonNegative,
-    Positive,
-    Probability,
-    Section,
-    keys_given,
-)
+from megatron_bridge.config.references import as_reference
+from megatron_bridge.config.sections.base import Fraction, Probability, Section, keys_given
 from megatron_bridge.config.units import Count, PositiveCount
-from megatron_bridge.errors import refuse
+from megatron_bridge.errors import refuse, suggest
 
-
-class ParameterGroup(Section):
-    """A parameter group: a different learning rate or weight decay for some parameters."""
-
-    match: str
-    """A glob over parameter names, such as `decoder.layers.*.mlp.*`."""
-    lr_mult: NonNegative = 1.0
-    """Multiplies the learning rate of the parameters that match."""
-    weight_decay: NonNegative | None = None
-    """Overrides `optimizer.weight_decay` for every match, including norms and biases."""
-
-
-class OptimizerConfig(Section):
-    name: Literal["adamw"] = "adamw"
-    """Fused AdamW. `parallel.shard` can shard its state (the distributed optimizer, ZeRO-1)."""
-    lr: NonNegative = 4e-4
-    """The peak learning rate, reached at the end of the warm-up."""
-    min_lr: NonNegative = 0.0
-    """The learning rate at the end of the decay. At most `lr`."""
-    betas: tuple[Probability, Probability] = (0.9, 0.95)
-    """Adam's beta1 and beta2, the decay rates of the first and second moments. Each is below 1."""
-    eps: Positive = 1e-8
-    """Adam's epsilon, which is added to the denominator."""
-    weight_decay: NonNegative = 0.1
-    """Decoupled weight decay. It is not applied to norms and biases."""
-    clip_grad: NonNegative = 1.0
-    """Gradient clipping: the maximum global gradient norm. 0 turns clipping off."""
-    groups: tuple[ParameterGroup, ...] = ()
-    """Parameter groups with their own learning-rate multiplier or weight decay. A parameter belongs
-    to the first group that matches it."""
-
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        limits.GROUPS.check(len(self.groups), "groups")
-        if self.min_lr > self.lr:
-            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}). Lower min_lr.")
-        return self
-
-
+STYLES = ("constant", "linear", "cosine", "inverse-square-root", "WSD")
 STYLE_SPELLINGS = {"wsd": "WSD", "inverse_square_root": "inverse-square-root"}
 _PHASES = ("lr_warmup", "lr_decay", "lr_wsd_decay")
 
 
 def read_style(written: object) -> object:
-    return STYLE_SPELLINGS.get(written, written) if isinstance(written, str) else written
+    if not isinstance(written, str) or ":" in written:
+        return as_reference(written)
+    if (style := STYLE_SPELLINGS.get(written, written)) not in STYLES:
+        raise ValueError(
+            f"there is no style {written!r:.60}. {suggest(written, STYLES)} "
+            "Name a function of your own as file.py:function."
+        )
+    return style
 
 
 class SchedulerConfig(Section):
     """The learning-rate schedule. Set each length by one key, and do not mix iters and samples."""
 
-    lr_decay_style: Annotated[
-        Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"],
-        BeforeValidator(read_style),
-    ] = "cosine"
-    """The learning-rate decay. `WSD` (warmup-stable-decay) is constant until a final decay."""
+    lr_decay_style: Annotated[str, BeforeValidator(read_style)] = "cosine"
+    """The learning-rate decay: `constant`, `linear`, `cosine`, `inverse-square-root`, `WSD`
+    (warmup-stable-decay: constant until a final decay), or `file.py:function`. The function gets
+    the decay's progress from 0 to 1, and returns 1 for `lr` and 0 for `min_lr`."""
     lr_warmup_iters: Count | None = None
     """The length in updates of a linear learning-rate warm-up from 0. By default there is none."""
     lr_warmup_samples: Count | None = None

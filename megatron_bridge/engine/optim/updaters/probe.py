@@ -1,0 +1,198 @@
+"""Tries an optimizer class on small tensors, to refuse it early and to learn how to split it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron_bridge.core.optimizer_plan import OptimizerChoice
+from megatron_bridge.core.state_encoding import decode, encode
+from megatron_bridge.engine.optim.updaters.instance import Instance, State
+from megatron_bridge.errors import InputError, RecipeError, first_line
+
+_STEPS, _LR = 4, 1e-2
+_NAMES = ("first", "second")
+_MOST_SCALAR_READS = 1000
+_KERNEL_OPTIONS = ("fused", "foreach", "capturable")
+
+
+@dataclass(frozen=True)
+class Traits:
+    is_random: bool = False
+    couples_parameters: bool = False
+    """Whether one parameter's update depends on the others in the same optimizer object."""
+    hides_state: bool = False
+    """Whether it keeps something that cannot be saved by a parameter's name."""
+    keeps_gradients: bool = False
+    """Whether it holds on to a gradient without copying it. DDP reuses that memory."""
+
+
+def probe(choice: OptimizerChoice, axes: Iterable[int], device: torch.device) -> Traits:
+    """Raises if the class cannot update parameters with these numbers of axes."""
+    found = [_probe(choice, count, device) for count in sorted(set(axes))]
+    return Traits(*(any(flags) for flags in zip(*map(_flags, found), strict=True)))
+
+
+def warnings_about(choice: OptimizerChoice, traits: Traits, world_size: int) -> Iterator[str]:
+    if traits.couples_parameters and world_size > 1:
+        yield (
+            f"{choice.key}: {choice.label} couples its parameters, for example through a global "
+            "norm, and each rank updates only some of them. The run differs from one rank's."
+        )
+    if traits.hides_state:
+        yield (
+            f"{choice.key}: {choice.label} keeps tensors or objects outside `self.state[parameter]`"
+            ", so a resume will not be exact. Move them there."
+        )
+
+
+def _flags(traits: Traits) -> tuple[bool, ...]:
+    return tuple(vars(traits).values())
+
+
+def _probe(choice: OptimizerChoice, axes: int, device: torch.device) -> Traits:
+    cuda = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(cuda, device_type="cuda"), warnings.catch_warnings(action="ignore"):
+        train = functools.partial(_train, choice, _shapes(axes), device)
+        try:
+            apart = train(_apart)
+            is_random = _differ(apart, train(_apart, seed=1))
+            couples = not is_random and _differ(apart, train(_together))
+            unbroken = _apart if is_random else _together
+            resumed = train(unbroken, resumed=_together if couples else _apart)
+            hides_state = _differ(train(unbroken), resumed)
+            keeps_gradients = _differ(apart, train(_apart, reuses_gradients=True))
+            is_splittable = not choice.is_elementwise or not _differ(apart, train(_in_flat_halves))
+        except InputError as error:
+            raise RecipeError(f"{choice.key}: {error}") from None
+        except Exception as error:
+            raise RecipeError(
+                f"{choice.key}: {choice.label} fails on a dense parameter with {axes} "
+                f"{'axis' if axes == 1 else 'axes'} ({type(error).__name__}: {first_line(error)}). "
+                "Mend the class or its options, or give such parameters a group with name: adamw."
+            ) from error
+    if not is_splittable:
+        raise RecipeError(
+            f"{choice.key}.elementwise: {choice.label} gives another result on a flat shard than "
+            "on a whole parameter. Set it to false."
+        )
+    return Traits(is_random, couples, hides_state, keeps_gradients)
+
+
+def _shapes(axes: int) -> list[tuple[int, ...]]:
+    return [(first, 32, *[2] * axes)[:axes] for first in (64, 16)]
+
+
+_Split = Callable[[Sequence[Tensor]], list[dict[str, Tensor]]]
+"""Divides tensors among optimizer objects."""
+
+
+def _together(tensors: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+    return [dict(zip(_NAMES, tensors, strict=True))]
+
+
+def _apart(tensors: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+    return [{name: tensor} for name, tensor in zip(_NAMES, tensors, strict=True)]
+
+
+def _in_flat_halves(tensors: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+    return [{_NAMES[0]: half} for tensor in tensors for half in tensor.view(-1).chunk(2)]
+
+
+def _train(
+    choice: OptimizerChoice,
+    shapes: Sequence[tuple[int, ...]],
+    device: torch.device,
+    split: _Split,
+    *,
+    resumed: _Split | None = None,
+    seed: int = 0,
+    reuses_gradients: bool = False,
+) -> Tensor:
+    """The change of the weights over a few steps. `resumed` takes over from `split` halfway."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw() -> list[Tensor]:
+        return [torch.randn(shape, generator=generator).to(device) for shape in shapes]
+
+    weights, trends = draw(), draw()
+    start = torch.cat([each.flatten() for each in weights])
+
+    def instances_for(split: _Split) -> list[Instance]:
+        return [
+            Instance(choice, {name: torch.nn.Parameter(each) for name, each in share.items()})
+            for share in split(weights)
+        ]
+
+    instances = instances_for(split)
+    for step in range(_STEPS):
+        if resumed is not None and step == _STEPS // 2:
+            states = {name: s for each in instances for name, s in each.states().items()}
+            split, instances = resumed, instances_for(resumed)
+            for each in instances:
+                each.load({name: _copy(choice, states[name], device) for name in each.parameters})
+        gradients = [trend + noise for trend, noise in zip(trends, draw(), strict=True)]
+        for instance, own, share in zip(instances, split(weights), split(gradients), strict=True):
+            for name, parameter in instance.parameters.items():
+                parameter.data, parameter.grad = own[name], share[name]
+            torch.default_generator.manual_seed(seed + step)
+            if device.type == "cuda":
+                torch.cuda.manual_seed(seed + step)
+            instance.step(_LR)
+            for name, parameter in instance.parameters.items():
+                own[name].copy_(parameter.detach())
+                if reuses_gradients:
+                    share[name].zero_()
+    return torch.cat([each.flatten() for each in weights]) - start
+
+
+def _copy(choice: OptimizerChoice, state: State, device: torch.device) -> Any:
+    encoded, tensors = encode(state, "", device, f"{choice.label}'s saved state")
+    return decode(encoded, lambda key: tensors[key].clone(), device)
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return bool((one - other).norm() > 1e-3 * one.norm())
+
+
+@functools.lru_cache(maxsize=4096)
+def state_bytes(choice: OptimizerChoice, shape: tuple[int, ...]) -> int:
+    """The size of the state that a step leaves for a parameter, measured without allocating it."""
+    parameter = torch.nn.Parameter(torch.empty(shape, device="meta"))
+    parameter.grad = torch.empty_like(parameter)
+    arguments = {k: v for k, v in choice.arguments.items() if k not in _KERNEL_OPTIONS}
+    instance, has_finished = Instance(replace(choice, arguments=arguments), {"": parameter}), False
+    # A step that needs real values stops early, but has usually made its state by then.
+    with (
+        suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        torch.random.fork_rng([]),
+        torch.device("meta"),
+        _AnswersScalars(),
+    ):
+        instance.step(_LR)
+        has_finished = True
+    leaves = tree_leaves([each.get("state") for each in instance.states().values()])
+    size = sum(each.nbytes for each in leaves if isinstance(each, Tensor))
+    return size if size or has_finished else 2 * parameter.nbytes  # as much as AdamW's
+
+
+class _AnswersScalars(TorchDispatchMode):
+    """A meta tensor has no value to read, so `item()` gives 1, until a loop seems to be endless."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._reads = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and self._reads < _MOST_SCALAR_READS:
+            self._reads += 1
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        return func(*args, **(kwargs or {}))
