@@ -79,6 +79,17 @@ class CustomChunk(torch.nn.Module):
                 named[name] = self._argument(name, batch, is_first=False)
         return self._wrapped(*positional, **named)
 
+    def takes(self, field: str) -> bool:
+        """Whether the module's `forward` gets `position_ids` or `document_lengths`."""
+        given = {
+            name
+            for name, parameter in self._signature.parameters.items()
+            if parameter.default is parameter.empty or name in _GIVEN_IF_TAKEN
+        }
+        if self.is_megatron and "attention_mask" in given:
+            given.add("document_lengths")
+        return self.ends_in_hidden_states or not given.isdisjoint((field, "batch"))
+
     def _argument(self, name: str, batch: Batch, is_first: bool) -> Any:
         """The batch's value for an argument of `forward`. Floats are cast to the model's dtype."""
         if name == "batch":

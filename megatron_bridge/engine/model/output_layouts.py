@@ -46,6 +46,8 @@ class OutputLayout:
                 "tensor parallelism splits its output. Watch the enclosing self_attention or mlp "
                 "instead, or set parallel.tp=1."
             )
+        elif model.groups.tp.size() > 1 and not getattr(module, "gather_output", True):
+            blocks = vars(module.weight)["partition_stride"]  # a user's column-parallel layer
         return cls(
             groups=model.groups,
             seq_length=length,

@@ -103,7 +103,7 @@ class Evaluator:
 
     @property
     def _editor(self) -> BatchEditor:
-        return BatchEditor(self.plan, self.engine.world, self.bus)
+        return BatchEditor(self.plan, self.engine, self.bus)
 
     def _rounds(self, request: Evaluate) -> Iterator[tuple[int, list[Batch]]]:
         """This rank's microbatches in each round, after the index of the first among all ranks'.

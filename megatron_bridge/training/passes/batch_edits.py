@@ -12,7 +12,8 @@ from megatron_bridge.config.sections.base import Split
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.bus import Bus
-from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.engine.engine import Engine
+from megatron_bridge.engine.model.custom_chunk import CustomChunk
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
@@ -28,7 +29,7 @@ _MODULUS = 2**24 - 3
 @dataclass(frozen=True)
 class BatchEditor:
     plan: Plan
-    world: World
+    engine: Engine
     bus: Bus
 
     def edit(
@@ -40,18 +41,18 @@ class BatchEditor:
         """
         if not self.bus.subscribers(events.BatchReady):
             return 0
-        ranks, checksum = self.world.ranks, 0
+        ranks, checksum = self.engine.world.ranks, 0
         sharing = ranks.world_size // ranks.dp_size
         # Not by the step in an evaluation, so that all evaluations see the same edits.
         seed = derive_seed(self.plan.recipe.seed, "batch ready", step if training else split)
         for place, batch in enumerate(batches, first):
             given, before = dict(batch), batch.clone()
             seeds = functools.partial(self._seeds, seed, place)
-            with seeded(self.world, derive_seed(seed, place)):
+            with seeded(self.engine.world, derive_seed(seed, place)):
                 fields = {"step": step, "split": split, "training": training, "_seeds": seeds}
                 self.bus.emit(events.BatchReady, batch=batch, **fields)
             if problem := self._problem(batch, before, split):
-                raise InputError(f"hook {self._hooks()}, in on_batch_ready: {problem}")
+                raise InputError(f"hook {' or '.join(self._hooks())}, in on_batch_ready: {problem}")
             for name, tensor in batch.items():
                 if tensor is not given.get(name):  # the hook may keep its tensor, or reuse it
                     batch[name] = tensor.clone(memory_format=torch.contiguous_format)
@@ -64,15 +65,15 @@ class BatchEditor:
 
     def unequal_edits(self) -> InputError:
         """A collective, since a hook may be on some ranks only."""
-        hooks = self.world.union(name for name, _ in self.bus.subscribers(events.BatchReady))
+        hooks = self.engine.world.union(self._hooks())
         return InputError(
             f"hook {' or '.join(hooks)}, in on_batch_ready: the ranks that share a microbatch "
             "edited it differently. Make the same edit on every pipeline stage, and on all tensor- "
             "and context-parallel ranks."
         )
 
-    def _hooks(self) -> str:
-        return " or ".join(name for name, _ in self.bus.subscribers(events.BatchReady))
+    def _hooks(self) -> list[str]:
+        return [name for name, _ in self.bus.subscribers(events.BatchReady)]
 
     def _seeds(self, seed: int, place: int) -> tuple[int, ...]:
         size, hook = self.plan.recipe.train.micro_batch_size, self.bus.activity.hook or ""
@@ -87,7 +88,20 @@ class BatchEditor:
         for name in _INDICES:
             if name in before and batch[name].dtype != before[name].dtype:
                 return f"batch[{name!r}] must stay {before[name].dtype}, not {batch[name].dtype}."
-        return self._bad_values(batch, before, split)
+        return self._bad_values(batch, before, split) or self._ignored_edit(batch, before)
+
+    def _ignored_edit(self, batch: Batch, before: Batch) -> str | None:
+        chunk = self.engine.model.chunks[0]
+        if not isinstance(chunk, CustomChunk):
+            return None
+        for name in ("position_ids", "document_lengths"):
+            is_ignored = name in batch and not chunk.takes(name)
+            if is_ignored and not (name in before and torch.equal(batch[name], before[name])):
+                return (
+                    f"the model would ignore the edit of batch[{name!r}]. Give its forward an "
+                    "argument of that name, without a default."
+                )
+        return None
 
     def _bad_values(self, batch: Batch, before: Batch, split: Split) -> str | None:
         if not torch.equal(batch.sample_ids, before.sample_ids):

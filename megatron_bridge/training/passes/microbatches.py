@@ -38,7 +38,7 @@ class TrainingPasses(Passes):
         self._plan, self._model, self._world = plan, engine.model, engine.world
         self._progress, self._metrics, self._bus = progress, metrics, bus
         self._contexts = engine.pipeline.pass_contexts
-        self._editor = BatchEditor(plan, engine.world, bus)
+        self._editor = BatchEditor(plan, engine, bus)
         self.totals = StepTotals(engine.world, UntrainedLosses(plan.hooks), self._editor, metrics)
         losses = ModuleLosses(plan, engine, self.totals, bus)
         self._watcher = ModuleWatcher(plan, engine, losses, bus)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import Probe, assert_same_metrics, in_one_launch, on_ranks
 
-from megatron_bridge import Hook, InputError, Trainer, evaluate_checkpoint
+from megatron_bridge import Hook, InputError, Recipe, Trainer, evaluate_checkpoint
 from megatron_bridge.testing import EventRecorder, Interrupt
 
 pytestmark = pytest.mark.engine
@@ -166,6 +166,17 @@ def test_an_edit_that_cannot_take_effect_is_refused_by_name(workspace, act, mess
     gpt = {"model.family": "gpt", "model.num_query_groups": 4, "model.num_layers": 1}
     with pytest.raises(InputError, match=f"hook does, in on_batch_ready: .*{message}"):
         workspace.fit(gpt, hooks=[Does(act=act)])
+
+
+def bigrams():
+    return torch.nn.Embedding(257, 257)
+
+
+def test_an_edit_that_an_own_model_would_ignore_is_refused(workspace):
+    model = {"family": bigrams, "seq_length": 16}
+    recipe = Recipe.from_dict(workspace.recipe().to_dict() | {"model": model})
+    with pytest.raises(InputError, match=r"would ignore the edit of batch\['position_ids'\]"):
+        Trainer(recipe, [Does(act=lambda batch: batch.position_ids.add_(1))]).fit()
 
 
 class EditsOnMain(Hook):
