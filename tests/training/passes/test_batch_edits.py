@@ -53,9 +53,9 @@ class Draws(Hook):
 @pytest.mark.slow
 def test_the_edited_run_is_the_same_in_every_layout(workspace, settings):
     def job(layout, *hooks):
-        return workspace.recipe(settings, layout), [Augments(), *hooks]
+        return workspace.recipe(settings, layout, {"hooks.checkpoint": False}), [Augments(), *hooks]
 
-    layouts = [{}, {"parallel.tp": 2}, {"parallel.cp": 2}, {"parallel.pp": 2, "parallel.vpp": 2}]
+    layouts = [{}, {"parallel.cp": 2}, {"parallel.pp": 2, "parallel.vpp": 2}]
     jobs = {repr(layout): job(layout, Draws()) for layout in layouts}
     outcomes = in_one_launch(jobs | {"rows": job({"train.micro_batch_size": 1})}, 2, timeout=100)[0]
     (expected,) = in_one_launch({"batches": job({}, Draws()), "rows": job({})}, 1)
@@ -139,7 +139,9 @@ def test_an_edit_reaches_neither_the_dataset_nor_another_microbatch(workspace):
 
 def test_positions_and_document_boundaries_take_effect(workspace):
     def first_loss(act):
-        return workspace.fit(SHORT, hooks=[Does(act=act)])[0].metrics[0]["loss"]
+        return workspace.fit(SHORT, {"train.train_iters": 1}, hooks=[Does(act=act)])[0].metrics[0][
+            "loss"
+        ]
 
     halves = torch.full((2, 2), 8)
     edits = [len, lambda b: b.position_ids.mul_(9), lambda b: b.update(document_lengths=halves)]

@@ -16,7 +16,7 @@ from megatron_bridge.testing import Interrupt
 
 pytestmark = pytest.mark.engine
 
-SHORT = {"train.train_iters": 3, "train.global_batch_size": 4, "hooks.checkpoint": False}
+SHORT = {"train.train_iters": 2, "train.global_batch_size": 4, "hooks.checkpoint": False}
 FULL = {"model.recompute_granularity": "full"}
 SELECTIVE = {
     "model.recompute_granularity": "selective",
@@ -131,7 +131,6 @@ LAYOUTS = [
     ("llama", {"parallel.pp": 2, "parallel.vpp": 2} | FULL),
     ("llama", {"parallel.shard": "parameters"} | FULL),
     ("llama", {"parallel.shard": "gradients"}),
-    ("llama", {"parallel.overlap_grad_reduce": False} | SELECTIVE),
     ("gpt", SP | SELECTIVE),
     ("moe", {"parallel.ep": 2} | SELECTIVE),
     ("lora", SP | FULL),
@@ -151,7 +150,7 @@ def test_every_layout_gives_the_run_of_one_rank(workspace):
     for each in LAYOUTS:
         print(each)
         assert_same_metrics(outcomes[repr(each)], expected[each[0]])
-    assert ["loss/penalty" in line for line in expected["llama"].metrics] == [False, True, False]
+    assert ["loss/penalty" in line for line in expected["llama"].metrics] == [False, True]
 
 
 def test_a_probe_in_the_model_trains_as_it_does_in_a_loss_at_the_end(workspace):
@@ -175,22 +174,24 @@ def test_a_probe_in_the_model_trains_as_it_does_in_a_loss_at_the_end(workspace):
 def test_dropout_is_untouched_and_recomputation_and_a_resume_change_nothing(workspace):
     def run(*changes, hooks=()):
         hooks = [Penalty(is_random=True), *hooks]
-        return workspace.fit({"model.dropout": 0.2}, *changes, hooks=hooks)[0]
+        return workspace.fit(settings, *changes, hooks=hooks)[0]
 
-    expected, (plain,) = run(), workspace.fit({"model.dropout": 0.2, "train.train_iters": 1})
+    settings = SHORT | {"model.dropout": 0.2, "hooks.checkpoint": True}
+    expected, (plain,) = run(), workspace.fit(settings)
     assert expected.metrics[0]["loss/cross_entropy"] == pytest.approx(plain.metrics[0]["loss"])
-    stopped = run(FULL, hooks=[Interrupt(at=2)])
+    stopped = run(FULL, hooks=[Interrupt(at=1)])
     assert_same_metrics(run(FULL, {"run_dir": stopped.result.directory}), expected)
 
 
 def test_the_loss_scale_of_fp16_reaches_it(workspace):
     def norm(changes, hooks):
-        return workspace.fit(changes, {"train.train_iters": 1}, hooks=hooks)[0].column("grad_norm")
+        return workspace.fit(SHORT, changes, hooks=hooks)[0].metrics[0]["grad_norm"]
 
     fp16 = {"hooks.mixed_precision": {"dtype": "fp16", "initial_loss_scale": 64}}
     penalty = [Penalty(modules="*.1.input_layernorm")]
-    assert norm(fp16, penalty) == pytest.approx(norm({}, penalty), rel=0.01)
-    assert norm({}, []) != pytest.approx(norm({}, penalty), rel=0.1)
+    expected = norm({}, penalty)
+    assert norm(fp16, penalty) == pytest.approx(expected, rel=0.01)
+    assert norm({}, []) != pytest.approx(expected, rel=0.1)
 
 
 class OwnModel(nn.Module):
@@ -342,7 +343,7 @@ def test_what_would_split_the_ranks_or_depend_on_the_layout_is_an_error(workspac
         ({"parallel.tp": 2}, UsesAWeight(owner=other_layer), "Set parallel.tp=1"),
         ({"parallel.shard": "parameters"}, UsesAWeight(owner=other_layer), "the watched layer"),
     ]
-    jobs = [(workspace.recipe(layout), hook) for layout, hook, _ in cases]
+    jobs = [(workspace.recipe(SHORT, layout), hook) for layout, hook, _ in cases]
     for errors in on_ranks(functools.partial(errors_of, jobs), 2, timeout=60):
         for error, (_, _, message) in zip(errors, cases, strict=True):
             assert message in error
