@@ -21,9 +21,9 @@ class Shampoo(torch.optim.Optimizer):
                     state[side] = state.get(side, 0) + factor @ factor.T
                     if group["steps"] % 3 == 1:
                         values, vectors = torch.linalg.eigh(state[side])
-                        state[f"{side} root"] = vectors * (values + group["damping"]) ** -0.125
-                left, right = state["left root"], state["right root"]
-                update = left @ left.T @ gradient @ right @ right.T
+                        scaled = vectors * (values + group["damping"]) ** -0.25
+                        state[f"{side} root"] = (scaled @ vectors.T).T  # not contiguous
+                update = state["left root"] @ gradient @ state["right root"]
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(update.view_as(weight).float(), alpha=group["lr"])
 

@@ -14,6 +14,7 @@ import torch
 from support import Probe, fit, read_tensors
 
 from megatron_bridge import Hook, Recipe
+from megatron_bridge.config.options import locate
 from megatron_bridge.testing import assert_verified
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -253,7 +254,7 @@ def test_the_forks_own_tests_pass(installed_fork, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_all_together_are_the_same_in_any_layout_and_after_a_resume(small):
     def code(example, reference):
-        return f"{EXAMPLES / example}/{reference}"
+        return locate(reference, EXAMPLES / example)  # relative, as in that example's recipe
 
     changes = {
         "loss.terms.focal.type": code("loss_term", "focal.py:Focal"),

@@ -180,7 +180,7 @@ def _tolerance(mix, metric, exact):
 
 
 def _last_tensors(run_dir):
-    """The weights, Adam's moments and the hooks' states, such as an EMA."""
+    """The weights, the optimizer's state and the hooks' states, such as an EMA."""
     tensors = read_tensors(max(run_dir.glob("checkpoints/step_????????")))
     return {key: values.double().numpy() for key, values in tensors.items()}
 
@@ -188,6 +188,8 @@ def _last_tensors(run_dir):
 def _tensor_differences(tensors, wanted, exact):
     for key in sorted(tensors | wanted, reverse=True):  # the weights first
         is_weight = key.startswith("weights/")
+        if ".bias/key/" in key and not exact:
+            continue  # the softmax ignores a key's bias, so its gradient is only rounding
         pair = wanted.get(key), tensors.get(key)
         if difference := comparing._tensor_difference(key, *pair, exact, is_weight):
             yield difference

@@ -10,8 +10,13 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.planning.hook_catalog import default_hooks
-from megatron_bridge.planning.hook_setup import GivenHooks, build_hooks, collect_hooks
-from megatron_bridge.planning.loss_setup import GivenLoss
+from megatron_bridge.planning.hook_setup import (
+    GivenHooks,
+    build_hooks,
+    collect_hooks,
+    with_absolute_paths,
+)
+from megatron_bridge.planning.loss_setup import GivenLoss, build_loss
 from megatron_bridge.planning.optimizer_setup import (
     GivenOptimizer,
     plan_optimizers,
@@ -67,6 +72,11 @@ def verify(
     )
     built = build_hooks(inputs.recipe, inputs.hooks)
     _check_keep(inputs, built)
+    # Shrinking rewrites the recipe, which would forget the file that a path is relative to.
+    recipe = with_absolute_paths(inputs.recipe, built)
+    if loss is None:
+        recipe = recipe.model_copy(update={"loss": build_loss(recipe, None)[1]})
+    inputs = replace(inputs, recipe=recipe)
     with tempfile.TemporaryDirectory(prefix="megatron-hooks-verify-") as folder:
         return _verify(inputs, built, Path(folder), progress or (lambda line: None))
 
