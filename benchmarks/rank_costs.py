@@ -26,7 +26,7 @@ from megatron_bridge.checkpoint.manifest import Manifest, read_manifest, write_m
 from megatron_bridge.engine.distributed.shards import Block
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.state.resume import find_checkpoints, resume
 from megatron_bridge.training.state.snapshot import on_all_ranks
 

@@ -6,9 +6,9 @@ from types import MappingProxyType
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.run import Ranks, State
-from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.requests import Evaluate, RollBack, Stop
 from megatron_bridge.training.evaluation.evaluator import Evaluator
-from megatron_bridge.training.requests import Evaluate, RollBack, Stop
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.rollback import Rollbacks, first_of
 from megatron_bridge.training.state.saving import Saver

@@ -1,7 +1,6 @@
 """The implementation of `Run`, which hooks get as `event.run`."""
 
 import logging
-import math
 import os
 import re
 import secrets
@@ -19,49 +18,33 @@ import torch
 from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.base import Split
-from megatron_bridge.config.units import parse_count
-from megatron_bridge.convert.export import ExportRequest
-from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.events import Event, Failure, TrainEnd
 from megatron_bridge.core.hook import Hook
-from megatron_bridge.core.names import matching, matching_trained
+from megatron_bridge.core.names import matching
 from megatron_bridge.core.parameter_state import LIVE, Initial
-from megatron_bridge.core.precision import DType, Precision
+from megatron_bridge.core.precision import Precision
 from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint, Source
 from megatron_bridge.core.run import (
     Activity,
-    ExportFormat,
     PassContext,
     Ranks,
     Reduction,
     State,
     TrainingPass,
 )
-from megatron_bridge.core.saved_state import RateSetting
 from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import BuiltModel, Engine
 from megatron_bridge.engine.optim import statistics
 from megatron_bridge.engine.optim.ddp import ParamSlice
 from megatron_bridge.engine.optim.parameter_state import ShardedState
-from megatron_bridge.errors import InputError, final_state_after, is_disk_full, suggest
+from megatron_bridge.errors import InputError, final_state_after, is_disk_full
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.storage.urls import refuse_urls
-from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.metrics import check_metric_name
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.metrics import check_metric_name
+from megatron_bridge.training.hook_requests import HookRequests
 from megatron_bridge.training.replicas import ReplicaCheck
-from megatron_bridge.training.requests import (
-    Delete,
-    Evaluate,
-    ExportAtEnd,
-    Request,
-    RollBack,
-    Save,
-    SetRate,
-    Stop,
-    with_author,
-)
 from megatron_bridge.training.state.progress import RunProgress
 
 T = TypeVar("T")
@@ -69,7 +52,7 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
-class HookRun:
+class HookRun(HookRequests):
     """Implements `core.run.Run`, which documents it, and owns the bus that hands it to hooks."""
 
     def __init__(
@@ -83,7 +66,7 @@ class HookRun:
     ) -> None:
         self._corpus, self._world, self._folder, self._feed = plan.corpus, world, folder, feed
         self._progress, self._agreement = progress, agreement
-        self._built: BuiltModel | None = None
+        self._built = None
         self._has_ended = False
         self.recipe: Recipe = plan.recipe
         self._stand_in: TemporaryDirectory[str] | None = None
@@ -136,12 +119,6 @@ class HookRun:
         if isinstance(self._built, Engine):
             self._built.optimizer.is_exposed = self._built.optimizer.hooks_have_gradients = True
         return self._engine
-
-    @property
-    def _engine(self) -> BuiltModel:
-        if self._built is None:
-            raise InputError("there is no model yet. Use on_model_built or a later event.")
-        return self._built
 
     @property
     def progress(self) -> Progress:
@@ -281,70 +258,6 @@ class HookRun:
         finally:
             contexts.remove(context)
 
-    def request_eval(
-        self, *, split: Split = "valid", samples: int | None = None, weights: str | None = None
-    ) -> None:
-        if weights not in (None, LIVE, *self._state_names()):
-            hint = suggest(str(weights), [LIVE, *self._state_names()])
-            raise InputError(f"there are no weights called {weights!r}. {hint}")
-        if split not in self.split_sizes:
-            raise InputError(
-                f"this run has no {split!r} data, only {', '.join(self.split_sizes)}. "
-                "Set data.valid, data.test or data.split."
-            )
-        if (size := self.split_sizes[split]) is None:
-            raise InputError("a stream cannot be evaluated on. Give some of it as data.valid.")
-        count = size if samples is None else min(parse_count(samples), size)
-        if count < 1:
-            raise InputError(f"an evaluation needs at least one sample, not {samples}.")
-        self._ask(Evaluate(split, count, weights or LIVE))
-
-    def request_save(self, *, tag: str | None = None, background: bool = True) -> None:
-        if tag is not None and not (isinstance(tag, str) and tag):
-            raise InputError(f"a tag is a string with something in it, not {tag!r}.")
-        self._ask(Save(tag, bool(background)))
-
-    def request_lr_scale(self, factor: float, match: str = "*") -> None:
-        self._ask(self._rate_request("lr_scale", factor, "*" if match is None else match))
-
-    def request_weight_decay(self, value: float, match: str | None = None) -> None:
-        self._ask(self._rate_request("weight_decay", value, match))
-
-    def expect_saves(self) -> None:
-        self._progress.expects_saves = True
-
-    def request_delete(self, checkpoint: SavedCheckpoint) -> None:
-        self._ask(Delete(checkpoint.step))
-
-    def export_at_end(
-        self,
-        path: Path,
-        *,
-        weights: str = LIVE,
-        format: ExportFormat = "huggingface",
-        dtype: DType | None = None,
-        ignore_patches: bool = False,
-    ) -> None:
-        refuse_urls(path)
-        export = ExportRequest(
-            out=Path(path).absolute(),
-            weights=weights,
-            format=format,
-            dtype=dtype,
-            ignore_patches=ignore_patches,
-            run_dir=self.recipe.run_dir,
-        )
-        export.check(self._state_names())
-        ModelContents.of_model(self._engine.model, self.recipe).check(format, ignore_patches)
-        self._ask(ExportAtEnd(export))
-
-    def request_rollback(
-        self, reason: str, *, skip_data: bool = True, before: int | None = None
-    ) -> None:
-        before = self.progress.step if before is None else min(before, self.progress.step)
-        reason = with_author(reason, self.activity, self.ranks)
-        self._ask(RollBack(reason, bool(skip_data), int(before)))
-
     def gather(self, value: T) -> list[T]:
         return self._world.gather_for_hook(value)
 
@@ -358,31 +271,10 @@ class HookRun:
         finally:
             os._exit(1)
 
-    def request_stop(self, reason: str, *, requeue: bool = False) -> None:
-        self._ask(Stop(with_author(reason, self.activity, self.ranks), bool(requeue)))
-
-    def _ask(self, request: Request) -> None:
-        self._agreement.ask(request, self.activity)
-
-    def _rate_request(self, setting: RateSetting, value: float, match: str | None) -> SetRate:
-        is_number = hasattr(value, "__float__") and not isinstance(value, bool)
-        if not (is_number and 0 <= float(value) < math.inf and isinstance(match, str | None)):
-            raise InputError(
-                f"request_{setting} takes a finite number of at least 0 and then a pattern, "
-                f"not {value!r:.40} and {match!r:.40}."
-            )
-        if match is not None:
-            model = self._engine.model
-            matching_trained(match, model.shapes, model.trainable_names)
-        return SetRate(setting, match and str(match), float(value), self.progress.step)
-
     def _whole_engine(self, lack: str) -> Engine:
         if not isinstance(self._built, Engine):
             raise InputError(f"{lack} yet. Use on_train_start or a later event.")
         return self._built
-
-    def _state_names(self) -> list[str]:
-        return list(self._built.states) if isinstance(self._built, Engine) else []
 
     def _check_holds_weights(self) -> None:
         if self.recipe.parallel.gathers_weights_late:

@@ -17,7 +17,7 @@ from megatron_bridge.hooks.fault_tolerance.numeric_checks import NumericChecks
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
-from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.boundary import Boundary
 from megatron_bridge.training.build import build_collator, build_engine, build_feed
 from megatron_bridge.training.evaluation.evaluator import Evaluator

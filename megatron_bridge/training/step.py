@@ -15,9 +15,9 @@ from megatron_bridge.engine.engine import Engine
 from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
-from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.requests import SetRate
 from megatron_bridge.training.passes.microbatches import TrainingPasses
-from megatron_bridge.training.requests import SetRate
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.update import Gradients, Update
 

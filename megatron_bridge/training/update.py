@@ -14,8 +14,8 @@ from megatron_bridge.engine.engine import Engine
 from megatron_bridge.engine.optim.edits import Edit
 from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import derive_seed
-from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.requests import SetRate, Skip, with_author
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.requests import SetRate, Skip, with_author
 from megatron_bridge.training.state.progress import RunProgress
 
 

@@ -12,9 +12,9 @@ from support import on_ranks
 from test_requests import CountsCollectives, LogsUnevenly
 
 from megatron_bridge import Hook, Trainer
-from megatron_bridge.training import agreement
-from megatron_bridge.training.metric_columns import MetricColumns
-from megatron_bridge.training.metrics import MetricKey, Tally
+from megatron_bridge.training.agreement import exchange
+from megatron_bridge.training.agreement.metric_columns import MetricColumns
+from megatron_bridge.training.agreement.metrics import MetricKey, Tally
 
 
 def rows_of(values, reduce):
@@ -61,7 +61,7 @@ class StopsEverywhere(Hook):
 
 
 def fit_as_a_large_job(jobs, placement):
-    agreement._MOST_RANKS_TO_GATHER = 0
+    exchange._MOST_RANKS_TO_GATHER = 0
     return [(Trainer(recipe, hooks, placement=placement).fit(), hooks) for recipe, hooks in jobs]
 
 

@@ -25,11 +25,11 @@ from megatron_bridge.engine.pipeline import Passes, PassInfo
 from megatron_bridge.losses import Loss
 from megatron_bridge.losses.terms import weights_at
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.metrics import MetricBuffer
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.metrics import MetricBuffer
+from megatron_bridge.training.agreement.requests import Evaluate
 from megatron_bridge.training.passes.batch_edits import BatchEditor
 from megatron_bridge.training.passes.objective import MicrobatchLoss
-from megatron_bridge.training.requests import Evaluate
 from megatron_bridge.training.state.progress import RunProgress
 
 # A schedule's bookkeeping grows with the square of its microbatches, so a split goes in rounds.

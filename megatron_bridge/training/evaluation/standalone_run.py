@@ -10,7 +10,7 @@ from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.garbage_collection import collected_afterwards
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.build import build_collator, build_engine, build_feed
 from megatron_bridge.training.evaluation.evaluator import Evaluator
 from megatron_bridge.training.hook_run import HookRun

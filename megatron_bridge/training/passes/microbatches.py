@@ -16,7 +16,7 @@ from megatron_bridge.engine.pipeline import Passes, PassInfo
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed
-from megatron_bridge.training.metrics import MetricBuffer
+from megatron_bridge.training.agreement.metrics import MetricBuffer
 from megatron_bridge.training.passes.batch_edits import (
     BatchEditor,
     settled_mask,

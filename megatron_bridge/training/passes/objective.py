@@ -15,7 +15,7 @@ from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.model.predictions import HiddenStates
 from megatron_bridge.errors import InputError
 from megatron_bridge.losses import CrossEntropy, Loss
-from megatron_bridge.training.metrics import MetricBuffer, check_metric_name
+from megatron_bridge.training.agreement.metrics import MetricBuffer, check_metric_name
 from megatron_bridge.training.passes.untrained import UntrainedLosses
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
-from megatron_bridge.training.metrics import MetricBuffer
+from megatron_bridge.training.agreement.metrics import MetricBuffer
 from megatron_bridge.training.passes.batch_edits import BatchEditor
 from megatron_bridge.training.passes.untrained import AddedLoss, UntrainedLosses
 

@@ -7,7 +7,7 @@ from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.commit import remove, set_aside
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.ownership import Ownership
-from megatron_bridge.training.requests import Delete
+from megatron_bridge.training.agreement.requests import Delete
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.threads import in_thread
 

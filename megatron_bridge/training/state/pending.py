@@ -13,9 +13,9 @@ from megatron_bridge.checkpoint.manifest import Pending
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.metrics import Tally
-from megatron_bridge.training.requests import (
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.metrics import Tally
+from megatron_bridge.training.agreement.requests import (
     Delete,
     Evaluate,
     ExportAtEnd,

@@ -13,8 +13,8 @@ from megatron_bridge.core.progress import Rollback, SavedCheckpoint
 from megatron_bridge.data.order import position_of
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
-from megatron_bridge.training.agreement import Agreement
-from megatron_bridge.training.requests import Delete, Evaluate, RollBack, Save, Stop
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.requests import Delete, Evaluate, RollBack, Save, Stop
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.resume import load_checkpoint, share_manifest
 from megatron_bridge.training.state.saving import Saver

@@ -17,9 +17,9 @@ from megatron_bridge.core.saved_state import WEIGHTS, state_key
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import SaveError
-from megatron_bridge.training.agreement import Agreement
+from megatron_bridge.training.agreement.exchange import Agreement
+from megatron_bridge.training.agreement.requests import Delete, FolderLost, Save, SaveDone
 from megatron_bridge.training.replicas import ReplicaCheck
-from megatron_bridge.training.requests import Delete, FolderLost, Save, SaveDone
 from megatron_bridge.training.state.deleting import Deleter, is_pruning
 from megatron_bridge.training.state.pending import PendingWork
 from megatron_bridge.training.state.progress import RunProgress

@@ -1,4 +1,4 @@
-"""How the ranks agree on hooks' requests, and reduce their metrics."""
+"""The exchange in which the ranks agree on requests and reduce metrics."""
 
 import time
 import zlib
@@ -11,9 +11,9 @@ import numpy as np
 from megatron_bridge.core.run import Activity
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
-from megatron_bridge.training.metric_columns import MetricColumns
-from megatron_bridge.training.metrics import MetricBuffer, MetricKey, Tally
-from megatron_bridge.training.requests import Request
+from megatron_bridge.training.agreement.metric_columns import MetricColumns
+from megatron_bridge.training.agreement.metrics import MetricBuffer, MetricKey, Tally
+from megatron_bridge.training.agreement.requests import Request
 
 R = TypeVar("R", bound=Request)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_bridge.errors import InputError
-from megatron_bridge.training.metrics import MetricKey, Tally
+from megatron_bridge.training.agreement.metrics import MetricKey, Tally
 
 _ABSENT, _NAN = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 _NOTHING = Tally("sum")
