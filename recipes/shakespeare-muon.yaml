@@ -4,5 +4,5 @@ base: shakespeare-llama.yaml
 run_dir: runs/shakespeare-muon
 optimizer:
   name: muon
-  lr: 2e-3
-  min_lr: 2e-4
+  lr: 4e-3
+  min_lr: 4e-4

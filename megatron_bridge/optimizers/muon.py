@@ -66,11 +66,19 @@ class Muon(torch.optim.Optimizer):
         """Bring the singular values of `[batch, rows, columns]` near 1, where rows <= columns."""
         a, b, c = group["ns_coefficients"]
         matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=_SMALLEST_NORM)
+        # Many CPUs emulate bf16 GEMMs, 30 times slower than fp32. Rounding fp32's gives the same.
+        dtype = matrices.dtype
+        operand_dtype = torch.float32 if matrices.is_cpu else dtype
+
+        def rounded(result: Tensor) -> Tensor:
+            return result.to(dtype).to(operand_dtype)
+
+        matrices = rounded(matrices)
         for _ in range(group["ns_steps"]):
-            gram = matrices @ matrices.mT
-            polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            matrices = torch.baddbmm(matrices, polynomial, matrices, beta=a)
-        return matrices
+            gram = rounded(matrices @ matrices.mT)
+            polynomial = rounded(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+            matrices = rounded(torch.baddbmm(matrices, polynomial, matrices, beta=a))
+        return matrices.to(dtype)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Update the matrices that have a gradient."""
