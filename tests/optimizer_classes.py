@@ -79,3 +79,46 @@ class KeepsAnObject(torch.optim.SGD):
     def step(self):
         for weight in self.param_groups[0]["params"]:
             self.state[weight]["projector"] = object()
+
+
+class Averaging(torch.optim.Optimizer):
+    """As in schedule-free SGD, a group's counter depends on its rates. A setting is a tensor."""
+
+    def __init__(self, params, lr=1e-3, weight_decay=0.0, gain=30.0):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "travelled": 1e-3})
+        self.gain, self.steps = torch.tensor(gain), torch.zeros(())
+
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            group["travelled"] += group["lr"]
+            size = self.gain * group["lr"] ** 2 / group["travelled"] / self.steps
+            for weight in group["params"]:
+                weight -= size * (weight.grad + group["weight_decay"] * weight)
+
+
+class SlowlyCoupled(torch.optim.SGD):
+    """Like Prodigy, it gathers a number over all parameters, which acts only after many steps."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["total"] = group.get("total", 0) + sum(p.grad.norm() for p in group["params"])
+        super().step()
+
+
+class KeepsItsRates(torch.optim.Optimizer):
+    def __init__(self, params, lr=1e-3, weight_decay=0.0, momentum=0.0, **others):
+        super().__init__(params, others)
+        self.lr, self.decay = lr, weight_decay
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight -= self.lr * (weight.grad + self.decay * weight)
+
+
+class SavesOnHost(torch.optim.Adam):
+    def state_dict(self):
+        return torch.utils._pytree.tree_map_only(
+            torch.Tensor, torch.Tensor.cpu, super().state_dict()
+        )

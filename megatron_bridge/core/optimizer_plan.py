@@ -30,6 +30,8 @@ class OptimizerChoice:
     arguments: Mapping[str, Any]
     is_elementwise: bool
     takes_hidden_matrices_only: bool = False
+    doubts: tuple[str, ...] = ()
+    """About options that only the constructor's `**kwargs` takes, and that look misspelt."""
 
     @property
     def is_fused_adamw(self) -> bool:
@@ -72,6 +74,7 @@ class OptimizerPlan:
                 yield f"optimizer.{key}: no optimizer of this run takes it. Set it to null."
         decays = config.weight_decay or any(group.weight_decay for group in config.groups)
         for choice in choices:
+            yield from (f"{choice.key}.options.{each}" for each in choice.doubts)
             if "lr" not in choice.arguments:
                 yield f"{choice.key}: {choice.label} takes no lr, so it follows no schedule."
             if decays and "weight_decay" not in choice.arguments:
@@ -99,12 +102,14 @@ class OptimizerPlan:
             settings[name] = ParameterSettings(
                 choice, lr_mult, self.config.weight_decay if decay is None else decay, decay is None
             )
-        used = {each.choice for each in settings.values()} | {self.default}
-        for number in sorted(set(numbers.values())):
-            if (choice := self.of_groups[number]) not in used:
+        served = {n for name, n in numbers.items() if settings[name].choice is self.of_groups[n]}
+        for number in sorted(set(numbers.values()) - served):
+            choice, group = self.of_groups[number], self.config.groups[number]
+            if group.name or group.options:
                 raise RecipeError(
-                    f"{choice.key}: {choice.label} takes only hidden matrices, and this group has "
-                    "none. For an embedding or the output layer, name torch.optim:Muon."
+                    f"optimizer.groups.{number}: {choice.label} takes only hidden matrices, and "
+                    "this group has none. For an embedding or the output layer, name "
+                    "torch.optim:Muon."
                 )
         return settings
 

@@ -15,7 +15,7 @@ from megatron_bridge.config.sections.sources import GIVEN
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.optimizer_plan import LRDecay, OptimizerChoice, OptimizerPlan
 from megatron_bridge.core.shapes import parameter_shapes
-from megatron_bridge.errors import InputError, RecipeError, first_line, suggest
+from megatron_bridge.errors import InputError, RecipeError, closest, first_line, suggest
 
 GivenOptimizer = type | None
 
@@ -140,7 +140,7 @@ def _choice(
         if options:
             import torch
 
-            _check_options(key, ADAMW, options, _keywords(torch.optim.AdamW))
+            _check_options(key, ADAMW, options, _keywords(torch.optim.AdamW)[0])
         if chosen := sorted(options.keys() & {"fused", "foreach", "capturable", "differentiable"}):
             raise RecipeError(
                 f"{key}.options.{chosen[0]}: adamw is always fused. Remove it, or name "
@@ -149,15 +149,21 @@ def _choice(
         arguments = shared | adams | options | {"fused": True}
         return OptimizerChoice(key, ADAMW, None, arguments, elementwise is not False)
     _check_class(key, kind)
-    label, keywords = _label(kind), _keywords(kind)
-    _check_options(key, label, options, keywords)
+    label, (keywords, takes_any) = _label(kind), _keywords(kind)
+    if not takes_any:
+        _check_options(key, label, options, keywords)
+    doubts = tuple(
+        f"{name}: only **kwargs takes it, so {label} may ignore it. Did you mean {match}?"
+        for name in options
+        if name not in keywords and (match := closest(name, keywords))
+    )
     shared |= {name: value for name, value in adams.items() if name in config.model_fields_set}
-    arguments = {name: shared[name] for name in shared if keywords is None or name in keywords}
+    arguments = {name: shared[name] for name in shared if takes_any or name in keywords}
     if elementwise is None:
         is_listed = _is_torchs(kind) and kind.__name__ in _ELEMENTWISE
         elementwise = is_listed or getattr(kind, "elementwise", False) is True
     hidden_only = getattr(kind, "hidden_matrices_only", False) is True
-    return OptimizerChoice(key, label, kind, arguments | options, elementwise, hidden_only)
+    return OptimizerChoice(key, label, kind, arguments | options, elementwise, hidden_only, doubts)
 
 
 def _check_class(key: str, kind: Any) -> None:
@@ -175,27 +181,30 @@ def _check_class(key: str, kind: Any) -> None:
         ) from None
 
 
-def _check_options(key: str, label: str, options: dict[str, Any], known: list[str] | None) -> None:
-    choices = [each for each in known or () if each not in ("lr", "weight_decay", *ADAM_KEYS)]
+def _check_options(key: str, label: str, options: dict[str, Any], known: list[str]) -> None:
+    choices = [each for each in known if each not in ("lr", "weight_decay", *ADAM_KEYS)]
     if problems := [
         f"{key}.options.{name}: {label} has no such option. "
         + (suggest(name, choices) if choices else "Remove it.")
         for name in options
-        if known is not None and name not in known
+        if name not in known
     ]:
         raise RecipeError(*problems)
 
 
-def _keywords(kind: type) -> list[str] | None:
-    """A constructor's keywords, and its bases' if it takes `**kwargs`. None if any may do."""
-    keywords = []
+def _keywords(kind: type) -> tuple[list[str], bool]:
+    """A constructor's keywords, with its bases' if it takes `**kwargs`, and whether any will do."""
+    keywords: list[str] = []
     for constructor in _constructors(kind):
         parameters = list(inspect.signature(constructor).parameters.values())
         named = (p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        keywords += [each.name for each in named if each.name != "params"]
+        names = [each.name for each in named if each.name != "params"]
+        if "defaults" in names:  # like torch's base class, it is not given the keywords
+            break
+        keywords += names
         if parameters[-1].kind is not parameters[-1].VAR_KEYWORD:
-            return keywords
-    return None
+            return keywords, False
+    return keywords, True
 
 
 def _constructors(kind: type) -> Iterator[Callable[..., Any]]:

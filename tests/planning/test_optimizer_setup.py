@@ -10,8 +10,9 @@ from support import command, read_tensors
 
 from megatron_bridge import InputError, Recipe, Trainer
 from megatron_bridge.core.shapes import parameter_shapes
+from megatron_bridge.engine.optim.updaters.probe import state_bytes
 from megatron_bridge.planning.memory import MemoryEstimate
-from megatron_bridge.planning.optimizer_setup import plan_optimizers, try_optimizers
+from megatron_bridge.planning.optimizer_setup import plan_optimizers, try_optimizers, with_optimizer
 from megatron_bridge.planning.plan import make_plan
 from megatron_bridge.testing import Interrupt
 
@@ -44,6 +45,10 @@ SGD, OURS = "torch.optim:SGD", "optimizer_classes:"
         ({"name": "torch.optim:Adafactor", "elementwise": True}, "another result on a flat shard"),
         ({"name": OURS + "KeepsAnObject"}, r"\['projector'\] is a object, which cannot be saved"),
         ({"groups": [{"match": "*norm*", "name": "muon"}]}, "groups.0: muon takes only hidden"),
+        (
+            {"name": "muon", "groups": [{"match": "embedding.*", "name": "muon"}]},
+            "groups.0: muon takes only hidden",
+        ),
         ({"groups": [{"match": "*", "name": SGD, "options": {"x": 1}}]}, "groups.0.options.x: "),
         ({"name": "python:Mine"}, "was given in Python"),
     ],
@@ -59,7 +64,7 @@ def test_every_dense_optimizer_of_torch_passes_its_probe_as_listed(shared_worksp
     for name in (kinds | {"AdamW"}) - {"LBFGS", "SparseAdam", "Muon"}:
         recipe = shared_workspace.recipe({"optimizer": {"name": f"torch.optim:{name}"}})
         plan = plan_optimizers(recipe)
-        assert all("takes no weight_decay" in note for note in try_optimizers(plan, recipe, {}, 2))
+        assert bool(try_optimizers(plan, recipe, {}, 2)) == (name == "Rprop"), name
         flat |= {name} if plan.default.is_elementwise else set()
     assert {"SGD", "Adam", "AdamW", "Adagrad", "RMSprop"} <= flat
     assert "Adafactor" not in flat
@@ -108,17 +113,43 @@ def test_muon_takes_the_hidden_matrices(shared_workspace):
         ({"name": OURS + "HidesMomentum"}, 1, "so a resume will not be exact"),
         ({"name": SGD, "betas": [0.5, 0.5]}, 1, "optimizer.betas: no optimizer of this run takes"),
         ({"name": "muon", "betas": [0.5, 0.5]}, 2, ""),
-        ({"name": "torch.optim:Rprop"}, 1, "takes no weight_decay"),
-        *(({"name": OURS + name}, 2, "") for name in ("Shampoo", "Untidy", "Langevin")),
+        ({"name": OURS + "SlowlyCoupled"}, 2, "SlowlyCoupled couples its parameters"),
+        ({"name": "torch.optim:Rprop"}, 1, "takes no weight_decay|follows no schedule"),
+        (
+            {"name": OURS + "KeepsItsRates", "options": {"momentun": 0.9, "cautious": True}},
+            1,
+            "Did you mean momentum?|follows no schedule|decays all parameters alike",
+        ),
+        *(({"name": OURS + n}, 2, "") for n in ("Shampoo", "Untidy", "Langevin", "Averaging")),
     ],
 )
 def test_what_cannot_be_honoured_is_said(shared_workspace, optimizer, ranks, warning):
     recipe = shared_workspace.recipe({"optimizer": optimizer})
     notes = try_optimizers(plan_optimizers(recipe), recipe, {}, ranks)
-    assert [warning in each for each in notes] == ([True] if warning else [])
+    for expected, note in zip(filter(None, warning.split("|")), notes, strict=True):
+        assert expected in note
 
 
-@pytest.mark.parametrize("name", ["muon", SGD, "torch.optim:Adafactor", OURS + "Shampoo"])
+def test_trying_a_class_leaves_its_compiled_functions_alone(shared_workspace):
+    graphs = []
+    halve = torch.compile(lambda x: x / 2, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    class Compiling(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight -= halve(weight.grad)
+
+    recipe = with_optimizer(shared_workspace.recipe(), Compiling)
+    plan = plan_optimizers(recipe, Compiling)
+    try_optimizers(plan, recipe, {}, 1)
+    assert (state_bytes(plan.default, (4, 4)), graphs) == (0, [])
+    halve(torch.ones(3))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["muon", SGD, "torch.optim:Adafactor", OURS + "Shampoo", OURS + "SavesOnHost"]
+)
 def test_the_estimate_is_the_state_that_a_run_saves(workspace, name):
     settings = {"optimizer.name": name, "train.train_iters": 1, "model.num_layers": 1}
     recipe = workspace.recipe(settings)

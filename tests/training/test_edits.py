@@ -214,3 +214,15 @@ def test_what_each_costs_in_collectives(workspace):
         == counts["deep muon"]
         == counts["adamw"] + Counter({"c10d::alltoall_base_": 2})
     )
+
+
+class Transposes(Hook):
+    def on_weights_updated(self, event):
+        event.edit_weights("*.linear_proj.weight", lambda name, weight: weight.T)
+
+
+def test_an_edit_may_return_a_view_of_its_argument(workspace):
+    settings = SGD | {"train.train_iters": 1}
+    plain, edited = (weights(workspace.fit(settings, hooks=h)[0]) for h in ([], [Transposes()]))
+    name = "decoder.layers.0.self_attention.linear_proj.weight"
+    assert edited[name].equal(plain[name].T)

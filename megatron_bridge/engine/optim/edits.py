@@ -38,7 +38,9 @@ class WholeEdits:
         def edit_bucket(wholes: dict[Matrix, Tensor]) -> None:
             for matrix, whole in wholes.items():
                 self._world.reseed(derive_seed(seed, matrix.name))
-                whole.copy_(_checked(matrix, edit(matrix.name, whole)).detach())
+                result = _checked(matrix, edit(matrix.name, whole))
+                if result is not whole:  # it may still overlap it, as a transpose does
+                    whole.copy_(result.detach().clone())
 
         with self._world.private_randomness():
             self._routes(tuple(names)).apply(edit_bucket, values)

@@ -226,8 +226,12 @@ def _sizes(views: Views, me: int) -> dict[int, int]:
 
 def _rows(views: Views, turn: int, count: int, me: int) -> Views:
     """The rows of each view that travel in one of `count` transfers."""
+
+    def share(view: Tensor) -> Tensor:
+        return view[len(view) * turn // count : len(view) * (turn + 1) // count]
+
     return {
-        rank: [torch.atleast_1d(each).tensor_split(count)[turn] for each in views[rank]]
+        rank: [share(torch.atleast_1d(each)) for each in views[rank]]
         for rank in sorted(views)
         if rank != me
     }

@@ -72,6 +72,10 @@ _UNREPEATABLE = (
     "default generator, which the run seeds, and decide nothing by the clock."
 )
 _NO_HOOK = "It stays when the hooks are left out. Look at the model, loss, optimizer and data."
+_OPTIMIZER_ROUNDING = (
+    " An optimizer that computes in bf16, as torch.optim.Muon does, magnifies rounding errors until"
+    " they look like a fault. Verify it in fp32."
+)
 _FIRST_TIMEOUT, _MIN_TIMEOUT = 120.0, 10.0
 
 
@@ -154,7 +158,9 @@ class TrialRunner:
             effect = f" {difference.detail}" if difference else ""
             return replace(lost[hook], hook=hook, detail=lost[hook].detail + effect)
         assert difference is not None
-        advice = difference.advice or (trial.advice if hook else _NO_HOOK)
+        may_be_rounding = not (trial.is_exact or self._small.optimizer.is_only_adamw)
+        no_hook = _NO_HOOK + (_OPTIMIZER_ROUNDING if may_be_rounding else "")
+        advice = difference.advice or (trial.advice if hook else no_hook)
         return replace(difference, hook=hook, advice=advice)
 
     def blame_hang(self, trial: Trial, hang: Difference, suspects: list[str]) -> Difference:

@@ -1,5 +1,6 @@
 """Updates this rank's flat shards, with a class that treats each element alone."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,39 +29,51 @@ class FlatUpdater:
         self.choice, self._matrices, self._traits = choice, matrices, traits
         parameters = {slot.shard.name: self._parameter_of(slot) for slot in slots}
         self._slots = {s.shard.name: s for s in slots if len(parameters[s.shard.name])}
-        self.instance = Instance(choice, {name: parameters[name] for name in self._slots})
+        self._parameters = {name: parameters[name] for name in self._slots}
+        self._instances = [Instance(choice, self._parameters)]
 
     def set_rates(self, rates: Mapping[str, Rate]) -> None:
-        self.instance.set_rates(rates)
+        for instance in self._instances:
+            instance.set_rates(rates)
 
     def step(self, lr: float, gradient_factor: float, seed: int) -> None:
         if not self._slots:
             return
-        pairs = [(self.instance.parameters[name], slot) for name, slot in self._slots.items()]
+        pairs = [(self._parameters[name], slot) for name, slot in self._slots.items()]
         gradients = [reduced_gradient(slot)[: len(parameter)] for parameter, slot in pairs]
         if gradient_factor != 1.0:
             torch._foreach_mul_(gradients, gradient_factor)
         for (parameter, _), gradient in zip(pairs, gradients, strict=True):
             parameter.grad = gradient.clone() if self._traits.keeps_gradients else gradient
-        self.instance.step(lr)
+        for instance in self._instances:
+            instance.step(lr)
         for parameter, slot in pairs:
             parameter.grad = None
             if parameter.data_ptr() != slot.master.data_ptr():  # the class assigned `data`
                 parameter.data = slot.master.detach()[: len(parameter)].copy_(parameter.detach())
 
     def spans_to_save(self) -> Iterator[Span]:
-        for name, state in self.instance.states().items():
-            if state and not (slot := self._slots[name]).is_copy:
-                length = len(self.instance.parameters[name])
-                yield from spans_of_slice(slot, length, self._matrices[name], state)
+        for instance in self._instances:
+            for name, state in instance.states().items():
+                if state and not (slot := self._slots[name]).is_copy:
+                    length = len(self._parameters[name])
+                    yield from spans_of_slice(slot, length, self._matrices[name], state)
 
     def load(self, reader: StateReader) -> None:
-        self.instance.load({})  # frees the old state first
-        states = {
-            name: reader.of_slice(self._slots[name], len(each), self._matrices[name], self.choice)
-            for name, each in self.instance.parameters.items()
-        }
-        self.instance.load({name: state for name, state in states.items() if state})
+        self._drop_state(reader)
+        for instance in self._instances:
+            states = {
+                name: reader.of_slice(self._slots[name], len(p), self._matrices[name], self.choice)
+                for name, p in instance.parameters.items()
+            }
+            instance.load({name: state for name, state in states.items() if state})
+
+    def _drop_state(self, reader: StateReader) -> None:
+        """Parameters that were unfrozen later get other objects, whose counters start at zero."""
+        cohorts: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for name, parameter in self._parameters.items():
+            cohorts[reader.steps_of(name)][name] = parameter
+        self._instances = [Instance(self.choice, each) for each in cohorts.values()]
 
     def _parameter_of(self, slot: OptimizerSlice) -> Tensor:
         return torch.nn.Parameter(without_padding(slot.master.detach(), slot))
@@ -68,6 +81,11 @@ class FlatUpdater:
 
 class FusedAdamW(FlatUpdater):
     """Its kernel scales the gradients as it reads them, which saves a pass over them."""
+
+    @property
+    def instance(self) -> Instance:
+        """It counts each parameter's steps, so one object serves them all."""
+        return self._instances[0]
 
     def step(self, lr: float, gradient_factor: float, seed: int) -> None:
         """The groups have their rates already, which a hook may have changed since."""
@@ -87,6 +105,9 @@ class FusedAdamW(FlatUpdater):
                 for moment in MOMENTS:
                     values = state["state"][moment]
                     yield Span.of_shard(moment_key(moment, name), slot.shard, values, slot.start)
+
+    def _drop_state(self, reader: StateReader) -> None:
+        self.instance.load({})
 
     def _parameter_of(self, slot: OptimizerSlice) -> Tensor:
         return slot.master

@@ -109,8 +109,8 @@ class Instance:
         else:  # the constructor would refuse ZeRO-1's views, and a rank that has none
             optimizer = torch.optim.AdamW([{"params": []}], **arguments)
             optimizer.param_groups[0]["params"] = parameters
-        self._initial_attributes = dict(vars(optimizer))
-        self._initial_groups = [dict(group) for group in optimizer.param_groups]
+        self._initial_attributes = _snapshot(vars(optimizer))
+        self._initial_groups = [_snapshot(group) for group in optimizer.param_groups]
         if self._loaded:
             self._restore(optimizer)
         self._split_groups(optimizer)
@@ -140,30 +140,44 @@ class Instance:
         return [self._names[id(p)] for group in optimizer.param_groups for p in group["params"]]
 
     def _split_groups(self, optimizer: torch.optim.Optimizer) -> None:
-        """Split each group whose parameters differ in their rates. In place, for wrappers' sake."""
+        """Split each group whose parameters differ in their rates, or in their loaded counters.
+
+        In place, since a wrapper shares its list of groups with the optimizer inside it.
+        """
         for group, initial in list(zip(optimizer.param_groups, self._initial_groups, strict=True)):
             members = defaultdict(list)
             for parameter in group["params"]:
-                members[self._rates[self._names[id(parameter)]]].append(parameter)
+                name = self._names[id(parameter)]
+                counters = self._loaded.get(name, {}).get("group", {})
+                values = frozenset((key, float(value)) for key, value in counters.items())
+                members[self._rates[name], values].append(parameter)
             first, *others = members.values() or [[]]
             for parameters in others:
-                copy = {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}
-                optimizer.param_groups.append(copy | {"params": parameters})
+                optimizer.param_groups.append(_snapshot(group) | {"params": parameters})
                 self._initial_groups.append(initial)
             group["params"] = first
         for group in optimizer.param_groups:
             group["param_names"] = [self._names[id(each)] for each in group["params"]]
 
 
+def _is_scalar(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
+
+
+def _snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that a counter's change in place does not reach."""
+    return {
+        key: value.clone() if isinstance(value, Tensor) and _is_scalar(value) else value
+        for key, value in values.items()
+    }
+
+
 def _changed_scalars(values: Mapping[str, Any], initial: Mapping[str, Any]) -> dict[str, Any]:
     """Counters and the like. A setting is left out, so that a resume may change it."""
-    changed: dict[str, Any] = {}
-    for key, value in values.items():
-        if key in _SET_BY_THE_TRAINER:
-            continue
-        if isinstance(value, Tensor):
-            if value.numel() == 1:
-                changed[key] = value
-        elif isinstance(value, int | float) and (key not in initial or initial[key] != value):
-            changed[key] = value
-    return changed
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in _SET_BY_THE_TRAINER
+        and _is_scalar(value)
+        and not (_is_scalar(initial.get(key)) and float(initial[key]) == float(value))
+    }

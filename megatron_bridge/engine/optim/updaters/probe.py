@@ -3,9 +3,9 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_bridge.core.optimizer_plan import OptimizerChoice
 from megatron_bridge.core.state_encoding import decode, encode
-from megatron_bridge.engine.optim.updaters.instance import Instance, State
+from megatron_bridge.engine.optim.updaters.instance import Instance, Rate, State
 from megatron_bridge.errors import InputError, RecipeError, first_line
 
 _STEPS, _LR = 4, 1e-2
 _NAMES = ("first", "second")
+_SHARED = ("group", "attributes")
 _MOST_SCALAR_READS = 1000
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
 
@@ -32,6 +33,15 @@ class Traits:
     """Whether it keeps something that cannot be saved by a parameter's name."""
     keeps_gradients: bool = False
     """Whether it holds on to a gradient without copying it. DDP reuses that memory."""
+    ignores_lr: bool = False
+    """Whether a change of its groups' `lr` after the first step has no effect."""
+    ignores_weight_decay: bool = False
+
+
+class _Trial(NamedTuple):
+    change: Tensor
+    """Of all the weights, over a few steps."""
+    instances: list[Instance]
 
 
 def probe(choice: OptimizerChoice, axes: Iterable[int], device: torch.device) -> Traits:
@@ -51,6 +61,16 @@ def warnings_about(choice: OptimizerChoice, traits: Traits, world_size: int) -> 
             f"{choice.key}: {choice.label} keeps tensors or objects outside `self.state[parameter]`"
             ", so a resume will not be exact. Move them there."
         )
+    if traits.ignores_lr and "lr" in choice.arguments:
+        yield (
+            f'{choice.key}: {choice.label} does not read group["lr"] in each step, so it follows '
+            "no schedule and no request_lr_scale, whatever the metric `lr` shows."
+        )
+    if traits.ignores_weight_decay and choice.arguments.get("weight_decay"):
+        yield (
+            f'{choice.key}: {choice.label} does not read group["weight_decay"] in each step, so '
+            "it decays all parameters alike, norms too, or else none of them."
+        )
 
 
 def _flags(traits: Traits) -> tuple[bool, ...]:
@@ -59,16 +79,22 @@ def _flags(traits: Traits) -> tuple[bool, ...]:
 
 def _probe(choice: OptimizerChoice, axes: int, device: torch.device) -> Traits:
     cuda = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(cuda, device_type="cuda"), warnings.catch_warnings(action="ignore"):
+    with _without_traces(cuda):
         train = functools.partial(_train, choice, _shapes(axes), device)
         try:
             apart = train(_apart)
             is_random = _differ(apart, train(_apart, seed=1))
-            couples = not is_random and _differ(apart, train(_together))
+            couples = _counters_differ(apart) or (
+                not is_random and _differ(apart, train(_together))
+            )
             unbroken = _apart if is_random else _together
             resumed = train(unbroken, resumed=_together if couples else _apart)
             hides_state = _differ(train(unbroken), resumed)
             keeps_gradients = _differ(apart, train(_apart, reuses_gradients=True))
+            ignores_lr, ignores_decay = (
+                apart.change.equal(train(_apart, later=rate).change)
+                for rate in (Rate(lr_mult=0.5), Rate(weight_decay=1.0))
+            )
             is_splittable = not choice.is_elementwise or not _differ(apart, train(_in_flat_halves))
         except InputError as error:
             raise RecipeError(f"{choice.key}: {error}") from None
@@ -83,7 +109,18 @@ def _probe(choice: OptimizerChoice, axes: int, device: torch.device) -> Traits:
             f"{choice.key}.elementwise: {choice.label} gives another result on a flat shard than "
             "on a whole parameter. Set it to false."
         )
-    return Traits(is_random, couples, hides_state, keeps_gradients)
+    return Traits(is_random, couples, hides_state, keeps_gradients, ignores_lr, ignores_decay)
+
+
+@contextmanager
+def _without_traces(cuda: list[torch.device]) -> Iterator[None]:
+    """A function that `torch.compile` meets here would be specialised, or never compiled again."""
+    with (
+        torch.random.fork_rng(cuda, device_type="cuda"),
+        warnings.catch_warnings(action="ignore"),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
 
 
 def _shapes(axes: int) -> list[tuple[int, ...]]:
@@ -115,8 +152,9 @@ def _train(
     resumed: _Split | None = None,
     seed: int = 0,
     reuses_gradients: bool = False,
-) -> Tensor:
-    """The change of the weights over a few steps. `resumed` takes over from `split` halfway."""
+    later: Rate | None = None,
+) -> _Trial:
+    """Halfway, `resumed` takes over from `split`, and all parameters get the rate `later`."""
     generator = torch.Generator().manual_seed(0)
 
     def draw() -> list[Tensor]:
@@ -138,6 +176,9 @@ def _train(
             split, instances = resumed, instances_for(resumed)
             for each in instances:
                 each.load({name: _copy(choice, states[name], device) for name in each.parameters})
+        if later is not None and step == _STEPS // 2:
+            for each in instances:
+                each.set_rates(dict.fromkeys(_NAMES, later))
         gradients = [trend + noise for trend, noise in zip(trends, draw(), strict=True)]
         for instance, own, share in zip(instances, split(weights), split(gradients), strict=True):
             for name, parameter in instance.parameters.items():
@@ -150,7 +191,7 @@ def _train(
                 own[name].copy_(parameter.detach())
                 if reuses_gradients:
                     share[name].zero_()
-    return torch.cat([each.flatten() for each in weights]) - start
+    return _Trial(torch.cat([each.flatten() for each in weights]) - start, instances)
 
 
 def _copy(choice: OptimizerChoice, state: State, device: torch.device) -> Any:
@@ -158,8 +199,18 @@ def _copy(choice: OptimizerChoice, state: State, device: torch.device) -> Any:
     return decode(encoded, lambda key: tensors[key].clone(), device)
 
 
-def _differ(one: Tensor, other: Tensor) -> bool:
-    return bool((one - other).norm() > 1e-3 * one.norm())
+def _differ(one: _Trial, other: _Trial) -> bool:
+    return bool((one.change - other.change).norm() > 1e-3 * one.change.norm())
+
+
+def _counters_differ(apart: _Trial) -> bool:
+    """A shared number that depends on the data, as Prodigy's does, may act only after long."""
+    states = [state for each in apart.instances for state in each.states().values()]
+    first, second = (
+        {(part, k): repr(float(v)) for part in _SHARED for k, v in state.get(part, {}).items()}
+        for state in states
+    )
+    return first != second
 
 
 @functools.lru_cache(maxsize=4096)
@@ -169,17 +220,15 @@ def state_bytes(choice: OptimizerChoice, shape: tuple[int, ...]) -> int:
     parameter.grad = torch.empty_like(parameter)
     arguments = {k: v for k, v in choice.arguments.items() if k not in _KERNEL_OPTIONS}
     instance, has_finished = Instance(replace(choice, arguments=arguments), {"": parameter}), False
+    leaves = []
     # A step that needs real values stops early, but has usually made its state by then.
-    with (
-        suppress(Exception),
-        warnings.catch_warnings(action="ignore"),
-        torch.random.fork_rng([]),
-        torch.device("meta"),
-        _AnswersScalars(),
-    ):
-        instance.step(_LR)
-        has_finished = True
-    leaves = tree_leaves([each.get("state") for each in instance.states().values()])
+    with suppress(Exception), _without_traces([]), torch.device("meta"), _AnswersScalars():
+        optimizer = instance.optimizer
+        with suppress(Exception):
+            instance.step(_LR)
+            has_finished = True
+        leaves = tree_leaves(dict(optimizer.state))
+        leaves = tree_leaves(instance.states()[""].get("state"))  # a wrapper's may have more
     size = sum(each.nbytes for each in leaves if isinstance(each, Tensor))
     return size if size or has_finished else 2 * parameter.nbytes  # as much as AdamW's
 

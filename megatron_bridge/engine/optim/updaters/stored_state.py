@@ -54,7 +54,7 @@ class StateReader:
         self, saved: SavedTensors, steps_of: Callable[[str], int], device: torch.device
     ) -> None:
         """`steps_of` gives a parameter's number of updates, which AdamW's moments do not store."""
-        self._saved, self._steps_of, self._device = saved, steps_of, device
+        self._saved, self.steps_of, self._device = saved, steps_of, device
         self._unfilled: list[Span] = []
 
     def finish(self) -> None:
@@ -107,7 +107,7 @@ class StateReader:
             )
         elif moment_key(MOMENTS[0], name) in saved.index:
             moments = {each: read_moment(moment_key(each, name)) for each in MOMENTS}
-            state = {"state": {"step": torch.tensor(float(self._steps_of(name))), **moments}}
+            state = {"state": {"step": torch.tensor(float(self.steps_of(name))), **moments}}
         else:
             return {}
         own = state.get("state")

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -37,23 +37,12 @@ class WholeUpdater:
         is_replicated: bool,
         world: World,
     ) -> None:
-        self._world = world
+        self._world, self._choices, self._traits = world, choices, traits
         sizes = {matrix: state_bytes(choice, matrix.shape) for matrix, choice in choices.items()}
         is_coupled = any(traits[choice].couples_parameters for choice in choices.values())
         is_one_bucket = is_coupled and world.ranks.world_size == 1
         self._whole = WholeMatrices(world, sizes, slots, is_replicated, is_one_bucket)
-        self._instances: dict[Instance, list[Matrix]] = {}
-        for bucket in self._whole.buckets:
-            members = defaultdict(list)
-            for matrix in bucket:
-                # With an object of its own, a matrix gets the same random numbers in any layout.
-                is_alone = traits[choices[matrix]].is_random
-                members[choices[matrix], matrix if is_alone else None].append(matrix)
-            for (choice, _), matrices in members.items():
-                parameters: dict[str, Tensor] = {
-                    each.name: torch.nn.Parameter(self._placeholder(each)) for each in matrices
-                }
-                self._instances[Instance(choice, parameters)] = matrices
+        self._make_instances(steps_of=lambda name: 0)
 
     def set_rates(self, rates: Mapping[str, Rate]) -> None:
         for instance, matrices in self._instances.items():
@@ -72,10 +61,26 @@ class WholeUpdater:
                     yield from spans_of_matrix(matrix, states[matrix.name], self._world.device)
 
     def load(self, reader: StateReader) -> None:
+        self._make_instances(reader.steps_of)  # frees the old state first
         for instance, matrices in self._instances.items():
-            instance.load({})  # frees the old state first
             states = {each.name: reader.of_matrix(each, instance.choice) for each in matrices}
             instance.load({name: state for name, state in states.items() if state})
+
+    def _make_instances(self, steps_of: Callable[[str], int]) -> None:
+        """Matrices that were unfrozen later get other objects, whose counters start at zero."""
+        self._instances: dict[Instance, list[Matrix]] = {}
+        for bucket in self._whole.buckets:
+            members = defaultdict(list)
+            for matrix in bucket:
+                choice = self._choices[matrix]
+                # With an object of its own, a matrix gets the same random numbers in any layout.
+                cohort = matrix if self._traits[choice].is_random else steps_of(matrix.parameter)
+                members[choice, cohort].append(matrix)
+            for (choice, _), matrices in members.items():
+                parameters: dict[str, Tensor] = {
+                    each.name: torch.nn.Parameter(self._placeholder(each)) for each in matrices
+                }
+                self._instances[Instance(choice, parameters)] = matrices
 
     def _update_bucket(
         self,
