@@ -122,3 +122,10 @@ class SavesOnHost(torch.optim.Adam):
         return torch.utils._pytree.tree_map_only(
             torch.Tensor, torch.Tensor.cpu, super().state_dict()
         )
+
+
+class StartsLate(torch.optim.SGD):
+    def step(self):
+        self.calls = getattr(self, "calls", 0) + 1
+        if self.calls > 5:
+            super().step()

@@ -50,7 +50,8 @@ def plan_optimizers(recipe: Recipe, given: GivenOptimizer = None) -> OptimizerPl
 
     def choose(key: str, name: str, options: dict[str, Any], elementwise: bool | None) -> Any:
         kind = given if given and name == config.name else _import_class(key, name)
-        choice = _choice(key, kind, options, elementwise, config)
+        plain = {k: str(v) if isinstance(v, str) else v for k, v in options.items()}  # not Located
+        choice = _choice(key, kind, plain, elementwise, config)
         # Equal choices share one optimizer object.
         known.append(next((c for c in known if vars(replace(c, key=key)) == vars(choice)), choice))
         return known[-1]

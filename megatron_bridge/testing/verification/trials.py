@@ -73,8 +73,8 @@ _UNREPEATABLE = (
 )
 _NO_HOOK = "It stays when the hooks are left out. Look at the model, loss, optimizer and data."
 _OPTIMIZER_ROUNDING = (
-    " An optimizer that computes in bf16, as torch.optim.Muon does, magnifies rounding errors until"
-    " they look like a fault. Verify it in fp32."
+    " An optimizer that computes in bf16 or takes eigenvectors may also magnify rounding errors"
+    " until they look like a fault. Try it in higher precision, or with more damping."
 )
 _FIRST_TIMEOUT, _MIN_TIMEOUT = 120.0, 10.0
 

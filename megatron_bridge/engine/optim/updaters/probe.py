@@ -47,7 +47,9 @@ class _Trial(NamedTuple):
 def probe(choice: OptimizerChoice, axes: Iterable[int], device: torch.device) -> Traits:
     """Raises if the class cannot update parameters with these numbers of axes."""
     found = [_probe(choice, count, device) for count in sorted(set(axes))]
-    return Traits(*(any(flags) for flags in zip(*map(_flags, found), strict=True)))
+    traits = Traits(*(any(flags) for flags in zip(*map(_flags, found), strict=True)))
+    # Some classes spare vectors the decay on purpose.
+    return replace(traits, ignores_weight_decay=all(each.ignores_weight_decay for each in found))
 
 
 def warnings_about(choice: OptimizerChoice, traits: Traits, world_size: int) -> Iterator[str]:
@@ -91,25 +93,41 @@ def _probe(choice: OptimizerChoice, axes: int, device: torch.device) -> Traits:
             resumed = train(unbroken, resumed=_together if couples else _apart)
             hides_state = _differ(train(unbroken), resumed)
             keeps_gradients = _differ(apart, train(_apart, reuses_gradients=True))
+            has_started = apart.change.ne(0).float().mean().item() > 0.5  # RAdam may wait longer
             ignores_lr, ignores_decay = (
-                apart.change.equal(train(_apart, later=rate).change)
+                has_started and apart.change.equal(train(_apart, later=rate).change)
                 for rate in (Rate(lr_mult=0.5), Rate(weight_decay=1.0))
             )
             is_splittable = not choice.is_elementwise or not _differ(apart, train(_in_flat_halves))
         except InputError as error:
             raise RecipeError(f"{choice.key}: {error}") from None
         except Exception as error:
-            raise RecipeError(
-                f"{choice.key}: {choice.label} fails on a dense parameter with {axes} "
-                f"{'axis' if axes == 1 else 'axes'} ({type(error).__name__}: {first_line(error)}). "
-                "Mend the class or its options, or give such parameters a group with name: adamw."
-            ) from error
+            raise _failure(choice, axes, device, error) from error
     if not is_splittable:
         raise RecipeError(
             f"{choice.key}.elementwise: {choice.label} gives another result on a flat shard than "
             "on a whole parameter. Set it to false."
         )
     return Traits(is_random, couples, hides_state, keeps_gradients, ignores_lr, ignores_decay)
+
+
+def _failure(
+    choice: OptimizerChoice, axes: int, device: torch.device, error: Exception
+) -> RecipeError:
+    start, cause = (
+        f"{choice.key}: {choice.label} fails",
+        f"{type(error).__name__}: {first_line(error)}",
+    )
+    try:
+        _train(choice, _shapes(1 if axes == 2 else 2), device, _apart)
+    except Exception:
+        return RecipeError(
+            f"{start} on a list of dense parameters ({cause}). Mend the class or its options."
+        )
+    return RecipeError(
+        f"{start} on a dense parameter with {axes} {'axis' if axes == 1 else 'axes'} ({cause}). "
+        "Mend the class or its options, or give such parameters a group with name: adamw."
+    )
 
 
 @contextmanager
