@@ -19,6 +19,7 @@ from megatron_bridge.errors import InputError, RecipeError, first_line
 
 _STEPS, _LR = 4, 1e-2
 _NAMES = ("first", "second")
+_VISIBLE_CHANGE = 1e-5  # Prodigy and some RAdams move less at first, which shows nothing
 _SHARED = ("group", "attributes")
 _MOST_SCALAR_READS = 1000
 _KERNEL_OPTIONS = ("fused", "foreach", "capturable")
@@ -93,7 +94,7 @@ def _probe(choice: OptimizerChoice, axes: int, device: torch.device) -> Traits:
             resumed = train(unbroken, resumed=_together if couples else _apart)
             hides_state = _differ(train(unbroken), resumed)
             keeps_gradients = _differ(apart, train(_apart, reuses_gradients=True))
-            has_started = apart.change.ne(0).float().mean().item() > 0.5  # RAdam may wait longer
+            has_started = apart.change.abs().median().item() > _VISIBLE_CHANGE
             ignores_lr, ignores_decay = (
                 has_started and apart.change.equal(train(_apart, later=rate).change)
                 for rate in (Rate(lr_mult=0.5), Rate(weight_decay=1.0))
