@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from megatron_bridge.cli import app
 from megatron_bridge.engine.kernels import eager
-from megatron_bridge.training.step import Step
+from megatron_bridge.training.update import Update
 
 
 def slow():
@@ -60,15 +60,15 @@ def killed():
 
 def drifting_weights():
     """In each run, a little more than in the last: so no layout, resume or replica agrees."""
-    update, calls = Step.update, []
+    update, calls = Update.apply, []
 
-    def update_and_drift(self, gradients):
-        update(self, gradients)
+    def update_and_drift(self):
+        update(self)
         calls.append(None)
-        for shard in self.engine.model.shards:
+        for shard in self._engine.model.shards:
             shard.parameter.detach().mul_(1 + 0.01 * len(calls))
 
-    Step.update = update_and_drift
+    Update.apply = update_and_drift
 
 
 if __name__ == "__main__":
