@@ -4,8 +4,11 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.references import import_reference, reference_of
@@ -50,8 +53,7 @@ def plan_optimizers(recipe: Recipe, given: GivenOptimizer = None) -> OptimizerPl
 
     def choose(key: str, name: str, options: dict[str, Any], elementwise: bool | None) -> Any:
         kind = given if given and name == config.name else _import_class(key, name)
-        plain = {k: str(v) if isinstance(v, str) else v for k, v in options.items()}  # not Located
-        choice = _choice(key, kind, plain, elementwise, config)
+        choice = _choice(key, kind, options, elementwise, config)
         # Equal choices share one optimizer object.
         known.append(next((c for c in known if vars(replace(c, key=key)) == vars(choice)), choice))
         return known[-1]
@@ -141,7 +143,9 @@ def _choice(
         if options:
             import torch
 
-            _check_options(key, ADAMW, options, _keywords(torch.optim.AdamW)[0])
+            keywords, _ = _keywords(torch.optim.AdamW)
+            _check_options(key, ADAMW, options, keywords)
+            options = _like_defaults(options, keywords)
         if chosen := sorted(options.keys() & {"fused", "foreach", "capturable", "differentiable"}):
             raise RecipeError(
                 f"{key}.options.{chosen[0]}: adamw is always fused. Remove it, or name "
@@ -153,6 +157,7 @@ def _choice(
     label, (keywords, takes_any) = _label(kind), _keywords(kind)
     if not takes_any:
         _check_options(key, label, options, keywords)
+    options = _like_defaults(options, keywords)
     doubts = tuple(
         f"{name}: only **kwargs takes it, so {label} may ignore it. Did you mean {match}?"
         for name in options
@@ -182,7 +187,7 @@ def _check_class(key: str, kind: Any) -> None:
         ) from None
 
 
-def _check_options(key: str, label: str, options: dict[str, Any], known: list[str]) -> None:
+def _check_options(key: str, label: str, options: dict[str, Any], known: dict[str, Any]) -> None:
     choices = [each for each in known if each not in ("lr", "weight_decay", *ADAM_KEYS)]
     if problems := [
         f"{key}.options.{name}: {label} has no such option. "
@@ -193,16 +198,27 @@ def _check_options(key: str, label: str, options: dict[str, Any], known: list[st
         raise RecipeError(*problems)
 
 
-def _keywords(kind: type) -> tuple[list[str], bool]:
-    """A constructor's keywords, with its bases' if it takes `**kwargs`, and whether any will do."""
-    keywords: list[str] = []
+def _like_defaults(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Reads a quoted number or truth value as other keys do. The text "false" would be true."""
+    read = {k: str(v) if isinstance(v, str) else v for k, v in options.items()}  # not Located
+    for name, value in read.items():
+        if isinstance(value, str) and type(default := defaults.get(name)) in (bool, int, float):
+            with suppress(ValidationError):  # the class may also take a word, such as "auto"
+                kind: Any = bool if isinstance(default, bool) else int | float
+                read[name] = TypeAdapter(kind).validate_python(value)
+    return read
+
+
+def _keywords(kind: type) -> tuple[dict[str, Any], bool]:
+    """A constructor's defaults, with its bases' if it takes `**kwargs`; and if any key will do."""
+    keywords: dict[str, Any] = {}
     for constructor in _constructors(kind):
         parameters = list(inspect.signature(constructor).parameters.values())
         named = (p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        names = [each.name for each in named if each.name != "params"]
-        if "defaults" in names:  # like torch's base class, it is not given the keywords
+        own = {each.name: each.default for each in named if each.name != "params"}
+        if "defaults" in own:  # like torch's base class, it is not given the keywords
             break
-        keywords += names
+        keywords = own | keywords
         if parameters[-1].kind is not parameters[-1].VAR_KEYWORD:
             return keywords, False
     return keywords, True

@@ -87,6 +87,8 @@ def test_which_arguments_reach_a_class_also_through_a_stored_recipe(shared_works
     assert arguments({"name": "torch.optim:Adafactor", "options": {"eps": [1, 2]}}) == [
         {"eps": [1, 2]}
     ]
+    quoted = {"momentum": "0.9", "nesterov": "false"}
+    assert arguments({"name": SGD, "options": quoted}) == [{"momentum": 0.9, "nesterov": False}]
     groups = [{"match": "a", "options": {"nesterov": True}}, {"match": "b", "name": SGD}]
     assert arguments({"name": SGD, "options": {"momentum": 0.5}, "groups": groups}) == [
         {"momentum": 0.5},
