@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_bridge.core.optimizer_plan import OptimizerChoice
 from megatron_bridge.core.state_encoding import decode, encode
+from megatron_bridge.engine.distributed.world import fork_rng
 from megatron_bridge.engine.optim.updaters.instance import Instance, Rate, State
 from megatron_bridge.errors import InputError, RecipeError, first_line
 
@@ -81,18 +82,15 @@ def _flags(traits: Traits) -> tuple[bool, ...]:
 
 
 def _probe(choice: OptimizerChoice, axes: int, device: torch.device) -> Traits:
-    cuda = [device] if device.type == "cuda" else []
-    with _without_traces(cuda):
+    with _without_traces(device):
         train = functools.partial(_train, choice, _shapes(axes), device)
         try:
             apart = train(_apart)
             is_random = _differ(apart, train(_apart, seed=1))
-            couples = _counters_differ(apart) or (
-                not is_random and _differ(apart, train(_together))
-            )
-            unbroken = _apart if is_random else _together
-            resumed = train(unbroken, resumed=_together if couples else _apart)
-            hides_state = _differ(train(unbroken), resumed)
+            split, unbroken = (_apart, apart) if is_random else (_together, train(_together))
+            couples = _counters_differ(apart) or _differ(apart, unbroken)
+            resumed = train(split, resumed=_together if couples else _apart)
+            hides_state = _differ(unbroken, resumed)
             keeps_gradients = _differ(apart, train(_apart, reuses_gradients=True))
             has_started = apart.change.abs().median().item() > _VISIBLE_CHANGE
             ignores_lr, ignores_decay = (
@@ -132,10 +130,10 @@ def _failure(
 
 
 @contextmanager
-def _without_traces(cuda: list[torch.device]) -> Iterator[None]:
+def _without_traces(device: torch.device) -> Iterator[None]:
     """A function that `torch.compile` meets here would be specialised, or never compiled again."""
     with (
-        torch.random.fork_rng(cuda, device_type="cuda"),
+        fork_rng(device),
         warnings.catch_warnings(action="ignore"),
         torch.compiler.set_stance("force_eager"),
     ):
@@ -235,18 +233,19 @@ def _counters_differ(apart: _Trial) -> bool:
 @functools.lru_cache(maxsize=4096)
 def state_bytes(choice: OptimizerChoice, shape: tuple[int, ...]) -> int:
     """The size of the state that a step leaves for a parameter, measured without allocating it."""
-    parameter = torch.nn.Parameter(torch.empty(shape, device="meta"))
+    meta = torch.device("meta")
+    parameter = torch.nn.Parameter(torch.empty(shape, device=meta))
     parameter.grad = torch.empty_like(parameter)
     arguments = {k: v for k, v in choice.arguments.items() if k not in _KERNEL_OPTIONS}
     instance, has_finished = Instance(replace(choice, arguments=arguments), {"": parameter}), False
     leaves = []
     # A step that needs real values stops early, but has usually made its state by then.
-    with suppress(Exception), _without_traces([]), torch.device("meta"), _AnswersScalars():
+    with suppress(Exception), _without_traces(meta), meta, _AnswersScalars():
         optimizer = instance.optimizer
         with suppress(Exception):
             instance.step(_LR)
             has_finished = True
-        leaves = tree_leaves(dict(optimizer.state))
+        leaves = tree_leaves(dict(optimizer.state))  # stands if `state_dict` needs real values
         leaves = tree_leaves(instance.states()[""].get("state"))  # a wrapper's may have more
     size = sum(each.nbytes for each in leaves if isinstance(each, Tensor))
     return size if size or has_finished else 2 * parameter.nbytes  # as much as AdamW's
