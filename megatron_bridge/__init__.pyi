@@ -11,6 +11,7 @@ from .convert.generation import generate_text as generate_text
 from .core.batch import Batch as Batch
 from .core.bus import HookError as HookError
 from .core.hook import Hook as Hook
+from .core.layer_context import LayerContext as LayerContext
 from .core.model_context import ModelContext as ModelContext
 from .core.parameter_state import ParameterState as ParameterState
 from .core.precision import DType as DType

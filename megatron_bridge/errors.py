@@ -23,6 +23,20 @@ _SECONDARY_NOTE = "Another rank met this failure, or its cause, first."
 _DISCONNECTED = re.compile("closed by peer|reset by peer|remote process exited|Broken pipe")
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms for|Application timeout caused pair closure")
 _TRANSPORT = re.compile("gloo|nccl", re.IGNORECASE)
+# Other trainers' names, which are spelt more like the wrong one of ours than like the right one.
+_PEERS_NAMES = {
+    "hidden_dropout": "dropout",
+    "attention_dropout": "dropout",
+    "window_size": "sliding_window",
+    "rope_theta": "rotary_base",
+    "num_key_value_heads": "num_query_groups",
+    "num_moe_experts": "num_experts",
+    "layernorm_epsilon": "norm_epsilon",
+    "on_train_step_start": "on_step_start",
+    "on_train_step_end": "on_step_end",
+    "on_train_batch_start": "on_step_start",
+    "on_train_batch_end": "on_step_end",
+}
 
 
 class InputError(ValueError):
@@ -60,6 +74,8 @@ class SaveError(RuntimeError):
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:
     """The choice that `word` most likely misspells, or None if no choice is close."""
     by_spelling = {choice.lower(): choice for choice in choices}
+    if (ours := _PEERS_NAMES.get(word, "")) in by_spelling:
+        return by_spelling[ours]
     matches = difflib.get_close_matches(word.lower(), by_spelling, n=1, cutoff=cutoff)
     return by_spelling[matches[0]] if matches else None
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from megatron_bridge import Hook, Recipe
 
 VOCABULARY = 101
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -21,7 +21,7 @@ _SIZES = {
     "bos_token_id": 0,
     "eos_token_id": 0,
 }
-_GROUPED = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+GROUPED = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
 # Of a head's four frequencies, one is kept, one is blended and two are slowed.
 _LLAMA_3 = {
     "rope_type": "llama3",
@@ -33,27 +33,33 @@ _LLAMA_3 = {
 }
 _LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}
 CONFIGS = {
-    "gpt2": ("gpt2", _SIZES),
-    "llama2": ("llama", _SIZES | {"intermediate_size": 48, "rope_parameters": _LINEAR}),
-    "llama3": ("llama", _GROUPED | {"rope_parameters": _LLAMA_3, "tie_word_embeddings": True}),
-    "mistral": ("mistral", _GROUPED | {"sliding_window": 24, "head_dim": 6}),
+    "gpt2": ("gpt2", SIZES),
+    "llama2": ("llama", SIZES | {"intermediate_size": 48, "rope_parameters": _LINEAR}),
+    "llama3": ("llama", GROUPED | {"rope_parameters": _LLAMA_3, "tie_word_embeddings": True}),
+    "mistral": ("mistral", GROUPED | {"sliding_window": 24, "head_dim": 6}),
     "qwen2": (
         "qwen2",
-        _GROUPED | {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+        GROUPED | {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
     ),
-    "qwen3": ("qwen3", _GROUPED | {"head_dim": 16, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", GROUPED | {"head_dim": 16, "tie_word_embeddings": True}),
 }
 
 
 def save_model(name, folder, **options):
-    """Norms and biases are random too, or a wrong mapping of them would not show."""
-    model_type, fields = CONFIGS[name]
+    """Norms and biases are random too, or a wrong mapping of them would not show.
+
+    `name` is a key of `CONFIGS`, or a pair like its values.
+    """
+    model_type, fields = CONFIGS[name] if isinstance(name, str) else name
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and key.endswith("weight")
         parameter.detach().normal_(float(is_gain), 0.25)
+    for key, buffer in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.25)
     model.save_pretrained(folder, **options)
     letters = ["<end>", "<|im_end|>", *sorted(set(prose(20_000).replace(" ", "Ġ")))]
     backend = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))

@@ -43,6 +43,9 @@ TrustCode = Annotated[
         "--trust-code", help="Import the code, and resolve the secrets, that the run names."
     ),
 ]
+TrustHubCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the code that comes with the pretrained model.")
+]
 Weights = Annotated[str, typer.Option(help="The weights to use: live, or a copy such as ema.")]
 MovedTokenizer = Annotated[
     str | None, typer.Option(help="The path of the run's tokenizer, if it has moved.")
@@ -68,6 +71,10 @@ def with_checked_arguments(command: Callable[..., None]) -> Callable[..., None]:
         command(**arguments)
 
     return checked
+
+
+def trusting(overrides: list[str] | None, trust_code: bool) -> list[str]:
+    return [*(overrides or ()), "model.trust_code=true"] if trust_code else overrides or []
 
 
 def world_size(nproc: int | None, max_restarts: int = 0) -> int:

@@ -11,6 +11,7 @@ from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.sources import source_names
+from megatron_bridge.config.sections.transformers_model import AS_A_MODULE, TransformersModelConfig
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.progress import Source
 from megatron_bridge.core.shapes import parameter_shapes
@@ -18,6 +19,7 @@ from megatron_bridge.data.sampling.blend import Blend, make_blend
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.hooks import EMA, MixedPrecision
 from megatron_bridge.planning.memory import MemoryEstimate
+from megatron_bridge.planning.model_setup import parameter_count
 from megatron_bridge.planning.optimizer_setup import plan_optimizers, try_optimizers
 from megatron_bridge.planning.preview import Preview
 from megatron_bridge.planning.resume_checks import applied_changes
@@ -159,13 +161,15 @@ class PlanReport:
 
     def _model(self) -> Iterator[str]:
         model, vocab_size = self._recipe.model, self._preview.vocab_size
-        if isinstance(model, CustomModelConfig):
+        if type(model) is CustomModelConfig:
             yield f"{model.family} in {self._dtype()}, whose size is known once it is built"
             return
-        count = sum(map(math.prod, parameter_shapes(model, vocab_size or 0).values()))
+        count = parameter_count(model, vocab_size)
         yield f"{model.family} in {self._dtype()}, {count:,} parameters " + (
             f"with a vocabulary of {vocab_size:,}" if vocab_size else "apart from its vocabulary"
         )
+        if isinstance(model, TransformersModelConfig):
+            yield AS_A_MODULE
 
     def _memory(self) -> Iterator[str]:
         preview, stages = self._preview, self._recipe.parallel.pp

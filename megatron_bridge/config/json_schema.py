@@ -11,12 +11,14 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import core_schema
 
+from megatron_bridge import entry_points
 from megatron_bridge.config.descriptions import attribute_docstrings
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.optimizer import ADAMW, MUON, read_optimizer_name
 from megatron_bridge.config.sections.scheduler import STYLE_SPELLINGS, STYLES, read_style
 from megatron_bridge.config.sections.sources import SourceConfig
 from megatron_bridge.config.units import NUMBER
+from megatron_bridge.families import catalog
 
 Schema = dict[str, Any]
 
@@ -59,8 +61,20 @@ def recipe_schema(
         "additionalProperties": _either({"type": "object"}, switch),
     }
     model_keys = definitions["ModelConfig"]["properties"]
-    model_keys["family"] = _either(model_keys["family"], _REFERENCE)
-    model_keys["options"] = {"type": "object", "description": "For a `family: file.py:build`."}
+    families = {"enum": [*catalog.BUILT_IN, *entry_points.installed(catalog.GROUP)]}
+    named = _either(families, {"const": catalog.TRANSFORMERS}, _REFERENCE)
+    model_keys["family"] = named | {"description": model_keys["family"].get("description", "")}
+    model_keys["options"] = {
+        "type": "object",
+        "description": "For a custom model or transformers' module.",
+    }
+    model_keys["base_family"] = _either(families, {"type": "null"}) | {
+        "description": "The family that `context.megatron` describes."
+    }
+    model_keys["trust_code"] = {
+        "type": "boolean",
+        "description": "Run the pretrained model's code.",
+    }
     recipe = definitions.pop("Recipe")
     keys = recipe["properties"]
     keys["hooks"] = {

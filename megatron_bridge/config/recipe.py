@@ -38,7 +38,6 @@ from megatron_bridge.config.secret_references import (
 )
 from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.sections.base import Section
-from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.loss import Entry, LossConfig, read_entry
 from megatron_bridge.config.sections.model import ModelConfig
@@ -46,6 +45,7 @@ from megatron_bridge.config.sections.optimizer import OptimizerConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.config.sections.scheduler import SchedulerConfig
 from megatron_bridge.config.sections.train import NumericChecksConfig, TrainConfig
+from megatron_bridge.config.sections.transformers_model import read_model
 from megatron_bridge.config.units import Seed
 from megatron_bridge.errors import RecipeError
 
@@ -167,6 +167,7 @@ class Recipe(Section):
             "hooks": recipe.hooks,
             "loss.terms": recipe.loss.terms,
             "model.options": getattr(recipe.model, "options", {}),
+            "model.layers": recipe.model.layers.given() if recipe.model.layers else {},
         }
         problems = [each for key in untyped for each in unwritable_problems(untyped[key], key)]
         if problems:

@@ -47,6 +47,7 @@ def export_checkpoint(
     dtype: DType | None = None,
     tokenizer: str | Path | None = None,
     ignore_patches: bool = False,
+    trust_code: bool = False,
 ) -> Path:
     """Convert a checkpoint, or a run's newest, into the new folder `out`. Returns that folder.
 
@@ -54,7 +55,8 @@ def export_checkpoint(
     `peft` is the LoRA adapter alone. `megatron` is the whole model as a `torch_dist` checkpoint.
     `weights` is `live` or a parameter state's name, such as `ema`. `dtype` defaults to the run's
     precision. `tokenizer` is the path of the run's tokenizer, if it has moved. Set `ignore_patches`
-    if patched modules compute the same as the unpatched ones.
+    if patched modules compute the same as the unpatched ones. `trust_code` lets the code run that
+    came with a model from the hub.
     """
     refuse_urls(path, out, tokenizer)
     export = ExportRequest(
@@ -67,7 +69,7 @@ def export_checkpoint(
     )
     path = Path(path).expanduser().absolute()
     refuse_links(export.out, run_folder_of(path))
-    write_export(*open_checkpoint(path), export)
+    write_export(*open_checkpoint(path), export, trust_code=trust_code)
     return export.out
 
 
@@ -76,8 +78,11 @@ def write_export(
     manifest: Manifest,
     export: ExportRequest,
     on_progress: Callable[[], None] = lambda: None,
+    *,
+    trust_code: bool = False,
 ) -> None:
     export.check(manifest.parameter_states)
+    from megatron_bridge.convert.huggingface.modules import write_module
     from megatron_bridge.convert.huggingface.peft import write_adapter
     from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
     from megatron_bridge.convert.huggingface.writing import write_model
@@ -85,21 +90,26 @@ def write_export(
     from megatron_bridge.convert.weights import StoredModel
 
     dtype = export.dtype or manifest.precision.dtype
-    stored = StoredModel(path, manifest, export.weights, dtype, on_progress)
+    stored = StoredModel(path, manifest, export.weights, dtype, on_progress, trust_code)
     stored.contents.check(export.format, export.ignore_patches)
     if export.format == "megatron":
         with new_folder(export.out, export.run_dir) as out:
             write_megatron_checkpoint(stored.plain_weights(), stored.contents.model, out)
         return
-    weight_map = stored.contents.weight_map(export.ignore_patches)
+    is_module = stored.contents.as_module is not None
+    weight_map = None if is_module else stored.contents.weight_map(export.ignore_patches)
     tokenizer = RunTokenizer(manifest, export.tokenizer)
     with new_folder(export.out, export.run_dir) as out:
         if export.format == "peft":
             write_adapter(stored, weight_map, out)
+        elif weight_map is None:
+            write_module(stored, out)
         else:
-            write_model(stored.plain_weights(), weight_map, tokenizer.token_ids(), out)
+            write_model(
+                stored.plain_weights(), weight_map, stored.dtype, tokenizer.token_ids(), out
+            )
         tokenizer.write(out)
-        if not weight_map.model.is_encoder:
+        if not stored.contents.model.is_encoder:
             write_json(out / GENERATION_CONFIG, tokenizer.generation_config())
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint.parts import open_checkpoint
-from megatron_bridge.config.sections.custom_model import read_model
+from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.transformers_model import read_model
 from megatron_bridge.convert.export import check_weights
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.errors import InputError
@@ -13,7 +14,6 @@ from megatron_bridge.storage.urls import refuse_urls
 if TYPE_CHECKING:
     from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
     from megatron_bridge.convert.weights import StoredModel
-    from megatron_bridge.models.weight_map import WeightMap
 
 
 def generate_text(
@@ -28,11 +28,13 @@ def generate_text(
     chat: bool = False,
     tokenizer: str | Path | None = None,
     ignore_patches: bool = False,
+    trust_code: bool = False,
 ) -> str:
     """Sample a continuation of `prompt` from a checkpoint, or from a run's newest.
 
     With `chat`, the prompt is a user's message and the result is the answer. A `temperature` of 0
-    is greedy decoding. `weights`, `tokenizer` and `ignore_patches` are as in `export_checkpoint`.
+    is greedy decoding. `weights`, `tokenizer`, `ignore_patches` and `trust_code` are as in
+    `export_checkpoint`.
     """
     if not (max_tokens >= 1 and 0 <= temperature < float("inf") and 0 < top_p <= 1):
         raise InputError(
@@ -54,8 +56,8 @@ def generate_text(
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = manifest.precision.dtype if device.type == "cuda" else "fp32"
-    stored = StoredModel(path, manifest, weights, dtype)
-    weight_map = stored.contents.weight_map(ignore_patches)
+    stored = StoredModel(path, manifest, weights, dtype, trust_code=trust_code)
+    stored.contents.check("huggingface", ignore_patches)
     text = RunTokenizer(manifest, tokenizer)
     ids = _prompt_ids(prompt, text, chat)
     ends = text.generation_config()["eos_token_id"]
@@ -69,8 +71,8 @@ def generate_text(
 
     sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
     with fork_rng(device):
-        max_new_tokens = _max_new_tokens(len(ids), max_tokens, weight_map)
-        model = _transformers_model(stored, weight_map, text).to(device)
+        max_new_tokens = _max_new_tokens(len(ids), max_tokens, settings)
+        model = _transformers_model(stored, text, ignore_patches).to(device)
         torch.manual_seed(seed)
         inputs = torch.tensor([ids], device=device)
         sequence = model.generate(
@@ -111,35 +113,31 @@ def _prompt_ids(prompt: str, text: "RunTokenizer", chat: bool) -> list[int]:
     return ids
 
 
-def _max_new_tokens(prompt_length: int, max_tokens: int, weight_map: "WeightMap") -> int:
-    model = weight_map.model
-    if model.family != "gpt":
+def _max_new_tokens(prompt_length: int, max_tokens: int, model: ModelConfig) -> int:
+    if model.learned_positions is None:
         return max_tokens
-    if prompt_length > model.positions:
+    if prompt_length > model.learned_positions:
         raise InputError(
             f"the prompt has {prompt_length} tokens, and the model has learned only "
-            f"{model.positions} positions. Shorten it."
+            f"{model.learned_positions} positions. Shorten it."
         )
-    return min(max_tokens, model.positions + 1 - prompt_length)
+    return min(max_tokens, model.learned_positions + 1 - prompt_length)
 
 
-def _transformers_model(
-    stored: "StoredModel", weight_map: "WeightMap", text: "RunTokenizer"
-) -> Any:
+def _transformers_model(stored: "StoredModel", text: "RunTokenizer", ignore_patches: bool) -> Any:
     import transformers
-    from transformers.utils import logging
 
+    from megatron_bridge.convert.huggingface.modules import restored_module
     from megatron_bridge.convert.huggingface.writing import hf_tensors
+    from megatron_bridge.models.transformers_module import without_progress_bars
 
+    if stored.contents.as_module:
+        return restored_module(stored)
+    weight_map = stored.contents.weight_map(ignore_patches)
     config = transformers.AutoConfig.for_model(**weight_map.config(), **text.token_ids())
-    tensors = dict(hf_tensors(stored.plain_weights(), weight_map))
-    model_class = getattr(transformers, weight_map.architecture.model_class)
-    had_bar = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
+    tensors = dict(hf_tensors(stored.plain_weights(), weight_map, stored.dtype))
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with without_progress_bars():
         return model_class.from_pretrained(
             None, config=config, state_dict=tensors, dtype=stored.dtype
         )
-    finally:
-        if had_bar:
-            logging.enable_progress_bar()

@@ -13,9 +13,10 @@ from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.convert.merges import check_merges
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.saved_state import WEIGHTS, state_key, stored_weights
+from megatron_bridge.core.shapes import EXPERT_BIAS
 from megatron_bridge.core.split_linear import adapter_tensors, apply_merges
 from megatron_bridge.errors import InputError
-from megatron_bridge.models.build import DTYPES
+from megatron_bridge.models.megatron_config import DTYPES
 
 
 class StoredModel:
@@ -28,6 +29,7 @@ class StoredModel:
         weights: str,
         dtype: DType,
         on_read: Callable[[], None] = lambda: None,
+        trust_code: bool = False,
     ) -> None:
         self.dtype = DTYPES[dtype]
         self._state, self._on_read = weights, on_read
@@ -42,6 +44,7 @@ class StoredModel:
             trained=sorted(manifest.optimizer.labels(index)),
             patches=manifest.patches,
             merges=self._stored.merges,
+            trust_code=trust_code,
         )
         check_merges(self.contents.merges, self.contents.shapes)
 
@@ -60,6 +63,8 @@ class StoredModel:
         return tensor
 
     def cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name.endswith(EXPERT_BIAS):  # transformers keeps it in fp32 too
+            return tensor
         cast = tensor.to(self.dtype)
         if self.dtype == torch.float16 and cast.isinf().any():
             raise InputError(f"{name} has values that are too large for fp16. Use bf16 or fp32.")

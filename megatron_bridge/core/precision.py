@@ -21,7 +21,7 @@ Scheme = Literal[FP8Recipe, "nvfp4"]
 Operand = Literal["input", "weight", "gradient"]
 """An operand of a linear layer's GEMMs. `gradient` is the gradient of the layer's output."""
 
-_LINEAR = re.compile(r"decoder\.layers\.(\d+)\..*\.linear_(qkv|proj|fc1|fc2)")
+_LINEAR = re.compile(r"decoder\.layers\.(\d+)\..*\.linear_(qkv|fc1|fc2|(q_|q_up_|kv_up_)?proj)")
 _DELAYED_OPTIONS = ("fp8_margin", "fp8_amax_history_len", "fp8_amax_compute_algo")
 
 
@@ -187,6 +187,8 @@ def precision_problems(precision: Precision, recipe: Recipe) -> Iterator[str]:
     for kind, layers in ("fp8", precision.fp8_layers), ("fp4", precision.fp4_layers):
         if beyond := sorted(layer for layer in layers or () if layer > depth):
             yield f"{kind}_layers has {beyond}, but the model's layers are 1 to {depth}."
+    if precision.is_quantized and (own := recipe.model.parts.keys() & {"mlp", "attention"}):
+        yield f"fp8 and fp4 do not reach the class in model.layers.{min(own)}. Remove one of them."
     if not precision.master_weights and precision.dtype != "fp32":
         yield (
             "master_weights cannot be false: Megatron-Core's optimizer updates 16-bit and "

@@ -24,6 +24,7 @@ WHOLE_GRADIENT = "has_whole_gradient"
 """Marks a replicated parameter of a tensor-parallel layer whose gradient needs no reduction."""
 
 _MERGES = "declared_merges"
+_SUMMED_OVER = "gradient_is_summed_over"
 _OPERATORS: dict[type, Callable[[Tensor, Tensor], Tensor]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -43,8 +44,8 @@ class SplitLinear:
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        is_megatrons = all(hasattr(module, each) for each in ("weight", "input_size", "tp_group"))
-        if not (is_megatrons or isinstance(module, torch.nn.Linear)):
+        is_megatrons = self._is_megatrons = not isinstance(module, torch.nn.Linear)
+        if not is_linear(module):
             raise InputError(
                 f"expected a linear layer, not a {type(module).__name__}. "
                 "Narrow the pattern, as in '*.linear_qkv'."
@@ -83,7 +84,11 @@ class SplitLinear:
             axis = out_axis
         elif self._splits_inputs:
             axis = in_axis
-        marks: dict[str, Any] = {WHOLE_GRADIENT: True}
+        # A plain linear layer is replicated, and its adapter's gradient is as whole as its own.
+        of_weight = vars(self.module.weight)
+        marks: dict[str, Any] = {
+            WHOLE_GRADIENT: self._is_megatrons or of_weight.get(WHOLE_GRADIENT)
+        }
         if axis is not None:
             axis %= whole.dim()
             stride = self.module.weight.partition_stride
@@ -97,6 +102,8 @@ class SplitLinear:
         values = whole.detach().to(self.module.weight, copy=True).contiguous()
         parameter = torch.nn.Parameter(values)
         vars(parameter).update(marks)
+        if _SUMMED_OVER in of_weight:
+            sum_gradient_over(parameter, of_weight[_SUMMED_OVER])
         return parameter
 
     def adapt(self, change: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -181,6 +188,18 @@ class SplitLinear:
                 shape[parameter.partition_dim] *= self._ranks
             tensors[key] = torch.empty(shape, device="meta")
         return tensors
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    is_megatrons = all(hasattr(module, each) for each in ("weight", "input_size", "tp_group"))
+    return is_megatrons or isinstance(module, torch.nn.Linear)
+
+
+def sum_gradient_over(parameter: Tensor, group: Any) -> None:
+    """All-reduce each microbatch's gradient of a replicated parameter, before it is accumulated."""
+    if parameter.requires_grad:
+        vars(parameter)[_SUMMED_OVER] = group
+        parameter.register_hook(lambda gradient: _all_reduced(gradient, group))
 
 
 def declared_merges(modules: Iterable[tuple[str, torch.nn.Module]]) -> Merges:

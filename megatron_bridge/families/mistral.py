@@ -1,20 +1,19 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral (Jiang et al., 2023): Llama with a sliding window."""
 
 from dataclasses import replace
 
-from megatron_bridge.families.architecture import ConfigKey
-from megatron_bridge.families.llama import LLAMA
+from megatron_bridge.families.llama import FIELDS, LLAMA, with_defaults
+from megatron_bridge.families.spec import ConfigKey
 
 MISTRAL = replace(
     LLAMA,
+    name="mistral",
     model_type="mistral",
     model_class="MistralForCausalLM",
-    fields={
-        **LLAMA.fields,
-        "intermediate_size": ConfigKey("ffn_hidden_size", 14336),
-        "num_key_value_heads": ConfigKey("num_query_groups", 8),
-        "max_position_embeddings": ConfigKey("max_position_embeddings", 131072),
-        "sliding_window": ConfigKey("sliding_window", 4096),
-    },
-    implied={"add_qkv_bias": False, "qk_layernorm": False},
+    fields=with_defaults(
+        FIELDS | {"sliding_window": ConfigKey("sliding_window", 4096)},
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+    ),
 )

@@ -1,19 +1,16 @@
-"""Qwen3's dense models: Qwen2 with a norm on each head's query and key, in place of the biases."""
+"""Qwen3 (Yang et al., 2025): Qwen2 with QK-norm in place of the biases."""
 
 from dataclasses import replace
 
-from megatron_bridge.families.architecture import ConfigKey
+from megatron_bridge.families.llama import ATTENTION_BIAS, QK_NORMS, with_defaults
 from megatron_bridge.families.qwen2 import QWEN2
 
 QWEN3 = replace(
     QWEN2,
+    name="qwen3",
+    defaults={"qk_layernorm": True},
     model_type="qwen3",
     model_class="Qwen3ForCausalLM",
-    fields={**QWEN2.fields, "head_dim": ConfigKey("kv_channels", 128)},
-    implied={"add_qkv_bias": False, "qk_layernorm": True},
-    layer_modules={
-        **QWEN2.layer_modules,
-        "self_attention.q_layernorm": ("self_attn.q_norm",),
-        "self_attention.k_layernorm": ("self_attn.k_norm",),
-    },
+    fields=with_defaults({**QWEN2.fields, **ATTENTION_BIAS}, head_dim=128),
+    layer_modules={**QWEN2.layer_modules, **QK_NORMS},
 )

@@ -30,8 +30,8 @@ class Export(Hook):
     after: Names = ("ema",)
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
-        if recipe.model.moe is not None:
-            yield "a model with experts (model.moe) cannot be exported. Set hooks.export=false."
+        if recipe.model.moe is not None and self.format == "megatron":
+            yield "a model with experts (model.moe) cannot be exported for Megatron. Change format."
 
     def on_train_start(self, event: events.TrainStart) -> None:
         event.run.export_at_end(

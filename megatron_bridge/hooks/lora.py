@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
 from megatron_bridge.config.sections.base import Probability
+from megatron_bridge.config.sections.transformers_model import TransformersModelConfig
 from megatron_bridge.config.units import PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook, Names
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
     from megatron_bridge.core.split_linear import SplitLinear
+
+_USUAL_TARGETS = ("*.linear_qkv", "*.linear_proj", "*.linear_fc1", "*.linear_fc2")
 
 
 class LoRA(Hook):
@@ -35,14 +39,10 @@ class LoRA(Hook):
     """The update is scaled by `alpha / rank`. peft calls this `lora_alpha`."""
     dropout: Probability = 0.0
     """The probability of dropout on an adapter's input."""
-    targets: Annotated[Names, Field(min_length=1)] = (
-        "*.linear_qkv",
-        "*.linear_proj",
-        "*.linear_fc1",
-        "*.linear_fc2",
-    )
+    targets: Annotated[Names, Field(min_length=1)] = _USUAL_TARGETS
     """Globs of the layers to adapt: Megatron's linear layers, or any `torch.nn.Linear`. Not the
-    embedding or the output layer.
+    embedding or the output layer. In a model with other names for them, the default is every linear
+    layer in its layers.
     """
     train: Names = ()
     """Globs of the base model's parameters to train as well."""
@@ -89,7 +89,7 @@ class LoRA(Hook):
         with event.all_or_nothing():
             problems = []
             try:
-                event.patch(self.targets, self._adapt, uses_all_parameters=True)
+                event.patch(self._targets(event), self._adapt, uses_all_parameters=True)
             except RecipeError as error:
                 problems += [f"targets: {each}" for each in error.problems]
             names = event.run.parameter_shapes
@@ -116,6 +116,15 @@ class LoRA(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The recipe's options apply, and the stored tensors must fit them."""
+
+    def _targets(self, event: events.ModelBuilt) -> tuple[str, ...]:
+        model = event.run.recipe.model
+        has_other_names = model.multi_latent_attention or model.parts
+        is_module = isinstance(model, TransformersModelConfig)
+        if self.targets != _USUAL_TARGETS or not (has_other_names or is_module):
+            return self.targets
+        names = (re.sub(r"\.\d+\.", ".*.", name) for name in event.linear_layers())
+        return tuple(dict.fromkeys(names)) or self.targets
 
     def _adapt(self, module: Module) -> Module:
         from megatron_bridge.core.split_linear import SplitLinear

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.distributed.world import World
+from megatron_bridge.engine.model.layers.parts import FEEDS_THE_RESIDUAL
 from megatron_bridge.seeds import derive_seed
 
 # Each tile of a matrix has its own random stream, so a rank draws little more than its slice.
@@ -37,11 +38,11 @@ def threads_for_drawing(world: World) -> int:
 def initialise(shard: Shard, config: ModelConfig, seed: int, threads: int = 1) -> None:
     values = shard.parameter.detach().zero_()  # the vocabulary's padding stays zero
     for offset, box in shard.views(values):
-        box.copy_(initial_box(shard.name, offset, box.shape, config, seed, threads))
+        box.copy_(initial_box(shard, offset, box.shape, config, seed, threads))
 
 
 def initial_box(
-    name: str,
+    shard: Shard,
     offset: tuple[int, ...],
     shape: tuple[int, ...],
     config: ModelConfig,
@@ -49,11 +50,12 @@ def initial_box(
     threads: int = 1,
 ) -> torch.Tensor:
     """GPT-2's scheme: normal matrices, smaller where they feed the residual stream."""
-    if len(shape) == 1:
-        is_norm_gain = name.endswith("weight")
-        return torch.full(shape, 1.0 if is_norm_gain else 0.0, device="cpu")
+    name = shard.name
+    if len(shape) != 2:
+        is_gain = name.endswith("weight") and not config.traits.zero_centered_gamma
+        return torch.full(shape, 1.0 if is_gain else 0.0, device="cpu")
     std = config.init_method_std
-    if name.endswith(_FEEDS_THE_RESIDUAL):
+    if name.endswith(_FEEDS_THE_RESIDUAL) or vars(shard.parameter).get(FEEDS_THE_RESIDUAL):
         std /= math.sqrt(2 * config.num_layers)
     return _normal_box(derive_seed(seed, "weights", name), std, offset, shape, threads)
 

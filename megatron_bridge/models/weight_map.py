@@ -3,15 +3,19 @@
 import itertools
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from megatron_bridge.config.sections.model import ModelConfig
-from megatron_bridge.core.shapes import parameter_shapes
+from megatron_bridge.core.shapes import weight_shapes
 from megatron_bridge.errors import InputError
-from megatron_bridge.families import ARCHITECTURES, Architecture
-from megatron_bridge.families.hf_config import WINDOW_LAYERS
+from megatron_bridge.families.hf_config import family_of
+from megatron_bridge.families.spec import Family
+from megatron_bridge.models.export_family import config_of, family_to_export, has_gqa
+
+_IN_A_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 Shape = tuple[int, ...]
 
@@ -26,6 +30,8 @@ class HFTensor:
     columns: Shape
     """Our parameter's shape after the first axis: empty for a vector."""
     transposed: bool
+    factor: int = 1
+    """What transformers' values are, as a multiple of ours."""
 
     @property
     def shape(self) -> Shape:
@@ -37,54 +43,71 @@ class HFTensor:
 
     def convert(self, ours: torch.Tensor) -> torch.Tensor:
         rows = self.take_rows(ours)
+        if self.factor != 1:
+            rows *= self.factor
         return rows.T.contiguous() if self.transposed else rows
 
 
 class WeightMap:
-    def __init__(self, model: ModelConfig, vocab_size: int) -> None:
-        self.model, self.vocab_size = model, vocab_size
-        self.architecture = architecture = _architecture_for(model)
+    def __init__(self, model: ModelConfig, vocab_size: int, family: Family | None = None) -> None:
+        """By default, `family` is the one as which transformers computes the same."""
+        self.model = model = model.model_copy(update={"layers": None})
+        self.vocab_size = vocab_size
+        self.family, self._theirs = (family, model) if family else family_to_export(model)
+        self.shapes: dict[str, Shape] = weight_shapes(model, vocab_size)
         self.parts: dict[str, list[HFTensor]] = {}
-        """The tensors that make up each of our parameters, by its name before any patch."""
-        self.shapes: dict[str, Shape] = parameter_shapes(model, vocab_size)
-        for name, shape in self.shapes.items():
-            module, _, kind = name.rpartition(".")
-            if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", module):
-                prefix = f"{architecture.body}.{architecture.layers}.{layer[1]}"
-                inside = architecture.layer_modules[layer[2]]
-                theirs = [f"{prefix}.{each}.{kind}" for each in inside]
-                self._add(name, shape, theirs, architecture.transposed)
-            elif name in architecture.head:
-                self._add(name, shape, [architecture.head[name]])
-            else:
-                theirs = [f"{architecture.body}.{architecture.modules[module]}.{kind}"]
-                self._add(name, shape, theirs)
+        """The tensors that make up each of our weights, by its name before any patch."""
+        self.zeros: list[HFTensor] = []
+        """Tensors that only transformers' model has, and that leave its outputs as ours."""
+        all_shapes = (
+            self.shapes if self._theirs is model else weight_shapes(self._theirs, vocab_size)
+        )
+        for name, shape in all_shapes.items():
+            self._add(name, shape, self.their_names(name))
+        self.zeros = [
+            t for name in all_shapes if name not in self.shapes for t in self.parts.pop(name)
+        ]
+
+    @classmethod
+    def of_pretrained(cls, model: ModelConfig, vocab_size: int) -> Self:
+        """For the files of `model.pretrained`, whose vocabulary may be smaller than the run's."""
+        family = family_of(model.pretrained_config or {})
+        return cls(model, model.pretrained_vocab_size or vocab_size, family)
 
     def config(self) -> dict[str, Any]:
-        """RoPE is in transformers 4's format, which version 5 and other programs read too."""
-        model, architecture = self.model, self.architecture
-        keys = model.explicit()
-        keys |= {"vocab_size": self.vocab_size, "max_position_embeddings": model.positions}
-        if model.rope_scaling is not None and model.rope_scaling.rope_type == "linear":
-            keys["rope_scaling"] = model.rope_scaling.model_dump(include={"rope_type", "factor"})
-        return {
-            "architectures": [architecture.model_class],
-            "model_type": architecture.model_type,
-            **{field: keys[key.name] for field, key in architecture.fields.items()},
-            **architecture.required,
-            **dict.fromkeys(architecture.dropouts, model.dropout),
-            **(_window_layers(model) if architecture.chooses_window_layers else {}),
-        }
+        return config_of(self._theirs, self.family, self.vocab_size)
 
-    def _add(self, name: str, shape: Shape, theirs: list[str], transposed: bool = False) -> None:
-        if ".linear_qkv." in name:
+    def their_names(self, name: str) -> list[str]:
+        family, prefix, expert = self.family, "", _EXPERT.search(name)
+        table: Any = family.modules
+        inner = name
+        if layer := _IN_A_LAYER.fullmatch(name):
+            table, prefix = family.layer_modules, f"{family.layer_prefix}.{layer[1]}."
+            inner = _EXPERT.sub("{expert}", layer[2])
+        module, _, kind = inner.rpartition(".")
+        if inner not in table and module not in table:
+            raise InputError(
+                f"the family {family.name} has no name in transformers for {name}. "
+                f"Add {module} to its {'layer_modules' if layer else 'modules'}."
+            )
+        theirs, suffix = (table[inner], "") if inner in table else (table[module], f".{kind}")
+        names = [
+            prefix + each + suffix for each in ([theirs] if isinstance(theirs, str) else theirs)
+        ]
+        return [each.replace("{expert}", expert[0]) for each in names] if expert else names
+
+    def _add(self, name: str, shape: Shape, theirs: list[str]) -> None:
+        if ".linear_qkv." in name and "attention" not in self.model.parts:
             kinds = self._query_key_value_rows()
             rows = kinds if len(theirs) > 1 else [tuple(itertools.chain(*kinds))]
         else:
             size = shape[0] // len(theirs)
             rows = [(range(start, start + size),) for start in range(0, shape[0], size)]
+        transposed = self.family.transposed and len(shape) == 2 and bool(_IN_A_LAYER.match(name))
+        # A gate of zeros, which only transformers' shared expert has, halves its output.
+        is_halved = self._theirs is not self.model and ".shared_experts.linear_fc2." in name
         self.parts[name] = [
-            HFTensor(their_name, their_rows, shape[1:], transposed and len(shape) == 2)
+            HFTensor(their_name, their_rows, shape[1:], transposed, 2 if is_halved else 1)
             for their_name, their_rows in zip(theirs, rows, strict=True)
         ]
 
@@ -92,8 +115,7 @@ class WeightMap:
         """The rows of Q, K and V in `linear_qkv`, which Megatron interleaves by GQA group."""
         model, head = self.model, self.model.head_size
         heads_per_group = model.num_attention_heads // model.query_groups
-        # An architecture without GQA computes the same with a copy of K and V for each head.
-        copies = heads_per_group if "num_query_groups" in self.architecture.implied else 1
+        copies = 1 if has_gqa(self.family) else heads_per_group
         queries, keys, values = [], [], []
         for group in range(model.query_groups):
             key = (group * (heads_per_group + 2) + heads_per_group) * head
@@ -101,30 +123,3 @@ class WeightMap:
             keys += [range(key, key + head)] * copies
             values += [range(key + head, key + 2 * head)] * copies
         return [tuple(queries), tuple(keys), tuple(values)]
-
-
-def _architecture_for(model: ModelConfig) -> Architecture:
-    keys = model.model_dump() | {"num_query_groups": None}  # any type can copy keys and values
-    if model.head_size * model.num_attention_heads == model.hidden_size:  # the default head size
-        keys["kv_channels"] = None
-    candidates = [each for each in ARCHITECTURES.values() if each.family == model.family]
-    original = (model.pretrained_config or {}).get("model_type")
-    for each in sorted(candidates, key=lambda each: each.model_type != original):
-        if all(keys[key] == value for key, value in each.implied.items()):
-            return each
-    implied = candidates[0].implied if candidates else {}
-    unsupported = [key for key, value in implied.items() if keys[key] != value]
-    raise InputError(
-        f"transformers has no model of the family {model.family}"
-        + (f" with {' and '.join(unsupported)}" if unsupported else "")
-        + ". Use the checkpoint as it is, with `eval` or init_from."
-    )
-
-
-def _window_layers(model: ModelConfig) -> dict[str, Any]:
-    original = model.pretrained_config or {}
-    if model.sliding_window is None:
-        return {"use_sliding_window": False}
-    if original.get("use_sliding_window") and original.get("num_hidden_layers") == model.num_layers:
-        return {field: original[field] for field in WINDOW_LAYERS if field in original}
-    return {"use_sliding_window": True, "max_window_layers": 0}

@@ -1,15 +1,16 @@
 """The hooks that a recipe may name without a `type`: built-ins, and packages' entry points."""
 
-import importlib.metadata
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import EntryPoint
 
+from megatron_bridge import entry_points
 from megatron_bridge.config.references import reference_of
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.entry_points import package_of
 from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import BUILT_IN
 
@@ -55,13 +56,13 @@ class HookCatalog(Mapping[str, type[Hook]]):
         entries = self._installed[name]
         if len(entries) > 1:
             raise InputError(
-                f"{' and '.join(map(_package, entries))} each add a hook called {name}. Choose "
+                f"{' and '.join(map(package_of, entries))} each add a hook called {name}. Choose "
                 f"one by its `type`: {' or '.join(each.value for each in entries)}."
             )
         return _load(entries[0])
 
     def origin(self, name: str) -> str:
-        return "built in" if name in BUILT_IN else f"from {_package(self._installed[name][0])}"
+        return "built in" if name in BUILT_IN else f"from {package_of(self._installed[name][0])}"
 
     def reference(self, name: str) -> str:
         """Its class, as `package.module:Class`."""
@@ -93,7 +94,7 @@ class HookCatalog(Mapping[str, type[Hook]]):
                 continue
             for entry in self._installed.get(name, ()):
                 yield (
-                    f"{_package(entry)} adds a hook called {name}, but that name stays the "
+                    f"{package_of(entry)} adds a hook called {name}, but that name stays the "
                     f"built-in's. To use the package's, set hooks.{name}.type={entry.value}"
                 )
 
@@ -107,36 +108,17 @@ class HookCatalog(Mapping[str, type[Hook]]):
 
     @cached_property
     def _installed(self) -> dict[str, list[EntryPoint]]:
-        """Avoids `entry_points()`, which fails if any package has malformed metadata."""
-        by_package: dict[str, Iterable[EntryPoint]] = {}
-        for package in importlib.metadata.distributions():
-            with suppress(OSError, TypeError, ValueError):
-                if entries := package.entry_points.select(group=GROUP):
-                    # Of two copies of a package, the first on the path is the one that is imported.
-                    by_package.setdefault(re.sub(r"[-_.]+", "-", package.name).lower(), entries)
-        found: dict[str, list[EntryPoint]] = {}
-        for _, own in sorted(by_package.items()):
-            for entry in own:
-                found.setdefault(entry.name, []).append(entry)
-        return found
+        return entry_points.installed(GROUP)
 
 
 def _load(entry: EntryPoint) -> type[Hook]:
-    subject = f"{_package(entry)} adds {entry.name} as {entry.value}, which"
-    advice = "Mend or reinstall that package."
-    if not re.fullmatch(r"[\w.]+\s*:\s*[\w.]+", entry.value):
-        raise InputError(f"{subject} is not of the form package.module:Class. {advice}")
-    try:
-        kind = entry.load()
-        if isinstance(kind, type) and issubclass(kind, Hook):
-            kind.model_rebuild()  # an option's type may be undefined
-            return kind
-    except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-        raise InputError(f"{subject} cannot be imported ({cause}). {advice}") from None
-    raise InputError(f"{subject} is not a subclass of megatron_bridge.Hook. {advice}")
+    expected = "a subclass of megatron_bridge.Hook"
+    kind: type[Hook] = entry_points.load(entry, _is_hook, expected, "package.module:Class")
+    return kind
 
 
-def _package(entry: EntryPoint) -> str:
-    assert entry.dist is not None
-    return f"{entry.dist.name} {entry.dist.version}"
+def _is_hook(kind: object) -> bool:
+    if isinstance(kind, type) and issubclass(kind, Hook):
+        kind.model_rebuild()  # an option's type may be undefined
+        return True
+    return False

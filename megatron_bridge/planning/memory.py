@@ -21,7 +21,9 @@ from megatron_bridge.planning.optimizer_memory import OptimizerMemory, optimizer
 
 _FP32 = 4
 _LAYER = r"\.layers\."
-_SPLIT = re.compile(r"linear_(qkv|fc1)|(linear_proj|linear_fc2|word_embeddings|output_layer)\.w")
+_SPLIT = re.compile(
+    r"linear_(qkv|fc1|q_proj|\w+_up_proj)|(linear_proj|linear_fc2|word_embeddings|output_layer)\.w"
+)
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,7 @@ class MemoryEstimate:
     def _sizes_with_one_layer(self, moe: MoEConfig | None) -> dict[str, int]:
         """Layers are alike, and listing them all would be slow for a large model."""
         parallel = self.recipe.parallel
+        moe = moe and moe.model_copy(update={"layer_freq": 1})
         model = self.recipe.model.model_copy(update={"num_layers": 1, "moe": moe})
         shapes = parameter_shapes(model, self._local_vocabulary * parallel.tp)
         if parallel.pp > 1:
@@ -189,11 +192,14 @@ class MemoryEstimate:
         model = self.recipe.model
         hidden = self._local_hidden
         recomputed = model.recompute_modules or ()
-        is_eager_rms = model.family == "llama" and (self._device, self._kernels) == ("cpu", "eager")
+        is_rms = model.traits.normalization == "RMSNorm"
+        is_eager_rms = is_rms and (self._device, self._kernels) == ("cpu", "eager")
         # Each norm's input and output. The eager RMSNorm's output is always recomputed.
         drops_outputs = "layernorm" in recomputed or (is_eager_rms and not self.is_half)
         size = self._itemsize * ((2 if drops_outputs else 4) * hidden)
         size += self._itemsize * _kept_by_attention(model, self.recipe.parallel)
+        if model.norm_placement == "sandwich":
+            size += self._itemsize * 2 * hidden  # the inputs of the norms after the branches
         if model.dropout > 0:
             size += 2 * hidden  # the dropout masks
         if is_eager_rms and self.is_half:
@@ -254,8 +260,8 @@ def _kept_by_attention(model: ModelConfig, parallel: ParallelConfig) -> int:
 
 def _kept_by_the_mlp(model: ModelConfig, kernels: str) -> int:
     """Values per token that the MLP saves: the activation function's input and output."""
-    if model.is_like_gpt2:
-        return 2 * model.ffn_size
+    if not model.has_swiglu:
+        return (4 if model.is_gated else 2) * model.ffn_size
     gated = 3 if kernels == "compiled" else 2  # the eager SwiGLU's output is recomputed
     if (moe := model.moe) is None:
         return gated * model.ffn_size

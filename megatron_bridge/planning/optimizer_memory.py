@@ -30,7 +30,7 @@ def optimizer_memory(
     from megatron_bridge.engine.optim.updaters.probe import state_bytes
 
     model, parallel = recipe.model, recipe.parallel
-    is_gated = not model.is_like_gpt2
+    is_gated = model.is_gated
     layout = FusedLayout(model.num_attention_heads, model.query_groups, model.head_size, is_gated)
     shapes = parameter_shapes(model, vocab_size)
     chunks = enumerate(parallel.chunk_layers(model.num_layers))

@@ -27,6 +27,7 @@ from megatron_bridge.planning.hook_setup import (
     with_absolute_paths,
 )
 from megatron_bridge.planning.loss_setup import GivenLoss, build_loss
+from megatron_bridge.planning.model_setup import model_code_problems
 from megatron_bridge.planning.optimizer_setup import (
     GivenOptimizer,
     plan_optimizers,
@@ -150,7 +151,7 @@ def _build(
 ) -> tuple[dict[str, Hook], Loss, LossConfig, OptimizerPlan]:
     """Build the hooks, the loss and the optimizers. Their problems are raised with `found`."""
     check_entries(dict(recipe))
-    problems = list(found)
+    problems = list(found) or list(model_code_problems(recipe.model))
     try:
         hooks = build_hooks(recipe, given_hooks)
         problems += hook_size_problems(hooks)

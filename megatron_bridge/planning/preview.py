@@ -73,4 +73,5 @@ def _probe_data(recipe: Recipe, wants_data: bool) -> tuple[int | None, list[str]
         tokenizer = load_tokenizer(recipe.data.tokenizer, recipe.data.tokenizer_revision)
     except InputError as error:
         return stated, [*reasons, str(error)]
-    return stated or tokenizer.vocab_size, reasons or obstacles(recipe, tokenizer)
+    vocab_size = recipe.model.vocabulary_for(tokenizer.vocab_size)
+    return vocab_size, reasons or obstacles(recipe, tokenizer)

@@ -110,7 +110,7 @@ def _model_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[st
 
 def _feature_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
     """Features that only the built-in families, or only some of them, support."""
-    if isinstance(model, CustomModelConfig):
+    if type(model) is CustomModelConfig:
         asked = {
             "parallel.cp": parallel.cp > 1,
             "parallel.layers_per_chunk": parallel.layers_per_chunk,
@@ -121,8 +121,10 @@ def _feature_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[
         for key, is_set in asked.items():
             if is_set:
                 yield f"{key}: this setting is for the built-in families. Remove it."
-    if model.moe is not None and model.family != "llama":
-        yield "model.moe: experts are for the llama family. Remove it, or change model.family."
+    if model.moe is not None and not model.has_swiglu:
+        yield "model.moe: experts are for the llama family and others with SwiGLU. Remove it."
+    elif model.moe is not None and model.has_mlp_bias:
+        yield "model.moe: experts have no biases. Remove it, or change model.add_bias_linear."
     if model.moe is None and parallel.ep > 1:
         yield "parallel.ep: this model has no experts. Set model.moe.num_experts, or ep to 1."
     if model.moe is not None and model.moe.num_experts % parallel.ep:

@@ -13,10 +13,11 @@ from megatron_bridge.checkpoint.parts import check_parts, open_checkpoint
 from megatron_bridge.config.recipe import MegatronFolder, Recipe, with_references_of
 from megatron_bridge.config.secret_references import is_secret_key, redacted
 from megatron_bridge.config.sections.base import Split
-from megatron_bridge.config.sections.custom_model import read_model
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.moe import BALANCING_KEYS
 from megatron_bridge.config.sections.train import TrainConfig
+from megatron_bridge.config.sections.transformers_model import TransformersModelConfig, read_model
 from megatron_bridge.config.units import Interval
 from megatron_bridge.convert.megatron.index import is_megatron_checkpoint, read_megatron_index
 from megatron_bridge.core.hook import Hook
@@ -31,8 +32,17 @@ if TYPE_CHECKING:
 # `init_from` allows these to differ, since they do not change the meaning of a weight.
 _FREE_WITH_INIT_FROM = (
     *("dropout", "rotary_base", "rope_scaling", "sliding_window", "norm_epsilon"),
+    *("window_attn_skip_freq", "window_rotary_base"),
     *("init_method_std", "pretrained", "pretrained_revision", "load_weights"),
 )
+# A custom model stores only the keys that were set. Adding one of these changes the model too.
+_CUSTOM_KEYS = {
+    f"model.{key}"
+    for key in (
+        *("base_family", "sliding_window", "window_attn_skip_freq", "no_rope_freq"),
+        *("softmax_scale", "attn_logit_softcapping", "final_logit_softcapping", "add_bias_linear"),
+    )
+}
 
 
 def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: OptimizerPlan) -> None:
@@ -82,7 +92,8 @@ def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Path | MegatronFo
 def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Path, manifest: Manifest) -> None:
     model, stored = recipe.model, read_model(manifest.recipe["model"])
     free = [*_FREE_WITH_INIT_FROM, "options"]  # a custom model's; its shapes are checked later
-    if model.family in ("llama", "esm2") or model.positions == stored.positions:
+    has_no_table = model.has_rope or isinstance(model, TransformersModelConfig)
+    if has_no_table or model.positions == stored.positions:
         free += ["seq_length", "max_position_embeddings"]
     if refused := list(_model_changes(recipe, corpus, manifest, free)):
         raise InputError(
@@ -206,9 +217,9 @@ def _model_changes(
     recipe: Recipe, corpus: "Corpus", manifest: Manifest, free: list[str]
 ) -> Iterator[str]:
     def settings(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
-        values = model.explicit() | {"vocab_size": vocab_size}
-        if model.moe is not None:  # the auxiliary loss's weight is not part of the model
-            values["moe"] = model.moe.model_dump(exclude={"aux_loss_coeff"})
+        values: dict[str, Any] = model.explicit() | {"vocab_size": vocab_size}
+        if model.is_built_in and model.moe is not None:
+            values["moe"] = {k: v for k, v in values["moe"].items() if k not in BALANCING_KEYS}
         return {f"model.{k}": v for k, v in values.items() if k not in ignored}
 
     stored = read_model(with_references_of(recipe, manifest.recipe)["model"])
@@ -217,8 +228,8 @@ def _model_changes(
         ignored.append("kv_channels")  # it is derived from the other sizes
     before, after = settings(stored, manifest.vocab_size), settings(recipe.model, corpus.vocab_size)
     if "model.options" in after:  # a custom model's, whose secrets are compared as references
-        after["model.options"] = recipe.to_dict()["model"]["options"]
-    yield from _differences(before, after)
+        after["model.options"] = recipe.to_dict()["model"].get("options", {})
+    yield from _differences(dict.fromkeys(after.keys() & _CUSTOM_KEYS) | before, after)
     if manifest.tokenizer != corpus.tokenizer.fingerprint:
         was, now = manifest.recipe["data"]["tokenizer"], recipe.data.tokenizer
         note = ", whose files have changed" if was == now else ""

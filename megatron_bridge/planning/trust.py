@@ -19,6 +19,7 @@ from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.config.secret_references import leaves, options, references_in
 from megatron_bridge.config.stored import ASK_FOR_TRUST, RECIPE_FILE, read_stored_values
 from megatron_bridge.errors import InputError
+from megatron_bridge.families.catalog import TRANSFORMERS
 from megatron_bridge.storage.links import check_inside
 
 _BUILT_IN_LOSS = re.compile(r"megatron_bridge\.losses:\w+")
@@ -32,6 +33,8 @@ def values_to_use(
     own = {**stored, "run_dir": str(run_dir)}
     if isinstance(data := own.get("data"), dict):
         own["data"] = data | {"cache_dir": None}
+    if isinstance(model := own.get("model"), dict) and (trust_code or "trust_code" in model):
+        own["model"] = model | {"trust_code": trust_code}
     references = references_in(own) if trust_code else {}
     values = with_overrides(own, overrides, folder=run_dir, references=references)
     if not trust_code and (needed := references_in(values)):
@@ -49,7 +52,10 @@ def refuse_stored_code(
     # An option's type is unknown until its class is imported, so any `a:b` counts as code.
     in_store = {text for _, text in options(stored) if isinstance(text, str)}
     entries = {"hooks": recipe.hooks, "loss": {"terms": recipe.loss.terms}}
-    named: list[str] = [recipe.model.family] if builds_model else []
+    named: list[str] = []
+    if builds_model:
+        own_layers = recipe.model.layers.given().values() if recipe.model.layers else ()
+        named += [recipe.model.family, *(entry["type"] for entry in own_layers)]
     named += [text for _, text in options(entries) if isinstance(text, str) and text in in_store]
     named += [recipe.data.strategy]
     named = [text for text in named if ":" in text and not _BUILT_IN_LOSS.fullmatch(text)]
@@ -88,6 +94,6 @@ def data_recipe(run_dir: Path, overrides: Overrides, trust_code: bool) -> Recipe
 
 
 def _without_options(values: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(model := values.get("model"), dict):
+    if isinstance(model := values.get("model"), dict) and model.get("family") != TRANSFORMERS:
         values = values | {"model": {key: model[key] for key in model if key != "options"}}
     return values | {"hooks": None, "loss": None}

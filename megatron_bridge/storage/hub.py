@@ -75,11 +75,7 @@ class Repository:
         folder = self.weight_files()[0].parent
         revision = None if self.is_folder else folder.name
         config, _ = Repository(self.name, revision, self.may_download).config()
-        if kernel := _HUB_KERNEL.search(json.dumps(config)):
-            raise InputError(
-                f"the {CONFIG} of {self.name} asks for code from the hub ({kernel[0]:.200}). "
-                "Remove that field."
-            )
+        refuse_hub_kernels(self.name, config)
         return folder
 
     def _shard(self, name: str) -> Path:
@@ -127,6 +123,14 @@ class Repository:
                     "`hf auth login`."
                 ) from None
         return None
+
+
+def refuse_hub_kernels(name: str, config: dict[str, Any]) -> None:
+    if kernel := _HUB_KERNEL.search(json.dumps(config)):
+        raise InputError(
+            f"the {CONFIG} of {name} asks for code from the hub ({kernel[0]:.200}). "
+            "Remove that field."
+        )
 
 
 def _read_json(path: Path) -> dict[str, Any]:

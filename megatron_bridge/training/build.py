@@ -39,7 +39,7 @@ from megatron_bridge.seeds import derive_seed
 from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.passes.module_outputs import watched_modules
 from megatron_bridge.training.state.snapshot import on_all_ranks
-from megatron_bridge.training.state.starting_weights import PretrainedSource, StartingWeights
+from megatron_bridge.training.state.starting_weights import StartingWeights
 
 
 def build_feed(plan: Plan, world: World) -> Feed:
@@ -84,7 +84,7 @@ def build_engine(
         plan.vocab_size,
         precision,
         world,
-        blank=isinstance(source, PretrainedSource),
+        blank=source is not None and source.has_every_weight,
         draw=lazy_init.defer if is_lazy else draw,
     )
     is_deferred = bool(model.deferred_parameters)
@@ -153,7 +153,7 @@ def _fill_deferred(
     if source is None or not source.fill(shard, values, start):
         model, seed = recipe.model, recipe.seed
         for piece in Span.of_shard(shard.name, shard, values, start).pieces():
-            box = initial_box(shard.name, piece.offset, piece.view.shape, model, seed, threads)
+            box = initial_box(shard, piece.offset, piece.view.shape, model, seed, threads)
             piece.view.copy_(box.to(shard.parameter.dtype))  # rounded, as in any other layout
 
 

@@ -74,6 +74,7 @@ class Step:
         """
         engine = self.engine
         engine.model.check_freezing()
+        engine.model.expert_biases.start_step()
         loss_scale = engine.optimizer.loss_scale
         with engine.quantization.training(self.progress.now.step, self.bus):
             engine.pipeline.train(iter(microbatches), len(microbatches), self._passes, self._tokens)

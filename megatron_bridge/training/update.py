@@ -116,6 +116,7 @@ class Update:
         clipping = min(1.0, limit / (self.gradients.norm + 1e-6)) if limit else 1.0
         self._engine.states.check_weights_unchanged()
         self._optimizer.update(self._samples, clipping)
+        self._engine.model.expert_biases.update()
         self._progress.now = replace(now, updates=now.updates + 1)
 
     def _prepare_edit(

@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import (
     Weights,
     command,
@@ -24,7 +25,6 @@ from megatron_bridge.core.shapes import EMBEDDING, parameter_shapes
 from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.engine.distributed.shards import describe
 from megatron_bridge.errors import InputError
-from megatron_bridge.models.family_traits import FAMILY_TRAITS
 from megatron_bridge.placement import Placement
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -47,7 +47,7 @@ def stock_model(recipe, world):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
 
-    settings, ranks, family = recipe.model, world.ranks, FAMILY_TRAITS[recipe.model.family]
+    settings, ranks, family = recipe.model, world.ranks, recipe.model.traits
     config = TransformerConfig(
         num_layers=settings.num_layers,
         hidden_size=settings.hidden_size,
@@ -55,9 +55,11 @@ def stock_model(recipe, world):
         num_attention_heads=settings.num_attention_heads,
         num_query_groups=settings.query_groups,
         normalization=family.normalization,
-        activation_func=family.activation,
-        gated_linear_unit=family.gated,
-        add_bias_linear=family.biases,
+        activation_func=F.silu
+        if settings.is_gated
+        else functools.partial(F.gelu, approximate="tanh"),
+        gated_linear_unit=family.gated_linear_unit,
+        add_bias_linear=settings.has_mlp_bias,
         tensor_model_parallel_size=ranks.tp_size,
         pipeline_model_parallel_size=ranks.pp_size,
         pipeline_dtype=torch.float32,

@@ -25,7 +25,8 @@ def test_a_box_is_cut_from_seeded_tiles(workspace, threads):
         return np.random.default_rng([seed, row, column]).standard_normal((256, 256), np.float32)
 
     whole = torch.from_numpy(np.block([[tile(r, c) for c in range(4)] for r in range(4)]))
-    box = initial_weights.initial_box(FC1, (300, 260), (500, 700), config, 7, threads)
+    shard = SimpleNamespace(name=FC1, parameter=torch.zeros(1))
+    box = initial_weights.initial_box(shard, (300, 260), (500, 700), config, 7, threads)
     assert torch.equal(box, whole[300:800, 260:960] * config.init_method_std)
 
 
@@ -48,9 +49,9 @@ class NotesDraws(Probe):
     def on_setup(self, event):
         self._original = initial_weights.initial_box
 
-        def noting(name, *arguments):
-            self._seen.append(name)
-            return self._original(name, *arguments)
+        def noting(shard, *arguments):
+            self._seen.append(shard.name)
+            return self._original(shard, *arguments)
 
         initial_weights.initial_box = build.initial_box = noting
 

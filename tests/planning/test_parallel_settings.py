@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megatron_bridge import RecipeError
 from megatron_bridge.engine.distributed.context_parallel import local_ranges
-from megatron_bridge.engine.model.layers.attention import attention_segments
+from megatron_bridge.engine.model.layers.core_attention import attention_segments
 from megatron_bridge.planning.plan import check_apart_from_data
 
 MOE = {"model.moe.num_experts": 4}

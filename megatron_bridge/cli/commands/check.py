@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import Overrides, RecipeName
+from megatron_bridge.cli.arguments import Overrides, RecipeName, TrustHubCode, trusting
 
 
 def check(
@@ -23,6 +23,7 @@ def check(
             "By default, data is read if it is local, and either already tokenised or small.",
         ),
     ] = None,
+    trust_code: TrustHubCode = False,
 ) -> None:
     """Dry run: validate a recipe, and print its plan and memory estimate, without training."""
     from megatron_bridge.cli.plan_report import PlanReport
@@ -30,8 +31,9 @@ def check(
     from megatron_bridge.planning.plan import check_apart_from_data, load_recipe
     from megatron_bridge.planning.preview import fewest_ranks, preview
 
-    ranks = world_size or fewest_ranks(recipe, overrides or ())
-    checked = load_recipe(recipe, overrides or (), ranks)
+    overrides = trusting(overrides, trust_code)
+    ranks = world_size or fewest_ranks(recipe, overrides)
+    checked = load_recipe(recipe, overrides, ranks)
     if not data and checked.data.tokenizer != "bytes":
         check_apart_from_data(checked, ranks)  # first, since a hook's file may import torch
         _import_tokenizers_alone()

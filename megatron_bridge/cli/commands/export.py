@@ -5,7 +5,13 @@ from typing import Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import IgnorePatches, MovedTokenizer, RunOrCheckpoint, Weights
+from megatron_bridge.cli.arguments import (
+    IgnorePatches,
+    MovedTokenizer,
+    RunOrCheckpoint,
+    TrustHubCode,
+    Weights,
+)
 from megatron_bridge.cli.output import as_plain_text
 from megatron_bridge.core.precision import DType
 from megatron_bridge.core.run import ExportFormat
@@ -22,6 +28,7 @@ def export(
     ] = "huggingface",
     tokenizer: MovedTokenizer = None,
     ignore_patches: IgnorePatches = False,
+    trust_code: TrustHubCode = False,
 ) -> None:
     """Convert a checkpoint, or a run's latest checkpoint, for Hugging Face, PEFT or Megatron."""
     from megatron_bridge.convert.export import export_checkpoint
@@ -34,6 +41,7 @@ def export(
         dtype=dtype,
         tokenizer=tokenizer,
         ignore_patches=ignore_patches,
+        trust_code=trust_code,
     )
     print(written)
 
@@ -51,6 +59,7 @@ def generate(
     ] = False,
     tokenizer: MovedTokenizer = None,
     ignore_patches: IgnorePatches = False,
+    trust_code: TrustHubCode = False,
 ) -> None:
     """Generate text from a checkpoint, or from a run's latest checkpoint."""
     from megatron_bridge.convert.generation import generate_text
@@ -66,5 +75,6 @@ def generate(
         chat=chat,
         tokenizer=tokenizer,
         ignore_patches=ignore_patches,
+        trust_code=trust_code,
     )
     print(as_plain_text(text if chat else prompt + text))

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from megatron_bridge.cli.arguments import Nproc, Overrides, RecipeName, on_ranks, world_size
+from megatron_bridge.cli.arguments import (
+    Nproc,
+    Overrides,
+    RecipeName,
+    TrustHubCode,
+    on_ranks,
+    trusting,
+    world_size,
+)
 from megatron_bridge.launch.local import RankError
 from megatron_bridge.placement import Placement
 
@@ -23,13 +31,14 @@ def train(
             min=0, help="Restart from the last checkpoint after up to this many failures."
         ),
     ] = 0,
+    trust_code: TrustHubCode = False,
 ) -> None:
     """Train a model from a recipe. Run the same command again to resume."""
     from megatron_bridge.checkpoint.run_folder import note_lost_rank
     from megatron_bridge.config.secrets import masked
     from megatron_bridge.planning.plan import load_recipe, make_plan
 
-    checked = load_recipe(recipe, overrides or (), world_size(nproc, max_restarts))
+    checked = load_recipe(recipe, trusting(overrides, trust_code), world_size(nproc, max_restarts))
     if (nproc or 1) > 1 or max_restarts:  # validate the data too before any rank starts
         checked = make_plan(checked, (), nproc or 1).recipe
     try:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter
 
 from megatron_bridge import limits
 from megatron_bridge.config.options import Options
@@ -20,6 +20,22 @@ FFNWidth = Annotated[PositiveCount, up_to(limits.FFN_WIDTH)]
 Heads = Annotated[PositiveCount, up_to(limits.HEADS)]
 SequenceLength = Annotated[PositiveCount, up_to(limits.SEQUENCE)]
 RankCount = Annotated[PositiveCount, up_to(limits.RANKS)]
+
+
+def _read_layer_pattern(written: object) -> int | tuple[int, ...]:
+    if type(written) is not bool and isinstance(written, int | float | str):
+        return _COUNT.validate_python(written)
+    if isinstance(written, list | tuple) and all(each in (0, 1) for each in written):
+        return tuple(map(int, written))
+    raise ValueError(f"expected a number, or a 0 or 1 for each layer, not {written!r:.200}")
+
+
+_COUNT: TypeAdapter[int] = TypeAdapter(PositiveCount, config=ConfigDict(defer_build=True))
+LayerPattern = Annotated[
+    int | tuple[int, ...],
+    PlainValidator(_read_layer_pattern, json_schema_input_type=int | list[Literal[0, 1]]),
+]
+"""A period, or a mark for each layer."""
 
 
 class Section(Options):

@@ -1,17 +1,20 @@
 """The recipe's `model` section."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from megatron_bridge import limits
 from megatron_bridge.config.options import hub_id_or_path
+from megatron_bridge.config.sections.attention import LatentAttentionConfig, RopeScaling
 from megatron_bridge.config.sections.base import (
     FFNWidth,
     Heads,
+    LayerPattern,
     Layers,
     Positive,
     Probability,
@@ -19,69 +22,63 @@ from megatron_bridge.config.sections.base import (
     SequenceLength,
     Width,
 )
-from megatron_bridge.config.sections.moe import MoEConfig
+from megatron_bridge.config.sections.inheritance import dotted, inherit, nested
+from megatron_bridge.config.sections.layers import LayersConfig
+from megatron_bridge.config.sections.model_checks import model_problems, per_layer_problems
+from megatron_bridge.config.sections.moe import BALANCING_KEYS, MoEConfig
 from megatron_bridge.config.units import Count, PositiveCount, up_to
-from megatron_bridge.errors import refuse
-from megatron_bridge.families.hf_config import (
-    FREQUENCIES,
-    model_keys,
-    read_config,
-    with_frequencies,
+from megatron_bridge.errors import InputError, refuse
+from megatron_bridge.families import hf_config
+from megatron_bridge.families.catalog import family_named
+from megatron_bridge.families.spec import Family
+
+# A recipe may set these whatever its pretrained model has.
+_FREE = (
+    *("pretrained", "pretrained_revision", "pretrained_config", "seq_length", "dropout", "layers"),
+    *("init_method_std", "recompute_granularity", "recompute_modules"),
+    *(f"moe.{key}" for key in (*BALANCING_KEYS, "router_load_balancing_type")),
+)
+# From scratch, null turns these off. For other keys it means the pretrained model's value.
+_NULLABLE = (
+    *("rope_scaling", "sliding_window", "window_attn_skip_freq", "window_rotary_base"),
+    *("no_rope_freq", "softmax_scale", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("moe", "multi_latent_attention"),
 )
 
-# Many models take 128k tokens, which nobody wants to train on by accident.
-_MAX_DEFAULT_SEQUENCE = 2048
-# ESM-2's config.json says 1026, the length of a position table that the model does not use.
-_ESM2_SEQUENCE = 1024
 
-
-def _read_pretrained(written: object) -> str:
+def read_pretrained(written: object) -> str:
     if not isinstance(written, str | Path) or written == "":
         raise ValueError(f"expected a Hugging Face id or a folder, not {written!r}")
     return hub_id_or_path(written)
 
 
-class RopeScaling(Section):
-    """RoPE scaling for a longer context: divides the rotary frequencies by `factor`."""
+def read_revision(written: object) -> str | None:
+    if not isinstance(written, str | None):
+        raise ValueError(f"pretrained_revision must be text. Put {written!r} in quotes.")
+    return written
 
-    rope_type: Literal["llama3", "linear"] = "llama3"
-    """`linear` (position interpolation) scales all frequencies, and `llama3` only the low ones."""
-    factor: Positive
-    """The divisor of the RoPE frequencies."""
-    low_freq_factor: Positive = 1.0
-    """For `llama3`: a frequency that makes fewer than this many rotations over the original
-    context is divided by the full `factor`."""
-    high_freq_factor: Positive = 4.0
-    """For `llama3`: a frequency that makes more than this many rotations over the original
-    context is not scaled. It must exceed `low_freq_factor`."""
-    original_max_position_embeddings: PositiveCount = 8192
-    """For `llama3`: the context length before scaling, in tokens."""
 
-    @model_validator(mode="after")
-    def _check_frequency_factors(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must be above low_freq_factor. Change one of them.")
-        return self
+FamilyName = Annotated[str, AfterValidator(lambda name: family_named(name).name)]
 
 
 class ModelConfig(Section):
-    pretrained: Annotated[str, BeforeValidator(_read_pretrained)] | None = None
+    pretrained: Annotated[str, BeforeValidator(read_pretrained)] | None = None
     """A Hugging Face model id or folder, which supplies the family, the sizes, the weights and the
     tokenizer. A key that contradicts it is an error."""
     pretrained_revision: str | None = None
     """A branch, tag or commit on the Hub; by default `main`. The run records the commit."""
     load_weights: bool = True
     """With false, train `pretrained`'s architecture from scratch. Any key may then override it."""
-    family: Literal["gpt", "llama", "esm2"]
-    """The architecture. `gpt` is GPT-2's (LayerNorm, GELU, learned positions, biases), `llama` has
-    RMSNorm, SwiGLU and RoPE, and `esm2` is a protein encoder. `file.py:build` names a function or
-    class that builds a custom model."""
+    family: FamilyName
+    """The architecture, such as `llama`, `gpt`, `gemma3` or `deepseek_v3`, which may have its own
+    defaults for the keys below. `transformers` trains `pretrained` as transformers' own module.
+    `file.py:build` names a function or class that builds a custom model."""
     num_layers: Layers
     """The number of transformer layers."""
     hidden_size: Width
     """The hidden size (model dimension), a multiple of `num_attention_heads`."""
     ffn_hidden_size: FFNWidth | None = None
-    """The MLP's intermediate (FFN) size. By default it is 4 times `hidden_size`; for `llama` it is
+    """The MLP's intermediate (FFN) size. By default it is 4 times `hidden_size`; with a gate it is
     8/3 times, rounded up to a multiple of 32."""
     num_attention_heads: Heads
     """The number of attention (query) heads."""
@@ -97,23 +94,47 @@ class ModelConfig(Section):
     """For `gpt`, the number of learned position embeddings. Other families only write it into an
     exported config. By default it is `seq_length`."""
     sliding_window: PositiveCount | None = None
-    """The attention window in tokens, which is only written into an exported config. Sliding-window
-    attention is not implemented, so `seq_length` must not exceed it."""
+    """Sliding-window attention: the number of tokens that a token attends to, itself included."""
+    window_attn_skip_freq: LayerPattern | None = None
+    """Every n-th layer has full attention in place of the window. Or a list, with a 1 for each
+    layer that has the window and a 0 for the others. By default all have it."""
+    softmax_scale: Positive | None = None
+    """Multiplies the attention scores. By default it is 1 over the square root of the head size."""
+    attn_logit_softcapping: Positive | None = None
+    """Soft-cap the attention scores to `cap * tanh(scores / cap)`, as in Gemma 2."""
+    final_logit_softcapping: Positive | None = None
+    """Soft-cap the output logits in the same way."""
+    multi_latent_attention: LatentAttentionConfig | None = None
+    """Multi-head latent attention (MLA), as in DeepSeek-V3."""
     vocab_size: Annotated[PositiveCount, up_to(limits.VOCABULARY)] | None = None
-    """The vocabulary size. By default it is the tokenizer's, and it may be set larger."""
+    """The vocabulary size. By default it is the tokenizer's, and it may be set larger. A pretrained
+    model's grows if the tokenizer has added tokens."""
     dropout: Probability = 0.0
     """The dropout probability on embeddings, attention and residual branches, below 1. A pretrained
     model's dropout settings are not used."""
     tie_embeddings: bool = True
     """Weight tying: the output layer (LM head) shares the input embedding's matrix."""
     add_qkv_bias: bool = False
-    """Add query, key and value biases, as in Qwen2. `gpt` and `esm2` always have them."""
+    """Add query, key and value biases, as in Qwen2. `add_bias_linear` includes them."""
+    add_bias_linear: Literal[True, False, "attention", "mlp"] | None = None
+    """Add biases to the layers' linear layers: all, or only those of `attention` or of the `mlp`.
+    By default `gpt` and `esm2` have them."""
     qk_layernorm: bool = False
     """QK-norm: normalise each head's query and key, as in Qwen3."""
+    qk_layernorm_across_heads: bool = False
+    """Make QK-norm normalise all heads together, as in OLMo 2."""
+    norm_placement: Literal["pre", "post", "sandwich"] = "pre"
+    """Where a layer's norms are: on each branch's input, on its output before the residual sum
+    (OLMo 2), or on both (Gemma)."""
     rotary_base: Positive = 10000.0
     """The base of the rotary position embeddings (RoPE), which transformers calls `rope_theta`."""
     rope_scaling: RopeScaling | None = None
     """RoPE scaling, for a longer context. Not for `gpt`, which has no RoPE."""
+    window_rotary_base: Positive | None = None
+    """Another RoPE base for the layers with a window, without `rope_scaling`, as in Gemma 3."""
+    no_rope_freq: LayerPattern | None = None
+    """Every n-th layer has no RoPE (NoPE), as in SmolLM3. Or a list, with a 1 for each layer
+    without RoPE and a 0 for the others."""
     token_dropout: bool = True
     """For `esm2`: zero the embeddings of mask tokens, and scale the protein's other embeddings by
     0.88 divided by the unmasked fraction."""
@@ -125,7 +146,9 @@ class ModelConfig(Section):
     """The standard deviation for initialising weight matrices. For projections into the residual
     stream it is divided by the square root of 2 times `num_layers`."""
     moe: MoEConfig | None = None
-    """Replace the MLPs with mixture-of-experts (MoE) layers. For `llama` only."""
+    """Replace the MLPs with mixture-of-experts (MoE) layers. For families with SwiGLU."""
+    layers: LayersConfig | None = None
+    """Classes of your own in place of the MLP, the attention, its core or the norm."""
     recompute_granularity: Literal["selective", "full"] | None = None
     """Activation checkpointing (recomputation), which saves memory. `full` recomputes whole layers
     in the backward pass, and `selective` only `recompute_modules`."""
@@ -137,27 +160,57 @@ class ModelConfig(Section):
     stored recipe needs neither the Hub nor the model's folder."""
 
     @property
+    def traits(self) -> Family:
+        return family_named(self.family)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the trainer builds it from a family, and so knows its shapes in advance."""
+        return True
+
+    @property
     def ffn_size(self) -> int:
         """`ffn_hidden_size`, or the family's default."""
         if self.ffn_hidden_size is not None:
             return self.ffn_hidden_size
         # A gated MLP has three matrices, so a ratio of 8/3 has as many weights as 4 with two.
-        return 4 * self.hidden_size if self.is_like_gpt2 else math.ceil(self.hidden_size / 12) * 32
+        return math.ceil(self.hidden_size / 12) * 32 if self.is_gated else 4 * self.hidden_size
 
     @property
-    def is_like_gpt2(self) -> bool:
-        """Whether its layers have biases, and an MLP without a gate."""
-        return self.family in ("gpt", "esm2")
+    def is_gated(self) -> bool:
+        return self.traits.gated_linear_unit
+
+    @property
+    def has_swiglu(self) -> bool:
+        return self.is_gated and self.traits.activation == "silu"
+
+    @property
+    def has_rope(self) -> bool:
+        return self.traits.position_embedding_type == "rope"
 
     @property
     def is_encoder(self) -> bool:
         """Whether attention is bidirectional and the objective is masked language modelling."""
-        return self.family == "esm2"
+        return self.traits.is_encoder
+
+    @property
+    def has_attention_bias(self) -> bool:
+        return self._biases in (True, "attention")
+
+    @property
+    def has_mlp_bias(self) -> bool:
+        return self._biases in (True, "mlp")
+
+    @property
+    def _biases(self) -> object:
+        usual = self.traits.defaults.get("add_bias_linear", False)
+        return usual if self.add_bias_linear is None else self.add_bias_linear
 
     @property
     def stored_frequencies(self) -> list[float] | None:
         """The RoPE frequencies stored with the pretrained weights, which override the formula."""
-        return (self.pretrained_config or {}).get(FREQUENCIES) if self.load_weights else None
+        stored = self.pretrained_config or {}
+        return stored.get(hf_config.FREQUENCIES) if self.load_weights else None
 
     @property
     def reads_tokens(self) -> bool:
@@ -169,7 +222,18 @@ class ModelConfig(Section):
 
     @property
     def head_size(self) -> int:
+        """Of a query or a key."""
+        if latent := self.multi_latent_attention:
+            return latent.qk_head_dim + latent.qk_pos_emb_head_dim
         return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
+    def attention_scale(self) -> float | None:
+        """None for the usual one."""
+        yarn = self.rope_scaling
+        if self.softmax_scale or not (self.multi_latent_attention and yarn and yarn.mscale_all_dim):
+            return self.softmax_scale
+        return yarn.sharpening(yarn.mscale_all_dim) ** 2 / math.sqrt(self.head_size)
 
     @property
     def positions(self) -> int:
@@ -177,122 +241,192 @@ class ModelConfig(Section):
         return max(self.max_position_embeddings or 0, self.seq_length)
 
     @property
+    def learned_positions(self) -> int | None:
+        """How many positions the model can embed, if it has a table of them."""
+        return self.positions if self.is_built_in and not self.has_rope else None
+
+    @property
     def moe_layers(self) -> int:
-        return -(-self.num_layers // self.moe.layer_freq) if self.moe else 0
+        return sum(map(self.moe.has_experts, range(self.num_layers))) if self.moe else 0
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The replaced parts of a layer: the recipe's entries, over the family's classes."""
+        return {**self.traits.layers, **(self.layers.given() if self.layers else {})}
+
+    @property
+    def pretrained_vocab_size(self) -> int | None:
+        if self.pretrained_config is None:
+            return None
+        return hf_config.model_keys(self.pretrained_config).get("vocab_size")
+
+    def vocabulary_for(self, tokenizer_size: int) -> int:
+        """`vocab_size`, or the tokenizer's size if that is unset or is only the pretrained one."""
+        if self.vocab_size is None or self.vocab_size == self.pretrained_vocab_size:
+            return max(self.vocab_size or 0, tokenizer_size)
+        return self.vocab_size
+
+    def window_of(self, layer: int) -> int | None:
+        """Layers are counted from 0."""
+        skipped = self.window_attn_skip_freq
+        if isinstance(skipped, tuple):
+            return self.sliding_window if skipped[layer] else None
+        return None if skipped and (layer + 1) % skipped == 0 else self.sliding_window
+
+    def rope_of(self, layer: int) -> tuple[float, RopeScaling | None] | None:
+        """The base and the scaling of a layer's RoPE, if it has any."""
+        skipped = self.no_rope_freq
+        if isinstance(skipped, tuple):
+            is_skipped = bool(skipped[layer])
+        else:
+            is_skipped = skipped is not None and (layer + 1) % skipped == 0
+        if is_skipped or not self.has_rope:
+            return None
+        if self.window_rotary_base and self.window_of(layer):
+            return self.window_rotary_base, None
+        return self.rotary_base, self.rope_scaling
 
     @property
     def matrix_parameters(self) -> int:
-        """The size of the weight matrices, apart from a vocabulary that the tokenizer decides."""
+        """About the size of the matrices, apart from a vocabulary that the tokenizer decides."""
         attention = 2 * self.head_size * (self.num_attention_heads + self.query_groups)
         ffn = (self.num_layers - self.moe_layers) * self.ffn_size
         if moe := self.moe:
             routed = moe.num_experts * (moe.ffn_hidden_size or self.ffn_size)
             ffn += self.moe_layers * (routed + (moe.shared_expert_intermediate_size or 0))
         rows = (self.vocab_size or 0) * (1 if self.tie_embeddings else 2)
-        rows += self.positions if self.family == "gpt" else 0
-        rows += self.num_layers * attention + (2 if self.is_like_gpt2 else 3) * ffn
+        rows += self.learned_positions or 0
+        rows += self.num_layers * attention + (3 if self.is_gated else 2) * ffn
         return rows * self.hidden_size
 
     def explicit(self) -> dict[str, Any]:
         """Every key, with the derived sizes filled in."""
-        return self.model_dump() | {
+        values: dict[str, Any] = self.model_dump() | {
             "ffn_hidden_size": self.ffn_size,
             "num_query_groups": self.query_groups,
             "kv_channels": self.head_size,
+            "add_bias_linear": self._biases,
+            "layers": (self.layers and self.layers.without_folders()) or None,
         }
+        if moe := self.moe:
+            width = moe.ffn_hidden_size or self.ffn_size
+            values["moe"] |= {"ffn_hidden_size": width, "router_pre_softmax": moe.keeps_scores}
+        return values
+
+    def explicit_by_layer(self) -> dict[str, Any]:
+        """Like `explicit`, with dotted keys, and with a list for each pattern of layers."""
+        layers = range(self.num_layers)
+        keys = dotted(self.explicit()) | {
+            "window_attn_skip_freq": [int(self.window_of(n) is not None) for n in layers],
+            "no_rope_freq": [int(self.rope_of(n) is None) for n in layers],
+        }
+        if self.moe:
+            keys["moe.layer_freq"] = [int(self.moe.has_experts(n)) for n in layers]
+        return keys
+
+    def computation(self) -> dict[str, Any]:
+        """What decides the model's outputs, by key. Other spellings of one model are equal."""
+        keys, layers = self.explicit_by_layer(), range(self.num_layers)
+        ropes = [self.rope_of(n) or (None, None) for n in layers]
+        keys |= {
+            "add_qkv_bias": self.add_qkv_bias or self.has_attention_bias,
+            "sliding_window": {self.window_of(n) for n in layers} - {None},
+            "rotary_base": [base for base, _ in ropes],
+            "rope_scaling": [scaling and scaling.in_effect() for _, scaling in ropes],
+            "softmax_scale": f"{self.attention_scale or self.head_size**-0.5:.12g}",
+        }
+        unused = [*_FREE, "family", "load_weights", "vocab_size", "max_position_embeddings"]
+        unused.append("window_rotary_base")
+        if not self.is_encoder:
+            unused += ["token_dropout", "mask_token_id"]
+        if self.moe_layers == self.num_layers:
+            unused.append("ffn_hidden_size")
+        if self.moe and self.moe.groups is None:
+            unused += ["moe.router_num_groups", "moe.router_group_topk"]
+        return {key: value for key, value in keys.items() if key not in unused}
+
+    def differences_from(self, other: "ModelConfig") -> list[str]:
+        """The keys because of which the two would compute something else from the same weights."""
+        ours, theirs = self.computation(), other.computation()
+        keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+        # A section that only one of them has is named once.
+        named = (key if key in ours and key in theirs else key.partition(".")[0] for key in keys)
+        return list(dict.fromkeys(named))
+
+    @classmethod
+    def of_config(cls, config: Mapping[str, Any], family: Family | None = None) -> "ModelConfig":
+        """The model that the fields of a config.json describe."""
+        keys = inherit(hf_config.model_keys(config, family), {})
+        return ModelConfig.model_validate(keys | {"seq_length": 1})
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in_from_pretrained(cls, written: Any) -> Any:
-        if not isinstance(written, dict):
-            return written
-        name, revision = written.get("pretrained"), written.get("pretrained_revision")
-        if name is None:
-            return written | {"pretrained_config": None}
-        if not isinstance(revision, str | None):
-            raise ValueError(f"pretrained_revision must be text. Put {revision!r} in quotes.")
-        name = _read_pretrained(name)
-        config, commit = read_config(name, revision, written.get("pretrained_config"))
+    def _fill_in(cls, written: Any) -> Any:
+        return cls._with_inherited_keys(written) if isinstance(written, dict) else written
+
+    @classmethod
+    def _with_inherited_keys(cls, written: dict[str, Any]) -> dict[str, Any]:
+        if written.get("pretrained") is None:
+            return with_family_defaults(written, written.get("family"))
+        revision = read_revision(written.get("pretrained_revision"))
+        name, stored = read_pretrained(written["pretrained"]), written.get("pretrained_config")
+        config, commit = hf_config.read_config(name, revision, stored)
         from_scratch = written.get("load_weights") is False
         if not from_scratch:
-            config = with_frequencies(config, name, commit)
-        pretrained = model_keys(config)
-        # null means the pretrained model's value. From scratch, it turns these two features off.
-        nullable = ("rope_scaling", "sliding_window") if from_scratch else ()
-        values = pretrained | {
+            config = hf_config.with_frequencies(config, name, commit)
+        pretrained = hf_config.model_keys(config)
+        inherited, nullable = {*pretrained, *nested(pretrained)}, _NULLABLE if from_scratch else ()
+        own = {
             key: value
             for key, value in written.items()
-            if value is not None or key in nullable or key not in pretrained
+            if value is not None or key in nullable or key not in inherited
         }
+        values = inherit(pretrained, own)
         if values.get("seq_length") is None:
-            stated = values["max_position_embeddings"], values["sliding_window"]
-            longest = _ESM2_SEQUENCE if pretrained["family"] == "esm2" else _MAX_DEFAULT_SEQUENCE
-            values["seq_length"] = min([longest, *(n for n in stated if isinstance(n, int))])
+            stated = values.get("max_position_embeddings"), values.get("sliding_window")
+            values["seq_length"] = hf_config.default_seq_length(
+                *stated, hf_config.family_of(config)
+            )
         return values | {"pretrained_revision": commit, "pretrained_config": config}
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
+        refuse(list(per_layer_problems(self)))
         experts = self.moe_layers * self.moe.num_experts if self.moe else 0
         limits.ALL_EXPERTS.check(experts, "num_layers x moe.num_experts")
         limits.PARAMETERS.check(self.matrix_parameters)
         refuse(list(self._contradictions()))
-        refuse([*self._head_problems(), *self._position_problems(), *self._recompute_problems()])
+        refuse(list(model_problems(self)))
         return self
 
     def _contradictions(self) -> Iterator[str]:
         if self.pretrained_config is None or not self.load_weights:
             return
-        if self.moe is not None:
-            yield (
-                f"{self.pretrained} has no weights for experts. "
-                "Remove moe, or set load_weights=false to train from scratch."
-            )
-        keys = model_keys(self.pretrained_config)
-        ours, theirs = self.explicit(), ModelConfig(**keys, seq_length=1).explicit()
-        for key, stated in keys.items():
-            follows_others = stated is None and getattr(self, key) is None
-            if ours[key] != theirs[key] and key != "init_method_std" and not follows_others:
+        advice = "or set load_weights=false to train from scratch."
+        original = self.of_config(self.pretrained_config)
+        if self.moe is not None and original.moe is None:
+            yield f"{self.pretrained} has no weights for experts. Remove moe, {advice}"
+            return
+        stated = hf_config.model_keys(self.pretrained_config)
+        ours, theirs, given = (
+            dotted(each) for each in (self.explicit(), original.explicit(), self.model_dump())
+        )
+        if self.family == hf_config.family_of(self.pretrained_config).name:
+            ours["family"] = theirs["family"]
+        if (self.vocab_size or 0) > (original.vocab_size or 0):
+            ours["vocab_size"] = theirs["vocab_size"]  # the embedding grows
+        for key in dict.fromkeys([*stated, *self.differences_from(original)]):
+            follows_others = stated.get(key) is None and given.get(key) is None and key in given
+            if ours.get(key) != theirs.get(key) and key not in _FREE and not follows_others:
                 yield (
-                    f"{key} is {ours[key]}, but {self.pretrained} has {theirs[key]}. "
-                    f"Remove {key}, or set load_weights=false to train from scratch."
+                    f"{key} is {ours.get(key, 'set')}, but {self.pretrained} has "
+                    f"{theirs.get(key)}. Remove {key}, {advice}"
                 )
 
-    def _recompute_problems(self) -> Iterator[str]:
-        if self.recompute_modules is not None and self.recompute_granularity != "selective":
-            yield "recompute_modules needs recompute_granularity=selective. Set that, or remove it."
-        elif self.recompute_modules == ():
-            yield "recompute_modules is empty. Name some, or remove recompute_granularity too."
 
-    def _head_problems(self) -> Iterator[str]:
-        heads = self.num_attention_heads
-        if self.hidden_size % heads:
-            yield (
-                f"hidden_size ({self.hidden_size}) must be a multiple of "
-                f"num_attention_heads ({heads}). Change one of them."
-            )
-        elif self.family in ("llama", "esm2") and self.head_size % 2:
-            source = "kv_channels" if self.kv_channels else "hidden_size / num_attention_heads"
-            yield (
-                f"rotary positions need an even head size, but {source} is {self.head_size}. "
-                f"Change {'it' if self.kv_channels else 'one of them'}."
-            )
-        if heads % self.query_groups:
-            yield (
-                f"num_attention_heads ({heads}) must be a multiple of "
-                f"num_query_groups ({self.query_groups}). Change one of them."
-            )
-
-    def _position_problems(self) -> Iterator[str]:
-        length, table = self.seq_length, self.max_position_embeddings
-        if self.family == "gpt" and table is not None and length > table:
-            yield (
-                f"seq_length ({length}) is more than the model has learned positions for "
-                f"(max_position_embeddings, {table}). Lower seq_length."
-            )
-        if self.family == "gpt" and self.rope_scaling is not None:
-            yield "the gpt family has no rotary positions. Remove rope_scaling."
-        if self.sliding_window is not None and length > self.sliding_window:
-            yield (
-                f"attention within a window is not implemented, so seq_length ({length}) must fit "
-                f"inside sliding_window ({self.sliding_window}). Lower seq_length."
-            )
+def with_family_defaults(written: dict[str, Any], name: object) -> dict[str, Any]:
+    defaults = {}
+    with suppress(InputError):  # an unknown family is reported under its key
+        defaults = dict(family_named(name).defaults) if isinstance(name, str) else {}
+    defaults.pop("add_bias_linear", None)  # it stays null, and so follows a change of the family
+    return inherit(defaults, written) | {"pretrained_config": None}

@@ -1,16 +1,26 @@
 """The recipe's `model.moe` section: mixture-of-experts (MoE) layers."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
 from megatron_bridge import limits
-from megatron_bridge.config.sections.base import FFNWidth, NonNegative, Section
+from megatron_bridge.config.sections.base import (
+    FFNWidth,
+    LayerPattern,
+    NonNegative,
+    Positive,
+    Section,
+)
 from megatron_bridge.config.units import PositiveCount, up_to
+from megatron_bridge.errors import refuse
 
 EXPERT = re.compile(r"\.mlp\.experts\.\d+\.")
 """Matches the name of any parameter of a routed expert."""
+BALANCING_KEYS = ("aux_loss_coeff", "router_bias_update_rate")
+"""They steer the training, and are no part of the model."""
 
 
 class MoEConfig(Section):
@@ -24,8 +34,29 @@ class MoEConfig(Section):
     """The FFN size of each expert. By default it is `model.ffn_hidden_size`."""
     shared_expert_intermediate_size: FFNWidth | None = None
     """Add a shared expert of this FFN size, which processes every token."""
-    layer_freq: PositiveCount = 1
-    """Every n-th layer is an MoE layer, starting with the first. The others are dense."""
+    shared_expert_gate: bool = False
+    """Multiply the shared expert's output by a learned sigmoid gate, as in Qwen2-MoE."""
+    layer_freq: LayerPattern = 1
+    """Every n-th layer is an MoE layer, starting with the first. The others are dense. Or a list,
+    with a 1 for each MoE layer and a 0 for each dense one."""
+    router_score_function: Literal["softmax", "sigmoid"] = "softmax"
+    """How the router's logits become the experts' scores."""
+    router_pre_softmax: bool | None = None
+    """Weigh the chosen experts by their scores as they are. With false, a token's weights are
+    normalised to add up to 1. By default it is true only for `router_topk: 1`."""
+    router_topk_scaling_factor: Positive = 1.0
+    """Multiplies the weights of the routed experts."""
+    router_num_groups: PositiveCount | None = None
+    """Group-limited routing: divide the experts into this many groups, each scored by the sum of
+    its two best experts."""
+    router_group_topk: PositiveCount | None = None
+    """The number of groups that a token's experts are chosen from."""
+    router_enable_expert_bias: bool = False
+    """Auxiliary-loss-free balancing (Wang et al., 2024): a bias on each expert's score, for the
+    choice alone. Each update raises it for experts with less than the mean load of the global
+    batch, and lowers it for those with more."""
+    router_bias_update_rate: NonNegative = 1e-3
+    """How far an expert's bias moves in one update. It may change on resume."""
     router_load_balancing_type: Literal["seq_aux_loss", "aux_loss"] = "seq_aux_loss"
     """The load-balancing auxiliary loss. `seq_aux_loss` is computed per sequence. `aux_loss` is
     computed per microbatch, so layouts agree only approximately."""
@@ -34,37 +65,42 @@ class MoEConfig(Section):
 
     def has_experts(self, layer: int) -> bool:
         """Whether `layer`, counted from 0, is an MoE layer."""
+        if isinstance(self.layer_freq, tuple):
+            return bool(self.layer_freq[layer])
         return layer % self.layer_freq == 0
 
-    def parameter_shapes_from_dense(
-        self, dense: dict[str, tuple[int, ...]], ffn_size: int
-    ) -> dict[str, tuple[int, ...]]:
-        """The MoE model's parameter shapes, given the shapes of the same model without experts."""
-        widths = {f"experts.{n}": self.ffn_hidden_size or ffn_size for n in range(self.num_experts)}
-        if self.shared_expert_intermediate_size:
-            widths["shared_experts"] = self.shared_expert_intermediate_size
-        shapes = {}
-        for name, shape in dense.items():
-            found = re.fullmatch(r"(decoder\.layers\.(\d+)\.mlp)\.(.*)", name)
-            if found is None or not self.has_experts(int(found[2])):
-                shapes[name] = shape
-                continue
-            mlp, _, part = found.groups()
-            if part == "linear_fc2.weight":
-                shapes[f"{mlp}.router.weight"] = self.num_experts, shape[0]
-            for expert, width in widths.items():
-                if part.startswith("linear_fc1"):
-                    expert_shape = shape[0] // ffn_size * width, *shape[1:]
-                else:
-                    expert_shape = (shape[0], width) if len(shape) == 2 else shape
-                shapes[f"{mlp}.{expert}.{part}"] = expert_shape
-        return shapes
+    @property
+    def keeps_scores(self) -> bool:
+        """`router_pre_softmax`, or its default: one normalised weight would have no gradient."""
+        return self.router_topk == 1 if self.router_pre_softmax is None else self.router_pre_softmax
+
+    @property
+    def groups(self) -> tuple[int, int] | None:
+        """The number of groups and how many are chosen, unless that is all of them."""
+        count, chosen = self.router_num_groups, self.router_group_topk
+        return (count, chosen) if count and chosen and chosen < count else None
 
     @model_validator(mode="after")
-    def _has_enough_experts(self) -> Self:
-        if self.router_topk > self.num_experts:
-            raise ValueError(
-                f"router_topk ({self.router_topk}) is above num_experts ({self.num_experts}). "
-                "Lower it."
-            )
+    def _fits_together(self) -> Self:
+        refuse(list(self._problems()))
         return self
+
+    def _problems(self) -> Iterator[str]:
+        experts, groups, chosen = self.num_experts, self.router_num_groups, self.router_group_topk
+        if self.router_topk > experts:
+            yield f"router_topk ({self.router_topk}) is above num_experts ({experts}). Lower it."
+        elif groups is None or chosen is None:
+            if groups or chosen:
+                yield "router_num_groups and router_group_topk go together. Set both, or neither."
+        elif experts % groups:
+            yield f"router_num_groups ({groups}) must divide num_experts ({experts}). Change it."
+        elif chosen > groups or chosen * experts // groups < self.router_topk:
+            yield (
+                f"router_group_topk ({chosen}) must be at most router_num_groups ({groups}), and "
+                f"its groups must hold router_topk ({self.router_topk}) experts. Change it."
+            )
+        if self.shared_expert_gate and self.shared_expert_intermediate_size is None:
+            yield "shared_expert_gate needs shared_expert_intermediate_size. Set that."
+        usual_rate = type(self).model_fields["router_bias_update_rate"].default
+        if self.router_bias_update_rate != usual_rate and not self.router_enable_expert_bias:
+            yield "router_bias_update_rate needs router_enable_expert_bias=true. Set that."

@@ -25,18 +25,26 @@ _CONTACTS = "esm.contact_head.regression"
 _log = logging.getLogger(__name__)
 
 
-def hf_tensors(weights: Weights, weight_map: WeightMap) -> Iterator[tuple[str, torch.Tensor]]:
+def hf_tensors(
+    weights: Weights, weight_map: WeightMap, dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
     for name, parts in weight_map.parts.items():
         ours = weights[name]()
         for part in parts:
             yield part.name, part.convert(ours)
+    for part in weight_map.zeros:
+        yield part.name, torch.zeros(part.shape, dtype=dtype)
 
 
 def write_model(
-    weights: Weights, weight_map: WeightMap, token_ids: Mapping[str, Any], out: Path
+    weights: Weights,
+    weight_map: WeightMap,
+    dtype: torch.dtype,
+    token_ids: Mapping[str, Any],
+    out: Path,
 ) -> None:
     shards: list[list[str]] = []
-    held = _esm_extra_tensors(weight_map) if weight_map.model.family == "esm2" else {}
+    held = _esm_extra_tensors(weight_map) if weight_map.family._frequencies else {}
     held_bytes = total_bytes = sum(tensor.nbytes for tensor in held.values())
 
     def write_shard() -> None:
@@ -44,17 +52,18 @@ def write_model(
         shards.append(list(held))
         held.clear()
 
-    for name, tensor in hf_tensors(weights, weight_map):
+    for name, tensor in hf_tensors(weights, weight_map, dtype):
         if held and held_bytes + tensor.nbytes > _LARGEST_SHARD:
             write_shard()
             held_bytes = 0
         held[name] = tensor
-        dtype = dtype_name(tensor.dtype)
         held_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
     write_shard()
     _name_shards(shards, total_bytes, out)
-    dtypes = {"dtype": dtype, "torch_dtype": dtype}  # the second is transformers 4's name
+    dtypes = dict.fromkeys(
+        ["dtype", "torch_dtype"], dtype_name(dtype)
+    )  # also transformers 4's name
     write_json(out / CONFIG, {**weight_map.config(), **token_ids, **dtypes})
 
 
@@ -82,7 +91,7 @@ def _esm_extra_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:
 
     The contact head and the unused position table come from the pretrained model, if there is one.
     """
-    model, architecture = weight_map.model, weight_map.architecture
+    model, family = weight_map.model, weight_map.family
     tensors = {
         f"{_CONTACTS}.weight": torch.zeros(1, model.num_layers * model.num_attention_heads),
         f"{_CONTACTS}.bias": torch.zeros(1),
@@ -90,7 +99,8 @@ def _esm_extra_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:
     if model.pretrained and model.load_weights:
         base = Repository(model.pretrained, model.pretrained_revision, may_download=False)
         try:
-            unused = PretrainedWeights(base.weight_files(), weight_map).unused_tensors()
+            stored = WeightMap.of_pretrained(model, weight_map.vocab_size)
+            unused = PretrainedWeights(base.weight_files(), stored).unused_tensors()
         except InputError:
             _log.warning(
                 "%s is not on this machine, so the export's contact head is zero.", base.name
@@ -104,6 +114,6 @@ def _esm_extra_tensors(weight_map: WeightMap) -> dict[str, torch.Tensor]:
             }
     exact = 1 / model.rotary_base ** (torch.arange(0, model.head_size, 2) / model.head_size)
     for layer in range(model.num_layers):
-        name = f"{architecture.body}.{architecture.layers}.{layer}.{architecture.frequencies}"
+        name = f"{family.layer_prefix}.{layer}.{family._frequencies}"
         tensors[name] = torch.tensor(model.stored_frequencies or exact.tolist())
     return tensors

@@ -41,6 +41,8 @@ class EditableModel(Protocol):
 
     def all_or_nothing(self) -> AbstractContextManager[None]: ...
 
+    def linear_layers(self) -> list[str]: ...
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(Event):
@@ -93,6 +95,10 @@ class ModelBuilt(Event):
         """
         patterns = (name,) if isinstance(name, str) else tuple(name)
         self._model.patch(patterns, build, self.run.recipe.seed, uses_all_parameters)
+
+    def linear_layers(self) -> list[str]:
+        """The names of the linear layers in the unpatched model's layers. Call it on every rank."""
+        return self._model.linear_layers()
 
     def all_or_nothing(self) -> AbstractContextManager[None]:
         """A context that undoes its patches on an exception. Writes to tensors are not undone."""

@@ -102,7 +102,7 @@ def open_corpus(
     if problems := list(source_problems(config, datasets, find_files)):
         raise RecipeError(*problems)
     tokenizer = load_tokenizer(config.tokenizer, config.tokenizer_revision)
-    vocab_size = recipe.model.vocab_size or tokenizer.vocab_size
+    vocab_size = recipe.model.vocabulary_for(tokenizer.vocab_size)
     if vocab_size < tokenizer.vocab_size:
         raise RecipeError(
             f"model.vocab_size: {vocab_size} is less than the tokenizer's "
@@ -111,7 +111,7 @@ def open_corpus(
     masking = MLMMasking.of(recipe, tokenizer, vocab_size) if recipe.model.is_encoder else None
     workers = workers or min(usable_cores(), _MAX_DEFAULT_WORKERS)
     cache = Cache(config.cache_dir)
-    notes: list[str] = []
+    notes = _vocabulary_notes(recipe, vocab_size)
     with cache.preparing():
         loader = SourceLoader(recipe, tokenizer, cache, find_files, datasets, workers)
         splits = _open_splits(loader, notes)
@@ -119,6 +119,17 @@ def open_corpus(
     blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()), notes)
     window = config.shuffle_window
     return Corpus(splits, blend, tokenizer, vocab_size, window, notes, cache, masking)
+
+
+def _vocabulary_notes(recipe: Recipe, vocab_size: int) -> list[str]:
+    model, before = recipe.model, recipe.model.pretrained_vocab_size
+    if before is None or vocab_size <= before or not model.load_weights:
+        return []
+    return [
+        f"The embedding of {model.pretrained} grows from {before:,} to {vocab_size:,} rows, for "
+        "added tokens. A new row starts as the mean of the others, and learns only if the "
+        "embedding is not frozen."
+    ]
 
 
 def _open_splits(loader: SourceLoader, notes: list[str]) -> dict[Split, tuple[SourceSplit, ...]]:

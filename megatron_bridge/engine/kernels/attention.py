@@ -19,6 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 
+from megatron_bridge.engine.kernels.blockwise import Scores, attend_in_blocks
+
 _GENERAL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 WHOLE_ROWS = {
     # Listed first, since torch's default priority does not always prefer cuDNN.
@@ -35,15 +37,28 @@ _HOPPER = 9
 _TAKES_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
+PLAIN = Scores()
+
+
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, causal: bool, dropout: float, kernel: str
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    dropout: float,
+    kernel: str,
+    scores: Scores = PLAIN,
 ) -> Tensor:
     """Attention over whole rows, on tensors of `[sequence, batch, heads, head size]`."""
     is_square = len(query) == len(key)
     heads_per_group = query.size(2) // key.size(2)
-    if heads_per_group > 1 and query.is_cuda and kernel == "sdpa":
-        # The memory-efficient kernel, the only fused one for fp32, does not support GQA.
+    scores = scores.within(len(key))
+    if heads_per_group > 1 and query.is_cuda and (kernel == "sdpa" or scores.window):
+        # The memory-efficient kernel, the only fused one for fp32 or a mask, does not support GQA.
         key, value = (each.repeat_interleave(heads_per_group, dim=2) for each in (key, value))
+    if scores.needs_blocks:
+        heads = [each.permute(1, 2, 0, 3) for each in (query, key, value)]
+        return attend_in_blocks(heads, causal, dropout, scores).permute(2, 0, 1, 3)
     mask = causal_lower_right(len(query), len(key)) if causal and not is_square else None
     query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
     with sdpa_kernel(WHOLE_ROWS[kernel], set_priority=True) if query.is_cuda else nullcontext():
@@ -54,6 +69,7 @@ def attend(
             mask,
             dropout_p=dropout,
             is_causal=causal and is_square,
+            scale=scores.scale,
             enable_gqa=query.size(1) != key.size(1),
         )
     return context.permute(2, 0, 1, 3)
@@ -65,16 +81,17 @@ def attend_packed(
     causal: bool,
     dropout: float,
     kernel: str,
+    scores: Scores = PLAIN,
 ) -> Tensor:
     """Attention within packed documents. `heads` is query, key and value: `[tokens, heads, size]`.
 
     `counts` is the number of queries in each document, and the number of keys in each document.
     """
     query, key, value = heads
-    if kernel != "sdpa" and not dropout:  # the variable-length kernels run without dropout
+    if packs_in_one_call(kernel, dropout, scores):
         bounds = [[0, *itertools.accumulate(each)] for each in counts]
         starts = to_device(torch.tensor(bounds, dtype=torch.int32), query.device)
-        return PACKED[kernel](query, key, value, *starts, *map(max, counts), causal)
+        return PACKED[kernel](query, key, value, *starts, *map(max, counts), causal, scores)
     # One split, not slices: the backward pass of each slice would fill a whole tensor.
     documents = zip(
         query[:, None].split(counts[0]),
@@ -84,7 +101,19 @@ def attend_packed(
     )
     # Never cuDNN here, which would build a plan for every length.
     each_kernel = "sdpa" if kernel == "sdpa" else "flash2"
-    return torch.cat([attend(*each, causal, dropout, each_kernel) for each in documents])[:, 0]
+    return torch.cat([attend(*each, causal, dropout, each_kernel, scores) for each in documents])[
+        :, 0
+    ]
+
+
+def packs_in_one_call(kernel: str, dropout: float, scores: Scores) -> bool:
+    """The variable-length kernels run without dropout, and only FlashAttention-3 soft-caps."""
+    return kernel != "sdpa" and not dropout and (kernel == "flash3" or not scores.softcap)
+
+
+def _window(causal: bool, scores: Scores) -> tuple[int, int]:
+    """The keys that a query sees on its left and on its right. -1 is all of them."""
+    return scores.window - 1 if scores.window else -1, 0 if causal else -1
 
 
 def to_device(numbers: Tensor, device: torch.device) -> Tensor:
@@ -95,43 +124,47 @@ def to_device(numbers: Tensor, device: torch.device) -> Tensor:
 def _flash3(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
     from flash_attn_interface import flash_attn_varlen_func  # type: ignore[import-not-found]
 
-    *bounds, causal = layout
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    context: Tensor = flash_attn_varlen_func(
-        query, key, value, *bounds, causal=causal, deterministic=deterministic
-    )
+    *bounds, causal, scores = layout
+    options: dict[str, Any] = {"deterministic": torch.are_deterministic_algorithms_enabled()}
+    if scores != PLAIN:
+        options |= {"softmax_scale": scores.scale, "softcap": scores.softcap or 0.0}
+        options["window_size"] = _window(causal, scores)
+    context: Tensor = flash_attn_varlen_func(query, key, value, *bounds, causal=causal, **options)
     return context
 
 
 @functools.cache
-def _te_attention_module(heads: int, groups: int, head_size: int) -> Any:
+def _te_attention_module(heads: int, groups: int, head_size: int, scale: float | None) -> Any:
     from transformer_engine.pytorch import DotProductAttention
 
-    return DotProductAttention(heads, head_size, num_gqa_groups=groups, qkv_format="thd")
+    return DotProductAttention(
+        heads, head_size, num_gqa_groups=groups, qkv_format="thd", softmax_scale=scale
+    )
 
 
 def _transformer_engine(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
     """Reaches cuDNN's variable-length kernel, which torch offers neither causal nor with GQA."""
     from transformer_engine.pytorch import autocast
 
-    query_starts, key_starts, most_queries, most_keys, causal = layout
+    query_starts, key_starts, most_queries, most_keys, causal, scores = layout
     causal_mask = "padding_causal" if len(query) == len(key) else "padding_causal_bottom_right"
     with autocast(enabled=False):  # one module serves all layers, so it must keep no FP8 state
-        context: Tensor = _te_attention_module(query.size(1), *key.shape[1:])(
+        context: Tensor = _te_attention_module(query.size(1), *key.shape[1:], scores.scale)(
             *(each.contiguous() for each in (query, key, value)),
             cu_seqlens_q=query_starts,
             cu_seqlens_kv=key_starts,
             max_seqlen_q=most_queries,
             max_seqlen_kv=most_keys,
             attn_mask_type=causal_mask if causal else "padding",
+            window_size=_window(causal, scores),
         )
     return context.view(query.shape)
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
     """FlashAttention-2, or cuDNN where torch can use that."""
-    *bounds, causal = layout
-    options: dict[str, Any] = {"window_size": (-1, 0) if causal else (-1, -1)}
+    *bounds, causal, scores = layout
+    options: dict[str, Any] = {"window_size": _window(causal, scores), "scale": scores.scale}
     if _TAKES_GQA:
         options["enable_gqa"] = query.size(1) != key.size(1)
     context = varlen_attn(query, key, value, *bounds, **options)

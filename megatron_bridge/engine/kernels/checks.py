@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from megatron_bridge.engine.kernels import attention, compiled, eager, grouped, linear, logits
+from megatron_bridge.engine.kernels.blockwise import Scores
 from megatron_bridge.engine.kernels.choice import Mode
 from megatron_bridge.errors import first_line
 
@@ -36,6 +37,7 @@ class Heads(NamedTuple):
     causal: bool = True
     has_fewer_queries: bool = False
     """Fewer queries than keys, as under context parallelism."""
+    scores: Scores = attention.PLAIN
 
     def shapes(self, *leading: int) -> list[tuple[int, ...]]:
         groups = 2 if self.is_grouped else 4
@@ -144,11 +146,11 @@ def experts_case(mode: Mode) -> Case:
 
 def attention_case(name: str, heads: Heads) -> Case:
     def kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attention.attend(query, key, value, heads.causal, 0.0, name)
+        return attention.attend(query, key, value, heads.causal, 0.0, name, heads.scores)
 
     def formula(*tensors: Tensor) -> Tensor:
         rows = zip(*(each.unbind(1) for each in tensors), strict=True)
-        return torch.stack([_attention(q, k, v, heads.causal) for q, k, v in rows], 1)
+        return torch.stack([_attention(q, k, v, heads.causal, heads.scores) for q, k, v in rows], 1)
 
     return Case(kernel, formula, heads.shapes(256, 2))
 
@@ -158,11 +160,13 @@ def packed_attention_case(name: str, heads: Heads) -> Case:
     queries = [136, 1, 20] if heads.has_fewer_queries else keys
 
     def kernel(*tensors: Tensor) -> Tensor:
-        return attention.attend_packed(tensors, (queries, keys), heads.causal, 0.0, name)
+        return attention.attend_packed(
+            tensors, (queries, keys), heads.causal, 0.0, name, heads.scores
+        )
 
     def formula(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         documents = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
-        return torch.cat([_attention(*each, heads.causal) for each in documents])
+        return torch.cat([_attention(*each, heads.causal, heads.scores) for each in documents])
 
     return Case(kernel, formula, [heads.shapes(sum(queries))[0], *heads.shapes(sum(keys))[1:]])
 
@@ -172,11 +176,17 @@ def _swiglu(gate_up: Tensor) -> Tensor:
     return gate * gate.sigmoid() * values
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool, how: Scores = attention.PLAIN
+) -> Tensor:
     key, value = (each.repeat_interleave(query.size(1) // key.size(1), 1) for each in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / query.size(2) ** 0.5
+    scores = torch.einsum("qhd,khd->hqk", query, key) * (how.scale or query.size(2) ** -0.5)
+    if how.softcap:
+        scores = how.softcap * (scores / how.softcap).tanh()
     if causal:
         visible = torch.ones(scores.shape[1:], dtype=torch.bool).tril(len(key) - len(query))
+        if how.window:
+            visible = visible.triu(len(key) - len(query) - how.window + 1)
         scores = scores.where(visible, -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(2), value)
 

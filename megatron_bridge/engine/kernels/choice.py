@@ -33,3 +33,6 @@ class ConfigWithKernels(TransformerConfig):  # type: ignore[misc]
     """Megatron passes its config to every module it builds, so the config carries `kernels`."""
 
     kernels: Kernels = field(default_factory=Kernels)
+    attn_logit_softcapping: float | None = None
+    """Megatron-Core 0.21 has this field too."""
+    final_logit_softcapping: float | None = None

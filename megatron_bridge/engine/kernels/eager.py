@@ -37,10 +37,14 @@ def weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     return with_backward(_weighted, _weighted_gradients, gate_up, weights)
 
 
-def rotary_table(position_ids: Tensor, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
+def rotary_table(
+    position_ids: Tensor, frequencies: Tensor, dtype: torch.dtype, amplitude: float = 1.0
+) -> Tensor:
     """The cosines and sines for `rotate`, shared by all layers: `[2, sequence, batch, 1, size]`."""
     angles = position_ids.T[:, :, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
+    if amplitude != 1:
+        cos, sin = amplitude * cos, amplitude * sin
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)]).to(dtype)
 
 

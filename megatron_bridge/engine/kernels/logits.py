@@ -55,8 +55,28 @@ class CompiledLogits:
         return _gradient(*self._given, logsumexp, softmax_scale, target_scale)
 
 
-Logits = EagerLogits | CompiledLogits
-LOGITS: dict[Mode, type[Logits]] = {"eager": EagerLogits, "compiled": CompiledLogits}
+LOGITS: dict[Mode, type[EagerLogits | CompiledLogits]] = {
+    "eager": EagerLogits,
+    "compiled": CompiledLogits,
+}
+
+
+class SoftCappedLogits:
+    """The same interface for `cap * tanh(values / cap)`, with the gradient of the `values`."""
+
+    def __init__(self, values: Tensor, targets: Tensor, real: int, cap: float, mode: Mode) -> None:
+        self._tanh = values.float().div_(cap).tanh_()
+        self._capped = LOGITS[mode](self._tanh * cap, targets, real)
+
+    def statistics(self) -> tuple[Tensor, Tensor]:
+        return self._capped.statistics()
+
+    def gradient(self, logsumexp: Tensor, softmax_scale: Tensor, target_scale: Tensor) -> Tensor:
+        slopes = self._tanh.square_().neg_().add_(1)
+        return self._capped.gradient(logsumexp, softmax_scale, target_scale).mul_(slopes)
+
+
+Logits = EagerLogits | CompiledLogits | SoftCappedLogits
 
 
 def _locate(targets: Tensor, columns: int) -> tuple[Tensor, Tensor]:

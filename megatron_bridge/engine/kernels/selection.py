@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_bridge.config.recipe import Recipe
-from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.kernels import checks
+from megatron_bridge.engine.kernels.blockwise import Scores
 from megatron_bridge.engine.kernels.checks import Case, Heads, available_attention_kernels, check
 from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.compiled import missing_compiler
@@ -62,7 +62,14 @@ def _parts(
     compiles = recipe.kernels == "compiled" or (recipe.kernels == "auto" and is_gpu(world))
     modes = ["compiled", "eager"] if compiles else ["eager"]
     is_grouped = model.query_groups < model.num_attention_heads
-    heads = Heads(model.head_size, is_grouped, not model.is_encoder, parallel.cp > 1)
+    latent, causal = model.multi_latent_attention, not model.is_encoder
+    size = max(model.head_size, latent.v_head_dim if latent else 0)
+    # A window and a cap that are small enough to show in the checks' inputs.
+    has_window = causal and model.seq_length > (model.sliding_window or model.seq_length)
+    window, softcap = 50 if has_window else None, 2.0 if model.attn_logit_softcapping else None
+    scores = Scores(model.attention_scale, window, softcap)
+    heads = Heads(size, is_grouped, causal, parallel.cp > 1, scores)
+    unmasked = heads._replace(scores=Scores(scores.scale))  # windows never reach these kernels
     available = world.gather_objects(available_attention_kernels(heads, world.device, dtype))
     whole, packed = (
         [name for name in lists[0] if all(name in each for each in lists)]
@@ -73,15 +80,16 @@ def _parts(
         "weight_gradients": _Part(
             ["in_place", "autograd"], lambda _: checks.weight_gradient_case()
         ),
-        "attention": _Part(whole, lambda name: checks.attention_case(name, heads)),
+        "attention": _Part(whole, lambda name: checks.attention_case(name, unmasked)),
         "packed_attention": _Part(packed, lambda name: checks.packed_attention_case(name, heads)),
     }
-    if isinstance(model, CustomModelConfig):
+    if not model.is_built_in:
         return parts
-    parts["norm"] = _Part(modes, lambda mode: checks.norm_case(mode, model.is_like_gpt2))
-    if model.family != "gpt":
+    has_bias = model.traits.normalization == "LayerNorm"
+    parts["norm"] = _Part(modes, lambda mode: checks.norm_case(mode, has_bias))
+    if model.has_rope:
         parts["rotation"] = _Part(modes, checks.rotation_case)
-    if not model.is_like_gpt2:
+    if model.has_swiglu:
         parts["swiglu"] = _Part(modes, checks.swiglu_case)
     if model.moe is not None:
         ways = ["grouped", "sequential"]

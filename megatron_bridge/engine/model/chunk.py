@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -38,10 +38,12 @@ def _return_weights(output_layer: Any, tied: Tensor | None) -> tuple[Tensor, Ten
 class Chunk(GPTModel):  # type: ignore[misc]
     """Runs up to the final hidden states. `cross_entropy.OutputLayer` computes the rest."""
 
-    is_causal: ClassVar[bool] = True
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, scale_embeddings: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._scale_embeddings = scale_embeddings
+        self.rope_amplitude = 1.0
+        self.window_frequencies: Tensor | None = None
+        """RoPE's frequencies in the layers with a window, if they have their own."""
         layers = self.decoder.layers
         self.first_layer: int = layers[0].layer_number - 1 if layers else 0
         if self.pre_process and self.pg_collection.tp.size() == 1:
@@ -74,7 +76,19 @@ class Chunk(GPTModel):  # type: ignore[misc]
 
     def embedding_scale(self, tokens: Tensor, document_lengths: Tensor | None) -> Tensor | None:
         """An optional factor for each token's embedding. It gets whole rows in every layout."""
-        return None
+        if not self._scale_embeddings:
+            return None
+        # Rounded to the model's dtype, as Gemma's weights expect.
+        factor = self.config.hidden_size**0.5
+        return torch.full_like(tokens, factor, dtype=self.config.params_dtype)
+
+    def rotary_tables(self, position_ids: Tensor) -> Tensor:
+        """The `rotary_table` of most layers, followed by that of the windowed ones, if any."""
+        dtype = self.config.params_dtype
+        table = rotary_table(position_ids, self.rotary_pos_emb.inv_freq, dtype, self.rope_amplitude)
+        if self.window_frequencies is None:
+            return table
+        return torch.cat([table, rotary_table(position_ids, self.window_frequencies, dtype)])
 
     def head(self, hidden: Tensor) -> Tensor:
         """A per-token transformation between the final norm and the output layer.
@@ -106,12 +120,13 @@ def run_layers(
         embedded = (embedded * scale).to(embedded.dtype)
     angles = None
     if model.position_embedding_type == "rope" and isinstance(model, Chunk):
-        frequencies = model.rotary_pos_emb.inv_freq
-        angles = rotary_table(position_ids, frequencies, model.config.params_dtype)
+        angles = model.rotary_tables(position_ids)
     elif model.position_embedding_type == "rope":
         # Megatron's own angles count along the row, whatever `position_ids` says.
-        frequencies = model.rotary_pos_emb.inv_freq
-        angles = position_ids.T[:, :, None, None] * torch.cat([frequencies, frequencies])
+        rotary = model.rotary_pos_emb
+        frequencies = rotary.inv_freq / (rotary.seq_len_interpolation_factor or 1)
+        pairs = torch.stack([frequencies, frequencies], 1 if rotary.rotary_interleaved else 0)
+        angles = position_ids.T[:, :, None, None] * pairs.flatten()
     elif model.position_embedding_type not in ("learned_absolute", "none"):
         angles = model._preprocess(tokens, position_ids, decoder_input=embedded)[1]
     if any(layer._compiled_call_impl for layer in model.decoder.layers):

@@ -3,6 +3,7 @@
 The logits of a whole microbatch, usually the largest tensor of a step, are never materialized.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,13 +12,14 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from megatron_bridge.core.shapes import rows_per_chunk
 from megatron_bridge.engine.compat import versions
 from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.gradient_buffers import gradient_buffer
 from megatron_bridge.engine.kernels.linear import add_weight_gradient, gemm, weight_gradient
-from megatron_bridge.engine.kernels.logits import LOGITS, Logits
+from megatron_bridge.engine.kernels.logits import LOGITS, Logits, SoftCappedLogits
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class OutputLayer:
     group: Any
     bias: Tensor | None = None
     kernels: Kernels = field(default_factory=Kernels)
+    softcap: float | None = None
 
     def token_losses(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's loss and logsumexp. Their backward pass computes the logits again."""
@@ -66,16 +69,27 @@ class OutputLayer:
         """All the logits, in fp32."""
         local = F.linear(self._rows(hidden), self.weight, self.bias).view(*hidden.shape[:2], -1)
         whole: Tensor = tensor_parallel.gather_from_tensor_model_parallel_region(local, self.group)
-        return whole[..., : self.vocab_size].transpose(0, 1).float()
+        return self._capped(whole[..., : self.vocab_size].transpose(0, 1).float())
 
     def mean_logit(self, hidden: Tensor) -> Tensor:
         """Each token's mean logit over the vocabulary, from the sum of the weight's rows."""
         real = max(0, self.vocab_size - self.group.rank() * len(self.weight))
-        mine = self._rows(hidden).float() @ self.weight[:real].sum(0, dtype=torch.float32)
-        if self.bias is not None:
-            mine = mine + self.bias[:real].sum(dtype=torch.float32)
+        if self.softcap:  # not linear, so it takes the logits, which are recomputed chunk by chunk
+            size = rows_per_chunk(len(self.weight), hidden.device.type, "eager")
+            total_of = functools.partial(checkpoint, self._sum_of_logits, use_reentrant=False)
+            mine = torch.cat([total_of(rows, real) for rows in self._rows(hidden).split(size)])
+        else:
+            mine = self._rows(hidden).float() @ self.weight[:real].sum(0, dtype=torch.float32)
+            if self.bias is not None:
+                mine = mine + self.bias[:real].sum(dtype=torch.float32)
         total: Tensor = tensor_parallel.reduce_from_tensor_model_parallel_region(mine, self.group)
         return total.view(hidden.shape[:2]).T / self.vocab_size
+
+    def _sum_of_logits(self, rows: Tensor, real: int) -> Tensor:
+        return self._capped(F.linear(rows, self.weight, self.bias)[:, :real].float()).sum(1)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
     def _rows(self, hidden: Tensor) -> Tensor:
         shared: Tensor = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, self.group)
@@ -98,10 +112,13 @@ def _chunks(layer: OutputLayer, hidden: Tensor, labels: Tensor) -> Iterator[tupl
     size = rows_per_chunk(width, hidden.device.type, mode)
     real = min(width, max(0, layer.vocab_size - first))
     targets = labels - first
+    kind: Callable[[Tensor, Tensor, int], Logits] = LOGITS[mode]
+    if layer.softcap:
+        kind = functools.partial(SoftCappedLogits, cap=layer.softcap, mode=mode)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         # No variable holds the logits, so that the caller can free them before the next chunk.
-        yield rows, LOGITS[mode](gemm(hidden[rows], layer.weight, layer.bias), targets[rows], real)
+        yield rows, kind(gemm(hidden[rows], layer.weight, layer.bias), targets[rows], real)
 
 
 def _losses(logits: Logits, group: Any) -> tuple[Tensor, Tensor]:

@@ -113,3 +113,25 @@ class CustomChunk(torch.nn.Module):
         if group.size() > 1:
             for buffer in self.buffers():
                 dist.broadcast(buffer, group=group, group_src=0)
+
+
+class TransformersChunk(CustomChunk):
+    """A causal language model of transformers'. It finds packed documents by their positions."""
+
+    def __init__(self, module: torch.nn.Module, config: TransformerConfig) -> None:
+        super().__init__(module, config, is_megatron=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "decoder":  # Megatron would take it for its own
+            raise AttributeError(name)
+        return torch.nn.Module.__getattr__(self, name)
+
+    def forward(self, batch: Batch) -> Any:
+        return {"logits": self.logits(batch.tokens, batch.position_ids)}
+
+    def logits(self, tokens: torch.Tensor, position_ids: torch.Tensor) -> Any:
+        positions = {"position_ids": position_ids} if self.takes("position_ids") else {}
+        return self._wrapped(input_ids=tokens, **positions).logits
+
+    def input_embeddings(self) -> Any:
+        return self._wrapped.get_input_embeddings()

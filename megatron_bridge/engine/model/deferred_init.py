@@ -2,11 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from megatron_bridge.engine.distributed.shards import Shard
+
+OWN_VALUES = "keeps_own_values"
+"""Marks a parameter that keeps the values from its module's constructor."""
+
+_is_paused = ContextVar("is_paused", default=False)
 
 
 class DeferredParameters(dict[int, Shard]):
@@ -28,7 +34,7 @@ class DeferredParameters(dict[int, Shard]):
         finally:
             for parameter, before in held:
                 if parameter.dtype == before.dtype and torch.equal(parameter, before):
-                    _free_storage(parameter, before.dtype, before.device)
+                    free_storage(parameter, before.dtype, before.device)
                 else:
                     del self[id(parameter)]
 
@@ -38,14 +44,27 @@ def deferred_init(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Free each module's weights when it is added to its parent, so few exist at any time."""
 
     def on_joining(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
-        if module is not None:
-            for parameter in module.parameters(recurse=False):
-                _free_storage(parameter, dtype, device)
+        if module is None or _is_paused.get():
+            return
+        for parameter in module.parameters():
+            is_free = not any(parameter.stride())
+            if not (vars(parameter).get(OWN_VALUES) or (is_free and parameter.dtype == dtype)):
+                free_storage(parameter, dtype, device)
 
     with register_module_module_registration_hook(on_joining):
         yield
 
 
-def _free_storage(parameter: torch.nn.Parameter, dtype: torch.dtype, device: torch.device) -> None:
+@contextmanager
+def keeping_storage() -> Iterator[None]:
+    """For a user's constructor, which may write to its weights."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
+
+
+def free_storage(parameter: torch.nn.Parameter, dtype: torch.dtype, device: torch.device) -> None:
     """Replace the data with one expanded zero. Unlike a meta tensor, it can be refilled later."""
     parameter.data = torch.zeros((), dtype=dtype, device=device).expand(parameter.shape)

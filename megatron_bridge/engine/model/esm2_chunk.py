@@ -1,6 +1,6 @@
 """A model chunk of ESM-2: bidirectional attention, token dropout, and a masked-LM head."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,8 +28,6 @@ class MaskedLMHead(torch.nn.Module):
 
 class EncoderChunk(Chunk):
     """Token dropout zeroes the embedding of `dropped_token`. None turns token dropout off."""
-
-    is_causal: ClassVar[bool] = False
 
     def __init__(self, *, dropped_token: int | None, **arguments: Any) -> None:
         super().__init__(**arguments)

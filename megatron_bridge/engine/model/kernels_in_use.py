@@ -5,7 +5,8 @@ from dataclasses import asdict
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.model.chunk import Chunk
-from megatron_bridge.engine.model.layers.attention import FusedAttention, RotarySelfAttention
+from megatron_bridge.engine.model.layers.attention import RotarySelfAttention
+from megatron_bridge.engine.model.layers.core_attention import FusedAttention
 from megatron_bridge.engine.model.layers.mlp import GatedMLP, SharedExpert
 from megatron_bridge.engine.model.layers.moe import MoE, experts_of
 from megatron_bridge.engine.model.layers.norms import LayerNorm, RMSNorm

@@ -26,9 +26,11 @@ from megatron_bridge.engine.kernels.choice import Kernels
 from megatron_bridge.engine.kernels.compiled import UNTUNED
 from megatron_bridge.engine.model import patching
 from megatron_bridge.engine.model.chunk import Chunk, global_name, model_order
-from megatron_bridge.engine.model.deferred_init import DeferredParameters
+from megatron_bridge.engine.model.deferred_init import OWN_VALUES, DeferredParameters
+from megatron_bridge.engine.model.expert_biases import ExpertBiases
 from megatron_bridge.engine.model.layers.module_hooks import guard_on_hooks, wait_for_weights_ahead
 from megatron_bridge.engine.model.layers.moe import experts_reversed
+from megatron_bridge.engine.model.layers.parts import LayerPart
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.seeds import derive_seed
 
@@ -62,8 +64,20 @@ class Model:
         """The parameters that hooks hold, and so may edit at any time."""
         self.training_pass: TrainingPass | None = None
         self.deferred_parameters = DeferredParameters()
+        self.expert_biases = ExpertBiases()
         self._index_parameters()
         self._base = {id(shard.parameter): shard.parameter for shard in self.shards}
+        self.part_names = [name for name, each in self.modules() if isinstance(each, LayerPart)]
+        """This rank's modules that are classes of `model.layers`."""
+        self._linear_layers = [n for n, m in self.modules() if patching.is_linear_in_a_layer(n, m)]
+
+    def linear_layers(self) -> list[str]:
+        """Those in the layers of the whole, unpatched model. A collective."""
+        return sorted(self._world.union(self._linear_layers), key=model_order)
+
+    def is_inside_a_part(self, name: str) -> bool:
+        """Whether one of this rank's modules belongs to a class of `model.layers`."""
+        return name.startswith(tuple(f"{each}." for each in self.part_names))
 
     def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
         for chunk in self.chunks:
@@ -73,8 +87,12 @@ class Model:
                 if name not in unnamed and not is_plumbing:
                     yield self._name(chunk, name), module
 
+    def layers(self) -> dict[str, torch.nn.Module]:
+        """This rank's layers: in any model, the members of its outermost lists."""
+        return {n: module for n, module in self.modules() if re.fullmatch(r"(?:\D+\.)?\d+", n)}
+
     def buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The persistent buffers, which only users' own modules have."""
+        """The persistent buffers, which users' own modules and some routers have."""
         roots: list[tuple[str, torch.nn.Module]] = [("", chunk) for chunk in self.chunks]
         for name, module in [*roots, *self.modules()]:
             for key, buffer in module.named_buffers(recurse=False):
@@ -141,12 +159,11 @@ class Model:
 
     def compile_layers(self) -> None:
         """In place, so that no name changes. Layers that are alike share one compilation."""
-        for name, module in self.modules():
-            if re.fullmatch(r"(?:\D+\.)?\d+", name):  # a member of an outermost list
-                with experts_reversed([module]):
-                    wait_for_weights_ahead(module)
-                module.compile(options=UNTUNED if self._world.ranks.tp_size > 1 else None)
-                guard_on_hooks(module)
+        for module in self.layers().values():
+            with experts_reversed([module]):
+                wait_for_weights_ahead(module)
+            module.compile(options=UNTUNED if self._world.ranks.tp_size > 1 else None)
+            guard_on_hooks(module)
 
     @property
     def trainable_names(self) -> list[str]:
@@ -155,7 +172,11 @@ class Model:
     def maybe_unused(self) -> list[torch.nn.Parameter]:
         """This rank's parameters that a microbatch may leave without a gradient."""
         patched = () if self.uses_all_parameters else tuple(f"{name}." for name in self.patches)
-        return [shard.parameter for shard in self.shards if shard.name.startswith(patched)]
+        return [
+            shard.parameter
+            for shard in self.shards
+            if shard.name.startswith(patched) or vars(shard.parameter).get(OWN_VALUES)
+        ]
 
     def check_freezing(self) -> None:
         if not self.exposed:
@@ -219,7 +240,10 @@ class Model:
                 try:
                     with self._world.private_randomness(), self.deferred_parameters.holding(module):
                         self._world.reseed(derive_seed(seed, "patch", name, *repeats))
+                        gatherers = patching.context_gatherers(module)
                         replacement = self._checked(name, build(module), known)
+                    if self._world.ranks.cp_size > 1:
+                        patching.check_keeps_gatherers(gatherers, replacement)
                 except InputError as error:
                     return f"{name}: {error}"
                 patching.convert(replacement, self._world.device, self.config.params_dtype)
@@ -234,7 +258,8 @@ class Model:
             raise InputError(f"`build` must return a module, not {module!r}.")
         if self.chunks[0].share_embeddings_and_output_weights:
             patching.check_keeps_tied_weight(name, module, EMBEDDING)
-        if self._world.ranks.tp_size > 1:
+        is_split = patching.is_in_split_module(name) or self.is_inside_a_part(name)
+        if self._world.ranks.tp_size > 1 and is_split:
             patching.check_gradients_are_whole(name, module, known)
         return module
 

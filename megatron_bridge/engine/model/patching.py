@@ -1,22 +1,41 @@
 """Checks and casts the modules that hooks patch into the model, and undoes a failed patch."""
 
+import re
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
 
-from megatron_bridge.core.split_linear import WHOLE_GRADIENT
+from megatron_bridge.core.split_linear import WHOLE_GRADIENT, is_linear
+from megatron_bridge.engine.model.layers.attention import SEES_ONLY_SLICES, RotarySelfAttention
+from megatron_bridge.engine.model.layers.latent_attention import LatentAttention
+from megatron_bridge.engine.model.layers.parts import AttentionPart
 from megatron_bridge.errors import InputError
 
 # Each tensor-parallel rank sees only its part of what goes into or comes out of these.
 _SPLIT_MODULES = (
     "linear_qkv", "q_layernorm", "k_layernorm", "core_attention", "linear_proj",
-    "linear_fc1", "linear_fc2", "experts",
+    "linear_q_proj", "linear_q_up_proj", "linear_kv_up_proj", "linear_fc1", "linear_fc2", "experts",
 )  # fmt: skip
 
 
 def is_in_split_module(name: str) -> bool:
     return any(part in _SPLIT_MODULES for part in name.split("."))
+
+
+def is_linear_in_a_layer(name: str, module: torch.nn.Module) -> bool:
+    return is_linear(module) and re.search(r"\.\d+\.", name) is not None
+
+
+def context_gatherers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules that make attention see a whole sequence under context parallelism."""
+    kinds = RotarySelfAttention, LatentAttention, AttentionPart
+    return [each for each in module.modules() if isinstance(each, kinds)]
+
+
+def check_keeps_gatherers(before: list[torch.nn.Module], replacement: torch.nn.Module) -> None:
+    if not {*before} <= {*context_gatherers(replacement)}:
+        raise InputError(f"the patch replaces attention. {SEES_ONLY_SLICES}")
 
 
 def check_keeps_tied_weight(name: str, module: torch.nn.Module, tied: str) -> None:
@@ -30,8 +49,6 @@ def check_keeps_tied_weight(name: str, module: torch.nn.Module, tied: str) -> No
 
 def check_gradients_are_whole(name: str, module: torch.nn.Module, known: Container[int]) -> None:
     """Refuse new parameters with partial gradients under TP. `known` has the old ones' `id`s."""
-    if not is_in_split_module(name):
-        return
     for key, parameter in module.named_parameters():
         if id(parameter) not in known and not _has_whole_gradient(parameter):
             raise InputError(

@@ -20,7 +20,8 @@ def predictions_of(model: Model, output: Any, batch: Batch) -> Predictions:
     """Wrap what the model's last chunk returned."""
     if isinstance(output, LMHeadInputs):
         hidden, weight, bias = output
-        layer = OutputLayer(weight, model.vocab_size, model.groups.tp, bias, model.kernels)
+        softcap = getattr(model.config, "final_logit_softcapping", None)
+        layer = OutputLayer(weight, model.vocab_size, model.groups.tp, bias, model.kernels, softcap)
         return HiddenStates(layer, hidden, batch, model.groups.cp)
     is_padded = model.chunks[-1].is_megatron and "tokens" in batch
     return Outputs(output, batch, model.vocab_size if is_padded else None)

@@ -15,6 +15,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from megatron_bridge.engine.compat import versions
 from megatron_bridge.engine.compat.fsdp_rows import whole_rows_in_shards
 from megatron_bridge.engine.distributed.shards import Shard
+from megatron_bridge.engine.model.custom_chunk import TransformersChunk
 from megatron_bridge.engine.optim import ddp
 from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, ParamSlice
 
@@ -66,8 +67,13 @@ class FullySharded(DataParallel):
     def _wrap(self) -> list[Any]:
         (chunk,), parallel = self._model.chunks, self._parallel
         frees_layers = parallel.shard == "parameters"
-        in_layers = (name for name in self._model.shapes if name.startswith("decoder.layers."))
-        layer = self._size_on_a_rank(in_layers) // len(chunk.decoder.layers)
+        layers = self._model.layers()
+        prefixes = tuple(f"{name}." for name in layers)
+        in_layers = (name for name in self._model.shapes if name.startswith(prefixes))
+        layer = max(1, self._size_on_a_rank(in_layers) // max(1, len(layers)))
+        units = [TransformerLayer]
+        if isinstance(chunk, TransformersChunk):
+            units = list(dict.fromkeys(map(type, layers.values())))
         config = DistributedDataParallelConfig(
             use_megatron_fsdp=True,
             use_distributed_optimizer=True,
@@ -87,7 +93,7 @@ class FullySharded(DataParallel):
                 self._model.config,
                 config,
                 _Root(chunk),
-                fsdp_unit_modules=[TransformerLayer] if frees_layers else [],
+                fsdp_unit_modules=units if frees_layers else [],
                 device=self._world.device,
             )
         self._fsdp = replica.module

@@ -14,6 +14,7 @@ from pydantic import PrivateAttr
 
 from megatron_bridge.config.secret_references import literal_secret_warnings
 from megatron_bridge.config.secrets import masked
+from megatron_bridge.config.sections.transformers_model import AS_A_MODULE, TransformersModelConfig
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
@@ -46,8 +47,10 @@ class Console(Hook):
         sizes = " -> ".join(map(str, run.recipe.train.batch_sizes.values()))
         splits = ", ".join(f"{_count(size)} {split}" for split, size in run.split_sizes.items())
         sources = [f"{source.name} ({_count(source.size)})" for source in run.sources()]
-        if ":" not in model.family:  # a custom model may lack these two keys
+        if model.is_built_in:  # another model may lack these two keys
             size += f", {model.num_layers} layers, hidden size {model.hidden_size}"
+        elif isinstance(model, TransformersModelConfig):
+            size += f", {AS_A_MODULE}"
         data = f"{splits} samples"
         plan = f"{progress.total_steps:,} steps of {sizes} samples"
         if model.reads_tokens:

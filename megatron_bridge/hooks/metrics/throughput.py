@@ -82,6 +82,15 @@ def flops_per_token(
     costs = {name: (6 if name in trained else 4) * math.prod(shapes[name]) for name in in_gemms}
     chosen = model.moe.router_topk / model.moe.num_experts if model.moe else 1
     gemm_flops = sum(cost * (chosen if EXPERT.search(name) else 1) for name, cost in costs.items())
-    mean_keys = model.seq_length if model.is_encoder else model.seq_length / 2
-    width = model.num_attention_heads * model.head_size
-    return gemm_flops + 12 * model.num_layers * width * mean_keys
+    latent = model.multi_latent_attention
+    width = model.head_size + (latent.v_head_dim if latent else model.head_size)
+    keys = sum(_mean_keys(model, layer) for layer in range(model.num_layers))
+    return gemm_flops + 6 * model.num_attention_heads * width * keys
+
+
+def _mean_keys(model: ModelConfig, layer: int) -> float:
+    length = model.seq_length
+    if model.is_encoder:
+        return length
+    window = min(model.window_of(layer) or length, length)
+    return window - window**2 / (2 * length)

@@ -10,6 +10,8 @@ from typing import Any
 from megatron_bridge import hooks as built_in
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
+from megatron_bridge.config.sections.inheritance import resized
+from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
@@ -121,6 +123,9 @@ def _model_changes(recipe: Recipe, larger: bool) -> dict[str, Any]:
         "kv_channels": None,
         "seq_length": model.seq_length if _reads_python(recipe) else length,
     }
+    changes |= _smaller_parts(model, changes["num_layers"], changes["seq_length"])
+    if model.moe is not None and model.moe.router_num_groups and not larger:
+        changes |= {"moe.router_num_groups": 2, "moe.router_group_topk": 1}
     if model.moe is not None:
         changes |= {
             "moe.num_experts": model.moe.num_experts if larger else 4,
@@ -129,6 +134,28 @@ def _model_changes(recipe: Recipe, larger: bool) -> dict[str, Any]:
             "moe.shared_expert_intermediate_size": model.moe.shared_expert_intermediate_size and 32,
         }
     return {f"model.{key}": value for key, value in changes.items()}
+
+
+def _smaller_parts(model: ModelConfig, layers: int, length: int) -> dict[str, Any]:
+    """Each kind of layer stays, and a window still hides tokens."""
+    changes: dict[str, Any] = {}
+    patterns = {
+        "window_attn_skip_freq": model.window_attn_skip_freq,
+        "no_rope_freq": model.no_rope_freq,
+        "moe.layer_freq": model.moe and model.moe.layer_freq,
+    }
+    for key, pattern in patterns.items():
+        if isinstance(pattern, tuple) and layers != model.num_layers:
+            changes[key] = resized(list(dict.fromkeys(pattern)), layers)
+        elif isinstance(pattern, int) and layers < pattern <= model.num_layers:
+            changes[key] = layers
+    if model.sliding_window and model.sliding_window < model.seq_length:
+        changes["sliding_window"] = min(model.sliding_window, max(1, length // 2))
+    if latent := model.multi_latent_attention:
+        sizes = "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"
+        changes |= {f"multi_latent_attention.{key}": 8 for key in sizes}
+        changes["multi_latent_attention.q_lora_rank"] = latent.q_lora_rank and 16
+    return changes
 
 
 def _without_test_split(recipe: Recipe) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class BatchEditor:
         ranges["source_ids"] = 0, len(self.plan.corpus.splits[split])
         if model.reads_tokens:
             ranges |= {"tokens": (0, words), "labels": (-inf, words)}
-            ranges["position_ids"] = 0, model.positions if model.family == "gpt" else inf
+            ranges["position_ids"] = 0, model.learned_positions or inf
         for name, (low, high) in ranges.items():
             edited = batch[name][batch[name] != before[name]]
             if len(bad := edited[~((edited >= low) & (edited < high))]):

@@ -38,12 +38,13 @@ def export_requested(
     scratch = recipe.run_dir / _SCRATCH
     path = progress.checkpoints[-1].path if progress.is_saved else scratch
     patience = 60 * recipe.parallel.distributed_timeout_minutes
+    trust_code = getattr(recipe.model, "trust_code", False)
     on_main_rank = functools.partial(_on_main_rank, world, bus.activity, patience)
 
     def write(moved: Callable[[], None]) -> None:
         for export in exports:
             saver.folder.ownership.check()
-            write_export(*open_newest(path), export, moved)
+            write_export(*open_newest(path), export, moved, trust_code=trust_code)
             _log.info("Exported step %d to %s", progress.now.step, export.out)
 
     bus.unpause_all()

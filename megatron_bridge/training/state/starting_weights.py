@@ -13,13 +13,14 @@ from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
 from megatron_bridge.config.recipe import MegatronFolder
 from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.transformers_model import TransformersModelConfig
 from megatron_bridge.convert.huggingface.reading import PretrainedWeights
 from megatron_bridge.convert.megatron.index import checkpoint_at, read_megatron_index
 from megatron_bridge.convert.megatron.reading import fill_from_megatron
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.saved_state import WEIGHTS, state_key, stored_weights
-from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, Shapes
+from megatron_bridge.core.shapes import EMBEDDING, OUTPUT, Shapes, weight_shapes
 from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.distributed.world import World
@@ -27,8 +28,10 @@ from megatron_bridge.engine.engine import Engine
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.optim.optimizer import Optimizer
 from megatron_bridge.errors import InputError
+from megatron_bridge.models.transformers_module import starting_weights
 from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.seeds import derive_seed, generators_restored, seed_generators
 from megatron_bridge.storage.hub import Repository
 from megatron_bridge.training.state.snapshot import HookStates, on_all_ranks
 
@@ -40,6 +43,9 @@ _log = logging.getLogger(__name__)
 
 class StartingWeights(ABC):
     """The constructor and the methods are collectives, unless they say otherwise."""
+
+    has_every_weight = False
+    """Whether it is known in advance that no weight of the unpatched model needs to be drawn."""
 
     def __init__(self, world: World, path: Path) -> None:
         self._world, self.path = world, path
@@ -92,7 +98,7 @@ class StartingWeights(ABC):
                 f"{self.path} holds {unused[0]}, for which this model has no place. "
                 + self._advice_for(unused[0])
             )
-        patched = tuple(f"{name}." for name in model.patches)
+        patched = tuple(f"{name}." for name in (*model.patches, *self._new_parts(model)))
         if lacking := [n for n in model.shapes if n not in loaded and not n.startswith(patched)]:
             raise InputError(f"{self.path} lacks {lacking[0]}. {self._advice_for(lacking[0])}")
         if (dropped := self._patches - Counter(model.patches)) and self._world.ranks.is_main:
@@ -110,6 +116,10 @@ class StartingWeights(ABC):
     @abstractmethod
     def _fill(self, spans: list[Span]) -> None:
         """Copy the stored values into this rank's spans."""
+
+    def _new_parts(self, model: Model) -> list[str]:
+        """The modules, other than patches, that may have weights which are not stored."""
+        return []
 
     def _advice_for(self, unused: str) -> str:
         return (
@@ -206,20 +216,60 @@ class PretrainedSource(StartingWeights):
 
     def __init__(self, world: World, name: str, model: ModelConfig, vocab_size: int) -> None:
         super().__init__(world, Path(name))
+        self.has_every_weight = not model.layers
         self._together(lambda: self._open(name, model, vocab_size))
 
     def _open(self, name: str, model: ModelConfig, vocab_size: int) -> None:
-        weight_map = WeightMap(model, vocab_size)
+        weight_map = WeightMap.of_pretrained(model, vocab_size)
         files = Repository(name, model.pretrained_revision).weight_files()
         self._weights = PretrainedWeights(files, weight_map)
-        self._shapes = dict(weight_map.shapes)
+        self._shapes = weight_shapes(weight_map.model, vocab_size)
         if self._world.ranks.is_main:
             self._weights.check_tie()
+            for note in self._weights.notes:
+                _log.info("%s", note)
+
+    def _new_parts(self, model: Model) -> list[str]:
+        return [] if self.has_every_weight else self._world.union(model.part_names)
+
+    def _advice_for(self, unused: str) -> str:
+        if self.has_every_weight:
+            return super()._advice_for(unused)
+        return "Give the class in model.layers a weight of that name, or set load_weights=false."
 
     def _fill(self, spans: list[Span]) -> None:
         for span in spans:
             for piece in span.pieces():
                 self._weights.fill(_name(span), piece.offset, piece.view)
+
+
+class ModuleSource(StartingWeights):
+    """transformers' own module, which every rank loads or initialises whole, on the host."""
+
+    has_every_weight = True
+
+    def __init__(
+        self, world: World, model: TransformersModelConfig, vocab_size: int, seed: int
+    ) -> None:
+        super().__init__(world, Path(str(model.pretrained)))
+        self._weights: dict[str, torch.Tensor] = {}
+        self._together(lambda: self._open(model, vocab_size, seed))
+
+    def finish(self, model: Model, optimizer: Optimizer) -> None:
+        super().finish(model, optimizer)
+        self._weights = {}
+
+    def _open(self, model: TransformersModelConfig, vocab_size: int, seed: int) -> None:
+        with generators_restored():
+            seed_generators(derive_seed(seed, "own model"))
+            self._weights = starting_weights(model, vocab_size, self._world.ranks.is_main)
+        self._shapes = {name: tuple(each.shape) for name, each in self._weights.items()}
+
+    def _fill(self, spans: list[Span]) -> None:
+        for span in spans:
+            for piece in span.pieces():
+                box = zip(piece.offset, piece.view.shape, strict=True)
+                piece.view.copy_(self._weights[_name(span)][tuple(slice(a, a + n) for a, n in box)])
 
 
 def open_starting_weights(plan: Plan, world: World) -> StartingWeights | None:
@@ -230,6 +280,8 @@ def open_starting_weights(plan: Plan, world: World) -> StartingWeights | None:
         return MegatronSource(world, path, plan.vocab_size)
     if init_from is not None:
         return CheckpointSource(world, *world.from_main(listing.open_newest(init_from)))
+    if isinstance(model, TransformersModelConfig):
+        return ModuleSource(world, model, plan.vocab_size, plan.recipe.seed)
     if model.pretrained and model.load_weights:
         return PretrainedSource(world, model.pretrained, model, plan.vocab_size)
     return None

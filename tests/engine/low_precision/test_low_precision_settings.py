@@ -16,11 +16,11 @@ from megatron_bridge import Hook, InputError
 from megatron_bridge.core.precision import Precision
 from megatron_bridge.engine.kernels.choice import ConfigWithKernels
 from megatron_bridge.engine.low_precision import settings, transformer_engine
-from megatron_bridge.engine.model.layers.attention import FusedAttention
+from megatron_bridge.engine.model.layers.core_attention import FusedAttention
 from megatron_bridge.engine.model.layers.norms import Norm
 from megatron_bridge.engine.optim.optimizer import _optimizer_config
-from megatron_bridge.models.build import _transformer_config
-from megatron_bridge.models.layer_spec import block_spec
+from megatron_bridge.models.layer_spec import LayerSpecs
+from megatron_bridge.models.megatron_config import transformer_config
 from megatron_bridge.planning.hook_setup import build_hooks
 
 FP8, FP4 = {"fp8": "hybrid"}, {"fp4": "nvfp4"}
@@ -134,7 +134,7 @@ def test_an_old_gpu_is_told_what_it_lacks():
 def test_megatron_accepts_each_fp8_recipe(workspace, name, theirs):
     recipe = workspace.recipe({"model.recompute_granularity": "full"})
     precision = Precision(dtype="bf16", **FP8, fp8_recipe=name, quantized_params=name != "mx")
-    config = _transformer_config(recipe, precision)
+    config = transformer_config(recipe, precision)
     assert (config.fp8, config.fp8_recipe, config.fp4) == ("hybrid", theirs, None)
     assert (config.fp8_amax_history_len, config.fp8_amax_compute_algo) == (1024, "max")
     assert fp8_utils.get_fp8_align_size(config.fp8_recipe) == (32 if name == "mx" else 16)
@@ -147,7 +147,7 @@ def test_megatron_accepts_each_fp8_recipe(workspace, name, theirs):
 @pytest.mark.engine
 def test_megatron_is_given_a_format_only_with_transformer_engine(workspace):
     def config_of(**options):
-        return _transformer_config(workspace.recipe(), Precision(dtype="bf16", **options))
+        return transformer_config(workspace.recipe(), Precision(dtype="bf16", **options))
 
     fp4, plain = config_of(**FP4), config_of(backend="transformer_engine")
     assert (fp4.fp4, fp4.fp4_recipe, fp4.fp8) == ("e2m1", Fp4Recipe.nvfp4, None)
@@ -161,14 +161,14 @@ def test_megatron_is_given_a_format_only_with_transformer_engine(workspace):
 @pytest.mark.parametrize("shard", ["optimizer", "parameters"])
 def test_transformer_engine_keeps_no_quantised_copy_of_sharded_weights(workspace, shard):
     recipe = workspace.recipe({"parallel.shard": shard})
-    config = _transformer_config(recipe, Precision(dtype="bf16", **FP8))
+    config = transformer_config(recipe, Precision(dtype="bf16", **FP8))
     assert config.disable_parameter_transpose_cache == (shard == "parameters")
 
 
 @pytest.mark.engine
 def test_megatron_reads_the_overrides_of_a_mixed_plan(workspace):
     precision = Precision(dtype="bf16", **FP8, **FP4, fp8_layers=[1, 4], fp4_layers=[2])
-    assert _transformer_config(workspace.recipe(), precision).fp8 == "hybrid"
+    assert transformer_config(workspace.recipe(), precision).fp8 == "hybrid"
     first, *others, last = (transformer_engine.override_of(name, precision) for name in FC1)
     assert first is last is None
     fp4, plain = (TEQuantizationParams.parse_from_config(each).training_recipe for each in others)
@@ -179,12 +179,13 @@ def test_megatron_reads_the_overrides_of_a_mixed_plan(workspace):
 
 
 @pytest.mark.engine
-def test_every_linear_layer_and_norm_of_a_spec_can_be_replaced_and_attention_stays():
+def test_every_linear_layer_and_norm_of_a_spec_can_be_replaced_and_attention_stays(workspace):
     sizes = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
     config = ConfigWithKernels(
         **sizes, transformer_impl="local", num_moe_experts=2, qk_layernorm=True
     )
-    spec = block_spec(config, [False, True], True)
+    recipe = workspace.recipe({"model.moe": {"num_experts": 2, "layer_freq": 2}})
+    spec = LayerSpecs(recipe, config, groups=None).block([1, 2])
     kinds = Norm, ColumnParallelLinear, RowParallelLinear
     transformer_engine.replace_classes(spec, dict(zip(kinds, (int, float, complex), strict=True)))
     text = repr(spec)

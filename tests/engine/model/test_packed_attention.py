@@ -1,18 +1,18 @@
 """A packed row trains as its documents would, each on its own."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from reference_models import HEADS, Tape, gpt2, llama
 from support import PP2, PP2_VPP2, TP2, Probe
 from torch.profiler import profile
 
 from megatron_bridge import Hook, InputError
-from megatron_bridge.engine.model.layers import attention
+from megatron_bridge.engine.model.layers.core_attention import FusedAttention
 
 pytestmark = pytest.mark.engine
 
@@ -171,10 +171,10 @@ LENGTHS = torch.tensor([[200, 1, 55], [256, 0, 0], [3, 253, 0]])
 
 
 def core_attention():
-    config = SimpleNamespace(
-        attention_dropout=0.0, context_parallel_size=1, sequence_parallel=False
+    config = TransformerConfig(
+        num_layers=1, hidden_size=8, num_attention_heads=1, attention_dropout=0.0
     )
-    return attention.FusedAttention(config, AttnMaskType.causal)
+    return FusedAttention(config, AttnMaskType.causal)
 
 
 def masked_formula(query, key, value, lengths):

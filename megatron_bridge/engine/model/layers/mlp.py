@@ -22,7 +22,10 @@ class GatedMLP(MLP):  # type: ignore[misc]
 
 class SharedExpert(SharedExpertMLP):  # type: ignore[misc]
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return _through_swiglu(self, hidden_states)[0]
+        output = _through_swiglu(self, hidden_states)[0]
+        if self.gate_weight is None:
+            return output
+        return output * torch.nn.functional.linear(hidden_states, self.gate_weight).sigmoid()
 
 
 def _through_swiglu(mlp: MLP, hidden: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -18,8 +18,10 @@ from megatron_bridge.engine.kernels import compiled, eager, grouped
 from megatron_bridge.engine.kernels.attention import to_device
 from megatron_bridge.engine.model.layers.linear import ColumnParallelLinear, RowParallelLinear
 from megatron_bridge.engine.model.layers.module_hooks import is_customized, wait_for_weights
+from megatron_bridge.engine.model.layers.router import GeneralRouter
 
 _LINEARS = {"linear_fc1": ColumnParallelLinear, "linear_fc2": RowParallelLinear}
+_ROUTERS = TopKRouter, GeneralRouter
 
 
 class Experts(SequentialMLP):  # type: ignore[misc]
@@ -86,7 +88,7 @@ class MoE(MoELayer):  # type: ignore[misc]
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, **options: Any) -> Any:
         """Not compiled as a whole, which would gain little: its kernels are compiled singly."""
-        is_patched = type(self.router) is not TopKRouter or type(self.experts) is not Experts
+        is_patched = type(self.router) not in _ROUTERS or type(self.experts) is not Experts
         if self.ep_group.size() > 1 or is_patched:
             return super().forward(hidden_states, **options)
         shared = self.shared_experts_compute(hidden_states)

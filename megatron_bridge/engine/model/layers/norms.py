@@ -17,6 +17,14 @@ class RMSNorm(torch.nn.RMSNorm):
         return eager.rms_norm(x, self.weight, self.eps) if fused is None else fused
 
 
+class ZeroCenteredRMSNorm(torch.nn.RMSNorm):
+    """Its gain is 1 plus its weight, added in fp32: in bf16 the sum would lose the weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.eps is not None
+        return eager.rms_norm(x.float(), self.weight.float() + 1, self.eps).to(x.dtype)
+
+
 class LayerNorm(torch.nn.LayerNorm):
     def forward(self, input: Tensor, fused: Tensor | None = None) -> Tensor:
         return super().forward(input) if fused is None else fused
@@ -26,6 +34,10 @@ class Norm:
     """Builds the config's norm. Megatron takes a class here, not a function."""
 
     def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> Any:
+        if config.layernorm_zero_centered_gamma and config.normalization == "RMSNorm":
+            norm = ZeroCenteredRMSNorm(hidden_size, eps)
+            norm.weight.detach().zero_()
+            return norm
         return (RMSNorm if config.normalization == "RMSNorm" else LayerNorm)(hidden_size, eps)
 
 

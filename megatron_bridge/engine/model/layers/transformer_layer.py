@@ -1,12 +1,13 @@
 """The transformer layer: residual connections, and selective activation checkpointing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.extensions import transformer_engine
+from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -26,19 +27,35 @@ _FOR_ATTENTION = (
 class Layer(TransformerLayer):  # type: ignore[misc]
     """Unlike Megatron's, `forward` ignores the layer number, so layers share a compiled graph."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, post_norms: Sequence[Any] = (), **kwargs: Any) -> None:
+        """`post_norms` has the specs of the norms after attention and after the MLP, if any."""
         super().__init__(*args, **kwargs)
+        size, eps = self.config.hidden_size, self.config.layernorm_epsilon
+        self._has_post_norms = bool(post_norms)
+        if post_norms:
+            self.post_attention_layernorm, self.post_mlp_layernorm = (
+                build_module(each, config=self.config, hidden_size=size, eps=eps)
+                for each in post_norms
+            )
+            # DDP expects the parameters in the order of their use.
+            for name in "pre_mlp_layernorm", "mlp", "post_mlp_layernorm":
+                self._modules[name] = self._modules.pop(name)
         is_selective = self.config.recompute_granularity == "selective"
         self._recomputed = tuple(self.config.recompute_modules) if is_selective else ()
 
     def forward(self, hidden_states: Tensor, **given: Any) -> tuple[Tensor, None]:
         options = {name: given.get(name) for name in _FOR_ATTENTION}
 
-        def attention(normed: Tensor) -> Tensor:
-            return _with_bias(*self.self_attention(normed, **options))
+        def attention(normed: Tensor) -> Any:
+            output = _with_bias(*self.self_attention(normed, **options))
+            return self.post_attention_layernorm(output) if self._has_post_norms else output
+
+        def mlp(normed: Tensor) -> Any:
+            output = self._mlp(normed)
+            return self.post_mlp_layernorm(output) if self._has_post_norms else output
 
         residual, attended = self._block(self.input_layernorm, attention, hidden_states, None)
-        residual, mixed = self._block(self.pre_mlp_layernorm, self._mlp, residual, attended)
+        residual, mixed = self._block(self.pre_mlp_layernorm, mlp, residual, attended)
         return residual + mixed, None
 
     def _block(

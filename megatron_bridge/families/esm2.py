@@ -1,11 +1,16 @@
-"""ESM-2."""
+"""ESM-2 (Lin et al., 2023), an encoder of proteins."""
 
-from megatron_bridge.families.architecture import Architecture, ConfigKey
+from megatron_bridge.families.spec import ConfigKey, Family
 
-ESM = Architecture(
+ESM2 = Family(
+    name="esm2",
+    normalization="LayerNorm",
+    activation="gelu",
+    gated_linear_unit=False,
+    is_encoder=True,
+    defaults={"add_bias_linear": True},
     model_type="esm",
     model_class="EsmForMaskedLM",
-    family="esm2",
     fields={
         "num_hidden_layers": ConfigKey("num_layers", 12),
         "hidden_size": ConfigKey("hidden_size", 768),
@@ -20,13 +25,6 @@ ESM = Architecture(
         "mask_token_id": ConfigKey("mask_token_id", None),
         "initializer_range": ConfigKey("init_method_std", 0.02),
     },
-    implied={
-        "num_query_groups": None,
-        "kv_channels": None,
-        "qk_layernorm": False,
-        "rope_scaling": None,
-        "sliding_window": None,
-    },
     only={
         "emb_layer_norm_before": (None, False),
         "esmfold_config": (None,),
@@ -38,38 +36,32 @@ ESM = Architecture(
     required={"position_embedding_type": "rotary"},
     irrelevant=("classifier_dropout", "vocab_list"),
     dropouts=("attention_probs_dropout_prob", "hidden_dropout_prob"),
-    body="esm",
     modules={
-        "embedding.word_embeddings": "embeddings.word_embeddings",
-        "decoder.final_layernorm": "encoder.emb_layer_norm_after",
-    },
-    head={
-        "lm_head.dense.weight": "lm_head.dense.weight",
-        "lm_head.dense.bias": "lm_head.dense.bias",
-        "lm_head.layer_norm.weight": "lm_head.layer_norm.weight",
-        "lm_head.layer_norm.bias": "lm_head.layer_norm.bias",
+        "embedding.word_embeddings": "esm.embeddings.word_embeddings",
+        "decoder.final_layernorm": "esm.encoder.emb_layer_norm_after",
+        "lm_head.dense": "lm_head.dense",
+        "lm_head.layer_norm": "lm_head.layer_norm",
         "output_layer.weight": "lm_head.decoder.weight",
         "output_layer.bias": "lm_head.bias",
     },
-    layers="encoder.layer",
+    layer_prefix="esm.encoder.layer",
     layer_modules={
-        "input_layernorm": ("attention.LayerNorm",),
+        "input_layernorm": "attention.LayerNorm",
         "self_attention.linear_qkv": (
             "attention.self.query",
             "attention.self.key",
             "attention.self.value",
         ),
-        "self_attention.linear_proj": ("attention.output.dense",),
-        "pre_mlp_layernorm": ("LayerNorm",),
-        "mlp.linear_fc1": ("intermediate.dense",),
-        "mlp.linear_fc2": ("output.dense",),
+        "self_attention.linear_proj": "attention.output.dense",
+        "pre_mlp_layernorm": "LayerNorm",
+        "mlp.linear_fc1": "intermediate.dense",
+        "mlp.linear_fc2": "output.dense",
     },
-    buffers=(
-        ".inv_freq",
-        ".position_ids",
-        ".position_embeddings.weight",
-        ".contact_head.regression.weight",
-        ".contact_head.regression.bias",
-    ),
-    frequencies="attention.self.rotary_embeddings.inv_freq",
+    # transformers reads both spellings, and some of its releases write the old ones.
+    renames={r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"},
+    left_out={
+        r"\.(inv_freq|position_ids|position_embeddings\.weight)$": None,
+        r"\.contact_head\.regression\.": None,
+    },
+    _frequencies="attention.self.rotary_embeddings.inv_freq",
 )

@@ -1,11 +1,16 @@
-"""GPT-2 and DistilGPT2."""
+"""GPT-2 (Radford et al., 2019) and DistilGPT2."""
 
-from megatron_bridge.families.architecture import Architecture, ConfigKey
+from megatron_bridge.families.spec import ConfigKey, Family
 
-GPT2 = Architecture(
+GPT = Family(
+    name="gpt",
+    normalization="LayerNorm",
+    position_embedding_type="learned_absolute",
+    activation="gelu_tanh",
+    gated_linear_unit=False,
+    defaults={"add_bias_linear": True},
     model_type="gpt2",
     model_class="GPT2LMHeadModel",
-    family="gpt",
     fields={
         "n_layer": ConfigKey("num_layers", 12),
         "n_embd": ConfigKey("hidden_size", 768),
@@ -16,12 +21,6 @@ GPT2 = Architecture(
         "tie_word_embeddings": ConfigKey("tie_embeddings", True),
         "layer_norm_epsilon": ConfigKey("norm_epsilon", 1e-5),
         "initializer_range": ConfigKey("init_method_std", 0.02),
-    },
-    implied={
-        "num_query_groups": None,
-        "kv_channels": None,
-        "qk_layernorm": False,
-        "sliding_window": None,
     },
     only={
         "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
@@ -40,21 +39,21 @@ GPT2 = Architecture(
         "summary_use_proj",
     ),
     dropouts=("attn_pdrop", "embd_pdrop", "resid_pdrop"),
-    body="transformer",
     modules={
-        "embedding.word_embeddings": "wte",
-        "embedding.position_embeddings": "wpe",
-        "decoder.final_layernorm": "ln_f",
+        "embedding.word_embeddings": "transformer.wte",
+        "embedding.position_embeddings": "transformer.wpe",
+        "decoder.final_layernorm": "transformer.ln_f",
+        "output_layer": "lm_head",
     },
-    layers="h",
+    layer_prefix="transformer.h",
     layer_modules={
-        "input_layernorm": ("ln_1",),
-        "self_attention.linear_qkv": ("attn.c_attn",),
-        "self_attention.linear_proj": ("attn.c_proj",),
-        "pre_mlp_layernorm": ("ln_2",),
-        "mlp.linear_fc1": ("mlp.c_fc",),
-        "mlp.linear_fc2": ("mlp.c_proj",),
+        "input_layernorm": "ln_1",
+        "self_attention.linear_qkv": "attn.c_attn",
+        "self_attention.linear_proj": "attn.c_proj",
+        "pre_mlp_layernorm": "ln_2",
+        "mlp.linear_fc1": "mlp.c_fc",
+        "mlp.linear_fc2": "mlp.c_proj",
     },
     transposed=True,
-    buffers=(".attn.bias", ".attn.masked_bias"),
+    left_out={r"\.attn\.(masked_)?bias$": None},
 )
