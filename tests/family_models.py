@@ -117,7 +117,7 @@ def packed(workspace):
 
 
 def gaps_to_transformers(folder, recipe, outcomes, **options):
-    """The relative errors of the loss and of each tensor's gradient. `outcomes` has every rank's."""
+    """The relative errors of the loss and of each tensor's gradient, from every rank's outcome."""
     seen = [each for outcome in outcomes for each in outcome.seen]
     rows = {
         tuple(map(tuple, row))
@@ -135,13 +135,11 @@ def gaps_to_transformers(folder, recipe, outcomes, **options):
         parts = WeightMap.of_pretrained(recipe.model, recipe.model.vocab_size).parts
         ours = {p.name: p.convert(value) for name, value in ours.items() for p in parts[name]}
     assert ours.keys() == {name for name in theirs if "e_score_correction_bias" not in name}
-    # A bias on the keys has no gradient but rounding noise, so that is held against the others.
-    noise = 1e-3 * max(float(theirs[name].norm()) for name in ours)
-    gaps = {
-        name: float((value - theirs[name]).norm())
-        / (noise if name.endswith(("k_proj.bias", "key.bias")) else float(theirs[name].norm()) or 1)
-        for name, value in ours.items()
-    }
+    sizes = {name: float(theirs[name].norm()) or 1 for name in ours}
+    # Without RoPE, the gradient of the keys' bias is zero but for rounding.
+    floor = 1e-3 * max(float(theirs[name].norm()) for name in ours)
+    sizes |= {name: max(sizes[name], floor) for name in ours if name.endswith("k_proj.bias")}
+    gaps = {name: float((ours[name] - theirs[name]).norm()) / sizes[name] for name in ours}
     return gaps | {"loss": abs(outcomes[0].column("loss")[0] / loss - 1)}
 
 

@@ -150,7 +150,8 @@ class Pipeline:
             group = interleaving_group(microbatches, ranks.pp_size)
             self._config.microbatch_group_size_per_vp_stage = group
         frees_outputs = self._config.deallocate_pipeline_outputs
-        tracker = _ScheduleTracker(passes, replicas, ranks, frees_outputs)
+        takes_batches = isinstance(self._chunks[0], CustomChunk)
+        tracker = _ScheduleTracker(passes, replicas, ranks, frees_outputs, takes_batches)
         self._config.timers = tracker.timer
         self._schedule(
             forward_step_func=tracker.forward,
@@ -180,9 +181,15 @@ class _ScheduleTracker:
     """
 
     def __init__(
-        self, passes: Passes, replicas: list[Any], ranks: Ranks, frees_outputs: bool
+        self,
+        passes: Passes,
+        replicas: list[Any],
+        ranks: Ranks,
+        frees_outputs: bool,
+        takes_batches: bool,
     ) -> None:
         self._passes, self._replicas, self._frees_outputs = passes, replicas, frees_outputs
+        self._takes_batches = takes_batches
         self._is_last_stage, self._cp_size = ranks.pp_rank == ranks.pp_size - 1, ranks.cp_size
         self._forwarded = [0] * len(replicas)
         self._backwards: deque[tuple[int, int]] = deque()
@@ -194,7 +201,7 @@ class _ScheduleTracker:
         self._backwards.append((place.microbatch, last - chunk))
 
         def model(batch: Batch) -> Any:
-            if isinstance(replica.module, CustomChunk):
+            if self._takes_batches:
                 return replica(batch)
             return replica(batch.tokens, batch.position_ids, batch.document_lengths)
 

@@ -132,7 +132,7 @@ def model_keys(config: Mapping[str, Any], family: Family | None = None) -> dict[
     keys = {"family": recipe_name(family), **family.defaults}
     keys |= {key.name: fields[field] for field, key in family.fields.items() if key.name}
     if isinstance(keys.get("num_layers"), int):  # a family may loop over the layers
-        limits.LAYERS.check(keys["num_layers"], "its number of layers")
+        limits.LAYERS.check(keys["num_layers"], "config.json, for model.num_layers")
     try:
         keys |= family.read_config(fields)
     except (TypeError, ArithmeticError) as error:

@@ -63,6 +63,12 @@ QWEN3_MOE = replace(
         "sliding_window": ConfigKey("sliding_window", 4096),
         "use_sliding_window": ConfigKey(None, False),
     },
+    only={
+        **QWEN3.only,
+        "qkv_bias": (False,),
+        "use_qk_norm": (True,),
+        "shared_expert_intermediate_size": (0,),
+    },
     irrelevant=("max_window_layers",),
     read_config=_read,
     write_config=_write,

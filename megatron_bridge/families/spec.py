@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+from megatron_bridge.errors import InputError, suggest
+
+_PARTS = ("mlp", "attention", "core_attention", "norm")
 
 
 class ConfigKey(NamedTuple):
@@ -82,3 +86,15 @@ class Family:
     notice, or None. `{num_layers}` stands for the number of layers."""
     _frequencies: str | None = None
     """The name of a layer's RoPE frequencies, if transformers reads them from the weight files."""
+
+    def __post_init__(self) -> None:
+        for trait, kind in Family.__annotations__.items():
+            value, choices = getattr(self, trait), get_args(kind)
+            if get_origin(kind) is Literal and value not in choices:
+                raise InputError(f"{trait} is {value!r}. {suggest(str(value), choices)}")
+        for part in self.layers.keys() - set(_PARTS):
+            raise InputError(f"layers has {part!r}. {suggest(str(part), _PARTS)}")
+        if self.zero_centered_gamma and self.normalization != "RMSNorm":
+            raise InputError("zero_centered_gamma is for RMSNorm. Change one of them.")
+        if self.scale_embeddings and self.is_encoder:
+            raise InputError("scale_embeddings is not for an encoder. Change one of them.")

@@ -79,13 +79,14 @@ def new_module(
     from transformers.initialization import no_init_weights
 
     def build() -> Any:
-        revision = {"code_revision": settings.pretrained_revision} if _has_code(config) else {}
+        revision = {"code_revision": settings.pretrained_revision} if is_new else {}
         return transformers.AutoModelForCausalLM.from_config(
             config, dtype=dtype, trust_remote_code=settings.trust_code, **revision
         )
 
     name = str(settings.pretrained)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _has_code(config):
+    is_new = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_new and not _has_code(config):
         raise InputError(
             f"{name} has the model_type {config.model_type}, which is no causal language model. "
             "Choose another model."

@@ -107,7 +107,7 @@ def test_a_recipe_as_people_save_it(workspace, saved):
         ("optimizer.lr=true", "optimizer.lr: expected a number, not true."),
         ("optimizer.lr=.nan", "optimizer.lr: expected a finite number"),
         ("optimizer.min_lr=1", "Lower min_lr."),
-        ("model.family=lama", "expected 'gpt', 'llama' or 'esm2', not 'lama'."),
+        ("model.family=lama", "there is no family 'lama'. Did you mean llama?"),
         ("model=3", "model: expected keys with values"),
         (
             "model.num_attention_heads=6",

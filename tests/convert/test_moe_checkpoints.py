@@ -3,24 +3,54 @@
 from types import SimpleNamespace
 
 import pytest
-from pretrained_models import recipe_for, save_model
+from pretrained_models import Batches, load, recipe_for, save_model, their_loss
 
 from megatron_bridge import InputError
-from megatron_bridge.convert.export_checks import ModelContents
 from megatron_bridge.planning.plan import make_plan
 from megatron_bridge.planning.resume_checks import _refused_at_resume, check_weights_fit
 
 EXPERTS = {"model.moe": {"num_experts": 4}}
+FROM_SCRATCH = {
+    "MixtralForCausalLM": {},
+    "Qwen3MoeForCausalLM": {"qk_layernorm": True, "moe.layer_freq": 2, "moe.router_topk": 1},
+    "Qwen2MoeForCausalLM": {"moe.shared_expert_intermediate_size": 16, "sliding_window": 5},
+    "Qwen2MoeForCausalLM, without a shared expert": {"add_qkv_bias": True, "moe.layer_freq": 3},
+    "DeepseekV3ForCausalLM": {
+        "family": "deepseek_v3",
+        "num_query_groups": None,
+        "multi_latent_attention": {"kv_lora_rank": 8, "qk_head_dim": 4, "qk_pos_emb_head_dim": 4},
+        "moe.router_topk": 2,
+        "moe.shared_expert_intermediate_size": 48,
+        "moe.router_bias_update_rate": 0.05,
+    },
+}
 
 
-@pytest.mark.parametrize("format", ["huggingface", "peft", "megatron"])
-def test_no_format_takes_experts(workspace, format):
-    recipe = workspace.recipe(EXPERTS).to_dict()
-    contents = ModelContents(
-        recipe=recipe, vocab_size=257, shapes={}, trained=(), patches=(), merges={}
-    )
-    with pytest.raises(InputError, match=r"a model with experts \(model.moe\)"):
-        contents.check(format, ignore_patches=False)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", FROM_SCRATCH)
+def test_experts_that_were_trained_here_are_exported(workspace, kind):
+    keys = {f"model.{key}": value for key, value in FROM_SCRATCH[kind].items()}
+    valid = {"data.valid": workspace.text_of(4), "model.init_method_std": 0.2, "hooks.export": True}
+    (run,) = workspace.fit(EXPERTS, keys, valid, {"train.train_iters": 2}, hooks=[Batches()])
+    model = load(run.result.directory / "export")
+    assert type(model).__name__ == kind.partition(",")[0]
+    assert run.column("val/loss") == pytest.approx([their_loss(model, run.seen, "valid")], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model.moe.router_score_function": "sigmoid"}, "llama with moe.router_score_function"),
+        ({"hooks.export.format": "megatron"}, "cannot be exported for Megatron"),
+        (
+            {"hooks.export.format": "peft", "hooks.lora": {}},
+            "transformers stacks a layer's experts",
+        ),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_before_training(workspace, settings, message):
+    with pytest.raises(Exception, match=message):
+        workspace.fit(EXPERTS, {"hooks.export": {}}, settings)
 
 
 def test_a_pretrained_model_gives_experts_its_sizes_but_no_weights(workspace):

@@ -1,4 +1,4 @@
-"""Each family computes transformers' loss and gradients in every layout, and gives its files back."""
+"""Each family has transformers' loss and gradients in every layout, and gives its files back."""
 
 import dataclasses
 import functools

@@ -1,6 +1,10 @@
 """Models that users build, against plain PyTorch loops and against our own."""
 
+import copy
 import functools
+import importlib
+import inspect
+import re
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from support import DP2, PP2_VPP2, TP2, Probe, fit, read_tensors
 
 from megatron_bridge import InputError, Recipe, Trainer, evaluate_checkpoint
 from megatron_bridge.losses import L1, CrossEntropy, Huber, MeanSquaredError
+from megatron_bridge.models import custom_checks
 from megatron_bridge.testing import Interrupt
 
 PENDULUM = ROOT / "examples/pendulum/recipe.yaml"
@@ -192,3 +197,124 @@ def test_the_pendulum_example_learns(tmp_path):
 def test_a_model_that_cannot_run_says_what_to_change(workspace, overrides, message):
     with pytest.raises(InputError, match=message):
         Trainer(own(workspace, overrides)).fit()
+
+
+def changed_gpt(context, rotary=None, **changes):
+    from megatron.core.models.gpt import GPTModel
+
+    config = copy.copy(context.megatron["config"])
+    vars(config).update(changes)
+    return GPTModel(**{**context.megatron, "config": config, **(rotary or {})})
+
+
+def losses_of(workspace, *settings, **options):
+    model = {"model.family": f"{__file__}:changed_gpt", "model.options": options}
+    quick = {"train.train_iters": 2, "model.init_method_std": 0.2, "hooks.checkpoint": False}
+    return workspace.fit(quick, model, *settings)[0].column("loss")
+
+
+LLAMA = {"model.base_family": "llama"}
+WINDOW = {"sliding_window": 4, "window_attn_skip_freq": 2}
+CAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "no_rope_freq": 2}
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("keys", "options", "as_keys"),
+    [
+        ({}, {}, {}),
+        (WINDOW | CAPS, {}, WINDOW | CAPS),
+        ({}, {"window_size": [3, 0], "window_attn_skip_freq": 2}, WINDOW),
+        ({}, {"softmax_scale": 0.05}, {"softmax_scale": 0.05}),
+        (
+            {},
+            {"rotary": {"seq_len_interpolation_factor": 4}},
+            {"rope_scaling": {"rope_type": "linear", "factor": 4}},
+        ),
+    ],
+)
+def test_the_context_describes_a_llama_and_megatrons_settings_take_effect(
+    workspace, keys, options, as_keys
+):
+    keys, as_keys = ({f"model.{key}": each[key] for key in each} for each in (keys, as_keys))
+    built_in = {"model.family": "llama", "train.train_iters": 2, "model.init_method_std": 0.2}
+    expected = workspace.fit(built_in, as_keys)[0].column("loss")
+    assert losses_of(workspace, LLAMA, keys, **options) == pytest.approx(expected, rel=1e-6)
+    if as_keys:
+        assert workspace.reference(built_in).column("loss") != pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.engine
+def test_interleaved_rope_is_megatrons(workspace):
+    class Compares(Probe):
+        def on_loss_computed(self, event):
+            model, batch = event.run.engine.model.chunks[0]._wrapped, event.batch
+            logits = model(batch.tokens, batch.position_ids, None)[..., :257]
+            self._seen.append(float((event.logits() - logits).abs().max()))
+
+    model = {"family": f"{__file__}:changed_gpt", "options": {"rotary_interleaved": True}}
+    settings = {f"model.{key}": value for key, value in model.items()}
+    quick = {"train.train_iters": 1, "model.init_method_std": 0.2}
+    assert max(workspace.fit(LLAMA, settings, quick, hooks=[Compares()])[0].seen) < 1e-4
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"softmax_type": "learnable"},
+        {"mtp_num_layers": 1},
+        {"num_moe_experts": 4},
+        {"qk_clip": True},
+        {"layernorm_zero_centered_gamma": True},
+    ],
+)
+def test_megatrons_settings_that_our_layers_lack_are_refused(workspace, change):
+    with pytest.raises(InputError, match=f"changed_gpt sets {min(change)}, "):
+        losses_of(workspace, **change)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"sliding_window": 4}, "model.sliding_window: .* does not apply it"),
+        ({"softmax_scale": 0.1}, "model.softmax_scale: .* does not apply it"),
+        ({"norm_placement": "post"}, "model.norm_placement: it is for the built-in families"),
+        ({"hidden_dropout": 0.1}, r"Did you mean (model\.)?dropout\?"),
+    ],
+)
+def test_keys_that_a_plain_module_would_ignore_are_refused(workspace, model, message):
+    values = workspace.recipe().to_dict()
+    with pytest.raises(InputError, match=message):
+        fit(Recipe.from_dict(values | {"model": {"family": causal_lm, "seq_length": 16} | model}))
+
+
+# Of the fields that Megatron reads in the code that ours stands in for, those that take effect
+# here, or that change no result.
+APPLIED = """
+    attention_dropout attn_logit_softcapping bf16 calculate_per_token_loss context_parallel_size
+    embedding_init_method fp16 hidden_size init_method kv_channels mrope_section num_attention_heads
+    num_layers num_query_groups params_dtype pipeline_model_parallel_layout
+    pipeline_model_parallel_size position_embedding_type rotary_base rotary_interleaved
+    sequence_parallel virtual_pipeline_model_parallel_size window_attn_skip_freq
+"""
+NEUTRAL = """
+    apply_query_key_layer_scaling attention_softmax_in_fp32 masked_softmax_fusion
+    memory_efficient_layer_norm persist_layer_norm perform_initialization use_cpu_initialization
+    cuda_graph_impl cuda_graph_scope inference_cuda_graph_scope flash_decode rmsnorm_impl
+    materialize_only_last_token_logits attention_cp_layout transformer_impl
+"""
+OF_A_REFUSED_FEATURE = ("mtp", "moe_", "kitchen", "offload")
+
+
+@pytest.mark.engine
+def test_no_setting_of_the_code_that_ours_replaces_is_overlooked():
+    replaced = "transformer.dot_product_attention", "transformer.torch_norm"
+    replaced += "models.gpt.gpt_model", "models.gpt.gpt_layer_specs"
+    sources = (inspect.getsource(importlib.import_module(f"megatron.core.{n}")) for n in replaced)
+    read = set(re.findall(r"config\.([a-z_0-9]+)", "".join(sources)))
+    checked = set(re.findall(r'"(\w+)"', inspect.getsource(custom_checks)))
+    unknown = read - checked - {*APPLIED.split(), *NEUTRAL.split()}
+    assert [
+        name for name in unknown if not any(each in name for each in OF_A_REFUSED_FEATURE)
+    ] == []

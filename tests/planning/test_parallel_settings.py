@@ -38,7 +38,7 @@ MOE = {"model.moe.num_experts": 4}
         (MOE | {"model.family": "gpt"}, 1, "for the llama family"),
         (MOE | {"model.moe.router_topk": 5}, 1, "above num_experts"),
         (MOE | {"parallel.ep": 2, "hooks.mixed_precision.dtype": "fp16"}, 2, "Use bf16"),
-        (MOE | {"hooks.export": {}}, 1, "Set hooks.export=false"),
+        (MOE | {"hooks.export.format": "megatron"}, 1, "cannot be exported for Megatron"),
         ({"parallel.shard": "gradients", "hooks.stragglers": {}}, 2, "none stands out"),
         (
             {"parallel.shard": "parameters", "hooks.fault_injection": {"kind": "nan", "step": 1}},

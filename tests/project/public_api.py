@@ -17,11 +17,13 @@ from megatron_bridge import Recipe, hooks, losses
 from megatron_bridge.cli import app
 from megatron_bridge.config.descriptions import describe_options
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
+from megatron_bridge.config.sections.transformers_model import TransformersModelConfig
+from megatron_bridge.families import catalog
 from megatron_bridge.planning.hook_catalog import GROUP, ON_BY_DEFAULT
 
 MODULES = [
     f"megatron_bridge{part}"
-    for part in ("", ".events", ".hooks", ".losses", ".optimizers", ".testing")
+    for part in ("", ".events", ".families", ".hooks", ".losses", ".optimizers", ".testing")
 ]
 OPERATORS = {
     f"__{name}__" for name in ("add", "radd", "mul", "rmul", "contains", "bool", "call", "setitem")
@@ -43,12 +45,18 @@ class Listing:
         """Those of ours that appear in a public signature, and cannot be imported publicly."""
         self.lines = [line for pair in self.names.items() for line in self._describe(*pair)]
         self.lines += dict.fromkeys([*_keys(Recipe, ""), *_keys(CustomModelConfig, "model.")])
+        self.lines += [line for line in _keys(TransformersModelConfig, "model.") if "trust" in line]
         for key, package in ("hooks", hooks), ("loss.terms", losses):
             self.lines += [
                 f"recipe key {key}.{n}: {k.__name__}" for n, k in package.BUILT_IN.items()
             ]
         self.lines += [f"default hook {n} {when}".strip() for n, when in ON_BY_DEFAULT.items()]
-        self.lines += [f"entry point group {GROUP}", *self._commands()]
+        self.lines += [f"family {name}" for name in (*catalog.BUILT_IN, catalog.TRANSFORMERS)]
+        self.lines += [
+            f"entry point group {catalog.GROUP}",
+            f"entry point group {GROUP}",
+            *self._commands(),
+        ]
 
     def __str__(self):
         return "".join(f"{line}\n" for line in self.lines)

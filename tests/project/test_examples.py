@@ -19,6 +19,7 @@ from megatron_bridge.testing import assert_verified
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PUBLIC = [
     "megatron_bridge",
+    "megatron_bridge.families",
     *(f"megatron_bridge.{name}" for name in ("events", "hooks", "losses", "optimizers", "testing")),
 ]
 SMALL = {
@@ -279,3 +280,29 @@ def test_all_together_are_the_same_in_any_layout_and_after_a_resume(small):
     changes |= {"optimizer": {"name": "muon", "groups": [lion]}, "model.tie_embeddings": False}
     changes["hooks.find_plateau.min_gain"] = 0.5  # so that there is a plateau in these few steps
     assert_verified(small("loss_term", changes))
+
+
+def test_the_own_layers(small):
+    """The first layer's two parts, against their formulas."""
+
+    class Compares(Probe):
+        modules = ("*.0.pre_mlp_layernorm", "*.0.mlp", "*.0.*.linear_qkv", "*.0.*.core_attention")
+
+        def on_module_output(self, event):
+            self._seen.append(event.output.detach())
+
+        def on_train_start(self, event):
+            self._seen.append({k: v.detach().clone() for k, v in event.run.parameters().items()})
+
+    recipe = small("own_layer", {"train.train_iters": 1, "model.init_method_std": 0.2})
+    weights, fused, context, normed, mixed = fit(recipe, hooks=[Compares()])[0].seen
+    up, down = (weights[f"decoder.layers.0.mlp.{name}.weight"] for name in ("up", "down"))
+    torch.testing.assert_close(mixed, ((normed @ up.T).relu() ** 2 - 0.45) @ down.T)
+    heads, groups = recipe.model.num_attention_heads, recipe.model.query_groups
+    parts = fused.unflatten(-1, (groups, heads // groups + 2, -1))
+    query, key, value = parts[..., :-2, :], parts[..., -2, :], parts[..., -1, :]
+    scores = torch.einsum("bqghd,bkgd->bghqk", query, key) / query.size(-1) ** 0.5
+    distances = torch.arange(32)[:, None] - torch.arange(32)
+    slopes = 2 ** (-8 * torch.arange(1, heads + 1) / heads).view(groups, -1, 1, 1)
+    shares = (scores - slopes * distances).where(distances >= 0, -torch.inf).softmax(-1)
+    torch.testing.assert_close(context, torch.einsum("bghqk,bkgd->bqghd", shares, value).flatten(2))

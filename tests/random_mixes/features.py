@@ -228,11 +228,78 @@ def architecture(mix, draw):
 
 
 @feature
+def attention_forms(mix, draw):
+    if mix.recipe["model.family"] == "esm2":
+        return
+    if draw.chance(0.25):
+        window = draw.randint(2, 9)
+        mix.set("model", sliding_window=window, **draw.some(window_attn_skip_freq=2))
+    caps = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 0.5}
+    mix.set("model", **draw.some(0.12, softmax_scale=0.2, **caps))
+
+
+@feature
+def layer_forms(mix, draw):
+    if mix.recipe["model.family"] != "llama":
+        return
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 8}
+    mix.set("model", **draw.some(0.12, rope_scaling=yarn, no_rope_freq=2))
+    mix.set("model", **draw.some(0.2, norm_placement=draw.among("post", "sandwich")))
+    where = draw.among("attention", "attention" if mix.has("model.moe") else "mlp")
+    mix.set("model", **draw.some(0.12, add_bias_linear=where))
+    if mix.has("model.qk_layernorm"):
+        mix.set("model", **draw.some(qk_layernorm_across_heads=True))
+    if mix.has("model.sliding_window"):
+        mix.set("model", **draw.some(0.3, window_rotary_base=50))
+
+
+@feature
+def latent_attention(mix, draw):
+    if mix.recipe["model.family"] == "llama" and draw.chance(0.15):
+        others = "num_query_groups", "kv_channels", "qk_layernorm", "qk_layernorm_across_heads"
+        for key in (*others, "add_qkv_bias", "add_bias_linear"):
+            mix.recipe.pop(f"model.{key}", None)
+        sizes = {"kv_lora_rank": 7, "qk_head_dim": 5, "qk_pos_emb_head_dim": 4}
+        sizes |= {"v_head_dim": draw.among(6, 12), "q_lora_rank": draw.among(None, 9)}
+        mix.set("model.multi_latent_attention", **sizes, **draw.some(rotary_interleaved=True))
+
+
+@feature
+def routing(mix, draw):
+    if not mix.has("model.moe"):
+        return
+    options = {"router_score_function": "sigmoid", "router_topk_scaling_factor": 1.5}
+    mix.set("model.moe", **draw.some(0.3, router_enable_expert_bias=True, **options))
+    if mix.has("model.moe.shared_expert_intermediate_size"):
+        mix.set("model.moe", **draw.some(shared_expert_gate=True))
+    if mix.recipe["model.moe.num_experts"] in (4, 6) and draw.chance(0.4):
+        mix.set("model.moe", router_num_groups=2, router_group_topk=1)
+
+
+@feature
+def own_layers(mix, draw):
+    if mix.recipe["model.family"] != "llama" or not draw.chance(0.15):
+        return
+    classes = {"norm": "RootMeanSquare"}
+    if not mix.has("model.moe"):
+        classes["mlp"] = draw.among("SwiGLU", "GatedOutput", "Unsplit")
+    if not (mix.has("model.softmax_scale") or mix.has("model.attn_logit_softcapping")):
+        classes["core_attention"] = "Temperatures"
+    chosen = draw.sample(sorted(classes), draw.randint(1, len(classes)))
+    mix.set("model.layers", **{kind: f"layer_classes:{classes[kind]}" for kind in chosen})
+    for layout in mix.layouts:
+        if layout.parallel.get("overlap_param_gather"):
+            layout.parallel["overlap_grad_reduce"] = True
+
+
+@feature
 def recomputation(mix, draw):
     if draw.chance(0.2):
         mix.set("model", recompute_granularity="full")
     elif draw.chance(0.25):
         modules = draw.sample(["core_attn", "mlp", "layernorm"], draw.randint(1, 3))
+        if mix.recipe.get("model.norm_placement") == "post":
+            modules = [each for each in modules if each != "layernorm"] or ["mlp"]
         mix.set("model", recompute_granularity="selective", recompute_modules=modules)
 
 
@@ -323,7 +390,7 @@ def precision(mix, draw):
 
 @feature
 def fp8(mix, draw):
-    if draw.chance(0.08):
+    if draw.chance(0.08) and not mix.has("model.layers.mlp"):
         mix.set("hooks.mixed_precision", dtype=mix.dtype, fp8="hybrid", backend="emulated")
         mix.set("hooks.mixed_precision", fp8_recipe=draw.among("delayed", "current", "block", "mx"))
         mix.layouts_agree = False
@@ -437,12 +504,22 @@ def evaluation(mix, draw):
 # The hooks
 
 
+def _in_the_model(mix, patterns):
+    """Other forms of attention and of the MLP have other names."""
+    if mix.has("model.multi_latent_attention"):
+        patterns = [each.replace("linear_qkv", "linear_kv_up_proj") for each in patterns]
+    if mix.has("model.layers.mlp"):
+        patterns = [each for each in patterns if "linear_fc" not in each]
+    return patterns
+
+
 @feature
 def lora(mix, draw):
     if draw.chance(0.3):
         targets = ["*.linear_qkv", "*.linear_proj"]
         if not (mix.has("model.moe") and mix.multiple_of("tp") > 1):
             targets += ["*.linear_fc1", "*.linear_fc2"]
+        targets = _in_the_model(mix, targets)
         targets = draw.sample(targets, draw.among(1, len(targets), len(targets)))
         mix.set("hooks.lora", rank=draw.among(1, 2, 3, 8), targets=targets)
         mix.set("hooks.lora", **draw.some(0.25, train=["*layernorm*"]))
@@ -454,7 +531,7 @@ def freezing(mix, draw):
     if not mix.has("hooks.lora") and draw.chance(0.3):
         choices = ["embedding.*", "decoder.layers.0.*", "*.self_attention.*", "*.linear_fc1.*"]
         choices += ["*.experts.*", "*.experts.1.*", "*.router.*"] * mix.has("model.moe")
-        patterns = draw.sample(choices, draw.randint(1, 2))
+        patterns = draw.sample(_in_the_model(mix, choices), draw.randint(1, 2))
         mix.set("hooks.finetune", **{draw.among("freeze", "freeze", "train"): patterns})
         mix.recipe.pop("optimizer.groups", None)
 
@@ -480,7 +557,9 @@ def optimizer_classes(mix, draw):
     if draw.chance(0.5):
         mix.set("optimizer", **draw.choice(choices[:1] * 3 + choices))
     if draw.chance(0.25):
-        group = {"match": draw.among("*.linear_qkv.*", "decoder.layers.0.*")} | draw.choice(choices)
+        group = {
+            "match": draw.choice(_in_the_model(mix, ["*.linear_qkv.*", "decoder.layers.0.*"]))
+        } | draw.choice(choices)
         mix.set("optimizer", groups=[group, *mix.recipe.get("optimizer.groups", ())])
     if draw.chance(0.5) and (mix.has("optimizer.name") or mix.has("optimizer.groups")):
         mix.add_hook("buckets", "SmallBuckets", elements=draw.among(100, 2000))
@@ -542,7 +621,9 @@ def module_losses(mix, draw):
     choices += ["*.linear_qkv", "*.core_attention", "*.linear_proj"]
     if mix.recipe.get("model.qk_layernorm"):  # whose output has a row for each head
         choices.remove("*layernorm")
-    modules = draw.sample(choices, draw.randint(1, 3))
+    if mix.has("model.multi_latent_attention") and "*layernorm" in choices:
+        choices.remove("*layernorm")  # tensor parallelism is taken to split its q_layernorm
+    modules = draw.sample(_in_the_model(mix, choices), draw.randint(1, 3))
     mix.add_hook("penalty", "PenalizeOutputs", modules=modules, **draw.some(0.3, every=2))
 
 

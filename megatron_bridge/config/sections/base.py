@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, PlainValidator, TypeAdapter
+from pydantic import ConfigDict, Field, PlainSerializer, PlainValidator, TypeAdapter
 
 from megatron_bridge import limits
 from megatron_bridge.config.options import Options
@@ -34,6 +34,7 @@ _COUNT: TypeAdapter[int] = TypeAdapter(PositiveCount, config=ConfigDict(defer_bu
 LayerPattern = Annotated[
     int | tuple[int, ...],
     PlainValidator(_read_layer_pattern, json_schema_input_type=int | list[Literal[0, 1]]),
+    PlainSerializer(lambda pattern: pattern),
 ]
 """A period, or a mark for each layer."""
 

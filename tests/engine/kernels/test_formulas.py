@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from support import needs_compiler
 
 from megatron_bridge.engine.kernels import attention, checks, compiled, eager
+from megatron_bridge.engine.kernels.blockwise import Scores
 from megatron_bridge.engine.kernels.checks import (
     Case,
     Heads,
@@ -46,6 +47,7 @@ ONLY_COMPILED = {
     ),
 }
 HEADS = [Heads(), Heads(16, False, False), Heads(128, has_fewer_queries=True)]
+HEADS += [Heads(16, scores=Scores(0.1, 50)), Heads(16, True, True, True, Scores(None, 50, 2.0))]
 
 
 def settings(*on_cpu):
@@ -101,31 +103,35 @@ def test_every_attention_kernel_at_hand(heads, device, dtype):
         assert ("varlen" in packed) == (torch.cuda.get_device_capability() >= (8, 0))
 
 
-def by_documents(query, key, value, query_starts, key_starts, most_queries, most_keys, causal):
+def by_documents(heads, layout, causal, scale=None, window_size=None, softcap=None):
     """What a library must make of its arguments."""
+    query_starts, key_starts, most_queries, most_keys = layout
     assert query_starts.dtype == key_starts.dtype == torch.int32
     counts = query_starts.diff().tolist(), key_starts.diff().tolist()
     assert (most_queries, most_keys) == tuple(map(max, counts))
-    return attention.attend_packed((query, key, value), counts, causal, 0.0, "sdpa")
+    left, right = window_size or (-1, 0 if causal else -1)
+    assert right == (0 if causal else -1)
+    scores = Scores(scale, None if left == -1 else left + 1, softcap or None)
+    return attention.attend_packed(heads, counts, causal, 0.0, "sdpa", scores)
 
 
-def varlen_attn(query, key, value, *layout, window_size, enable_gqa=True):
+def varlen_attn(query, key, value, *layout, window_size, scale, enable_gqa=True):
     assert enable_gqa or query.size(1) == key.size(1)
-    return by_documents(query, key, value, *layout, {(-1, 0): True, (-1, -1): False}[window_size])
+    return by_documents((query, key, value), layout, window_size[1] == 0, scale, window_size)
 
 
-def flash_attn_varlen_func(*arguments, causal, deterministic):
-    return by_documents(*arguments, causal)
+def flash_attn_varlen_func(*arguments, causal, deterministic, softmax_scale=None, **options):
+    return by_documents(arguments[:3], arguments[3:], causal, softmax_scale, **options)
 
 
-def dot_product_attention(heads, head_size, num_gqa_groups, qkv_format):
-    def forward(query, key, value, *, attn_mask_type, **layout):
+def dot_product_attention(heads, head_size, num_gqa_groups, qkv_format, softmax_scale):
+    def forward(query, key, value, *, attn_mask_type, window_size, **layout):
         assert (query.shape[1:], key.size(1)) == ((heads, head_size), num_gqa_groups)
         assert qkv_format == "thd"
         assert attn_mask_type != "padding_causal" or len(query) == len(key)
         names = "cu_seqlens_q", "cu_seqlens_kv", "max_seqlen_q", "max_seqlen_kv"
-        causal = "causal" in attn_mask_type
-        return by_documents(query, key, value, *map(layout.get, names), causal).flatten(1)
+        options = "causal" in attn_mask_type, softmax_scale, window_size
+        return by_documents((query, key, value), map(layout.get, names), *options).flatten(1)
 
     return forward
 

@@ -79,7 +79,7 @@ class FusedAttention(torch.nn.Module):
         padded = max(size, query.size(-1))
         query, key, value = (F.pad(t, (0, padded - t.size(-1))) for t in (query, key, value))
         context = self._attend(query, key, value, document_lengths, scores)
-        return context.unflatten(-1, (-1, padded))[..., :size].flatten(2).contiguous()
+        return torch.unflatten(context, -1, (-1, padded))[..., :size].flatten(2).contiguous()
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None, scores: Scores
