@@ -90,7 +90,8 @@ class Family:
     def __post_init__(self) -> None:
         for trait, kind in Family.__annotations__.items():
             value, choices = getattr(self, trait), get_args(kind)
-            if get_origin(kind) is Literal and value not in choices:
+            origin: object = get_origin(kind)
+            if origin is Literal and value not in choices:
                 raise InputError(f"{trait} is {value!r}. {suggest(str(value), choices)}")
         for part in self.layers.keys() - set(_PARTS):
             raise InputError(f"layers has {part!r}. {suggest(str(part), _PARTS)}")

@@ -289,7 +289,7 @@ def test_the_own_layers(small):
         modules = ("*.0.pre_mlp_layernorm", "*.0.mlp", "*.0.*.linear_qkv", "*.0.*.core_attention")
 
         def on_module_output(self, event):
-            self._seen.append(event.output.detach())
+            self._seen.append(event.output.detach().movedim(event.sample_axis, 0))
 
         def on_train_start(self, event):
             self._seen.append({k: v.detach().clone() for k, v in event.run.parameters().items()})

@@ -417,9 +417,10 @@ class ModelConfig(Section):
             ours["vocab_size"] = theirs["vocab_size"]  # the embedding grows
         for key in dict.fromkeys([*stated, *self.differences_from(original)]):
             follows_others = stated.get(key) is None and given.get(key) is None and key in given
-            if ours.get(key) != theirs.get(key) and key not in _FREE and not follows_others:
+            mine = ours.get(key, "set")  # a section is there only as its dotted keys
+            if mine != theirs.get(key, "set") and key not in _FREE and not follows_others:
                 yield (
-                    f"{key} is {ours.get(key, 'set')}, but {self.pretrained} has "
+                    f"{key} is {mine}, but {self.pretrained} has "
                     f"{theirs.get(key)}. Remove {key}, {advice}"
                 )
 

@@ -4,7 +4,7 @@ Megatron-Core 0.16.1 is the last release for Python 3.11; 0.21 runs on 3.12 and 
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
@@ -44,6 +44,14 @@ def frozen_parameters_ignore_hooks(module: torch.nn.Module) -> Iterator[None]:
             if _IS_OLDEST and not parameter.requires_grad:
                 undo.enter_context(patch.object(parameter, name, on_a_dummy))
         yield
+
+
+def mesh_for_experts(module: torch.nn.Module, config: Any) -> AbstractContextManager[Any]:
+    """0.21's FSDP knows experts by their name, but makes their mesh only if the config has some."""
+    has_experts = any(".experts." in name for name, _ in module.named_parameters())
+    if has_experts and config.num_moe_experts is None:
+        return patch.object(config, "num_moe_experts", 1)
+    return nullcontext()
 
 
 def mend_lone_gradient_buffers(fsdp: Any) -> None:

@@ -67,8 +67,10 @@ class Model:
         self.expert_biases = ExpertBiases()
         self._index_parameters()
         self._base = {id(shard.parameter): shard.parameter for shard in self.shards}
-        self.part_names = [name for name, each in self.modules() if isinstance(each, LayerPart)]
-        """This rank's modules that are classes of `model.layers`."""
+        self.part_names = world.union(
+            n for n, each in self.modules() if isinstance(each, LayerPart)
+        )
+        """The modules of the whole model that are classes of `model.layers`."""
         self._linear_layers = [n for n, m in self.modules() if patching.is_linear_in_a_layer(n, m)]
 
     def linear_layers(self) -> list[str]:
@@ -76,7 +78,7 @@ class Model:
         return sorted(self._world.union(self._linear_layers), key=model_order)
 
     def is_inside_a_part(self, name: str) -> bool:
-        """Whether one of this rank's modules belongs to a class of `model.layers`."""
+        """Whether a module belongs to a class of `model.layers`."""
         return name.startswith(tuple(f"{each}." for each in self.part_names))
 
     def modules(self) -> Iterator[tuple[str, torch.nn.Module]]:

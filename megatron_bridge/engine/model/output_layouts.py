@@ -42,8 +42,6 @@ class OutputLayout:
         kind, blocks, problem = name.rpartition(".")[2], 0, None
         if is_megatron and (kind == "router" or ".experts." in f"{name}."):
             problem = "its output is not a row for each token. Watch the enclosing mlp instead."
-        elif model.is_inside_a_part(name):
-            problem = "it is inside a class of model.layers. Watch that part as a whole instead."
         elif model.groups.tp.size() > 1 and kind in _SPLIT_BY_FEATURES:
             blocks = 2 if kind == "linear_fc1" and model.config.gated_linear_unit else 1
         elif model.groups.tp.size() > 1 and is_in_split_module(name) and kind not in _ROW_PARALLEL:

@@ -88,7 +88,11 @@ class FullySharded(DataParallel):
         for parameter in self._model.maybe_unused():
             # FSDP then reduces its gradient at the end of the pass, in one order on all ranks.
             vars(parameter)["_is_shared"] = True
-        with versions.frozen_parameters_ignore_hooks(chunk), whole_rows_in_shards():
+        with (
+            versions.frozen_parameters_ignore_hooks(chunk),
+            versions.mesh_for_experts(chunk, self._model.config),
+            whole_rows_in_shards(),
+        ):
             replica = FullyShardedDataParallel(
                 self._model.config,
                 config,

@@ -27,10 +27,15 @@ def watched_modules(hooks: Mapping[str, Hook], bus: Bus, model: Model) -> dict[s
     watchers: dict[str, set[str]] = {}
     for key, _ in bus.subscribers(events.ModuleOutput):
         hook = hooks[key]
-        for name in model.module_names:
+        for name in _watchable(model):
             if any(fnmatchcase(name, each) for each in hook.modules) and hook.wants_output_of(name):
                 watchers.setdefault(name, set()).add(key)
     return watchers
+
+
+def _watchable(model: Model) -> list[str]:
+    """How often a module inside a part runs, and on which tokens, depends on the layout."""
+    return [name for name in model.module_names if not model.is_inside_a_part(name)]
 
 
 class ModuleWatcher:
@@ -68,6 +73,11 @@ class ModuleWatcher:
             patterns = self._hooks[hook].modules
             for problem in unmatched(patterns, model.module_names, "module"):
                 raise RecipeError(f"hooks.{hook}.modules: {problem}")
+            if model.part_names and any(unmatched(patterns, _watchable(model), "module")):
+                raise RecipeError(
+                    f"hooks.{hook}.modules: a pattern matches only modules inside a class of "
+                    "model.layers. Watch that part as a whole instead."
+                )
         watchers = watched_modules(self._hooks, self._bus, model)
         reporters: list[tuple[torch.nn.Module, Callable[..., Any]]] = []
         for name, module in model.modules():

@@ -230,7 +230,7 @@ class PretrainedSource(StartingWeights):
                 _log.info("%s", note)
 
     def _new_parts(self, model: Model) -> list[str]:
-        return [] if self.has_every_weight else self._world.union(model.part_names)
+        return [] if self.has_every_weight else model.part_names
 
     def _advice_for(self, unused: str) -> str:
         if self.has_every_weight:
