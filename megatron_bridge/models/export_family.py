@@ -19,7 +19,7 @@ _EMPTY_EXPERT = 8
 
 
 def family_to_export(model: ModelConfig) -> tuple[Family, ModelConfig]:
-    """The family, and the model as that family sees it: it may have a gated shared expert more."""
+    """The family, and the model as that family sees it: with a shared expert or its gate added."""
     nearest: list[str] = []
     for form in _equivalents(model):
         for family in _candidates(model):
@@ -50,6 +50,9 @@ def _equivalents(model: ModelConfig) -> Iterator[ModelConfig]:
     if (moe := model.moe) and not moe.shared_expert_gate:
         width = moe.shared_expert_intermediate_size or _EMPTY_EXPERT
         shared = {"shared_expert_gate": True, "shared_expert_intermediate_size": width}
+        yield model.model_copy(update={"moe": moe.model_copy(update=shared)})
+    if moe and moe.shared_expert_intermediate_size is None:
+        shared = {"shared_expert_intermediate_size": moe.ffn_hidden_size or model.ffn_size}
         yield model.model_copy(update={"moe": moe.model_copy(update=shared)})
 
 

@@ -20,7 +20,6 @@ FROM_SCRATCH = {
         "num_query_groups": None,
         "multi_latent_attention": {"kv_lora_rank": 8, "qk_head_dim": 4, "qk_pos_emb_head_dim": 4},
         "moe.router_topk": 2,
-        "moe.shared_expert_intermediate_size": 48,
         "moe.router_bias_update_rate": 0.05,
     },
 }

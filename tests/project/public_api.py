@@ -13,7 +13,7 @@ import typing
 import pydantic
 import typer
 
-from megatron_bridge import Recipe, hooks, losses
+from megatron_bridge import Recipe, families, hooks, losses
 from megatron_bridge.cli import app
 from megatron_bridge.config.descriptions import describe_options
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
@@ -78,6 +78,8 @@ class Listing:
             yield f"def {name}{self._signature(value)}"
         elif inspect.isclass(value):
             yield from self._class(name, value)
+        elif isinstance(value, families.Family):
+            yield f"{name}: Family"
         else:
             yield f"{name} = {self._type(value)}"
 
