@@ -64,9 +64,13 @@ class Family:
     """Fields that do not change what the model computes."""
     dropouts: tuple[str, ...] = ()
     """Fields that an export sets to `model.dropout`. An import leaves the dropout to the recipe."""
-    read_config: Callable[[Mapping[str, Any]], Mapping[str, Any]] = _nothing
+    read_config: Callable[[Mapping[str, Any]], Mapping[str, Any]] = field(
+        default_factory=lambda: _nothing
+    )
     """From the `fields` of `config.json`, with their defaults, to the keys that need a formula."""
-    write_config: Callable[[Mapping[str, Any]], Mapping[str, Any]] = _nothing
+    write_config: Callable[[Mapping[str, Any]], Mapping[str, Any]] = field(
+        default_factory=lambda: _nothing
+    )
     """The reverse. It gets every key, with derived sizes, and with a 0 or 1 for each layer in
     `window_attn_skip_freq`, `no_rope_freq` and `moe.layer_freq`."""
 
