@@ -91,7 +91,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """The first line of a library's error, to quote in a message."""
-    return str(error).strip().partition("\n")[0].rstrip(".")
+    first, *others = str(error).strip().splitlines() or [""]
+    if first.endswith(":") and others:  # the reason is on the next line
+        first = f"{first} {others[0].strip()}"
+    return first.rstrip(".")
 
 
 def some_of(names: Collection[object], limit: int = 3) -> str:

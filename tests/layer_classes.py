@@ -67,7 +67,7 @@ class GatedOutput(nn.Module):
         super().__init__()
         self.up = context.column_linear(context.size, context.model.ffn_hidden_size, bias=True)
         self.down = context.row_linear(context.model.ffn_hidden_size, context.size, bias=True)
-        self.sharpness = nn.Parameter(torch.tensor(1.5))
+        self.sharpness = nn.Parameter(torch.tensor([1.5]))
         self.gate = nn.Linear(context.size, context.size)
 
     def forward(self, hidden):
@@ -124,6 +124,9 @@ class IgnoresWindows(nn.Module):
     def __init__(self, context):
         super().__init__()
 
+    def forward(self, query, key, value):
+        return value
+
 
 class ReluSquared(nn.Module):
     def __init__(self, context):
@@ -133,3 +136,60 @@ class ReluSquared(nn.Module):
 
     def forward(self, hidden):
         return self.down(self.up(hidden).relu().square())
+
+
+class NormedQueries(GroupedQueries):
+    """Its norms have the names of the built-in ones, whose gradients Megatron reduces itself."""
+
+    def __init__(self, context):
+        super().__init__(context)
+        if context.model.qk_layernorm:
+            self.q_layernorm = nn.RMSNorm(self.size)
+
+    def forward(self, hidden, rotate):
+        return super().forward(hidden, lambda heads: rotate(self.q_layernorm(heads)))
+
+
+class DropsOut(GatedOutput):
+    def __init__(self, context):
+        super().__init__(context)
+        self.register_buffer("tenth", torch.tensor([0.1]), persistent=False)
+
+    def forward(self, hidden):
+        assert self.tenth.dtype == torch.float32
+        return F.dropout(super().forward(hidden), 0.5, self.training)
+
+
+class MixesFeaturesLater(SwiGLU):
+    def __init__(self, context):
+        super().__init__(context)
+        self.depth = context.layer
+
+    def forward(self, hidden):
+        return (MixesFeatures if self.depth else SwiGLU).forward(self, hidden)
+
+
+class BatchStatistics(nn.BatchNorm1d):
+    def __init__(self, context):
+        super().__init__(context.size)
+
+    def forward(self, values):
+        return super().forward(values.flatten(0, -2)).view_as(values)
+
+
+class RandomFeatures(nn.Module):
+    """It has a random buffer, and children with names that a wrapper might want."""
+
+    def __init__(self, context):
+        super().__init__()
+        self.place, self.size = (nn.Linear(context.size, context.size) for _ in range(2))
+        self.register_buffer("directions", torch.randn(context.size, context.size) / 6)
+
+    def forward(self, hidden):
+        return self.size(self.place(hidden @ self.directions).tanh())
+
+
+class Scalar(SwiGLU):
+    def __init__(self, context):
+        super().__init__(context)
+        self.gain = nn.Parameter(torch.tensor(1.0))

@@ -107,13 +107,22 @@ class ModelContents:
         found = WeightMap(self.model, self.vocab_size)
         buffers = {name for name in found.shapes if name.endswith(EXPERT_BIAS)}
         their_model = f"transformers' {found.family.model_class}"
+        if self.model.layers and (
+            odd := found.shapes.keys() ^ (self.shapes.keys() - self.adapter_names)
+        ):
+            raise InputError(
+                f"a class in model.layers has other weights than {their_model}: "
+                f"{some_of(sorted(odd))}. Use the checkpoint in `eval` or with init_from."
+            )
         self._check_equals(found.shapes, their_model, ignore_patches, buffers)
         return found
 
     def _check_megatron(self, ignore_patches: bool) -> None:
         model = self.model
         if model.is_encoder or not model.is_built_in or model.traits.layers:
-            raise InputError(f"Megatron's GPTModel is no {model.family}. {USE_HUGGINGFACE}")
+            raise InputError(
+                f"Megatron's GPTModel is no model of the family {model.family}. {USE_HUGGINGFACE}"
+            )
         parts = {
             "experts (model.moe)": model.moe,
             "multi_latent_attention": model.multi_latent_attention,

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_bridge.checkpoint.parts import open_checkpoint
-from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.transformers_model import read_model
 from megatron_bridge.convert.export import check_weights
 from megatron_bridge.core.parameter_state import LIVE
@@ -53,6 +52,7 @@ def generate_text(
     from megatron_bridge.convert.huggingface.tokenizer import RunTokenizer
     from megatron_bridge.convert.weights import StoredModel
     from megatron_bridge.engine.distributed.world import fork_rng
+    from megatron_bridge.models.transformers_module import position_limit
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = manifest.precision.dtype if device.type == "cuda" else "fp32"
@@ -71,8 +71,8 @@ def generate_text(
 
     sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0}
     with fork_rng(device):
-        max_new_tokens = _max_new_tokens(len(ids), max_tokens, settings)
         model = _transformers_model(stored, text, ignore_patches).to(device)
+        max_new_tokens = _max_new_tokens(len(ids), max_tokens, position_limit(model.config))
         torch.manual_seed(seed)
         inputs = torch.tensor([ids], device=device)
         sequence = model.generate(
@@ -113,15 +113,15 @@ def _prompt_ids(prompt: str, text: "RunTokenizer", chat: bool) -> list[int]:
     return ids
 
 
-def _max_new_tokens(prompt_length: int, max_tokens: int, model: ModelConfig) -> int:
-    if model.learned_positions is None:
+def _max_new_tokens(prompt_length: int, max_tokens: int, positions: int | None) -> int:
+    if positions is None:
         return max_tokens
-    if prompt_length > model.learned_positions:
+    if prompt_length > positions:
         raise InputError(
             f"the prompt has {prompt_length} tokens, and the model has learned only "
-            f"{model.learned_positions} positions. Shorten it."
+            f"{positions} positions. Shorten it."
         )
-    return min(max_tokens, model.learned_positions + 1 - prompt_length)
+    return min(max_tokens, positions + 1 - prompt_length)
 
 
 def _transformers_model(stored: "StoredModel", text: "RunTokenizer", ignore_patches: bool) -> Any:

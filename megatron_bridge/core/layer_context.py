@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 LinearFactory = Callable[[int, int, bool, int, int], "Module"]
 """Takes the input and output features, whether there is a bias, the split axis and the blocks."""
 
+_ARGUMENTS = {
+    "mlp": ("hidden",),
+    "attention": ("hidden", "rotate"),
+    "core_attention": ("query", "key", "value"),
+    "norm": ("values",),
+}
 _SCORES = ("sliding_window", "softmax_scale", "attn_logit_softcapping")
 # The keys that only the replaced part would have applied.
 _LEFT_TO_THE_PART = {
@@ -101,6 +108,14 @@ def build_part(
         ) from error
     if not isinstance(module, torch.nn.Module):
         raise RecipeError(f"model.layers.{kind}: expected a torch.nn.Module, not {module!r:.60}.")
+    arguments = _ARGUMENTS[kind]
+    try:
+        inspect.signature(module.forward).bind(*arguments)
+    except TypeError:
+        raise RecipeError(
+            f"model.layers.{kind}: {type(module).__name__} needs "
+            f"`def forward(self, {', '.join(arguments)})`."
+        ) from None
     for key in _LEFT_TO_THE_PART.get(kind, ()):
         if values[key] and key not in keys._read:
             raise RecipeError(

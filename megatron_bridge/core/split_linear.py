@@ -123,6 +123,11 @@ class SplitLinear:
         def after_forward(module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> Any:
             if isinstance(output, Tensor):
                 return on_whole_sequence(inputs[0], output)
+            if not self._is_megatrons:
+                raise InputError(
+                    f"a {type(module).__name__} returns more than its product, so it cannot take "
+                    "an adapter. Choose other targets."
+                )
             product, bias = output  # Megatron may leave it to the caller to add the bias
             return on_whole_sequence(inputs[0], product if bias is None else product + bias), None
 

@@ -33,13 +33,15 @@ def _read(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write(keys: Mapping[str, Any]) -> dict[str, Any]:
     shared = keys["moe.shared_expert_intermediate_size"] or 0
+    # transformers' router needs two experts in a group. With fewer, the keys then differ.
+    has_pairs = keys["moe.num_experts"] >= 2 * (groups := keys["moe.router_num_groups"] or 1)
     return {
         "first_k_dense_replace": keys["moe.layer_freq"].index(1),
         "norm_topk_prob": not keys["moe.router_pre_softmax"],
         # transformers' model always has a shared expert.
         "n_shared_experts": max(1, shared // keys["moe.ffn_hidden_size"]),
-        "n_group": keys["moe.router_num_groups"] or 1,
-        "topk_group": keys["moe.router_group_topk"] or 1,
+        "n_group": groups if has_pairs else 1,
+        "topk_group": (keys["moe.router_group_topk"] or 1) if has_pairs else 1,
         "num_nextn_predict_layers": 0,
     }
 

@@ -1,5 +1,6 @@
 """Gemma 2 (Gemma Team, 2024): GeGLU, norms around each branch, windows and soft-capping."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ def _read(config: Mapping[str, Any]) -> dict[str, Any]:
     period = config.get("sliding_window_pattern", 2)
     usual = ((n + 1) % period != 0 for n in range(config["num_hidden_layers"]))
     divisor = config["query_pre_attn_scalar"]
-    scale = {"softmax_scale": None if divisor == config["head_dim"] else divisor**-0.5}
+    scale = {"softmax_scale": None if divisor == config["head_dim"] else math.pow(divisor, -0.5)}
     return llama.read_biases(config) | read_windows(config, usual) | scale
 
 

@@ -18,6 +18,13 @@ _FIELDS = with_defaults(
 del _FIELDS["attn_logit_softcapping"]  # transformers has the field, and does not apply it
 
 
+def _read(config: Mapping[str, Any]) -> dict[str, Any]:
+    keys = dict(GEMMA2.read_config(config))
+    if scaling := config["rope_scaling"]:  # transformers does not read YaRN's `truncate` here
+        keys["rope_scaling"] = {key: scaling[key] for key in scaling if key != "truncate"}
+    return keys
+
+
 def _write(keys: Mapping[str, Any]) -> dict[str, Any]:
     local_base = keys["window_rotary_base"] or keys["rotary_base"]
     return {**GEMMA2.write_config(keys), "rope_local_base_freq": local_base}
@@ -43,6 +50,7 @@ GEMMA3 = replace(
         "rope_local_base_freq": ConfigKey("window_rotary_base", 1e4),
     },
     only={**GEMMA2.only, "attn_logit_softcapping": (None,)},
+    read_config=_read,
     write_config=_write,
     layer_modules={**GEMMA2.layer_modules, **QK_NORMS},
     renames={r"^language_model\.": "", r"^model\.language_model\.": "model."},

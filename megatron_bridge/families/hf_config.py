@@ -133,12 +133,7 @@ def model_keys(config: Mapping[str, Any], family: Family | None = None) -> dict[
     keys |= {key.name: fields[field] for field, key in family.fields.items() if key.name}
     if isinstance(keys.get("num_layers"), int):  # a family may loop over the layers
         limits.LAYERS.check(keys["num_layers"], "config.json, for model.num_layers")
-    try:
-        keys |= family.read_config(fields)
-    except (TypeError, ArithmeticError) as error:
-        raise InputError(
-            f"config.json has a value of the wrong kind ({error}). Correct it."
-        ) from None
+    keys |= _derived_keys(family, fields)
     # Unset keys are derived again if a recipe changes the number of heads or the hidden size.
     heads, head_size = keys.get("num_attention_heads"), keys.get("kv_channels")
     if keys.get("num_query_groups") == heads:
@@ -170,6 +165,25 @@ def default_seq_length(context: object, window: object = None, family: Family | 
     # Existing runs of these families have a default that fits inside their window.
     stated = [context, window] if family and recipe_name(family) == LLAMA.name else [context]
     return min([longest, *(each for each in stated if isinstance(each, int) and each > 0)])
+
+
+def _derived_keys(family: Family, fields: dict[str, Any]) -> Mapping[str, Any]:
+    def attempt(changes: dict[str, Any]) -> Mapping[str, Any] | None:
+        try:
+            return family.read_config(fields | changes)
+        except InputError:
+            raise
+        except (TypeError, ValueError, ArithmeticError):
+            return None
+
+    if (keys := attempt({})) is not None:
+        return keys
+    # The field at fault is the one with whose default it works.
+    faulty = (f for f, key in family.fields.items() if attempt({f: key.default}) is not None)
+    named = next(
+        (f"{field}: {json.dumps(fields[field]):.80}" for field in faulty), "several values"
+    )
+    raise InputError(f"config.json has {named}, which the family cannot use. Correct it.")
 
 
 def _origin(name: str, commit: str | None) -> str:

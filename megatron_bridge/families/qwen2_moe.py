@@ -32,6 +32,7 @@ QWEN2_MOE = replace(
         "moe.num_experts": 60,
         "moe.router_topk": 4,
         "moe.router_pre_softmax": True,
+        "moe.shared_expert_intermediate_size": 5632,
         "moe.shared_expert_gate": True,
     },
     model_type="qwen2_moe",

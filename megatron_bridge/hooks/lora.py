@@ -124,7 +124,11 @@ class LoRA(Hook):
         if self.targets != _USUAL_TARGETS or not (has_other_names or is_module):
             return self.targets
         names = (re.sub(r"\.\d+\.", ".*.", name) for name in event.linear_layers())
-        return tuple(dict.fromkeys(names)) or self.targets
+        if not (patterns := tuple(dict.fromkeys(names))):
+            raise RecipeError(
+                "the model's layers have no torch.nn.Linear to adapt. Remove this hook."
+            )
+        return patterns
 
     def _adapt(self, module: Module) -> Module:
         from megatron_bridge.core.split_linear import SplitLinear

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from megatron_bridge.engine.model.deferred_init import OWN_VALUES, deferred_init
 from megatron_bridge.engine.model.esm2_chunk import EncoderChunk
 from megatron_bridge.engine.model.model import Model
 from megatron_bridge.engine.model.moe_aux_loss import MoEAuxLoss
+from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.models.custom import build_custom_chunk
 from megatron_bridge.models.custom_checks import check_settings_apply
 from megatron_bridge.models.initial_weights import initialise
@@ -61,7 +62,7 @@ def build_model(
             chunks.append(build_custom_chunk(recipe, vocab_size, arguments, world))
             continue
         storage = deferred_init(dtype, world.device) if is_deferred else nullcontext()
-        with world.constructing(), storage:
+        with world.constructing(), storage, _without_megatrons_suffix():
             chunk = _built_in_chunk(settings, arguments)
         set_frequencies(chunk, settings, world.device)
         chunks.append(chunk.to(world.device, dtype))
@@ -106,6 +107,15 @@ def _chunk_arguments(
         "pg_collection": world.groups,
         "vp_stage": index if ranks.vpp_size > 1 else None,
     }
+
+
+@contextmanager
+def _without_megatrons_suffix() -> Iterator[None]:
+    """Megatron adds the name of each module that it was building to an error's message."""
+    try:
+        yield
+    except InputError as error:
+        raise RecipeError(str(error).partition(" when instantiating ")[0]) from error
 
 
 def _built_in_chunk(settings: ModelConfig, arguments: dict[str, Any]) -> torch.nn.Module:

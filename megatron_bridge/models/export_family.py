@@ -20,18 +20,21 @@ _EMPTY_EXPERT = 8
 
 def family_to_export(model: ModelConfig) -> tuple[Family, ModelConfig]:
     """The family, and the model as that family sees it: with a shared expert or its gate added."""
-    nearest: list[str] = []
+    misses: list[tuple[Family, list[str]]] = []
     for form in _equivalents(model):
         for family in _candidates(model):
             with suppress(KeyError, ValueError):  # its config has no way to say what the model is
                 if not (differences := _lost_in(family, form)):
                     return family, form
-                if not nearest or "moe" in nearest:
-                    nearest = differences
+                misses.append((family, differences))
+    reason = ""
+    if misses:
+        family, differences = min(misses, key=lambda miss: len(miss[1]))
+        keys = ", ".join(differences)
+        reason = f" with these keys: the nearest, {family.model_type}, differs in {keys}"
     raise InputError(
-        f"transformers has no model of the family {model.family}"
-        + (f" with {' and '.join(nearest)}" if nearest else "")
-        + ". Use the checkpoint as it is, with `eval` or init_from."
+        f"transformers has no model of the family {model.family}{reason}. "
+        "Use the checkpoint as it is, with `eval` or init_from."
     )
 
 

@@ -88,7 +88,8 @@ def transformer_config(
         num_attention_heads=settings.num_attention_heads,
         num_query_groups=settings.query_groups,
         kv_channels=settings.head_size,
-        qk_layernorm=settings.qk_layernorm,
+        # Megatron all-reduces these norms' gradients by their name, which a user's part may share.
+        qk_layernorm=settings.qk_layernorm and "attention" not in settings.parts,
         normalization=family.normalization,
         layernorm_zero_centered_gamma=family.zero_centered_gamma,
         layernorm_epsilon=settings.norm_epsilon,

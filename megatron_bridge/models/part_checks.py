@@ -35,7 +35,7 @@ _ADVICE = {
 
 
 def adapt_parts_to_layout(chunks: Iterable[torch.nn.Module], recipe: Recipe, world: World) -> None:
-    """A collective. Parts that look alike are compared once."""
+    """A collective."""
     parallel = recipe.parallel
     in_use = {
         f"parallel.tp={parallel.tp}": parallel.tp > 1,
@@ -44,48 +44,38 @@ def adapt_parts_to_layout(chunks: Iterable[torch.nn.Module], recipe: Recipe, wor
     }
     if not (layout := " and ".join(setting for setting, is_on in in_use.items() if is_on)):
         return
-    problem, shares = None, dict[str, list[str]]()
+    problem = None
     parts = (each for chunk in chunks for each in chunk.modules() if isinstance(each, LayerPart))
     for part in parts:
-        if (look := _appearance(part)) not in shares:
-            try:
-                with world.private_randomness():
-                    shares[look] = _Comparison(part, world, in_use["data.packing"]).run()
-            except (InputError, RuntimeError, ValueError, IndexError) as error:
-                name, why = type(vars(part)["own"]).__name__, first_line(error)
-                problem = (
-                    f"model.layers.{part.kind}: {name} cannot run with {layout}: {why:.300}. "
-                    f"{_ADVICE[part.kind]} Change it, or the layout."
-                )
-                break
-        for name in shares[look]:
+        try:
+            with world.private_randomness():
+                shared = _Comparison(part, world, in_use["data.packing"]).run()
+        except Exception as error:  # a user's class raises any kind
+            name, why = type(part.part_module).__name__, first_line(error) or type(error).__name__
+            problem = (
+                f"model.layers.{part.part_kind}: {name} cannot run with {layout}: {why:.300}. "
+                f"{_ADVICE[part.part_kind]} Change it, or the layout."
+            )
+            break
+        for name in shared:
             sum_gradient_over(part.get_parameter(name), world.groups.tp)
     if problem := world.first(problem):
         raise RecipeError(problem)
-
-
-def _appearance(part: LayerPart) -> str:
-    place, own = part.place, vars(part)["own"]
-    window = place.layer is not None and place.model.window_of(place.layer)
-    switches = [
-        v for each in own.modules() for v in vars(each).values() if isinstance(v, bool | str)
-    ]
-    shapes = [(name, each.shape) for name, each in part.named_parameters()]
-    classes = [type(each).__name__ for each in own.modules()]
-    return repr((part.kind, part.size, place.table, window, switches, shapes, classes))
 
 
 class _Comparison:
     """Works on new copies of the part, with random weights and inputs that all ranks share."""
 
     def __init__(self, part: LayerPart, world: World, is_packed: bool) -> None:
-        self._world, self._groups, place = world, world.groups, part.place
+        self._world, self._groups, place = world, world.groups, part.part_place
         self._generator = torch.Generator(world.device).manual_seed(0)
         kind: Any = type(part)
         with world.constructing():
-            self._ours = kind(config=part.config, place=place, hidden_size=part.size).eval()
-        self._whole = build_part(place.model, part.kind, place.layer, part.size, None, self._linear)
-        self._whole.eval()
+            self._ours = kind(config=part.part_config, place=place, hidden_size=part.part_size)
+        with place.own_randomness():
+            self._whole = build_part(
+                place.model, part.part_kind, place.layer, part.part_size, None, self._linear
+            )
         length = 2 * _TOKENS_PER_SLICE * self._groups.cp.size() * self._groups.tp.size()
         self._length = length = min(length, place.model.seq_length)
         self._documents = [[length]] * _SAMPLES
@@ -98,15 +88,17 @@ class _Comparison:
         try:
             inputs, expected = self._in_one_process(dtype)
         except RuntimeError:  # a GPU's kernel may take only 16 bits
-            dtype, self._tolerance = self._ours.config.params_dtype, _TOLERANCES["16 bits"]
+            dtype, self._tolerance = self._ours.part_config.params_dtype, _TOLERANCES["16 bits"]
             inputs, expected = self._in_one_process(dtype)
         upstream = self._normal(*expected.shape).to(dtype)
-        expected.backward(upstream)
+        if expected.requires_grad:
+            expected.backward(upstream)
         self._copy_weights(dtype)
-        count = 3 if self._ours.kind == "core_attention" else 1
+        count = 3 if self._ours.part_kind == "core_attention" else 1
         mine = [self._mine(each.detach()).requires_grad_() for each in inputs[:count]]
         output = self._in_the_layout(mine, inputs[count:])
-        output.backward(self._mine(upstream).view_as(output))
+        if expected.requires_grad:
+            output.backward(self._mine(upstream).view_as(output))
         pairs = [(output, expected)]
         pairs += [
             (a.grad, b.grad) for a, b in zip(mine, inputs, strict=False) if b.grad is not None
@@ -114,7 +106,7 @@ class _Comparison:
         errors = [_error(got, self._mine(wanted)) for got, wanted in pairs]
         if (error := self._worst(errors)) > self._tolerance:
             raise InputError(f"it differs from itself in one process by {error:.1%}")
-        return [] if self._ours.kind == "norm" else self._with_shared_gradients()
+        return [] if self._ours.part_kind == "norm" else self._with_shared_gradients()
 
     def _in_one_process(self, dtype: torch.dtype) -> tuple[list[Tensor], Tensor]:
         self._whole.to(self._world.device, dtype)
@@ -126,36 +118,42 @@ class _Comparison:
             else:
                 parameter.detach().copy_(noise * parameter.size(-1) ** -0.5)
         inputs = [each.to(dtype) for each in self._inputs()]
-        for each in inputs[: 3 if self._ours.kind == "core_attention" else 1]:
+        for each in inputs[: 3 if self._ours.part_kind == "core_attention" else 1]:
             each.requires_grad_()
         compute = functools.partial(self._ours.for_one_process, self._whole)
         documents = (
-            [[1] * self._length] * _SAMPLES if self._ours.kind == "norm" else self._documents
+            [[1] * self._length] * _SAMPLES if self._ours.part_kind == "norm" else self._documents
         )
+        first, second = (on_each_document(compute, inputs, documents) for _ in range(2))
+        if self._worst([_error(first, second)]) <= self._tolerance:
+            return inputs, second
+        # It draws random numbers in training, as dropout does, so it is compared in evaluation.
+        self._whole.eval()
+        self._ours.eval()
         return inputs, on_each_document(compute, inputs, documents)
 
     def _inputs(self) -> list[Tensor]:
         part, rows = self._ours, (self._length, _SAMPLES)
-        model = part.place.model
-        if part.kind == "core_attention":
+        model = part.part_place.model
+        if part.part_kind == "core_attention":
             latent, groups = model.multi_latent_attention, model.query_groups
-            query = self._normal(*rows, model.num_attention_heads, part.size)
-            value = self._normal(*rows, groups, latent.v_head_dim if latent else part.size)
-            return [query, self._normal(*rows, groups, part.size), value]
-        hidden = self._normal(*rows, part.size)
-        if part.kind != "attention" or part.place.table is None:
+            query = self._normal(*rows, model.num_attention_heads, part.part_size)
+            value = self._normal(*rows, groups, latent.v_head_dim if latent else part.part_size)
+            return [query, self._normal(*rows, groups, part.part_size), value]
+        hidden = self._normal(*rows, part.part_size)
+        if part.part_kind != "attention" or part.part_place.table is None:
             return [hidden]
         positions = torch.arange(self._length, device=hidden.device).expand(_SAMPLES, -1)
         return [hidden, *rotary_table(positions, self._normal(model.head_size // 2), hidden.dtype)]
 
     def _in_the_layout(self, inputs: list[Tensor], table: list[Tensor]) -> Any:
         part, lengths = self._ours, torch.tensor(self._documents)
-        if part.kind == "core_attention":
+        if part.part_kind == "core_attention":
             return part(*inputs, lengths)
-        if part.kind == "attention":
+        if part.part_kind == "attention":
             rows = [self._my_context(each) for each in table] * 2  # for either of the two tables
             return part(*inputs, lengths, torch.stack(rows) if rows else None)[0]
-        return part(*inputs) if part.kind == "norm" else part(*inputs)[0]
+        return part(*inputs) if part.part_kind == "norm" else part(*inputs)[0]
 
     def _copy_weights(self, dtype: torch.dtype) -> None:
         self._ours.to(self._world.device, dtype)
@@ -189,9 +187,9 @@ class _Comparison:
     def _mine(self, whole: Tensor) -> Any:
         """This rank's share of an input or an output."""
         tp, mine = self._groups.tp, self._my_context(whole)
-        if self._ours.kind == "core_attention":
+        if self._ours.part_kind == "core_attention":
             return mine.chunk(tp.size(), 2)[tp.rank()].contiguous()
-        if self._ours.config.sequence_parallel:
+        if self._ours.part_config.sequence_parallel:
             return mine.chunk(tp.size())[tp.rank()].contiguous()
         return mine.contiguous()
 

@@ -1,5 +1,8 @@
 """Makes a model chunk of transformers' module, and tests what its tokens attend to."""
 
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -57,7 +60,9 @@ def _check_attention(chunk: TransformersChunk, recipe: Recipe, world: World) -> 
     name, rows = recipe.model.pretrained, min(2, recipe.train.micro_batch_size)
     positions = torch.arange(2 * _HALF, device=world.device).repeat(rows, 1)
     first, second = slice(None, _HALF), slice(_HALF, None)
-    if _attends_across(chunk, positions, source=second, target=first):
+    with _noting_linears(chunk):
+        sees_later_tokens = _attends_across(chunk, positions, source=second, target=first)
+    if sees_later_tokens:
         raise RecipeError(
             f"model.pretrained: the tokens of {name} attend to later ones, so it is no causal "
             "language model. Choose another model."
@@ -67,6 +72,19 @@ def _check_attention(chunk: TransformersChunk, recipe: Recipe, world: World) -> 
             f"data.packing: transformers' module for {name} cannot keep the documents of a row "
             "apart. Set data.packing=false."
         )
+
+
+@contextmanager
+def _noting_linears(chunk: TransformersChunk) -> Iterator[None]:
+    def note(name: str, module: Any, inputs: Any, output: object) -> None:
+        if isinstance(output, Tensor):
+            chunk.plain_linears.add(name)
+
+    with ExitStack() as hooks:
+        for name, module in chunk.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
+        yield
 
 
 @torch.enable_grad()

@@ -13,13 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_bridge.config.sections.transformers_model import TransformersModelConfig
+from megatron_bridge.config.sections.transformers_model import (
+    CONTEXT_FIELDS,
+    TransformersModelConfig,
+)
 from megatron_bridge.config.stored import ASK_FOR_TRUST
 from megatron_bridge.errors import InputError, first_line, some_of, suggest
 from megatron_bridge.families.hf_config import public_fields
 from megatron_bridge.storage.hub import CONFIG, Repository, refuse_hub_kernels
 
-_DROPOUT = re.compile(r"dropout|pdrop|layerdrop|jitter")
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop")
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ def module_config(settings: TransformersModelConfig, vocab_size: int | None = No
 
     name, fields = str(settings.pretrained), public_fields(settings.pretrained_config or {})
     fields.pop("quantization_config", None)  # only without its weights is such a model accepted
+    fields.pop("output_attentions", None)  # an option of a call, which rules out fused kernels
     if not settings.trust_code:
         refuse_hub_kernels(name, fields | settings.options)
         os.environ.setdefault("USE_HUB_KERNELS", "NO")
@@ -38,7 +42,7 @@ def module_config(settings: TransformersModelConfig, vocab_size: int | None = No
     elif "auto_map" not in fields:
         raise InputError(
             f"{name} has the model_type {fields.get('model_type')}, which transformers "
-            f"{transformers.__version__} does not know. Upgrade it, or choose another model."
+            f"{transformers.__version__} does not know. Upgrade it, or correct config.json."
         )
     elif not settings.trust_code:
         raise InputError(
@@ -48,6 +52,7 @@ def module_config(settings: TransformersModelConfig, vocab_size: int | None = No
     with _explained(name):
         config = _read(fields, settings)
         known = config.get_text_config().to_dict()
+        known.pop("auto_map", None)
         for key in settings.options.keys() - {*known, "attn_implementation"}:
             raise InputError(f"model.options: its config has no {key}. {suggest(key, known)}")
         if settings.options:
@@ -63,12 +68,23 @@ def training_config(settings: TransformersModelConfig, vocab_size: int) -> Any:
     """As for the families, the recipe decides the dropout, and only logits are returned."""
     config = module_config(settings, vocab_size)
     text = config.get_text_config()
-    for field, value in text.to_dict().items():
-        if type(value) is float and _DROPOUT.search(field) and field not in settings.options:
-            is_dropout = "dropout" in field or "pdrop" in field
-            setattr(text, field, settings.dropout if is_dropout else 0.0)
+    rates = list(_random_rates(text))
+    if settings.dropout and all("layerdrop" in field for _, field in rates):
+        raise InputError(f"model.dropout: the config of {settings.pretrained} has none. Remove it.")
+    for owner, field in rates:
+        if field not in settings.options:  # ranks that dropped different layers would hang
+            setattr(owner, field, 0.0 if "layerdrop" in field else settings.dropout)
     text.use_cache = False
     return config
+
+
+def position_limit(config: Any) -> int | None:
+    """The length of a model's table of positions. With RoPE or without positions there is none."""
+    text = config.get_text_config()
+    if getattr(text, "rope_parameters", None):
+        return None
+    lengths = (getattr(text, field, None) for field in CONTEXT_FIELDS)
+    return next((each for each in lengths if isinstance(each, int) and each > 0), None)
 
 
 def new_module(
@@ -123,12 +139,23 @@ def pretrained_weights(
     outline.config.dtype = module_config(settings).dtype  # `dtype="auto"` reads it
     with _explained(name), without_progress_bars():
         module, report = type(outline).from_pretrained(
-            folder, config=outline.config, use_safetensors=True, output_loading_info=True
+            folder,
+            config=outline.config,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"the weights of {name} do not fit its config.json: missing: {some_of(missing)}. "
             f"Use a whole {type(outline).__name__}, saved by transformers."
+        )
+    if odd := sorted(
+        f"{key} is {tuple(a)}, not {tuple(b)}" for key, a, b in report["mismatched_keys"]
+    ):
+        raise InputError(
+            f"the weights of {name} do not fit its config: {some_of(odd)}. To change a size, set "
+            "model.load_weights=false or, for more tokens, model.vocab_size."
         )
     return weights_of_module(module), sorted(report["unexpected_keys"])
 
@@ -163,6 +190,14 @@ def without_progress_bars() -> Iterator[None]:
             theirs.enable_progress_bar()
 
 
+def _random_rates(config: Any) -> Iterator[tuple[Any, str]]:
+    for field, value in vars(config).items():
+        if hasattr(value, "sub_configs"):
+            yield from _random_rates(value)
+        elif type(value) in (int, float) and _RANDOM.search(field):
+            yield config, field
+
+
 def _has_code(config: Any) -> bool:
     return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
 
@@ -175,12 +210,12 @@ def _read(fields: dict[str, Any], settings: TransformersModelConfig) -> Any:
     if "auto_map" in fields:
         revision = settings.pretrained_revision
         published = kind.from_pretrained(
-            str(settings.pretrained), revision=revision, trust_remote_code=True
+            str(settings.pretrained), revision=revision, trust_remote_code=settings.trust_code
         )
         kind = type(published)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(json.dumps(fields))
-        config = kind.from_pretrained(folder)
+        config = kind.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = settings.pretrained
     return config
 

@@ -18,6 +18,19 @@ def model_code_problems(model: ModelConfig) -> Iterator[str]:
         yield from error.problems
     except InputError as error:
         yield f"model.pretrained: {error}"
+    else:
+        if isinstance(model, TransformersModelConfig):
+            yield from _length_problems(model)
+
+
+def _length_problems(model: TransformersModelConfig) -> Iterator[str]:
+    from megatron_bridge.models.transformers_module import module_config, position_limit
+
+    if model.seq_length > (limit := position_limit(module_config(model)) or model.seq_length):
+        yield (
+            f"model.seq_length: {model.seq_length} is more than {model.pretrained} has positions "
+            f"for ({limit}). Lower it."
+        )
 
 
 def parameter_count(model: ModelConfig, vocab_size: int | None) -> int:

@@ -173,7 +173,7 @@ def test_what_transformers_cannot_hold_is_refused_before_training(workspace):
         workspace.fit(export, hooks=[Patch(adds_a_weight=True)])
     with pytest.raises(InputError, match=r"patched decoder\.layers\.0\.mlp"):
         workspace.fit(export, hooks=[Patch(adds_a_weight=False)])
-    with pytest.raises(InputError, match="with add_qkv_bias and qk_layernorm"):
+    with pytest.raises(InputError, match="qwen2, differs in qk_layernorm"):
         workspace.fit(export, {"model.add_qkv_bias": True, "model.qk_layernorm": True})
     with pytest.raises(InputError, match="no weights called 'ema'"):
         workspace.fit({"hooks.export.weights": "ema"})

@@ -39,7 +39,12 @@ def test_experts_that_were_trained_here_are_exported(workspace, kind):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model.moe.router_score_function": "sigmoid"}, "llama with moe.router_score_function"),
+        ({"model.moe.router_score_function": "sigmoid"}, "mixtral, differs in moe.router_score"),
+        (
+            {f"model.{key}": value for key, value in FROM_SCRATCH["DeepseekV3ForCausalLM"].items()}
+            | {"model.moe.router_num_groups": 4, "model.moe.router_group_topk": 2},
+            "deepseek_v3, differs in moe",
+        ),
         ({"hooks.export.format": "megatron"}, "cannot be exported for Megatron"),
         (
             {"hooks.export.format": "peft", "hooks.lora": {}},

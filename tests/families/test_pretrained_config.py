@@ -64,6 +64,21 @@ def test_without_the_weights_any_size_may_change(read):
     assert Recipe.from_dict(recipe.to_dict()) == recipe
 
 
+def test_from_scratch_what_is_inherited_yields_to_the_recipe(read):
+    fresh = "model.load_weights=false"
+    assert not read({"model_type": "gpt2"}, fresh, "model.family=llama").model.has_mlp_bias
+    assert read(LLAMA, fresh, "model.family=gpt", "model.rope_scaling=null").model.has_mlp_bias
+    qwen = LLAMA | {"model_type": "qwen2", "num_key_value_heads": 2, "use_sliding_window": True}
+    assert read(qwen).model.window_of(1) is None
+    assert read(qwen, fresh, "model.sliding_window=8").model.window_of(1) == 8
+    deeper = read(qwen | {"max_window_layers": 1}, fresh, "model.num_layers=4").model
+    assert [deeper.window_of(n) for n in range(4)] == [None, 4096, 4096, 4096]
+    assert (
+        read({"model_type": "gemma3_text"}, fresh, "model.sliding_window=null").model.rope_of(0)[0]
+        == 1e6
+    )
+
+
 @pytest.mark.parametrize(
     ("fields", "overrides", "message"),
     [
@@ -74,6 +89,11 @@ def test_without_the_weights_any_size_may_change(read):
         ({"model_type": "phi3"}, ["model.family=llama"], "set model.family=transformers"),
         ({}, ["model.softmax_scale=0.5"], "softmax_scale is 0.5, but"),
         ({}, ["model.multi_latent_attention={}"], "multi_latent_attention is set, but"),
+        (
+            {"model_type": "mistral", "num_key_value_heads": 2},
+            ["model.window_rotary_base=5"],
+            "window_rotary_base is 5.0, but",
+        ),
         ({}, ["model.vocab_size=9"], "vocab_size is 9, but"),
         ({"hidden_act": "gelu"}, [], 'hidden_act: "gelu", and only "silu"'),
         ({"model_type": "qwen2", "mlp_bias": True}, [], "mlp_bias: true"),
@@ -84,7 +104,11 @@ def test_without_the_weights_any_size_may_change(read):
         ({"rope_scaling": {"partial_rotary_factor": 0.5}}, [], "partial_rotary_factor: 0.5"),
         ({"hidden_size": "wide"}, [], "hidden_size"),
         ({"model_type": "qwen2", "layer_types": ["chunked"] * 2}, [], "layer type chunked"),
-        ({"model_type": "qwen3_moe", "decoder_sparse_step": 0}, [], "a value of the wrong kind"),
+        (
+            {"model_type": "qwen3_moe", "decoder_sparse_step": 0},
+            [],
+            "has decoder_sparse_step: 0, which",
+        ),
     ],
 )
 def test_refusals_name_the_cause(read, fields, overrides, message):

@@ -318,3 +318,9 @@ def test_no_setting_of_the_code_that_ours_replaces_is_overlooked():
     assert [
         name for name in unknown if not any(each in name for each in OF_A_REFUSED_FEATURE)
     ] == []
+
+
+def test_a_custom_models_default_ffn_size_is_the_first_releases(workspace):
+    model = {"model.family": f"{__file__}:changed_gpt", "model.ffn_hidden_size": None}
+    assert workspace.recipe(model).model.ffn_size == 96
+    assert workspace.recipe(model, {"model.base_family": "gpt"}).model.ffn_size == 128

@@ -38,12 +38,14 @@ LIKE_OURS = {
     "attention": layers(attention="GroupedQueries"),
 }
 TRAINED = {"model.num_layers": 2, "train.train_iters": 3, "train.global_batch_size": 4}
+SAVED_IN_BF16 = {"hooks.checkpoint": True, "hooks.mixed_precision.dtype": "bf16"}
 WITH_OWN_WEIGHTS = {
     "split": layers(mlp="GatedOutput", norm="DynamicTanh", core_attention="Temperatures")
     | {"model.qk_layernorm": True, "model.recompute_granularity": "full"},
+    "qk norm": layers(attention="NormedQueries") | {"model.qk_layernorm": True},
     "unsplit": layers(mlp="Unsplit"),
     "lora": layers(mlp="GatedOutput") | {"hooks.lora.rank": 2},
-    "unsplit lora": layers(mlp="Unsplit") | {"hooks.lora.rank": 2},
+    "unsplit lora": layers(mlp="RandomFeatures") | {"hooks.lora.rank": 2},
 }
 
 
@@ -63,7 +65,7 @@ def runs(shared_workspace, mistral):
             for name, parts in LIKE_OURS.items():
                 jobs[name, layout] = one_step(shared_workspace, mistral, parts, parallel, documents)
             for name, parts in WITH_OWN_WEIGHTS.items():
-                if "lora" not in name or "tp2" in layout or not parallel:
+                if name in ("split", "unsplit") or "tp2" in layout or not parallel:
                     recipe = shared_workspace.recipe(TRAINED, parts, parallel, documents)
                     jobs[name, layout] = recipe, []
         return jobs
@@ -156,8 +158,16 @@ def test_a_part_is_refused_only_in_a_layout_that_it_cannot_serve(workspace):
     cases = [
         (layers(mlp="MixesTokens"), "cp2", "MixesTokens cannot run with parallel.cp=2"),
         (layers(mlp="MixesTokens"), "tp2 sp", None),
-        (layers(mlp="MixesFeatures"), "tp2", "MixesFeatures cannot run with parallel.tp=2"),
+        # The save compares the replicas, which different dropout masks would drive apart.
+        (layers(mlp="DropsOut") | SAVED_IN_BF16, "tp2 sp", None),
+        (layers(norm="BatchStatistics"), "cp2", "BatchStatistics cannot run with parallel.cp=2"),
+        (
+            layers(mlp="MixesFeaturesLater"),
+            "tp2",
+            "MixesFeaturesLater cannot run with parallel.tp=2",
+        ),
         (layers(mlp="MixesFeatures"), "cp2", None),
+        (layers(mlp="Scalar"), "zero3", "cannot shard decoder.layers.0.mlp.gain"),
         (layers(core_attention="MixesHeads"), "tp2", "It must treat each head alone"),
         (Patches(name="*.self_attention"), "cp2", "Put your class in model.layers"),
         (Patches(name="*.core_attention"), "cp2", "Put your class in model.layers"),
@@ -188,6 +198,7 @@ class Watches(Probe):
         ({"model.layers.mlp": "SwiGLU"}, r"model\.layers\.mlp: expected file\.py:Class"),
         (layers(mlp="SwiGlu"), "has no SwiGlu. Did you mean SwiGLU"),
         ({"model.layers.mlp": {"type": "layer_classes:SwiGLU", "depth": 2}}, "argument 'depth'"),
+        (layers(attention="SwiGLU"), r"needs `def forward\(self, hidden, rotate\)`"),
         (layers(norm="SwiGLU"), "only an mlp or an attention has split layers"),
         (
             layers(mlp="Narrows"),

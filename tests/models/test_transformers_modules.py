@@ -7,10 +7,11 @@ import pytest
 import torch
 from family_models import TOLERANCE, YARN, gaps_to_transformers, one_step, packed
 from pretrained_models import GROUPED, SIZES, edit_config, load, recipe_for, save_model, tensors_in
-from support import assert_same_metrics, command, fit, in_one_launch, same_weights
+from support import assert_same_metrics, command, fit, in_one_launch, read_tensors, same_weights
 from transformers import PreTrainedTokenizerFast
 
 from megatron_bridge import InputError, evaluate_checkpoint, export_checkpoint, generate_text
+from megatron_bridge.models.transformers_module import training_config
 from megatron_bridge.testing import Interrupt
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -132,6 +133,8 @@ def test_packing_is_refused_where_documents_would_mix_and_so_is_an_encoder(works
     mamba = save_model(MAMBA, workspace.folder / "mamba")
     with pytest.raises(InputError, match="cannot keep the documents of a row apart"):
         fit(recipe_for(workspace, mamba, packed(workspace)))
+    with pytest.raises(InputError, match=r"model\.dropout: the config of .* has none"):
+        fit(recipe_for(workspace, mamba, {"model.dropout": 0.1}))
     recipe, hooks = one_step(workspace, mamba)
     assert max(gaps_to_transformers(mamba, recipe, fit(recipe, hooks)).values()) < TOLERANCE
     bert = save_model(("bert", SIZES | {"intermediate_size": 8}), workspace.folder / "bert")
@@ -147,7 +150,14 @@ def test_packing_is_refused_where_documents_would_mix_and_so_is_an_encoder(works
         ({}, {"model.options.num_hiden_layers": 1}, "Did you mean num_hidden_layers"),
         ({}, {"model.options.num_hidden_layers": 3}, "missing: model.layers.2"),
         ({}, {"model.vocab_size": 99}, "vocab_size is 99, but"),
-        ({}, {"hooks.export.format": "megatron"}, "GPTModel is no transformers"),
+        ({}, {"hooks.export.format": "megatron"}, "GPTModel is no model of the family"),
+        ({}, {"model.options.auto_map": {"AutoConfig": "own.Config"}}, "config has no auto_map"),
+        ({}, {"model.options.hidden_size": 64}, "set model.load_weights=false"),
+        (
+            {"model_type": "opt", "rope_parameters": None},
+            {"model.seq_length": 65},
+            r"model\.seq_length: 65 is more than",
+        ),
         ({"model_type": "t5"}, {}, "no causal language model"),
         ({"model_type": "unheard_of"}, {}, "does not know. Upgrade it"),
         ({"hidden_size": "wide"}, {}, "transformers cannot build"),
@@ -160,6 +170,28 @@ def test_refusals_say_what_to_change(workspace, fields, settings, message):
     with pytest.raises(Exception, match=message) as raised:
         fit(recipe_for(workspace, folder, settings))
     assert isinstance(raised.value, InputError) or isinstance(raised.value.__cause__, InputError)
+
+
+def test_the_recipes_dropout_replaces_a_rate_that_is_written_as_a_whole_number(workspace):
+    edit_config(
+        folder := save_model(MODELS["cohere"], workspace.folder / "model"), attention_dropout=0
+    )
+    settings = recipe_for(workspace, folder, {"model.dropout": 0.5}).model
+    assert training_config(settings, 101).attention_dropout == 0.5
+
+
+@pytest.mark.parametrize(
+    "model", [MAMBA, ("phimoe", GROUPED | {"num_local_experts": 4})], ids=["mamba", "phimoe"]
+)
+def test_lora_adapts_by_default_only_the_linear_layers_that_can_learn(workspace, model):
+    """Mamba reads one layer's weight without calling it, and PhiMoE's router returns a tuple."""
+    folder = save_model(model, workspace.folder / "model")
+    (run,) = fit(recipe_for(workspace, folder, {"hooks.lora.rank": 2}))
+    adapters = {
+        k: v for k, v in read_tensors(run.checkpoint(), "weights/").items() if "lora_b" in k
+    }
+    assert len(adapters) >= 6
+    assert all(each.any() for each in adapters.values())
 
 
 OWN_CODE = """

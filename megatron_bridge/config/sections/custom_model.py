@@ -9,7 +9,12 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 
 from megatron_bridge.config.references import absolute_reference, import_reference, reference_of
 from megatron_bridge.config.sections.base import Heads, Layers, SequenceLength, Width
-from megatron_bridge.config.sections.model import FamilyName, ModelConfig, with_family_defaults
+from megatron_bridge.config.sections.model import (
+    FamilyName,
+    ModelConfig,
+    gated_ffn_size,
+    with_family_defaults,
+)
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.errors import InputError
 from megatron_bridge.families.catalog import FOR_CUSTOM_MODELS, family_named
@@ -44,6 +49,13 @@ class CustomModelConfig(ModelConfig):
     @property
     def traits(self) -> Family:
         return family_named(self.base_family) if self.base_family else FOR_CUSTOM_MODELS
+
+    @property
+    def ffn_size(self) -> int:
+        """Without `base_family` the default is a gated MLP's, which stored runs depend on."""
+        if self.base_family is None and self.ffn_hidden_size is None:
+            return gated_ffn_size(self.hidden_size)
+        return super().ffn_size
 
     @property
     def is_built_in(self) -> bool:

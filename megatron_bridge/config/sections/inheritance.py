@@ -39,6 +39,13 @@ def inherit(inherited: Mapping[str, Any], written: Mapping[str, Any]) -> dict[st
     own = dotted(written)
     replaced = tuple(f"{key}." for key in SECTIONS if own.get(key, {}) != {})
     keys = {key: value for key, value in inherited.items() if not key.startswith(replaced)} | own
+    is_new_window = keys.get("sliding_window") != inherited.get("sliding_window")
+    if (
+        is_new_window
+        and "window_attn_skip_freq" not in own
+        and keys.get("window_attn_skip_freq") == 1
+    ):
+        del keys["window_attn_skip_freq"]  # or no layer would have the recipe's window
     for key, needed in _NEEDS.items():
         if key not in own and not keys.get(needed):
             keys.pop(key, None)

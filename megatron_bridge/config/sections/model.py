@@ -58,6 +58,11 @@ def read_revision(written: object) -> str | None:
     return written
 
 
+def gated_ffn_size(hidden_size: int) -> int:
+    """A gated MLP has three matrices, so a ratio of 8/3 has as many weights as 4 with two."""
+    return math.ceil(hidden_size / 12) * 32
+
+
 FamilyName = Annotated[str, AfterValidator(lambda name: family_named(name).name)]
 
 
@@ -173,8 +178,7 @@ class ModelConfig(Section):
         """`ffn_hidden_size`, or the family's default."""
         if self.ffn_hidden_size is not None:
             return self.ffn_hidden_size
-        # A gated MLP has three matrices, so a ratio of 8/3 has as many weights as 4 with two.
-        return math.ceil(self.hidden_size / 12) * 32 if self.is_gated else 4 * self.hidden_size
+        return gated_ffn_size(self.hidden_size) if self.is_gated else 4 * self.hidden_size
 
     @property
     def is_gated(self) -> bool:
@@ -381,6 +385,8 @@ class ModelConfig(Section):
             for key, value in written.items()
             if value is not None or key in nullable or key not in inherited
         }
+        if from_scratch and own.get("family", pretrained["family"]) != pretrained["family"]:
+            pretrained.pop("add_bias_linear", None)  # it follows the other family
         values = inherit(pretrained, own)
         if values.get("seq_length") is None:
             stated = values.get("max_position_embeddings"), values.get("sliding_window")
@@ -415,7 +421,7 @@ class ModelConfig(Section):
             ours["family"] = theirs["family"]
         if (self.vocab_size or 0) > (original.vocab_size or 0):
             ours["vocab_size"] = theirs["vocab_size"]  # the embedding grows
-        for key in dict.fromkeys([*stated, *self.differences_from(original)]):
+        for key in dict.fromkeys([*stated, *self.differences_from(original), "window_rotary_base"]):
             follows_others = stated.get(key) is None and given.get(key) is None and key in given
             mine = ours.get(key, "set")  # a section is there only as its dotted keys
             if mine != theirs.get(key, "set") and key not in _FREE and not follows_others:

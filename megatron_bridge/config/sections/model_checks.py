@@ -60,6 +60,8 @@ def _position_problems(model: Any) -> Iterator[str]:
     if not model.has_rope:
         for key in _given(model, _FOR_ROPE):
             yield f"the {model.traits.name} family has no rotary positions. Remove {key}."
+    if model.rope_scaling and model.rope_scaling.rope_type == "yarn" and model.rotary_base <= 1:
+        yield f"YaRN needs a rotary_base above 1, not {model.rotary_base:g}. Raise it."
     if model.sliding_window is None:
         for key in _given(model, ("window_attn_skip_freq", "window_rotary_base")):
             yield f"{key} needs sliding_window. Set that, or remove it."
@@ -87,7 +89,8 @@ def _latent_problems(model: Any) -> Iterator[str]:
     }
     for key, is_set in asked.items():
         if is_set:
-            yield f"{key} does not apply to multi_latent_attention. Set it to its default."
+            off = "null" if key in ("num_query_groups", "kv_channels") else "false"
+            yield f"{key} does not apply to multi_latent_attention. Set it to {off}."
 
 
 def per_layer_problems(model: Any) -> Iterator[str]:

@@ -15,7 +15,7 @@ _KEYS = (
     *("family", "pretrained", "pretrained_revision", "pretrained_config", "load_weights"),
     *("options", "trust_code", "seq_length", "vocab_size", "dropout", "recompute_granularity"),
 )
-_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len")
+CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
 class TransformersModelConfig(CustomModelConfig):
@@ -66,7 +66,7 @@ class TransformersModelConfig(CustomModelConfig):
         values = {key: value for key, value in written.items() if value is not None}
         options = values.get("options")
         text = _text_fields(config) | (options if isinstance(options, dict) else {})
-        context = next((text[field] for field in _CONTEXT_FIELDS if field in text), None)
+        context = next((text[field] for field in CONTEXT_FIELDS if field in text), None)
         usual = {"seq_length": hf_config.default_seq_length(context)}
         if "vocab_size" in text:
             usual["vocab_size"] = text["vocab_size"]

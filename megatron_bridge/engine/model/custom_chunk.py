@@ -120,6 +120,8 @@ class TransformersChunk(CustomChunk):
 
     def __init__(self, module: torch.nn.Module, config: TransformerConfig) -> None:
         super().__init__(module, config, is_megatron=False)
+        self.plain_linears: set[str] = set()
+        """The linear layers that it calls, and that return a tensor, as a router may not."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "decoder":  # Megatron would take it for its own
@@ -131,7 +133,7 @@ class TransformersChunk(CustomChunk):
 
     def logits(self, tokens: torch.Tensor, position_ids: torch.Tensor) -> Any:
         positions = {"position_ids": position_ids} if self.takes("position_ids") else {}
-        return self._wrapped(input_ids=tokens, **positions).logits
+        return self._wrapped(input_ids=tokens, **positions, return_dict=True).logits
 
     def input_embeddings(self) -> Any:
         return self._wrapped.get_input_embeddings()

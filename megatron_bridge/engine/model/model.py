@@ -75,7 +75,9 @@ class Model:
 
     def linear_layers(self) -> list[str]:
         """Those in the layers of the whole, unpatched model. A collective."""
-        return sorted(self._world.union(self._linear_layers), key=model_order)
+        usable = getattr(self.chunks[0], "plain_linears", self._linear_layers)
+        names = (name for name in self._linear_layers if name in usable)
+        return sorted(self._world.union(names), key=model_order)
 
     def is_inside_a_part(self, name: str) -> bool:
         """Whether a module belongs to a class of `model.layers`."""

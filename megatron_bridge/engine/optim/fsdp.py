@@ -18,6 +18,7 @@ from megatron_bridge.engine.distributed.shards import Shard
 from megatron_bridge.engine.model.custom_chunk import TransformersChunk
 from megatron_bridge.engine.optim import ddp
 from megatron_bridge.engine.optim.ddp import DataParallel, OptimizerSlice, ParamSlice
+from megatron_bridge.errors import RecipeError
 
 
 class _Root(torch.nn.Module):
@@ -67,6 +68,7 @@ class FullySharded(DataParallel):
     def _wrap(self) -> list[Any]:
         (chunk,), parallel = self._model.chunks, self._parallel
         frees_layers = parallel.shard == "parameters"
+        self._refuse_scalars()
         layers = self._model.layers()
         prefixes = tuple(f"{name}." for name in layers)
         in_layers = (name for name in self._model.shapes if name.startswith(prefixes))
@@ -103,6 +105,17 @@ class FullySharded(DataParallel):
         self._fsdp = replica.module
         versions.mend_lone_gradient_buffers(self._fsdp)
         return [replica]
+
+    def _refuse_scalars(self) -> None:
+        """Megatron-FSDP fails on a parameter without an axis, in most places of a bucket."""
+        model = self._model
+        is_module = isinstance(model.chunks[0], TransformersChunk)
+        for name, shape in model.shapes.items():
+            if not shape and (is_module or model.is_inside_a_part(name)):
+                raise RecipeError(
+                    f"parallel.shard: {self._parallel.shard} cannot shard {name}, which has no "
+                    "axis. Give it the shape [1], or set shard to optimizer."
+                )
 
     def _slice_of(self, shard: Shard) -> ParamSlice:
         buffers = self._fsdp.param_and_grad_buffer

@@ -259,6 +259,9 @@ class ModuleSource(StartingWeights):
         super().finish(model, optimizer)
         self._weights = {}
 
+    def _advice_for(self, unused: str) -> str:
+        return "If it differs from the embedding, set model.options.tie_word_embeddings=false."
+
     def _open(self, model: TransformersModelConfig, vocab_size: int, seed: int) -> None:
         with generators_restored():
             seed_generators(derive_seed(seed, "own model"))

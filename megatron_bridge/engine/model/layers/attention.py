@@ -35,7 +35,7 @@ class CoreCaller:
     def __init__(self, built: Any, config: TransformerConfig) -> None:
         is_selective = config.recompute_granularity == "selective"
         self._recomputes = is_selective and "core_attn" in config.recompute_modules
-        self._calls = built.calls if config.context_parallel_size > 1 else None
+        self._calls = built.gathering_calls if config.context_parallel_size > 1 else None
 
     def __call__(self, core: Any, heads: Sequence[Tensor], document_lengths: Any) -> Any:
         if self._calls is None:

@@ -62,7 +62,7 @@ class FusedAttention(torch.nn.Module):
             window[0] + 1 if has_window else None,
             getattr(config, "attn_logit_softcapping", None),
         )
-        self.calls = [0]
+        self.gathering_calls = [0]
         """Counts the calls that gather a sequence's slices, or split it into documents."""
 
     def forward(
@@ -106,7 +106,7 @@ class FusedAttention(torch.nn.Module):
         scores: Scores,
     ) -> Tensor:
         """Not compiled, since the lengths vary. The result is contiguous, for compiled callers."""
-        self.calls[0] += 1
+        self.gathering_calls[0] += 1
         length, rows = key.shape[:2]
         documents = [[length]] * rows
         if lengths is not None:

@@ -6,12 +6,14 @@ under context parallelism each rank computes the whole sequence, and keeps its o
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.tensor_parallel.random import get_data_parallel_rng_tracker_name
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
@@ -42,6 +44,13 @@ class PartPlace:
     table: int | None = None
     """Which of the model's RoPE tables its layer uses."""
 
+    @contextmanager
+    def own_randomness(self) -> Iterator[None]:
+        """For the part's constructor: the same numbers on every rank, in every layout."""
+        with generators_restored():
+            seed_generators(derive_seed(self.seed, "layers", str(self.layer), self.name))
+            yield
+
 
 class _OutputOnly:
     def forward(self, inputs: Tensor) -> Any:
@@ -57,31 +66,49 @@ class PartRowLinear(_OutputOnly, RowParallelLinear):
 
 
 class LayerPart(torch.nn.Module):
-    """Shares the children of the user's module, and is not its parent: no name gains a prefix."""
+    """Shares the children of the user's module, and is not its parent: no name gains a prefix.
 
-    kind: ClassVar[str]
+    Its own attributes start with `part_`, since they would hide children of the same name.
+    """
+
+    part_kind: ClassVar[str]
+    part_module: torch.nn.Module
 
     def __init__(self, config: TransformerConfig, place: PartPlace, size: int) -> None:
         super().__init__()
-        self.config, self.place, self.size = config, place, size
+        self.part_config, self.part_place, self.part_size = config, place, size
         tp = place.groups.tp
         share = place.model.num_attention_heads // tp.size()
-        self.heads = range(tp.rank() * share, (tp.rank() + 1) * share)
-        with generators_restored(), keeping_storage():
-            seed_generators(derive_seed(place.seed, "layers", str(place.layer), place.name))
-            own = build_part(place.model, self.kind, place.layer, size, self.heads, self._linear)
+        self.part_heads = range(tp.rank() * share, (tp.rank() + 1) * share)
+        with place.own_randomness(), keeping_storage():
+            own = build_part(
+                place.model, self.part_kind, place.layer, size, self.part_heads, self._linear
+            )
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(own)[name] for name in shared}, own=own)
+        vars(self).update({name: vars(own)[name] for name in shared}, part_module=own)
         linears = [each for each in own.modules() if isinstance(each, _OutputOnly)]
-        self.is_split = bool(linears)
+        self.part_is_split = bool(linears)
         drawn = {id(parameter) for each in linears for parameter in each.parameters()}
         for parameter in own.parameters():
             vars(parameter)[OWN_VALUES] = id(parameter) not in drawn
             # `models.part_checks` adds the reductions that tensor parallelism needs.
-            vars(parameter)[WHOLE_GRADIENT] = self.kind != "norm"
+            vars(parameter)[WHOLE_GRADIENT] = self.part_kind != "norm"
 
     def train(self, mode: bool = True) -> Self:
-        self.training = vars(self)["own"].train(mode).training
+        self.training = self.part_module.train(mode).training
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Non-persistent buffers, such as frequencies, are constants that keep their dtype."""
+        constants = [
+            (module, name, buffer)
+            for module in self.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name in module._non_persistent_buffers_set
+        ]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for module, name, buffer in constants:
+            setattr(module, name, buffer.to(module.get_buffer(name).device))
         return self
 
     def for_one_process(self, own: Any, *inputs: Tensor) -> Tensor:
@@ -89,27 +116,27 @@ class LayerPart(torch.nn.Module):
         raise NotImplementedError
 
     def _call(self, *inputs: Tensor) -> Tensor:
-        return self.for_one_process(vars(self)["own"], *inputs)
+        return self.for_one_process(self.part_module, *inputs)
 
     def _checked(self, output: object, shape: Sequence[int]) -> Tensor:
         if not (isinstance(output, Tensor) and output.shape == tuple(shape)):
             got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise InputError(
-                f"model.layers.{self.kind}: forward must return a tensor of the shape "
+                f"model.layers.{self.part_kind}: forward must return a tensor of the shape "
                 f"{tuple(shape)}, not {got}."
             )
         return output
 
     def _linear(self, inputs: int, outputs: int, bias: bool, axis: int, blocks: int) -> Any:
-        if self.kind in ("norm", "core_attention"):
+        if self.part_kind in ("norm", "core_attention"):
             raise InputError("only an mlp or an attention has split layers. Use torch.nn.Linear.")
-        tp, split = self.place.groups.tp, (outputs, inputs)[axis]
+        tp, split = self.part_place.groups.tp, (outputs, inputs)[axis]
         if split % (blocks * tp.size()):
             raise InputError(
                 f"{split} features do not divide into {blocks} block(s) on parallel.tp "
                 f"({tp.size()}) ranks. Change that size, or parallel.tp."
             )
-        config = copy.copy(self.config)
+        config = copy.copy(self.part_config)
         config.sequence_parallel = False  # the part as a whole gathers the sequence
         options = {"config": config, "init_method": config.init_method, "bias": bias}
         options |= {"skip_bias_add": False, "tp_group": tp}
@@ -120,15 +147,18 @@ class LayerPart(torch.nn.Module):
         return linear
 
     def _on_gathered_sequence(self, compute: Callable[[Tensor], Tensor], hidden: Tensor) -> Any:
-        if not self.config.sequence_parallel:
+        if not self.part_config.sequence_parallel:
             return compute(hidden)
-        group = self.place.groups.tp
+        group = self.part_place.groups.tp
         whole = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, group=group)
-        return tensor_parallel.scatter_to_sequence_parallel_region(compute(whole), group=group)
+        # The layer runs on each rank's own RNG stream, but here all must draw one dropout mask.
+        with tensor_parallel.get_cuda_rng_tracker().fork(get_data_parallel_rng_tracker_name()):
+            output = compute(whole)
+        return tensor_parallel.scatter_to_sequence_parallel_region(output, group=group)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _by_documents(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> Tensor:
-        group = self.place.groups.cp
+        group = self.part_place.groups.cp
         inputs = [all_gather_slices(each, group, axis=0) for each in inputs]
         documents = [] if lengths is None else [row[row > 0].tolist() for row in lengths.numpy()]
         whole = on_each_document(self._call, inputs, documents)
@@ -150,7 +180,7 @@ def on_each_document(
 
 
 class NormPart(LayerPart):
-    kind = "norm"
+    part_kind = "norm"
 
     def __init__(
         self, config: TransformerConfig, place: PartPlace, hidden_size: int, **_: Any
@@ -165,13 +195,13 @@ class NormPart(LayerPart):
 
 
 class MLPPart(LayerPart):
-    kind = "mlp"
+    part_kind = "mlp"
 
     def __init__(self, config: TransformerConfig, place: PartPlace, **_: Any) -> None:
         super().__init__(config, place, config.hidden_size)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        if self.is_split:
+        if self.part_is_split:
             return self._on_gathered_sequence(self._call, hidden), None
         return self._call(hidden), None
 
@@ -181,11 +211,11 @@ class MLPPart(LayerPart):
 
 
 class CorePart(LayerPart):
-    kind = "core_attention"
+    part_kind = "core_attention"
 
     def __init__(self, config: TransformerConfig, place: PartPlace, **_: Any) -> None:
         super().__init__(config, place, place.model.head_size)
-        self.calls = [0]
+        self.gathering_calls = [0]
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, document_lengths: Tensor | None, **_: Any
@@ -195,7 +225,7 @@ class CorePart(LayerPart):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _by_documents(self, inputs: Sequence[Tensor], lengths: Tensor | None) -> Any:
-        self.calls[0] += 1
+        self.gathering_calls[0] += 1
         return super()._by_documents(inputs, lengths)
 
     def for_one_process(self, own: Any, *inputs: Tensor) -> Tensor:
@@ -206,7 +236,7 @@ class CorePart(LayerPart):
 
 
 class AttentionPart(LayerPart):
-    kind = "attention"
+    part_kind = "attention"
 
     def __init__(self, config: TransformerConfig, place: PartPlace, **_: Any) -> None:
         super().__init__(config, place, config.hidden_size)
@@ -214,7 +244,7 @@ class AttentionPart(LayerPart):
     def forward(
         self, hidden: Tensor, attention_mask: Any, rotary_pos_emb: Tensor | None = None, **_: Any
     ) -> tuple[Tensor, None]:
-        table = own_table(rotary_pos_emb, self.place.table)
+        table = own_table(rotary_pos_emb, self.part_place.table)
         tables = () if table is None else table.unbind()
 
         def attend(whole: Tensor) -> Any:
@@ -235,4 +265,4 @@ def _rotate(table: Tensor | None, heads: Tensor) -> Tensor:
     return eager.rotate(heads.permute(2, 0, 1, 3), table).permute(1, 2, 0, 3)
 
 
-PARTS = {each.kind: each for each in (NormPart, MLPPart, CorePart, AttentionPart)}
+PARTS = {each.part_kind: each for each in (NormPart, MLPPart, CorePart, AttentionPart)}
