@@ -32,6 +32,7 @@ gc.set_threshold(100_000, 10, 10)
 
 # A worker takes a whole file, so a long one must not start last.
 LONGEST_FILES = ["clusters", "compiled_runs", "failures", "compile", "verify", "resume", "layouts"]
+LONGEST_FILES += ["parity", "own_layers", "transformers_modules", "import_forms"]
 LONGEST_FILES += ["sharding", "sequence_and_context_parallel", "pretrained", "trackers", "doctor"]
 LONGEST_FILES += ["benchmark", "moe", "examples", "low_precision", "formulas", "command"]
 MOST_WORKERS = 8

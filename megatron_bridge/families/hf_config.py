@@ -129,6 +129,13 @@ def model_keys(config: Mapping[str, Any], family: Family | None = None) -> dict[
     """The keys of `model` for a result of `read_config`. A section's keys are dotted."""
     family = family or family_of(config)
     fields = {field: config.get(field, key.default) for field, key in family.fields.items()}
+    for field, key in family.fields.items():  # a count may be written as 32.0
+        if (
+            type(key.default) is int
+            and type(value := fields[field]) is float
+            and value.is_integer()
+        ):
+            fields[field] = int(value)
     keys = {"family": recipe_name(family), **family.defaults}
     keys |= {key.name: fields[field] for field, key in family.fields.items() if key.name}
     if isinstance(keys.get("num_layers"), int):  # a family may loop over the layers

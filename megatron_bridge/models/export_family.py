@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.model_comparison import differences
 from megatron_bridge.errors import InputError
 from megatron_bridge.families import hf_config
 from megatron_bridge.families.catalog import BUILT_IN
@@ -24,13 +25,13 @@ def family_to_export(model: ModelConfig) -> tuple[Family, ModelConfig]:
     for form in _equivalents(model):
         for family in _candidates(model):
             with suppress(KeyError, ValueError):  # its config has no way to say what the model is
-                if not (differences := _lost_in(family, form)):
+                if not (lost := _lost_in(family, form)):
                     return family, form
-                misses.append((family, differences))
+                misses.append((family, lost))
     reason = ""
     if misses:
-        family, differences = min(misses, key=lambda miss: len(miss[1]))
-        keys = ", ".join(differences)
+        family, lost = min(misses, key=lambda miss: len(miss[1]))
+        keys = ", ".join(lost)
         reason = f" with these keys: the nearest, {family.model_type}, differs in {keys}"
     raise InputError(
         f"transformers has no model of the family {model.family}{reason}. "
@@ -73,5 +74,5 @@ def _candidates(model: ModelConfig) -> list[Family]:
 def _lost_in(family: Family, model: ModelConfig) -> list[str]:
     """The keys that do not survive being written as the family's config.json, and read again."""
     read_again = ModelConfig.of_config(config_of(model, family, vocab_size=1), family)
-    lost = model.differences_from(read_again)
+    lost = differences(model, read_again)
     return [key for key in lost if key != "num_query_groups" or has_gqa(family)]

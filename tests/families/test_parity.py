@@ -14,7 +14,7 @@ from family_models import (
     packed,
 )
 from pretrained_models import load, save_model, tensors_in
-from support import in_one_launch, same_weights
+from support import fit, in_one_launch, same_weights
 
 from megatron_bridge import Hook
 from megatron_bridge.config.sections.attention import RopeScaling
@@ -164,3 +164,13 @@ def test_without_any_one_tensor_the_comparison_fails(shared_workspace, folders, 
 
     recipe, hooks = one_step(shared_workspace, folders[name])
     assert_the_comparison_fails(folders[name], recipe, [LeavesOut(), *hooks])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05)])
+def test_on_cuda_the_loss_is_transformers(shared_workspace, folders, name, dtype, tolerance):
+    for data in {}, packed(shared_workspace):
+        on_cuda = {"device": "cuda", "hooks.mixed_precision.dtype": dtype}
+        recipe, hooks = one_step(shared_workspace, folders[name], on_cuda, data)
+        assert gaps_to_transformers(folders[name], recipe, fit(recipe, hooks))["loss"] < tolerance

@@ -9,6 +9,7 @@ from published_configs import PUBLISHED
 
 from megatron_bridge import Recipe
 from megatron_bridge.cli.plan_report import PlanReport
+from megatron_bridge.config.sections.model_comparison import differences
 from megatron_bridge.families.catalog import BUILT_IN
 from megatron_bridge.models.export_family import family_to_export
 from megatron_bridge.planning.preview import preview
@@ -46,5 +47,5 @@ def test_a_field_that_is_left_out_has_transformers_default(workspace, name):
     model_type = BUILT_IN[name].model_type
     bare = recipe_of(workspace, {"model_type": model_type}).model
     whole = recipe_of(workspace, transformers.AutoConfig.for_model(model_type).to_dict()).model
-    assert bare.differences_from(whole) == []
+    assert differences(bare, whole) == []
     assert (bare.vocab_size, bare.positions) == (whole.vocab_size, whole.positions)

@@ -9,11 +9,11 @@ from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, mode
 
 from megatron_bridge.config.references import absolute_reference, import_reference, reference_of
 from megatron_bridge.config.sections.base import Heads, Layers, SequenceLength, Width
+from megatron_bridge.config.sections.inheritance import with_family_defaults
 from megatron_bridge.config.sections.model import (
     FamilyName,
     ModelConfig,
     gated_ffn_size,
-    with_family_defaults,
 )
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.errors import InputError

@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from megatron_bridge import limits
-from megatron_bridge.config.options import hub_id_or_path
 from megatron_bridge.config.sections.attention import LatentAttentionConfig, RopeScaling
 from megatron_bridge.config.sections.base import (
     FFNWidth,
@@ -22,40 +19,22 @@ from megatron_bridge.config.sections.base import (
     SequenceLength,
     Width,
 )
-from megatron_bridge.config.sections.inheritance import dotted, inherit, nested
+from megatron_bridge.config.sections.inheritance import (
+    dotted,
+    inherit,
+    read_pretrained,
+    with_family_defaults,
+    with_pretrained_keys,
+)
 from megatron_bridge.config.sections.layers import LayersConfig
 from megatron_bridge.config.sections.model_checks import model_problems, per_layer_problems
-from megatron_bridge.config.sections.moe import BALANCING_KEYS, MoEConfig
+from megatron_bridge.config.sections.model_comparison import contradictions
+from megatron_bridge.config.sections.moe import MoEConfig
 from megatron_bridge.config.units import Count, PositiveCount, up_to
-from megatron_bridge.errors import InputError, refuse
+from megatron_bridge.errors import refuse
 from megatron_bridge.families import hf_config
 from megatron_bridge.families.catalog import family_named
 from megatron_bridge.families.spec import Family
-
-# A recipe may set these whatever its pretrained model has.
-_FREE = (
-    *("pretrained", "pretrained_revision", "pretrained_config", "seq_length", "dropout", "layers"),
-    *("init_method_std", "recompute_granularity", "recompute_modules"),
-    *(f"moe.{key}" for key in (*BALANCING_KEYS, "router_load_balancing_type")),
-)
-# From scratch, null turns these off. For other keys it means the pretrained model's value.
-_NULLABLE = (
-    *("rope_scaling", "sliding_window", "window_attn_skip_freq", "window_rotary_base"),
-    *("no_rope_freq", "softmax_scale", "attn_logit_softcapping", "final_logit_softcapping"),
-    *("moe", "multi_latent_attention"),
-)
-
-
-def read_pretrained(written: object) -> str:
-    if not isinstance(written, str | Path) or written == "":
-        raise ValueError(f"expected a Hugging Face id or a folder, not {written!r}")
-    return hub_id_or_path(written)
-
-
-def read_revision(written: object) -> str | None:
-    if not isinstance(written, str | None):
-        raise ValueError(f"pretrained_revision must be text. Put {written!r} in quotes.")
-    return written
 
 
 def gated_ffn_size(hidden_size: int) -> int:
@@ -328,35 +307,6 @@ class ModelConfig(Section):
             keys["moe.layer_freq"] = [int(self.moe.has_experts(n)) for n in layers]
         return keys
 
-    def computation(self) -> dict[str, Any]:
-        """What decides the model's outputs, by key. Other spellings of one model are equal."""
-        keys, layers = self.explicit_by_layer(), range(self.num_layers)
-        ropes = [self.rope_of(n) or (None, None) for n in layers]
-        keys |= {
-            "add_qkv_bias": self.add_qkv_bias or self.has_attention_bias,
-            "sliding_window": {self.window_of(n) for n in layers} - {None},
-            "rotary_base": [base for base, _ in ropes],
-            "rope_scaling": [scaling and scaling.in_effect() for _, scaling in ropes],
-            "softmax_scale": f"{self.attention_scale or self.head_size**-0.5:.12g}",
-        }
-        unused = [*_FREE, "family", "load_weights", "vocab_size", "max_position_embeddings"]
-        unused.append("window_rotary_base")
-        if not self.is_encoder:
-            unused += ["token_dropout", "mask_token_id"]
-        if self.moe_layers == self.num_layers:
-            unused.append("ffn_hidden_size")
-        if self.moe and self.moe.groups is None:
-            unused += ["moe.router_num_groups", "moe.router_group_topk"]
-        return {key: value for key, value in keys.items() if key not in unused}
-
-    def differences_from(self, other: "ModelConfig") -> list[str]:
-        """The keys because of which the two would compute something else from the same weights."""
-        ours, theirs = self.computation(), other.computation()
-        keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-        # A section that only one of them has is named once.
-        named = (key if key in ours and key in theirs else key.partition(".")[0] for key in keys)
-        return list(dict.fromkeys(named))
-
     @classmethod
     def of_config(cls, config: Mapping[str, Any], family: Family | None = None) -> "ModelConfig":
         """The model that the fields of a config.json describe."""
@@ -372,28 +322,7 @@ class ModelConfig(Section):
     def _with_inherited_keys(cls, written: dict[str, Any]) -> dict[str, Any]:
         if written.get("pretrained") is None:
             return with_family_defaults(written, written.get("family"))
-        revision = read_revision(written.get("pretrained_revision"))
-        name, stored = read_pretrained(written["pretrained"]), written.get("pretrained_config")
-        config, commit = hf_config.read_config(name, revision, stored)
-        from_scratch = written.get("load_weights") is False
-        if not from_scratch:
-            config = hf_config.with_frequencies(config, name, commit)
-        pretrained = hf_config.model_keys(config)
-        inherited, nullable = {*pretrained, *nested(pretrained)}, _NULLABLE if from_scratch else ()
-        own = {
-            key: value
-            for key, value in written.items()
-            if value is not None or key in nullable or key not in inherited
-        }
-        if from_scratch and own.get("family", pretrained["family"]) != pretrained["family"]:
-            pretrained.pop("add_bias_linear", None)  # it follows the other family
-        values = inherit(pretrained, own)
-        if values.get("seq_length") is None:
-            stated = values.get("max_position_embeddings"), values.get("sliding_window")
-            values["seq_length"] = hf_config.default_seq_length(
-                *stated, hf_config.family_of(config)
-            )
-        return values | {"pretrained_revision": commit, "pretrained_config": config}
+        return with_pretrained_keys(written)
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -406,34 +335,5 @@ class ModelConfig(Section):
         return self
 
     def _contradictions(self) -> Iterator[str]:
-        if self.pretrained_config is None or not self.load_weights:
-            return
-        advice = "or set load_weights=false to train from scratch."
-        original = self.of_config(self.pretrained_config)
-        if self.moe is not None and original.moe is None:
-            yield f"{self.pretrained} has no weights for experts. Remove moe, {advice}"
-            return
-        stated = hf_config.model_keys(self.pretrained_config)
-        ours, theirs, given = (
-            dotted(each) for each in (self.explicit(), original.explicit(), self.model_dump())
-        )
-        if self.family == hf_config.family_of(self.pretrained_config).name:
-            ours["family"] = theirs["family"]
-        if (self.vocab_size or 0) > (original.vocab_size or 0):
-            ours["vocab_size"] = theirs["vocab_size"]  # the embedding grows
-        for key in dict.fromkeys([*stated, *self.differences_from(original), "window_rotary_base"]):
-            follows_others = stated.get(key) is None and given.get(key) is None and key in given
-            mine = ours.get(key, "set")  # a section is there only as its dotted keys
-            if mine != theirs.get(key, "set") and key not in _FREE and not follows_others:
-                yield (
-                    f"{key} is {mine}, but {self.pretrained} has "
-                    f"{theirs.get(key)}. Remove {key}, {advice}"
-                )
-
-
-def with_family_defaults(written: dict[str, Any], name: object) -> dict[str, Any]:
-    defaults = {}
-    with suppress(InputError):  # an unknown family is reported under its key
-        defaults = dict(family_named(name).defaults) if isinstance(name, str) else {}
-    defaults.pop("add_bias_linear", None)  # it stays null, and so follows a change of the family
-    return inherit(defaults, written) | {"pretrained_config": None}
+        if self.pretrained_config is not None and self.load_weights:
+            yield from contradictions(self, self.of_config(self.pretrained_config))

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
-from megatron_bridge.config.sections.model import ModelConfig, read_pretrained, read_revision
+from megatron_bridge.config.sections.inheritance import read_pretrained, read_revision
+from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.parallel import ParallelConfig
 from megatron_bridge.families import hf_config
 from megatron_bridge.families.catalog import TRANSFORMERS, family_of_type
