@@ -20,7 +20,7 @@ from megatron_bridge import Hook
 from megatron_bridge.config.sections.attention import RopeScaling
 from megatron_bridge.families import catalog
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 EXPORTED = {"hooks.export.dtype": "fp32"}
 LAYOUTS = {
@@ -57,12 +57,12 @@ def runs(shared_workspace, folders):
         return one_step(shared_workspace, folders[name], settings)
 
     @functools.cache
-    def launch(nproc):
-        jobs = {case: job(*case) for case in CASES if LAYOUTS[case[1]][0] == nproc}
-        ranks = in_one_launch(jobs, nproc)
+    def launch(layout):
+        jobs = {case: job(*case) for case in CASES if case[1] == layout}
+        ranks = in_one_launch(jobs, LAYOUTS[layout][0])
         return {case: (jobs[case][0], [rank[case] for rank in ranks]) for case in jobs}
 
-    return lambda name, layout: launch(LAYOUTS[layout][0])[name, layout]
+    return lambda name, layout: launch(layout)[name, layout]
 
 
 @pytest.mark.quick
@@ -70,7 +70,10 @@ def test_every_causal_family_is_compared():
     assert {*FAMILIES} >= {name for name, each in catalog.BUILT_IN.items() if not each.is_encoder}
 
 
-@pytest.mark.parametrize(("name", "layout"), CASES)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [pytest.param(*c, marks=pytest.mark.engine) if c[1] in ("tp2", "ep2") else c for c in CASES],
+)
 def test_the_loss_and_each_gradient_are_transformers(runs, folders, name, layout):
     gaps = gaps_to_transformers(folders[name], *runs(name, layout))
     print(f"gaps: loss {gaps['loss']:.1e}, largest {max(gaps.values()):.1e}")

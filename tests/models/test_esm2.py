@@ -131,6 +131,8 @@ def test_the_published_model_gives_transformers_logits_and_comes_back_unchanged(
         (ONE_RANK, {"token_dropout": True}, 0.0),
         # Smoothing takes the way that computes the logits again, and their mean.
         (TP2, {"token_dropout": False, "tie_word_embeddings": False}, 0.1),
+        (PP2, {"token_dropout": True}, 0.0),
+        ((2, {"parallel.cp": 2, "parallel.shard": "none"}), {"token_dropout": True}, 0.0),
     ],
 )
 def test_loss_and_gradients_are_transformers(workspace, layout, fields, smoothing):
@@ -139,7 +141,7 @@ def test_loss_and_gradients_are_transformers(workspace, layout, fields, smoothin
     overrides |= {"loss.terms": {"cross_entropy": {"label_smoothing": smoothing}}}
     recipe = recipe_for(workspace, folder, data(workspace), overrides, layout[1])
     outcomes = fit(recipe, [Gradients()], nproc=layout[0])
-    model, batches = load(folder), outcomes[0].seen[:-1]
+    model, batches = load(folder), outcomes[-1].seen[:-1]
     logits = torch.cat([their_logits(model, batch) for batch in batches])
     labels, mask = (
         torch.cat([real(b, b[key]) for b in batches]) for key in ("labels", "loss_mask")

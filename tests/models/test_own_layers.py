@@ -19,7 +19,7 @@ from megatron_bridge import (
 from megatron_bridge.planning.model_setup import parameter_count
 from megatron_bridge.testing import Interrupt
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 
 def layers(**classes):
@@ -83,6 +83,7 @@ def test_classes_that_equal_ours_give_transformers_gradients(runs, mistral, part
     assert max(gaps_to_transformers(mistral, *runs[parts, layout]).values()) < TOLERANCE
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("parts", WITH_OWN_WEIGHTS)
 def test_every_layout_starts_from_the_same_weights_and_trains_alike(runs, parts):
     (expected,) = runs[parts, "one rank"][1]

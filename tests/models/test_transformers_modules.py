@@ -14,7 +14,7 @@ from megatron_bridge import InputError, evaluate_checkpoint, export_checkpoint, 
 from megatron_bridge.models.transformers_module import training_config
 from megatron_bridge.testing import Interrupt
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 MODELS = {
     # Attention sinks, YaRN, windows, and experts with biases.
@@ -65,6 +65,7 @@ def runs(shared_workspace, folders):
     return found
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("nproc", [1, 2], ids=["one rank", "zero3"])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_loss_the_gradients_and_the_export_are_transformers(runs, folders, name, nproc):
