@@ -73,7 +73,7 @@ def stock_model(recipe, world):
             pre_process=ranks.pp_rank == 0,
             post_process=ranks.pp_rank == ranks.pp_size - 1,
             share_embeddings_and_output_weights=settings.tie_embeddings,
-            position_embedding_type=family.positions,
+            position_embedding_type=family.position_embedding_type,
             pg_collection=world.groups,
         )
 

@@ -230,7 +230,7 @@ def test_what_needs_a_decoder_is_refused(workspace, references):
     run_dir = references[False].result.directory
     with pytest.raises(InputError, match="cannot continue a text"):
         generate_text(run_dir, "MKT")
-    with pytest.raises(InputError, match="GPTModel is no esm2"):
+    with pytest.raises(InputError, match="GPTModel is no model of the family esm2"):
         export_checkpoint(run_dir, workspace.folder / "out", format="megatron")
 
 

@@ -19,7 +19,7 @@ _PRETRAINING = """\
 # Paths are relative to this file. Any key can be overridden on the command line: optimizer.lr=1e-3
 run_dir: <run_dir>
 model:
-  family: llama                 # or gpt
+  family: llama                 # or gpt, qwen3, gemma3, mixtral, ...
   num_layers: 4
   hidden_size: 128
   num_attention_heads: 4

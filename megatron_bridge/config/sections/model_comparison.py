@@ -41,8 +41,9 @@ def differences(model: Any, other: Any) -> list[str]:
     """The keys because of which the two would compute something else from the same weights."""
     ours, theirs = _computation(model), _computation(other)
     keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-    lacking = [section for section in SECTIONS if section in keys]  # each is named once
-    return [key for key in keys if "." not in key or key.partition(".")[0] not in lacking]
+    # A section that only one of them has is named once, and not by each of its keys.
+    lacking = [section for section in SECTIONS if (section in ours) != (section in theirs)]
+    return [key for key in keys if key.partition(".")[0] not in lacking] + lacking
 
 
 def contradictions(model: Any, original: Any) -> Iterator[str]:
