@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from megatron_bridge.config.recipe import Recipe
@@ -52,7 +53,7 @@ class ModelContents:
             trust_code=getattr(recipe.model, "trust_code", False),
         )
 
-    @property
+    @cached_property
     def model(self) -> ModelConfig:
         if type(model := read_model(self.recipe["model"])) is CustomModelConfig:
             raise InputError(

@@ -22,8 +22,9 @@ _EMPTY_EXPERT = 8
 def family_to_export(model: ModelConfig) -> tuple[Family, ModelConfig]:
     """The family, and the model as that family sees it: with a shared expert or its gate added."""
     misses: list[tuple[Family, list[str]]] = []
+    candidates = _candidates(model)
     for form in _equivalents(model):
-        for family in _candidates(model):
+        for family in candidates:
             with suppress(KeyError, ValueError):  # its config has no way to say what the model is
                 if not (lost := _lost_in(family, form)):
                     return family, form

@@ -57,16 +57,15 @@ class WeightMap:
         self.shapes: dict[str, Shape] = weight_shapes(model, vocab_size)
         self.parts: dict[str, list[HFTensor]] = {}
         """The tensors that make up each of our weights, by its name before any patch."""
-        self.zeros: list[HFTensor] = []
-        """Tensors that only transformers' model has, and that leave its outputs as ours."""
         all_shapes = (
             self.shapes if self._theirs is model else weight_shapes(self._theirs, vocab_size)
         )
         for name, shape in all_shapes.items():
             self._add(name, shape, self.their_names(name))
-        self.zeros = [
+        self.zeros: list[HFTensor] = [
             t for name in all_shapes if name not in self.shapes for t in self.parts.pop(name)
         ]
+        """Tensors that only transformers' model has, and that leave its outputs as ours."""
 
     @classmethod
     def of_pretrained(cls, model: ModelConfig, vocab_size: int) -> Self:

@@ -93,13 +93,17 @@ def _latent_problems(model: Any) -> Iterator[str]:
             yield f"{key} does not apply to multi_latent_attention. Set it to {off}."
 
 
-def per_layer_problems(model: Any) -> Iterator[str]:
-    patterns = {
+def layer_patterns(model: Any) -> dict[str, Any]:
+    """The keys that take a period or a list with a mark for each layer, and their values."""
+    return {
         "window_attn_skip_freq": model.window_attn_skip_freq,
         "no_rope_freq": model.no_rope_freq,
         "moe.layer_freq": model.moe and model.moe.layer_freq,
     }
-    for key, marks in patterns.items():
+
+
+def per_layer_problems(model: Any) -> Iterator[str]:
+    for key, marks in layer_patterns(model).items():
         if isinstance(marks, tuple) and len(marks) != model.num_layers:
             yield (
                 f"{key} has {len(marks)} entries, and num_layers is {model.num_layers}. "

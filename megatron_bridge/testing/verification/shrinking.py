@@ -12,6 +12,7 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.inheritance import resized
 from megatron_bridge.config.sections.model import ModelConfig
+from megatron_bridge.config.sections.model_checks import layer_patterns
 from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.config.units import Interval
 from megatron_bridge.core.hook import Hook
@@ -139,12 +140,7 @@ def _model_changes(recipe: Recipe, larger: bool) -> dict[str, Any]:
 def _smaller_parts(model: ModelConfig, layers: int, length: int) -> dict[str, Any]:
     """Each kind of layer stays, and a window still hides tokens."""
     changes: dict[str, Any] = {}
-    patterns = {
-        "window_attn_skip_freq": model.window_attn_skip_freq,
-        "no_rope_freq": model.no_rope_freq,
-        "moe.layer_freq": model.moe and model.moe.layer_freq,
-    }
-    for key, pattern in patterns.items():
+    for key, pattern in layer_patterns(model).items():
         if isinstance(pattern, tuple) and layers != model.num_layers:
             changes[key] = resized(list(dict.fromkeys(pattern)), layers)
         elif isinstance(pattern, int) and layers < pattern <= model.num_layers:
