@@ -330,6 +330,21 @@ class Run(Protocol):
         glob it applies to every match. Two hooks may not give one parameter different values.
         """
 
+    def request_blend(self, weights: Mapping[str, float]) -> None:
+        """From the next step on, blend the training sources by these weights, given by name.
+
+        A source that is not named gets 0. The weights hold until the next request, or the next
+        change in the recipe's schedule. They are saved with the run, and a rollback undoes them.
+        From `MetricsReady` until `StepStart`, a request counts as made in the step that follows.
+        """
+
+    def request_skip_data(self, samples: int) -> None:
+        """Have the next step begin this many samples further on in the order of the data.
+
+        They do not count in `progress`. Of several requests in a step, the largest counts. It is
+        timed, saved and undone like `request_blend`.
+        """
+
     def expect_saves(self) -> None:
         """Announce async saves, so that their buffers are allocated before the first one."""
 

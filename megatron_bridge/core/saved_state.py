@@ -72,10 +72,52 @@ class StoredOptimizer(StoredRecord):
         return {key.split("/", 2)[2]: ADAMW for key in keys if key.startswith("optimizer/")}
 
 
+class StoredBlend(StoredRecord):
+    """Where the sources stand at one position of the order. A source is named by its key."""
+
+    position: int
+    samples: dict[int, int]
+    owed: dict[int, float] = Field(default_factory=dict)
+    """By what fraction of a sample each source is behind its exact share."""
+    requested: dict[int, float] | None = None
+    """The weights of a `run.request_blend` that is in force."""
+
+
+class StoredOrder(StoredRecord):
+    """How the order departs from the recipe's, after the run's first `samples` samples."""
+
+    samples: int = 0
+    skipped: int = 0
+    """The total of every `run.request_skip_data` so far."""
+    blend: StoredBlend | None = None
+    """The point from which the blend is computed, if that is not the start of the run."""
+
+
+class StoredBranch(StoredRecord):
+    """The state of the data where a run branched off its trunk."""
+
+    step: int
+    samples: int
+    skipped: tuple[tuple[int, int], ...]
+    """The ranges of positions that the trunk's rollbacks skip."""
+    streams: dict[int, Any]
+    """By the sources' keys."""
+
+
 class StoredFeed(StoredRecord):
-    """The run's position in its data."""
+    """The run's position in its data. The first release wrote only the first three fields."""
 
     position: int
     source_samples: tuple[int, ...]
     """The samples drawn from each source so far, by which a change of blend weights is noticed."""
     streams: dict[int, Any]
+    shuffles: tuple[tuple[int, int], ...] = ()
+    """Each source's key and seed, unless they follow from its index in the recipe."""
+    recipe_shares: dict[int, float] | None = None
+    """The shares that the recipe gives the sources at `position`, by key."""
+    blend: StoredBlend | None = None
+    """At `position`, for a branch to go on from."""
+    order: StoredOrder = Field(default_factory=StoredOrder)
+    earlier_orders: tuple[str, ...] = ()
+    """The latest values of `order`, oldest first, to show past steps. JSON, parsed only then."""
+    branch: StoredBranch | None = None

@@ -1,23 +1,27 @@
 """Reconstructs the samples of any step, past or future, without a model or ranks."""
 
 import itertools
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.manifest import Manifest
+from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_rollbacks
 from megatron_bridge.config.recipe import Recipe, tokens_per_sample
 from megatron_bridge.config.sections.train import DURATIONS
 from megatron_bridge.core.timeline import Timeline
+from megatron_bridge.data.loading.continuation import continuation
 from megatron_bridge.data.loading.feed import Feed, read_rows
+from megatron_bridge.data.loading.order_metrics import steer_as_logged
 from megatron_bridge.data.loading.stream_cursor import Peers
 from megatron_bridge.data.sampling.samples import Sample, SampleSet
 from megatron_bridge.data.sources.corpus import Corpus
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
+from megatron_bridge.planning.data_changes import refused_at_resume
 
 
 @dataclass(frozen=True)
@@ -38,20 +42,28 @@ class SeenSample:
 
 
 def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSample]:
-    """Follows the batch-size changes and rollbacks that the run's folder records, if any."""
-    manifest = _checkpoint_before(recipe, step)
-    rollbacks = read_rollbacks(recipe.run_dir)
-    samples, count = _batch_of(step, recipe, corpus, manifest)
-    with closing(Feed(corpus, recipe.seed, Peers())) as feed:
-        if manifest and manifest.feed and manifest.data["train"] == corpus.fingerprints["train"]:
-            feed.go_to(manifest.feed.position, manifest.feed.streams)
-        draw = feed.draw(samples, count, [each.skipped for each in rollbacks])
+    """Follows the batch sizes, rollbacks and hooks' requests that the run's folder records."""
+    before, after = _checkpoints_around(step, recipe)
+    skipped = [each.skipped for each in read_rollbacks(recipe.run_dir)]
+    lines = read_metrics(recipe.run_dir)
+    start = _start_of(step, before, after)
+    samples, count = _batch_of(step, recipe, corpus, start, lines)
+    before, after = (m if m and _fits(m, recipe, corpus) else None for m in (before, after))
+    with closing(_feed_at(samples, recipe, corpus, before, after)) as feed:
+        # Requests that no checkpoint remembers.
+        for line in lines:
+            is_step = "batch_size" in line and start[0] < line["step"] <= step
+            if is_step and line["samples"] > feed.order.stored.samples:
+                steer_as_logged(feed, line, skipped)
+        draw = feed.draw(samples, count, skipped)
         stored, streamed = read_rows(feed.parts, draw), feed.consume(draw)
     rows = [a or b for a, b in zip(stored, streamed, strict=True)]
     if corpus.masking:
         rows = corpus.masking.apply(draw, rows)
     seen = []
-    for sample, source, _, index, sample_id in zip(rows, *(a.tolist() for a in draw), strict=True):
+    for sample, source, _, index, sample_id, _ in zip(
+        rows, *(a.tolist() for a in draw), strict=True
+    ):
         assert sample is not None
         part = corpus.splits["train"][source]
         if isinstance(part.content, SampleSet):
@@ -68,19 +80,63 @@ def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSampl
     return seen
 
 
-def _checkpoint_before(recipe: Recipe, step: int) -> Manifest | None:
+def _checkpoints_around(step: int, recipe: Recipe) -> tuple[Manifest | None, Manifest | None]:
+    """The newest checkpoint before the step, as any rollback to it left it, and the next one."""
+    after = None
     for manifest in listing.manifests_newest_first(recipe.run_dir):
+        if manifest.recipe["seed"] != recipe.seed:
+            return None, None
         if manifest.progress.step < step:
-            return manifest if manifest.recipe["seed"] == recipe.seed else None
-    return None
+            path = listing.checkpoint_path(recipe.run_dir, manifest.progress.step)
+            with suppress(Damaged):
+                manifest = read_manifest(listing.kept_by_rollback(path) or path)
+            return manifest, after
+        after = manifest
+    return None, after
+
+
+def _start_of(step: int, before: Manifest | None, after: Manifest | None) -> tuple[int, int]:
+    """The latest counts of steps and samples that are known from before the step."""
+    if before:
+        return before.progress.step, before.progress.samples
+    if not (branch := after and after.feed and after.feed.branch):
+        return 0, 0
+    if step <= branch.step:
+        raise InputError(
+            f"this run branched off after step {branch.step}. For step {step}, give its trunk."
+        )
+    return branch.step, branch.samples
+
+
+def _fits(manifest: Manifest, recipe: Recipe, corpus: Corpus) -> bool:
+    """With overrides that a resume would refuse, the order is that of a new run."""
+    return not any(refused_at_resume(recipe, corpus, manifest))
+
+
+def _feed_at(
+    samples: int, recipe: Recipe, corpus: Corpus, before: Manifest | None, after: Manifest | None
+) -> Feed:
+    """With the order that held after `samples` samples, or else the latest known before that."""
+    if after:
+        streams = (
+            continuation(before, corpus, recipe.seed, branching=False).streams if before else {}
+        )
+        feed = Feed(corpus, recipe.seed, Peers())
+        feed.load_state_dict(after)
+        if feed.go_back(samples, streams):
+            return feed
+    feed = Feed(corpus, recipe.seed, Peers())
+    if before:
+        feed.load_state_dict(before)
+    return feed
 
 
 def _batch_of(
-    step: int, recipe: Recipe, corpus: Corpus, manifest: Manifest | None
+    step: int, recipe: Recipe, corpus: Corpus, start: tuple[int, int], lines: list[dict[str, Any]]
 ) -> tuple[int, int]:
     """How many samples come before the step, and how many it has."""
-    done, samples = (manifest.progress.step, manifest.progress.samples) if manifest else (0, 0)
-    for line in read_metrics(recipe.run_dir):
+    done, samples = start
+    for line in lines:
         if line["step"] == step and "batch_size" in line:
             return line["samples"] - line["batch_size"], line["batch_size"]
         if done < line["step"] < step:

@@ -25,6 +25,7 @@ from megatron_bridge.core.run import (
 )
 from megatron_bridge.core.saved_state import RateSetting
 from megatron_bridge.data.records.values import replace_surrogates
+from megatron_bridge.data.sources.corpus import Corpus
 from megatron_bridge.engine.engine import BuiltModel, Engine
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.urls import refuse_urls
@@ -39,7 +40,9 @@ from megatron_bridge.training.agreement.requests import (
     RollBack,
     Save,
     Score,
+    SetBlend,
     SetRate,
+    SkipData,
     Stop,
     with_author,
 )
@@ -47,8 +50,11 @@ from megatron_bridge.training.queries.encoding import QueryEncoder, check_weight
 from megatron_bridge.training.queries.row_limits import RowLimits
 from megatron_bridge.training.queries.token_rows import pack
 from megatron_bridge.training.state.progress import RunProgress
+from megatron_bridge.training.state.steering import checked_weights
 
 _AFTER_THE_LOOP = ("LoopEnd", "Failure", "TrainEnd")
+# Positions in the order are 64-bit integers.
+_LONGEST_SKIP = 10**12
 
 
 class HookRequests:
@@ -59,6 +65,7 @@ class HookRequests:
     activity: Activity
     split_sizes: Mapping[Split, int | None]
     hooks: Mapping[str, Hook]
+    _corpus: Corpus
     _encoder: QueryEncoder
     _progress: RunProgress
     _agreement: Agreement
@@ -133,6 +140,32 @@ class HookRequests:
     def request_weight_decay(self, value: float, match: str | None = None) -> None:
         self._ask(self._rate_request("weight_decay", value, match))
 
+    def request_blend(self, weights: Mapping[str, float]) -> None:
+        step = self._step_of_steering()
+        if not isinstance(weights, Mapping):
+            raise InputError(
+                "request_blend takes weights by the sources' names, as in "
+                f"{{'web': 0.3, 'code': 0.7}}, not {weights!r:.60}."
+            )
+        for name, weight in weights.items():
+            if not _is_amount(weight):
+                raise InputError(
+                    f"request_blend: the weight of {name!r:.40} is {weight!r:.40}. "
+                    "Give a finite number of at least 0."
+                )
+        given = {name: float(weight) for name, weight in weights.items()}
+        self._ask(SetBlend(step, checked_weights(given, self._corpus)))
+
+    def request_skip_data(self, samples: int) -> None:
+        step = self._step_of_steering()
+        is_whole = isinstance(samples, Integral) and not isinstance(samples, bool)
+        if not (is_whole and 0 <= samples <= _LONGEST_SKIP):
+            raise InputError(
+                f"request_skip_data takes a whole number of samples from 0 to {_LONGEST_SKIP:,}, "
+                f"not {samples!r:.40}."
+            )
+        self._ask(SkipData(step, int(samples)))
+
     def expect_saves(self) -> None:
         self._progress.expects_saves = True
 
@@ -185,6 +218,11 @@ class HookRequests:
         if not (self.activity.event == "TrainStart" and weights in list(self.hooks)):
             check_weights(weights, self._state_names())
         return RowLimits.of(self.recipe, self._built.model)
+
+    def _step_of_steering(self) -> int:
+        if self.activity.event in ("LastStep", *_AFTER_THE_LOOP):
+            raise InputError("this job reads no more data. Ask in on_step_end or earlier.")
+        return self._progress.step_of_requests
 
     def _rate_request(self, setting: RateSetting, value: float, match: str | None) -> SetRate:
         if not (_is_amount(value) and isinstance(match, str | None)):

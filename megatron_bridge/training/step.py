@@ -11,6 +11,7 @@ from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.data.loading.loader import Loader
+from megatron_bridge.data.loading.order_metrics import order_metrics
 from megatron_bridge.data.order import Ids
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.losses.terms import weights_at
@@ -36,6 +37,7 @@ class Step:
         metrics = self.agreement.logged
         self._passes = TrainingPasses(self.plan, self.engine, self.progress, metrics, self.bus)
         self._size = self._tokens = 0
+        self._data_metrics: dict[str, float] = {}
         self._started = self._waited = 0.0
         self._no_and_yes = torch.tensor([[0.0], [1.0]], device=self.engine.world.device).double()
 
@@ -46,6 +48,8 @@ class Step:
         skipped = self.progress.skipped_data
         ids = self.loader.draw(before.samples, before.total_samples, skipped).sample_ids
         self._waited = time.perf_counter() - self._started
+        self._data_metrics = order_metrics(self.loader.feed, before.samples, skipped)
+        self.progress.is_settled = False
         self._size = len(ids)
         self._tokens = self._size * tokens_per_sample(self.plan.recipe)
         self._passes.loss_weights = weights_at(self.plan.loss, before)
@@ -119,6 +123,7 @@ class Step:
             **update.lr_metrics,
             "grad_norm": gradients.norm,
             "skipped": skipped,
+            **self._data_metrics,
         }
 
     def _reseed(self, stage: str) -> None:

@@ -10,6 +10,7 @@ from megatron_bridge.core.batch import Batch
 from megatron_bridge.core.run import Ranks
 from megatron_bridge.data.loading.collator import Collator
 from megatron_bridge.data.loading.feed import Feed, Rows, read_rows
+from megatron_bridge.data.loading.run_order import RunOrder
 from megatron_bridge.data.order import Skipped
 from megatron_bridge.data.sampling.sampler import Draw
 from megatron_bridge.data.workers import BackgroundThread
@@ -48,15 +49,17 @@ class Loader:
         self._background = BackgroundThread()
         self._ahead: deque[_Step] = deque()
         self._skipped: Skipped = []
+        self._order = self.feed.order
         self._steps_per_read = 1
 
     def draw(self, samples: int, total_samples: int, skipped: Skipped) -> Draw:
         """Begin the step that follows `samples` samples."""
-        if not self._ahead or self._ahead[0].samples != samples or self._skipped != skipped:
+        is_stale = self._skipped != skipped or self._order is not self.feed.order
+        if is_stale or not self._ahead or self._ahead[0].samples != samples:
             for step in self._ahead:
                 step.read.cancel()
             self._ahead.clear()
-            self._skipped = list(skipped)
+            self._skipped, self._order = list(skipped), self.feed.order
             self._steps_per_read = 1
             self._plan(samples, samples + 1)
         if self.prefetch and len(self._ahead) <= self._steps_per_read:
@@ -96,16 +99,16 @@ class Loader:
             steps.append(_Step(samples, count, rows))
             samples += count
         if steps:
-            drawn = read = self._background.submit(self._draw, steps, self._skipped)
+            drawn = read = self._background.submit(self._draw, steps, self._order, self._skipped)
             if self.prefetch:
                 read = self._background.submit(self._read, steps)
             for step in steps:
                 step.drawn, step.read = drawn, read
         self._ahead += steps
 
-    def _draw(self, steps: list[_Step], skipped: Skipped) -> None:
+    def _draw(self, steps: list[_Step], order: RunOrder, skipped: Skipped) -> None:
         for step in steps:
-            step.draw = self.feed.draw(step.samples, step.count, skipped)
+            step.draw = order.draw(step.samples, step.count, skipped)
             step.mine = step.draw.rows(self.ranks.dp_rank * step.rows_per_rank, step.rows_per_rank)
 
     def _read(self, steps: list[_Step]) -> None:

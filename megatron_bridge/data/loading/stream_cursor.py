@@ -6,10 +6,10 @@ skipped until the epoch ends. So the order depends on neither the ranks nor the 
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -19,6 +19,8 @@ from megatron_bridge.data.sampling.samples import Sample
 from megatron_bridge.data.sampling.streams import UNTRAINED, ReaderPosition, Stream, StreamReader
 from megatron_bridge.data.workers import BackgroundThread
 from megatron_bridge.errors import InputError
+
+T = TypeVar("T")
 
 _STEPS_PER_ROUND = 8
 _MIN_TURNS = 4
@@ -42,6 +44,12 @@ class _State:
     given: int
     epoch: int
     readers: tuple[ReaderPosition, ...]
+
+
+def _stored(state: _State) -> Any:
+    """A reader is four numbers, unless it leaves documents out."""
+    readers = [list(place if place.left_out else place[:4]) for place in state.readers]
+    return {"given": state.given, "epoch": state.epoch, "readers": readers}
 
 
 _Readings = dict[int, tuple[list[Sample], ReaderPosition, Notes]]
@@ -93,7 +101,7 @@ class StreamCursor:
         return self._state.epoch
 
     def state(self) -> Any:
-        return TypeAdapter(_State).dump_python(self._state, mode="json")
+        return _stored(self._state)
 
     def load_state(self, state: Any) -> None:
         """Continue from a saved state, or from the beginning if it is None."""
@@ -115,32 +123,66 @@ class StreamCursor:
             samples.append(self._round[turn - self._state.given])
         return samples
 
+    def state_for_another_cut(self, turn: int) -> Any:
+        """The state before sample `turn`, for a cursor that cuts other samples. A collective.
+
+        This cursor is of no further use.
+        """
+        state = self._state
+        while missing := turn - state.given:
+            length = max(1, min(missing, self._max_samples) // len(self._owners))
+            lists, places, notes = zip(*self._gather(self._read(state, length)), strict=True)
+            if sum(map(len, lists)) > missing:  # the turn is among one sample of each reader
+                stop = [index for index, samples in enumerate(lists) if samples][missing]
+                state = _State(turn, state.epoch, places[:stop] + state.readers[stop:])
+            else:
+                state = self._after(state, length, lists, places, notes)
+        mine = {
+            index: reader.without_read_documents(state.epoch, state.readers[index])
+            for index, reader in self._readers.items()
+        }
+        return _stored(replace(state, readers=tuple(self._gather(mine))))
+
     def _next_round(self, next_length: int) -> None:
         state = self._next
         length, mine = self._ahead or self._begin_reading(state, next_length)
-        readings: _Readings = {}
-        own = mine.result()
+        lists, places, notes = zip(*self._gather(mine.result()), strict=True)
+        self._notes.add(notes, ends_epoch=max(map(len, lists)) < length)
+        self._next = self._after(state, length, lists, places, notes)
+        self._state = state
+        self._round = [each for turn in itertools.zip_longest(*lists) for each in turn if each]
+        self._ahead = self._begin_reading(self._next, next_length)
+
+    def _gather(self, own: dict[int, T] | InputError) -> list[T]:
+        """What each reader gave, from the rank that runs it."""
+        found: dict[int, T] = {}
         for owner in sorted(set(self._owners)):
-            reading = self._peers.broadcast(own if owner == self._peers.rank else None, owner)
-            if isinstance(reading, InputError):
-                raise reading
-            readings |= reading
-        lists, places, notes = zip(*(readings[index] for index in sorted(readings)), strict=True)
-        samples = [each for turn in itertools.zip_longest(*lists) for each in turn if each]
-        ends_epoch = max(map(len, lists)) < length
-        self._notes.add(notes, ends_epoch)
-        if not samples and state.readers == self._beginning.readers:
+            theirs = self._peers.broadcast(own if owner == self._peers.rank else None, owner)
+            if isinstance(theirs, InputError):
+                raise theirs
+            found |= theirs
+        return [found[index] for index in sorted(found)]
+
+    def _after(
+        self,
+        state: _State,
+        length: int,
+        lists: Sequence[list[Sample]],
+        places: tuple[ReaderPosition, ...],
+        notes: Sequence[Notes],
+    ) -> _State:
+        """The state after a round in which each reader was asked for `length` samples."""
+        if not any(lists) and state.readers == self._beginning.readers:
             if any(text == UNTRAINED for text, _, _ in itertools.chain(*notes)):
                 raise InputError(
                     f"the stream {self._name} has nothing to train on. Give records with an answer "
                     "that is to be trained, or raise model.seq_length if it cuts them off."
                 )
             raise InputError(f"the stream {self._name} holds no text. Give one with text in it.")
-        self._next = _State(state.given + len(samples), state.epoch, places)
-        if ends_epoch:
-            self._next = replace(self._next, epoch=state.epoch + 1, readers=self._beginning.readers)
-        self._state, self._round = state, samples
-        self._ahead = self._begin_reading(self._next, next_length)
+        given = state.given + sum(map(len, lists))
+        if max(map(len, lists)) < length:
+            return _State(given, state.epoch + 1, self._beginning.readers)
+        return _State(given, state.epoch, places)
 
     def _begin_reading(self, state: _State, length: int) -> tuple[int, Future[_Reading]]:
         return length, self._background.submit(self._read, state, length)

@@ -6,14 +6,15 @@ reaches any position in a few dozen steps and keeps each count within a sample o
 """
 
 import bisect
+import copy
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,17 @@ Shares = Sequence[Fraction]
 
 # Longer than any run, and short enough for floats to hold its counts to a fraction of a sample.
 _LONGEST_PERIOD = 1 << 44
+
+
+class Anchor(NamedTuple):
+    """Where the sources stand at a position. The order from there on needs nothing earlier."""
+
+    start: int
+    counts: Ids
+    owed: NDArray[np.float64]
+    """By what fraction of a sample each source is behind its exact share."""
+    shares: Shares | None = None
+    """If given, they replace the schedule's until that next changes."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,11 @@ class _Stage:
             exact = self.owed + self.per_period * (middles / period)[:, None]
             rounded = self._round(exact, middles, counts[gaps - 1], counts[gaps])
             known, counts = np.insert(known, gaps, middles), np.insert(counts, gaps, rounded, 0)
+
+    def anchor_at(self, position: int) -> Anchor:
+        counts = self.counts(position, position)[0]
+        exact = self.owed + self.per_period * ((position - self.start) / self.period)
+        return Anchor(position, counts, np.asarray(exact - (counts - self.before), float))
 
     def _round(self, exact: NDArray[np.float64], totals: Ids, least: Ids, most: Ids) -> Ids:
         """Round each row to integers that sum to its total and lie within its bounds."""
@@ -102,20 +119,35 @@ class Blend:
     """
 
     def __init__(self, stages: Mapping[int, Shares], period: int | None = None) -> None:
-        self._stages: list[_Stage] = []
-        for start, shares in sorted(stages.items()):
-            length = period or (_LONGEST_PERIOD if start else _shortest_period(shares))
-            per_period = np.array(apportion(shares, length))
-            before, owed = 0 * per_period, 0.0 * per_period
-            if self._stages:
-                last = self._stages[-1]
-                before = last.counts(start, start)[0]
-                exact = last.owed + last.per_period * ((start - last.start) / last.period)
-                if period is None:  # a source whose weight is now 0 carries no error over
-                    owed = (exact - (before - last.before)) * (per_period > 0)
-                    owed -= math.fsum(owed) * (per_period / length)
-            self._stages.append(_Stage(start, before, per_period, owed))
-        self._starts = [stage.start for stage in self._stages]
+        self._schedule, self._starts, self._period = stages, sorted(stages), period
+        nothing = np.zeros(len(stages[0]), np.int64)
+        self._anchor = Anchor(0, nothing, 0.0 * nothing)
+        self._stages = [self._stage_from(self._anchor)]
+
+    def continued(self, anchor: Anchor) -> Self:
+        """The blend with this schedule that begins at `anchor`, and knows no earlier position."""
+        blend = copy.copy(self)
+        blend._anchor, blend._stages = anchor, [self._stage_from(anchor)]
+        return blend
+
+    def anchor_at(self, position: int) -> Anchor:
+        """Where the sources stand at `position`, with any shares that replace the schedule's."""
+        if position == self._anchor.start:
+            return self._anchor
+        is_replaced = self._last_change(position) <= self._anchor.start
+        anchor = self._stage_at(position - 1).anchor_at(position)
+        return anchor._replace(shares=self._anchor.shares if is_replaced else None)
+
+    def scheduled(self, position: int) -> Shares:
+        return self._schedule[self._last_change(position)]
+
+    def changes_at(self, position: int) -> bool:
+        return position in self._schedule
+
+    def check_shares(self, shares: Shares, sources: Sequence[Source]) -> None:
+        """Raise if `fixed_shares` would round a source's share to nothing."""
+        if self._period:
+            _rounded_shares({0: shares}, sources, self._period)
 
     def counts(self, position: int) -> list[int]:
         """How many samples each source has supplied before `position`."""
@@ -124,17 +156,53 @@ class Blend:
 
     def take(self, position: int, count: int) -> tuple[Ids, Ids]:
         """The source at each of `count` positions, and how many samples it has supplied before."""
+        if len(self._anchor.counts) == 1:
+            first = self._anchor.counts[0] + position - self._anchor.start
+            return np.zeros(count, np.int64), first + np.arange(count)
         stop = position + count
-        edges = [position, *(start for start in self._starts if position < start < stop), stop]
         sources, given = [], []
-        for start, end in itertools.pairwise(edges):
+        for start, end in itertools.pairwise([position, *self._changes(position, stop - 1), stop]):
             counts = self._stage_at(start).counts(start, end)
             sources.append(np.diff(counts, axis=0).argmax(1))
             given.append(counts[np.arange(end - start), sources[-1]])
         return np.concatenate(sources), np.concatenate(given)
 
+    def _last_change(self, position: int) -> int:
+        return self._starts[bisect.bisect_right(self._starts, position) - 1]
+
+    def _changes(self, after: int, up_to: int) -> list[int]:
+        starts = self._starts
+        return starts[bisect.bisect_right(starts, after) : bisect.bisect_right(starts, up_to)]
+
     def _stage_at(self, position: int) -> _Stage:
-        return self._stages[bisect.bisect_right(self._starts, position) - 1]
+        """Stages are computed when first reached, so that a new anchor costs only one."""
+        stages = self._stages
+        if missing := self._changes(stages[-1].start, position):
+            stages = list(stages)  # the prefetch thread may be here too
+            for start in missing:
+                stages.append(self._stage_from(stages[-1].anchor_at(start)))
+            self._stages = stages
+        return stages[bisect.bisect_right(stages, position, key=lambda each: each.start) - 1]
+
+    def _stage_from(self, anchor: Anchor) -> _Stage:
+        shares = anchor.shares or self.scheduled(anchor.start)
+        length = self._period or (_LONGEST_PERIOD if anchor.start else _shortest_period(shares))
+        per_period = np.array(apportion(shares, length))
+        owed = 0.0 * per_period
+        if self._period is None:  # a source whose weight is now 0 carries no error over
+            owed = anchor.owed * (per_period > 0)
+            owed -= math.fsum(owed) * (per_period / length)
+        return _Stage(anchor.start, anchor.counts, per_period, owed)
+
+
+def exact_shares(weights: Iterable[float]) -> Shares:
+    """Parsed from text, as the recipe's are."""
+    return [Fraction(str(weight)) for weight in weights]
+
+
+def proportions(shares: Shares) -> list[float]:
+    whole = sum(shares)
+    return [float(share / whole) for share in shares]
 
 
 def make_blend(

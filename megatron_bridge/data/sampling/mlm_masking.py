@@ -55,16 +55,16 @@ class MLMMasking:
         return cls(recipe.seed, data.mlm_probability, mask_id, pad_id, is_special, ordinary)
 
     def apply(self, draw: Draw, rows: Sequence[Sample | None]) -> list[Sample | None]:
-        places = zip(rows, draw.sources.tolist(), draw.turns.tolist(), strict=True)
+        places = zip(rows, draw.keys.tolist(), draw.turns.tolist(), strict=True)
         return [
-            row if row is None or row.is_masked else self._mask(row, source, turn)
-            for row, source, turn in places
+            row if row is None or row.is_masked else self._mask(row, key, turn)
+            for row, key, turn in places
         ]
 
-    def _mask(self, sample: Sample, source: int, turn: int) -> Sample:
+    def _mask(self, sample: Sample, key: int, turn: int) -> Sample:
         tokens = sample.tokens.astype(np.int64)
         # NumPy promises the same raw bits in every release, but not the same distributions.
-        bits = np.random.PCG64(derive_seed(self.seed, "mask", source, turn))
+        bits = np.random.PCG64(derive_seed(self.seed, "mask", key, turn))
         choice, action, pick = (bits.random_raw((len(tokens), 3)).T >> 11) * 2.0**-53
         chosen = (choice < self.probability) & ~self.is_special[tokens]
         if sample.loss_mask is not None:

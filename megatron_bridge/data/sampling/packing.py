@@ -14,7 +14,7 @@ import numpy as np
 
 from megatron_bridge.config.sections.data import TooLong
 from megatron_bridge.data.cache import Cache, CacheJob, EntryFiles
-from megatron_bridge.data.sampling.samples import SampleSet, WholeDocuments, Windows
+from megatron_bridge.data.sampling.samples import WholeDocuments, Windows
 from megatron_bridge.data.stores.base import Range, TokenStore
 
 # Documents are packed in groups of about this many samples, which bounds the memory.
@@ -49,7 +49,7 @@ class Counts(NamedTuple):
 
 def cut_in_memory(
     store: TokenStore, rules: PackingRules, whole_documents: bool | None
-) -> tuple[SampleSet, int]:
+) -> tuple[Windows | WholeDocuments, int]:
     """All of a store as samples, and the number of rows that were dropped as untrained."""
     if rules.keeps_documents_whole(store, whole_documents):
         samples, counts = arrange_in_memory(store, rules)

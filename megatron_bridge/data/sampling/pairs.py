@@ -44,6 +44,9 @@ class PairSamples(SampleSet):
     def origins(self, index: int) -> list[str]:
         return [self.store.locate(self.edges.item(3 * index))]
 
+    def ranges(self, index: int) -> list[Range]:
+        return [(self.edges.item(3 * index), self.edges.item(3 * index + 2))]
+
 
 def document_edges(store: TokenStore) -> Ids:
     """Each document's start, and then the end. Pair `i` is documents `2 * i` and `2 * i + 1`."""

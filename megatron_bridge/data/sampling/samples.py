@@ -80,6 +80,9 @@ class Windows(SampleSet):
         starts = [start, *self.store.document_starts(start, stop - 1).tolist()]
         return list(map(self.store.locate, starts))
 
+    def ranges(self, index: int) -> list[Range]:
+        return [self._range(index)]
+
     def _range(self, index: int) -> Range:
         index = index if self.kept is None else self.kept.item(index)
         start = self.part[0] + index * self.seq_length
@@ -111,14 +114,14 @@ class WholeDocuments(SampleSet):
         return len(self.ends)
 
     def read(self, indices: Ids, turns: Ids) -> list[Sample]:
-        rows = [self._ranges(index) for index in indices.tolist()]
+        rows = [self.ranges(index) for index in indices.tolist()]
         spans = iter(self.store.read(list(itertools.chain(*rows))))
         return [_packed(list(itertools.islice(spans, len(row))), self.shift) for row in rows]
 
     def origins(self, index: int) -> list[str]:
-        return [self.store.locate(start) for start, _ in self._ranges(index)]
+        return [self.store.locate(start) for start, _ in self.ranges(index)]
 
-    def _ranges(self, index: int) -> list[Range]:
+    def ranges(self, index: int) -> list[Range]:
         first, end = [0, *self.ends[max(index - 1, 0) : index + 1].tolist()][-2:]
         edges = self.pieces[2 * first : 2 * end].tolist()
         return list(zip(edges[::2], edges[1::2], strict=True))

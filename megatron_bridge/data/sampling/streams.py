@@ -5,7 +5,8 @@ state is a `ReaderPosition`.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,8 +18,8 @@ from megatron_bridge.data.order import DataOrder, Ids
 from megatron_bridge.data.records.encoding import Encoded, RecordEncoder
 from megatron_bridge.data.records.notes import Notes
 from megatron_bridge.data.sampling.packing import PackingRules, cut_in_memory
-from megatron_bridge.data.sampling.pairs import pairs_in_memory
-from megatron_bridge.data.sampling.samples import Sample, SampleSet
+from megatron_bridge.data.sampling.pairs import PairSamples, pairs_in_memory
+from megatron_bridge.data.sampling.samples import Sample, WholeDocuments, Windows
 from megatron_bridge.data.stores.tokenized import TokenBlock
 from megatron_bridge.seeds import derive_seed
 
@@ -45,10 +46,22 @@ class ReaderPosition(NamedTuple):
     record: int = 0
     block: int = 0
     given: int = 0
+    left_out: str = ""
+    """The block's documents that were read before a branch cut it anew, as bits in hexadecimal."""
 
 
 _Item = tuple[DataRecord, bool, ReaderPosition]
 """A record, whether it continues a document, and the position after it."""
+
+
+class _Cut(NamedTuple):
+    """A block as samples."""
+
+    samples: Windows | WholeDocuments | PairSamples
+    order: Ids
+    """The order in which the samples are read."""
+    documents: dict[int, list[Encoded]]
+    """By their numbers in the block, in the order of the tokens. A pair counts as one."""
 
 
 class StreamReader:
@@ -82,15 +95,31 @@ class StreamReader:
         self._ended_at = epoch, place
         return [sample for sample, _ in found], place
 
+    def without_read_documents(self, epoch: int, place: ReaderPosition) -> ReaderPosition:
+        """The same place in any cut: the block's start, less the documents that were read whole."""
+        if not place.given:
+            return place
+        with closing(self._records(epoch, place)) as records:
+            samples, order, documents = self._cut(self._next_block(records), epoch, place)
+        ends = np.cumsum([sum(len(each.ids) for each in parts) for parts in documents.values()])
+        numbers, shift = list(documents), self._stream.rules.shift
+
+        def with_labels_in(indices: Ids) -> set[int]:
+            ranges = (each for index in indices.tolist() for each in samples.ranges(index))
+            edges = (ends.searchsorted([a + shift, b - 1], "right") for a, b in ranges)
+            return {number for first, last in edges for number in numbers[first : last + 1]}
+
+        read = with_labels_in(order[: place.given]) - with_labels_in(order[place.given :])
+        bits = int(place.left_out or "0", 16) + sum(1 << number for number in read)
+        return place._replace(given=0, left_out=f"{bits:x}" if bits else "")
+
     def _from(self, epoch: int, place: ReaderPosition) -> Iterator[tuple[Sample, ReaderPosition]]:
         def records() -> Iterator[_Item]:  # called again if other readers needed the open file
             return self._records(epoch, place)
 
         try:
             while block := self._next_block(kept_open(records)):
-                seed = derive_seed(self._seed, "stream", epoch, self._index, place.block)
-                samples = self._cut([each[0] for each in block], block[0][1], seed)
-                order = _shuffle(derive_seed(seed, "samples"), len(samples))
+                samples, order, _ = self._cut(block, epoch, place)
                 for given in range(place.given, len(samples)):
                     index = order[given : given + 1]
                     (sample,), origins = samples.read(index, index), samples.origins(index[0])
@@ -99,7 +128,7 @@ class StreamReader:
         finally:
             let_go(records)
 
-    def _records(self, epoch: int, start: ReaderPosition) -> Iterator[_Item]:
+    def _records(self, epoch: int, start: ReaderPosition) -> Generator[_Item, None, None]:
         shards = self._stream.shards
         order = _shuffle(derive_seed(self._seed, "shards", epoch), len(shards))
         mine = order[self._index :: self._stream.readers]
@@ -118,28 +147,40 @@ class StreamReader:
                 break
         return block
 
-    def _cut(self, records: list[DataRecord], continues: bool, seed: int) -> SampleSet:
+    def _cut(self, block: list[_Item], epoch: int, place: ReaderPosition) -> _Cut:
         stream, rules = self._stream, self._stream.rules
-        encoded = stream.encoder.encode(records, continues)
+        seed = derive_seed(self._seed, "stream", epoch, self._index, place.block)
+        encoded = stream.encoder.encode([each[0] for each in block], block[0][1])
         self._notes.update((text, 1, each.where) for each in encoded for text in each.notes)
         if stream.has_pairs:
-            pairs, counts = pairs_in_memory(TokenBlock(encoded), rules)
-            if dropped := counts.untrained + (counts.too_long if rules.too_long == "drop" else 0):
-                self._notes.update([(UNTRAINED, dropped, "")])
-            return pairs
-        documents: list[list[Encoded]] = []
-        for each in encoded:
-            if not documents or documents[-1][-1].ends_document:
-                documents.append([])
-            documents[-1].append(each)
-        if documents:  # a document that the block cuts off must not run into the next one
-            documents[-1][-1] = documents[-1][-1]._replace(ends_document=True)
-        order = _shuffle(seed, len(documents))
-        block = TokenBlock([each for index in order for each in documents[index]])
-        samples, untrained = cut_in_memory(block, rules, stream.whole_documents)
-        if untrained:
-            self._notes.update([(UNTRAINED, untrained, "")])
-        return samples
+            listed = [encoded[first : first + 2] for first in range(0, len(encoded), 2)]
+            numbers = list(range(len(listed)))
+        else:
+            listed = _documents(encoded)
+            numbers = _shuffle(seed, len(listed)).tolist()
+        left_out = int(place.left_out or "0", 16)
+        documents = {number: listed[number] for number in numbers if not left_out >> number & 1}
+        tokens = TokenBlock([each for parts in documents.values() for each in parts])
+        samples: Windows | WholeDocuments | PairSamples
+        if stream.has_pairs:
+            samples, counts = pairs_in_memory(tokens, rules)
+            dropped = counts.untrained + (counts.too_long if rules.too_long == "drop" else 0)
+        else:
+            samples, dropped = cut_in_memory(tokens, rules, stream.whole_documents)
+        if dropped:
+            self._notes.update([(UNTRAINED, dropped, "")])
+        return _Cut(samples, _shuffle(derive_seed(seed, "samples"), len(samples)), documents)
+
+
+def _documents(encoded: list[Encoded]) -> list[list[Encoded]]:
+    documents: list[list[Encoded]] = []
+    for each in encoded:
+        if not documents or documents[-1][-1].ends_document:
+            documents.append([])
+        documents[-1].append(each)
+    if documents:  # a document that the block cuts off must not run into the next one
+        documents[-1][-1] = documents[-1][-1]._replace(ends_document=True)
+    return documents
 
 
 def _shuffle(seed: int, size: int) -> Ids:

@@ -39,6 +39,7 @@ class Corpus:
     tokenizer: Tokenizer
     vocab_size: int
     """The model's vocabulary size, which may exceed the tokenizer's."""
+    seq_length: int
     shuffle_window: int | None
     notes: list[str]
     """Warnings to show the user once."""
@@ -130,7 +131,10 @@ def open_corpus(
     sizes = [Source(name=part.name, size=part.size) for part in splits["train"]]
     blend = make_blend(config, sizes, list(recipe.train.batch_sizes.values()), notes)
     window, notes = config.shuffle_window, list(dict.fromkeys(notes))
-    return Corpus(splits, blend, tokenizer, vocab_size, window, notes, cache, rules, masking)
+    length = recipe.model.seq_length
+    return Corpus(
+        splits, blend, tokenizer, vocab_size, length, window, notes, cache, rules, masking
+    )
 
 
 def _vocabulary_notes(recipe: Recipe, vocab_size: int) -> list[str]:

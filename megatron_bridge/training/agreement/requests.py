@@ -138,6 +138,33 @@ class SetRate(Request):
         return StoredRate(hook=self.hook, setting=self.setting, match=self.match, value=self.value)
 
 
+@dataclass(frozen=True)
+class Steer(Request):
+    """A change to the order of the data."""
+
+    step: int
+    """The last step that it leaves as it is, however early the ranks hear."""
+
+
+@dataclass(frozen=True)
+class SetBlend(Steer):
+    weights: tuple[tuple[str, float], ...]
+    """The sources whose weight is not 0, in the recipe's order."""
+
+    @property
+    def subject(self) -> object:
+        return self.hook, "blend", self.step
+
+    @property
+    def call(self) -> str:
+        return f"request_blend({dict(self.weights)})"
+
+
+@dataclass(frozen=True)
+class SkipData(Steer):
+    samples: int
+
+
 def with_author(reason: str, activity: Activity, ranks: Ranks) -> str:
     """Add which hook and rank gave a reason, since a request may come from one rank alone."""
     who = [activity.hook] if activity.hook else []

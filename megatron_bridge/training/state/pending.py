@@ -26,9 +26,13 @@ from megatron_bridge.training.agreement.requests import (
     RollBack,
     Save,
     Score,
+    SetBlend,
     SetRate,
+    SkipData,
+    Steer,
     Stop,
 )
+from megatron_bridge.training.state.steering import checked_weights
 
 _KINDS: dict[str, type[Request]] = {
     "evaluate": Evaluate,
@@ -38,6 +42,8 @@ _KINDS: dict[str, type[Request]] = {
     "roll_back": RollBack,
     "stop": Stop,
     "set_rate": SetRate,
+    "set_blend": SetBlend,
+    "skip_data": SkipData,
     "score": Score,
     "generate": Generate,
     "log_text": LogText,
@@ -104,6 +110,12 @@ class PendingWork:
             replace(each, step=step) for each in waiting if each.hook in kept or each.hook in askers
         ]
 
+    def rewind_steering(self, target: Pending, step: int, askers: Container[str | None]) -> None:
+        """Like `rewind_rates`, but the data's order rewinds for every hook. A collective."""
+        waiting = self.agreement.take(Steer)
+        self.agreement.agreed += self._stored(target, SetBlend, SkipData)
+        self.agreement.agreed += [replace(e, step=step) for e in waiting if e.hook in askers]
+
     def rewind_queries(self, target: Pending) -> None:
         """After a rollback, the queries and texts that wait are the checkpoint's. A collective."""
         self.agreement.take(Query)
@@ -166,8 +178,11 @@ class PendingWork:
     def _check_possible(self, request: Request) -> None:
         if isinstance(request, ExportAtEnd):
             request.export.check(list(self.engine.states))
-        if isinstance(request, SetRate | Query) and request.hook not in (None, *self.plan.hooks):
+        is_own = isinstance(request, SetRate | Query | Steer)
+        if is_own and request.hook not in (None, *self.plan.hooks):
             raise ValueError("this job lacks that hook.")
+        if isinstance(request, SetBlend):
+            checked_weights(dict(request.weights), self.plan.corpus)
         if isinstance(request, Query) and request.weights not in (LIVE, *self.engine.states):
             raise ValueError(f"this job lacks the weights {request.weights!r}.")
         if isinstance(request, Evaluate):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from megatron_bridge.core.progress import Progress, Rollback, SavedCheckpoint
 from megatron_bridge.core.timeline import Timeline
-from megatron_bridge.data.order import position_of
 
 
 class RunProgress:
@@ -18,15 +17,17 @@ class RunProgress:
         self.checkpoints: list[SavedCheckpoint] = []
         """The committed checkpoints, oldest first."""
         self.expects_saves = False
+        self.is_settled = False
+        """Whether the ranks may not agree again before they draw the next batch."""
+
+    @property
+    def step_of_requests(self) -> int:
+        """The step by whose end all ranks are sure to know of a request that is made now."""
+        return self.now.step + self.is_settled
 
     @property
     def skipped_data(self) -> list[tuple[int, int]]:
         return [each.skipped for each in self.rollbacks]
-
-    @property
-    def data_position(self) -> int:
-        """The position in the sample order, which also counts the samples that were skipped."""
-        return position_of(self.now.samples, self.skipped_data)
 
     @property
     def is_over(self) -> bool:
@@ -39,6 +40,7 @@ class RunProgress:
         return bool(self.checkpoints) and self.checkpoints[-1].step == self.now.step
 
     def load(self, saved: Progress) -> None:
-        """The run's end comes from the current recipe, which may differ from the saved one."""
+        """The run's end and an epoch's size come from the current recipe, which may differ."""
         steps, samples = self._timeline.end(saved.step, saved.samples)
-        self.now = replace(saved, total_steps=steps, total_samples=samples)
+        size = self._timeline.epoch_size
+        self.now = replace(saved, epoch_size=size, total_steps=steps, total_samples=samples)

@@ -10,7 +10,6 @@ from megatron_bridge.checkpoint.run_folder import ROLLBACKS, RunFolder, read_rol
 from megatron_bridge.core import events
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.progress import Rollback, SavedCheckpoint
-from megatron_bridge.data.order import position_of
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
 from megatron_bridge.training.agreement.exchange import Agreement
@@ -19,6 +18,7 @@ from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.resume import load_checkpoint, share_manifest
 from megatron_bridge.training.state.saving import Saver
 from megatron_bridge.training.state.snapshot import Snapshots
+from megatron_bridge.training.state.steering import steer
 
 _log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ class Rollbacks:
                 loaded = self.snapshots.restore_kept(kept, loaded) or loaded
             if isinstance(loaded, Manifest):
                 manifest = loaded
+                self.snapshots.feed.follow_rollback(loaded)
             elif is_main:
                 _log.warning("%s is damaged: %s. Going on without it.", kept, loaded)
         self.saver.pending.load(manifest.pending)
@@ -66,6 +67,8 @@ class Rollbacks:
         choices = [each for each in progress.checkpoints if not each.due_to_stop]
         earlier = [each for each in choices if each.step < request.before]
         later = [each for each in choices if request.before <= each.step < left.step]
+        feed = self.snapshots.feed
+        data_left = feed.order.anchor(left.samples, progress.skipped_data)
         self.bus.unpause_all()
         with self.bus.phase("load"):
             if not (earlier or later):
@@ -76,11 +79,13 @@ class Rollbacks:
         # Remove later checkpoints first: a run killed here then only repeats the same steps.
         self.saver.deleter.abandon_after(target.step)
         self.saver.deleter.follow(manifest)
-        start = progress.data_position
-        stop = position_of(left.samples, progress.skipped_data) if request.skip_data else start
+        start = feed.order.position(progress.now.samples, progress.skipped_data)
+        stop = data_left.start if request.skip_data else start
         reason, skipped = request.reason, (start, stop)
         record = Rollback(from_step=left.step, to_step=target.step, reason=reason, skipped=skipped)
         progress.rollbacks.append(record)
+        if request.skip_data:
+            feed.catch_up(progress.now.samples, progress.skipped_data, data_left)
         agreement.take(Evaluate)
         agreement.take(Save)
         agreement.take_metrics()
@@ -88,12 +93,15 @@ class Rollbacks:
         self.saver.pending.rewind_queries(manifest.pending)
         askers = {each.hook for each in requests}
         self.saver.pending.rewind_rates(manifest.pending, target.step, askers)
+        self.saver.pending.rewind_steering(manifest.pending, target.step, askers)
+        steer(feed, progress, agreement)
         self._record(target.path, manifest)
         if self.world.ranks.is_main:
             what = f"from step {left.step} to {target.step}"
             if request.skip_data:
                 what += f", skipping {left.samples - progress.now.samples} samples"
             _log.warning("Rolled back %s: %s", what, reason)
+        progress.is_settled = False
         self.bus.emit(events.CheckpointLoaded, path=target.path, step=target.step)
         return True
 
@@ -110,6 +118,8 @@ class Rollbacks:
         stops = self.agreement.take(Stop)  # they are for this job
         spans, kept = self.snapshots.take_kept(manifest, self.saver.pending.record())
         self.agreement.agreed += stops
+        feed = self.snapshots.feed.state_dict(self.progress.now.samples, self.progress.skipped_data)
+        kept = kept.model_copy(update={"feed": feed})
         if not self.world.from_main(is_main and target.is_symlink()):  # or it is another run's
             self.saver.write(listing.rollback_path(target, len(rollbacks)), spans, kept)
         if is_main:

@@ -58,7 +58,7 @@ class Snapshots:
     def __init__(
         self, plan: Plan, engine: Engine, feed: Feed, progress: RunProgress, bus: Bus
     ) -> None:
-        self._plan, self._engine, self._feed, self._progress = plan, engine, feed, progress
+        self._plan, self._engine, self.feed, self._progress = plan, engine, feed, progress
         self.hooks = HookStates(plan.hooks, bus, engine.world.device)
         self._kept_hooks = [name for name, hook in plan.hooks.items() if not hook.rewinds]
 
@@ -93,7 +93,7 @@ class Snapshots:
             kernels=engine.kernels,
             generation_config=plan.generation_config,
             rollbacks=tuple(progress.rollbacks),
-            feed=self._feed.state_dict(progress.data_position),
+            feed=self.feed.state_dict(progress.now.samples, progress.skipped_data),
             **fields,
         )
 
@@ -156,7 +156,7 @@ class Snapshots:
         progress.load(manifest.progress)
         engine.optimizer.updates.schedule(progress.now.total_steps)
         engine.optimizer.updates.load_rates(manifest.optimizer.rates, (None, *hooks))
-        self._feed.load_state_dict(manifest.feed, progress.now.samples)
+        self.feed.load_state_dict(manifest)
         self.hooks.load(hook_states)
         return None
 
