@@ -335,7 +335,7 @@ class Run(Protocol):
 
         A source that is not named gets 0. The weights hold until the next request, or the next
         change in the recipe's schedule. They are saved with the run, and a rollback undoes them.
-        From `MetricsReady` until `StepStart`, a request counts as made in the step that follows.
+        Like other requests, it is deferred by a step in a `MetricsReady` with no evaluation.
         """
 
     def request_skip_data(self, samples: int) -> None:

@@ -62,7 +62,7 @@ class Boundary:
         is_planned = self.progress.is_over or self._is_planned(Evaluate, Query)
         has_planned_text = self._is_planned(LogText)
         results, has_run = self._evaluate_and_answer(is_planned)
-        self.progress.is_settled = True
+        self.progress.is_settled = not (has_run and is_planned)
         if step_metrics or has_run:  # there may be neither before the first step
             self._publish(step_metrics, results)
         if has_run and is_planned:  # without the stop, these requests would wait for the next step
@@ -71,6 +71,7 @@ class Boundary:
             self.saver.pending.woken = self._paused
         if requests := self.agreement.take(RollBack):
             self._roll_back(requests)
+        self.progress.is_settled = True
         if self.ending is not None:
             self._answer_late_queries()
         steer(self.saver.snapshots.feed, self.progress, self.agreement)
@@ -127,7 +128,6 @@ class Boundary:
             reason = f"{first_of(requests).reason}, and there is no checkpoint to roll back to"
             self.agreement.ask(Stop(reason, requeue=False))
         self._agree()
-        self.progress.is_settled = True
 
     def _publish(self, step_metrics: dict[str, float], results: dict[str, float]) -> None:
         progress = self.progress.now

@@ -98,6 +98,24 @@ def test_the_focal_term(small):
     assert last["loss"] == pytest.approx(last["loss/cross_entropy"] + weight * run.seen[-1])
 
 
+def test_sources_are_reweighted_by_their_losses(small, workspace):
+    class Counts(Probe):
+        def on_step_end(self, event):
+            self._seen.append(event.run.sources()[0].samples)
+
+    easy = {"path": workspace.write("easy.txt", "a" * 9000), "weight": 1}
+    train = [easy, {"path": workspace.folder / "train.txt", "name": "hard", "weight": 1}]
+    changes = {"data.train": train, "train.global_batch_size": 32, "train.train_iters": 6}
+    changes |= {"hooks.evaluation.every": 3, "hooks.reweight.temperature": 0.5}
+    (run,) = fit(small("reweight_sources", changes), hooks=[Counts()])
+    losses = torch.tensor([run.metrics[2][f"val/source/{name}/loss"] for name in ("easy", "hard")])
+    share = (0.8 * (losses / 0.5).softmax(0) + 0.2 / 2)[0].item()
+    assert share < 0.45
+    assert run.metrics[3]["source/easy/weight"] == pytest.approx(share, abs=0.005)
+    assert run.seen[2] == 48
+    assert run.seen[5] - 48 == pytest.approx(96 * share, abs=2)
+
+
 def test_simpo(small):
     class FromLogits(Probe):
         def on_loss_computed(self, event):

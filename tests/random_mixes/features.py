@@ -697,6 +697,14 @@ def rates(mix, draw):
 
 
 @feature
+def data_requests(mix, draw):
+    events = STEP_EVENTS + ("metrics_ready",) * 2 + ("eval_end", "update_skipped")
+    for kind in draw.sample(["blend", "skip"], draw.among(0, 0, 1, 2)):
+        options = {"event": draw.choice(events), "who": _asker(draw), "every_nth": draw.among(1, 3)}
+        mix.add_hook(f"data_{kind}", "SteerData", to=kind, **options)
+
+
+@feature
 def skips(mix, draw):
     if draw.chance(0.35):
         steps = draw.sample(range(1, mix.steps + 1), draw.randint(1, 2))

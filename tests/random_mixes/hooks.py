@@ -216,6 +216,23 @@ class SetRateForGood(SetRate):
     rewinds = False
 
 
+class SteerData(_InAnEvent):
+    """Asks for equal shares of some sources, since `fixed_shares` has room for those."""
+
+    to: Literal["blend", "skip"]
+    every_nth: int
+
+    def act(self, event):
+        run, step = event.run, event.run.progress.step
+        if getattr(event, "due_to_stop", False) or step % self.every_nth or not self.is_mine(run):
+            return
+        if self.to == "skip":
+            run.request_skip_data(step % 7)
+        else:
+            draw, names = random.Random(step), [each.name for each in run.sources()]
+            run.request_blend(dict.fromkeys(draw.sample(names, draw.randint(1, len(names))), 1))
+
+
 class EditWhole(Hook):
     what: Literal["gradients", "weights", "both"]
 

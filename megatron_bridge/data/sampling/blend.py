@@ -78,7 +78,8 @@ class _Stage:
     def anchor_at(self, position: int) -> Anchor:
         counts = self.counts(position, position)[0]
         exact = self.owed + self.per_period * ((position - self.start) / self.period)
-        return Anchor(position, counts, np.asarray(exact - (counts - self.before), float))
+        owed = (exact - (counts - self.before)).astype(np.float64)
+        return Anchor(position, counts, owed)
 
     def _round(self, exact: NDArray[np.float64], totals: Ids, least: Ids, most: Ids) -> Ids:
         """Round each row to integers that sum to its total and lie within its bounds."""
