@@ -78,8 +78,7 @@ class _Stage:
     def anchor_at(self, position: int) -> Anchor:
         counts = self.counts(position, position)[0]
         exact = self.owed + self.per_period * ((position - self.start) / self.period)
-        owed = (exact - (counts - self.before)).astype(np.float64)
-        return Anchor(position, counts, owed)
+        return Anchor(position, counts, exact - (counts - self.before))
 
     def _round(self, exact: NDArray[np.float64], totals: Ids, least: Ids, most: Ids) -> Ids:
         """Round each row to integers that sum to its total and lie within its bounds."""
@@ -121,8 +120,8 @@ class Blend:
 
     def __init__(self, stages: Mapping[int, Shares], period: int | None = None) -> None:
         self._schedule, self._starts, self._period = stages, sorted(stages), period
-        nothing = np.zeros(len(stages[0]), np.int64)
-        self._anchor = Anchor(0, nothing, 0.0 * nothing)
+        sources = len(stages[0])
+        self._anchor = Anchor(0, np.zeros(sources, np.int64), np.zeros(sources))
         self._stages = [self._stage_from(self._anchor)]
 
     def continued(self, anchor: Anchor) -> Self:
