@@ -8,6 +8,7 @@ from .config.units import Interval as Interval
 from .config.units import Steps as Steps
 from .convert.export import export_checkpoint as export_checkpoint
 from .convert.generation import generate_text as generate_text
+from .convert.named_weights import read_weights as read_weights
 from .core.batch import Batch as Batch
 from .core.bus import HookError as HookError
 from .core.hook import Hook as Hook

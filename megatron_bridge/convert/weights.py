@@ -19,6 +19,13 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.models.megatron_config import DTYPES
 
 
+def read_weight(stored: StoredTensors, state: str, name: str) -> torch.Tensor:
+    """In its stored dtype. A frozen parameter has no EMA or other state, so it is read live."""
+    key = state_key(state, name)
+    with damage_as_input_error(stored.path):
+        return stored.whole(key if key in stored.index else WEIGHTS + name)
+
+
 class StoredModel:
     """`weights` is `live` or a parameter state's name. `on_read` is called for each tensor."""
 
@@ -55,10 +62,7 @@ class StoredModel:
         return {name: functools.partial(self._merged, name) for name in names}
 
     def read(self, name: str) -> torch.Tensor:
-        """In its stored dtype. A frozen parameter has no EMA or other state, so it is read live."""
-        key = state_key(self._state, name)
-        with damage_as_input_error(self._stored.path):
-            tensor = self._stored.whole(key if key in self._stored.index else WEIGHTS + name)
+        tensor = read_weight(self._stored, self._state, name)
         self._on_read()
         return tensor
 

@@ -31,6 +31,7 @@ from megatron_bridge.hooks.profiling.profiler import Profiler
 from megatron_bridge.hooks.profiling.stragglers import Stragglers
 from megatron_bridge.hooks.profiling.timing import Timing
 from megatron_bridge.hooks.samples import Samples
+from megatron_bridge.hooks.sequence_length_warmup import SequenceLengthWarmup
 from megatron_bridge.hooks.trackers.base import Tracker
 from megatron_bridge.hooks.trackers.mlflow import MLflow
 from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
@@ -48,6 +49,7 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "checkpoint": Checkpoint,
     "mixed_precision": MixedPrecision,
     "ema": EMA,
+    "sequence_length_warmup": SequenceLengthWarmup,
     "finetune": FineTune,
     "lora": LoRA,
     "export": Export,
@@ -97,6 +99,7 @@ __all__ = [
     "QuantizationStatistics",
     "ReduceOnPlateau",
     "Samples",
+    "SequenceLengthWarmup",
     "SourceMetrics",
     "SpikeGuard",
     "Stragglers",

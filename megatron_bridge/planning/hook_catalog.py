@@ -29,6 +29,9 @@ ON_BY_DEFAULT: Mapping[str, str] = {
 }
 """In running order. The text says when a hook is on, unless it always is."""
 
+_YIELDING = ("sequence_length_warmup", "signals")
+"""A package may have taken these names before they were built in, and then keeps them."""
+
 
 def default_hooks(data: DataConfig) -> list[str]:
     is_met = {
@@ -51,7 +54,7 @@ class HookCatalog(Mapping[str, type[Hook]]):
         return len({*BUILT_IN, *self._installed})
 
     def __getitem__(self, name: str) -> type[Hook]:
-        if name in BUILT_IN:
+        if self.is_built_in(name):
             return BUILT_IN[name]
         entries = self._installed[name]
         if len(entries) > 1:
@@ -61,12 +64,19 @@ class HookCatalog(Mapping[str, type[Hook]]):
             )
         return _load(entries[0])
 
+    def is_built_in(self, name: str) -> bool:
+        return name in BUILT_IN and not (name in _YIELDING and name in self._installed)
+
     def origin(self, name: str) -> str:
-        return "built in" if name in BUILT_IN else f"from {package_of(self._installed[name][0])}"
+        if self.is_built_in(name):
+            return "built in"
+        return f"from {package_of(self._installed[name][0])}"
 
     def reference(self, name: str) -> str:
         """Its class, as `package.module:Class`."""
-        return reference_of(self[name]) if name in BUILT_IN else self._installed[name][0].value
+        if self.is_built_in(name):
+            return reference_of(self[name])
+        return self._installed[name][0].value
 
     def load_all(self) -> tuple[dict[str, type[Hook]], list[str]]:
         """The classes that can be used, and what is wrong with the other entries."""
@@ -90,7 +100,7 @@ class HookCatalog(Mapping[str, type[Hook]]):
     def clashes(self, names: Iterable[str]) -> Iterator[str]:
         """Warnings for those `names` that both a package and a built-in hook use."""
         for name in names:
-            if name not in BUILT_IN:
+            if not self.is_built_in(name):
                 continue
             for entry in self._installed.get(name, ()):
                 yield (
