@@ -23,6 +23,7 @@ from simulated_ranks import SimulatedRanks, simulated_ranks
 
 from megatron_bridge.checkpoint import listing, reading, writing
 from megatron_bridge.checkpoint.manifest import Manifest, read_manifest, write_manifest
+from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.engine.distributed.shards import Block
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.distributed.world import World
@@ -117,7 +118,7 @@ class Job:
 
             at_the_end = MagicMock(is_over=True, checkpoints=[])
             snapshots, engine = MagicMock(restore=restore), MagicMock(world=world)
-            found = find_checkpoints(self.run_dir, world)
+            found = find_checkpoints(RunFolder(self.run_dir), world)
             resume(found, snapshots, at_the_end, MagicMock(), engine, MagicMock(), MagicMock())
             assert len(at_the_end.checkpoints) == self.checkpoints
             assert all(span.values.all() for span in spans)

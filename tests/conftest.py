@@ -3,7 +3,9 @@ import logging
 import os
 import shutil
 import subprocess
+from contextlib import closing
 
+import object_store
 import pytest
 import shared_gpus
 import torch
@@ -20,6 +22,8 @@ from megatron_bridge.data.workers import usable_cores  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+object_store.reach_no_store()
 
 # Tiny models gain nothing from more threads, and crawl with them when the cores are busy.
 torch.set_num_threads(1)
@@ -100,6 +104,21 @@ def notices(caplog):
     """What the trainer logs in this process."""
     caplog.set_level(logging.INFO, "megatron_bridge")
     return caplog
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    pytest.importorskip("obstore")
+    with closing(object_store.Server()) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """The URL of a new bucket. During the test, every client goes to the server on loopback."""
+    s3_server.start()
+    with object_store.only_reaching(s3_server):
+        yield s3_server.new_bucket()
 
 
 @pytest.fixture(scope="module")

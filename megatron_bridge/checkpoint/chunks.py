@@ -5,13 +5,13 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from megatron_bridge.checkpoint.files import open_stored
 from megatron_bridge.checkpoint.manifest import Damaged
+from megatron_bridge.storage.locations import Location
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 Shape = Annotated[tuple[Count, ...], Field(max_length=64)]
@@ -42,7 +42,7 @@ class StoredTensor:
         return self.chunks
 
 
-def read_chunk(folder: Path, key: str, chunk: StoredChunk) -> bytearray:
+def read_chunk(folder: Location, key: str, chunk: StoredChunk) -> bytearray:
     with open_stored(folder / chunk.file) as file:
         return file.read(chunk.start, chunk.length, chunk.crc32, key)
 
@@ -62,7 +62,9 @@ def check_fit(key: str, shape: tuple[int, ...], chunks: Iterable[StoredChunk]) -
             raise Damaged(f"a chunk of {key} does not fit it")
 
 
-def check_whole(folder: Path, key: str, shape: tuple[int, ...], chunks: list[StoredChunk]) -> None:
+def check_whole(
+    folder: Location, key: str, shape: tuple[int, ...], chunks: list[StoredChunk]
+) -> None:
     """Check that the files have room for all of a tensor, before memory is taken for it."""
     if not covers_once(shape, ((chunk.offset, chunk.shape) for chunk in chunks)):
         raise Damaged(f"part of {key} is missing")

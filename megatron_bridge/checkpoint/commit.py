@@ -29,11 +29,15 @@ def commit(path: Path, index: Index, manifest: Manifest) -> None:
     for name in {chunk.file for tensor in index.values() for chunk in tensor.chunks}:
         if not (partial / name).exists():
             raise OSError(f"{name} is not visible here. All ranks must share one run_dir.")
-    checksum = write_index(partial, index)
-    write_manifest(partial, manifest.model_copy(update={"index_crc32": checksum}))
+    write_description(partial, index, manifest)
     partial.rename(path)
     sync_folder(path.parent)
     sync_folder(path.parent.parent)
+
+
+def write_description(folder: Path, index: Index, manifest: Manifest) -> None:
+    checksum = write_index(folder, index)
+    write_manifest(folder, manifest.model_copy(update={"index_crc32": checksum}))
 
 
 def amend(path: Path, changes: dict[str, Any]) -> None:

@@ -1,9 +1,10 @@
 """Reads byte ranges of a checkpoint's files against their checksums, and creates those files."""
 
+import functools
 import io
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter
 
 from megatron_bridge.checkpoint.manifest import Damaged, unreadable
 from megatron_bridge.storage.durable import create_synced
+from megatron_bridge.storage.locations import Location, RemotePath
 
 _BLOCK = 64 << 20
 
@@ -22,8 +24,9 @@ _adapters: dict[Any, TypeAdapter[Any]] = {}
 class StoredFile:
     """No stored length is trusted with more than a block of memory before its checksum holds."""
 
-    def __init__(self, name: str, file: io.FileIO, size: int) -> None:
-        self.name, self.size, self._file = name, size, file
+    def __init__(self, name: str, size: int, read: Callable[[int, int], bytearray]) -> None:
+        """`read` takes a start and a length, and returns fewer bytes if the file ends early."""
+        self.name, self.size, self._read = name, size, read
 
     def read(self, start: int, length: int, crc32: int, what: str = "") -> bytearray:
         """`what` names the contents in a message."""
@@ -45,13 +48,8 @@ class StoredFile:
 
     def read_unchecked(self, start: int, length: int) -> bytearray:
         self._require(start + length)
-        content = bytearray(length)
-        rest = memoryview(content)
-        self._file.seek(start)
-        while rest:
-            if not (count := self._file.readinto(rest)):
-                raise Damaged(f"{self.name} is cut short")
-            rest = rest[count:]
+        if len(content := self._read(start, length)) < length:
+            raise Damaged(f"{self.name} is cut short")
         return content
 
     def _require(self, size: int) -> None:
@@ -65,16 +63,28 @@ class StoredFile:
 
 
 @contextmanager
-def open_stored(path: Path) -> Iterator[StoredFile]:
+def open_stored(path: Location) -> Iterator[StoredFile]:
     """Unbuffered, since a parallel file system's buffer is megabytes, and many reads are tiny."""
     try:
+        if isinstance(path, RemotePath):
+            yield StoredFile(path.name, path.stat().st_size, path.read_range)
+            return
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would block
             raise Damaged(f"{path.name} cannot be read (it is not a file)")
         with path.open("rb", buffering=0) as file:
-            yield StoredFile(path.name, file, status.st_size)
+            yield StoredFile(path.name, status.st_size, functools.partial(_read_range, file))
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def _read_range(file: io.FileIO, start: int, length: int) -> bytearray:
+    content = bytearray(length)
+    rest = memoryview(content)
+    file.seek(start)
+    while rest and (count := file.readinto(rest)):
+        rest = rest[count:]
+    return content[: -len(rest)] if rest else content
 
 
 @contextmanager

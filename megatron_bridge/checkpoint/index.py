@@ -7,6 +7,7 @@ from megatron_bridge.checkpoint.chunks import StoredTensor, check_fit, check_who
 from megatron_bridge.checkpoint.files import adapter, new_file, open_stored, parse
 from megatron_bridge.checkpoint.lookup import LOOKUP, ListedTensor, read_lookup, write_lookup
 from megatron_bridge.checkpoint.manifest import INDEX, Damaged, Manifest
+from megatron_bridge.storage.locations import Location
 
 Index = dict[str, StoredTensor]
 
@@ -23,14 +24,14 @@ def write_index(folder: Path, index: Index) -> int:
     return zlib.crc32(content)
 
 
-def read_index(folder: Path, manifest: Manifest) -> Index:
+def read_index(folder: Location, manifest: Manifest) -> Index:
     """All of it. The lookup is checked too."""
     read_lookup(folder, manifest.index_crc32, check_all=True)
     return _read_whole(folder, manifest)
 
 
 def open_index(
-    folder: Path, manifest: Manifest, check_all: bool
+    folder: Location, manifest: Manifest, check_all: bool
 ) -> Index | dict[str, ListedTensor]:
     """Leaves the chunks for later if it can. `check_all` also checks what is not read."""
     listed = read_lookup(folder, manifest.index_crc32, check_all)
@@ -42,7 +43,7 @@ def open_index(
     return listed
 
 
-def verify(folder: Path, index: Index) -> None:
+def verify(folder: Location, index: Index) -> None:
     """Check that each tensor is whole, that the lookup agrees, and every chunk's checksum."""
     with open_stored(folder / INDEX) as file:
         listed = read_lookup(folder, file.checksum(0, file.size), check_all=True)
@@ -55,7 +56,7 @@ def verify(folder: Path, index: Index) -> None:
                 file.check(chunk.start, chunk.length, chunk.crc32, key)
 
 
-def _read_whole(folder: Path, manifest: Manifest) -> Index:
+def _read_whole(folder: Location, manifest: Manifest) -> Index:
     with open_stored(folder / INDEX) as file:
         index = parse(Index, file.read(0, file.size, manifest.index_crc32), INDEX)
     for key, tensor in index.items():

@@ -3,24 +3,24 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from megatron_bridge.checkpoint.manifest import INDEX, MANIFEST, Damaged, Manifest, read_manifest
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.locations import Location, locate
 
 PARTIAL, DELETED, DAMAGED, ABANDONED = ".partial", ".deleted", ".damaged", ".abandoned"
 
 
-def checkpoint_path(run_dir: Path, step: int) -> Path:
+def checkpoint_path(run_dir: Location, step: int) -> Location:
     return run_dir / "checkpoints" / f"step_{step:08d}"
 
 
-def rollback_path(checkpoint: Path, number: int) -> Path:
+def rollback_path(checkpoint: Location, number: int) -> Location:
     """Where the run's `number`th rollback, to `checkpoint`, saves what it does not rewind."""
     return checkpoint / f"rollback_{number:04d}"
 
 
-def kept_by_rollback(checkpoint: Path) -> Path | None:
+def kept_by_rollback(checkpoint: Location) -> Location | None:
     """What the latest rollback to `checkpoint` saved, if the run has rolled back to it."""
     names = (re.fullmatch(r"rollback_(\d+)", each.name) for each in checkpoint.iterdir())
     numbers = [int(name[1]) for name in names if name and not (checkpoint / name[0]).is_symlink()]
@@ -28,7 +28,7 @@ def kept_by_rollback(checkpoint: Path) -> Path | None:
     return rollback_path(checkpoint, max(numbers)) if is_ours else None
 
 
-def with_suffix(run_dir: Path, suffix: str) -> list[Path]:
+def with_suffix(run_dir: Location, suffix: str) -> list[Location]:
     """The checkpoint folders whose names end in `suffix`, oldest first."""
     name = re.compile(rf"step_(\d+)(?:-\d+)?{re.escape(suffix)}" if suffix else r"step_(\d+)")
     found = []
@@ -38,19 +38,20 @@ def with_suffix(run_dir: Path, suffix: str) -> list[Path]:
     return [path for _, path in sorted(found)]
 
 
-def committed(run_dir: Path) -> list[Path]:
+def committed(run_dir: Location) -> list[Location]:
     return with_suffix(run_dir, "")
 
 
-def manifests_newest_first(run_dir: Path) -> Iterator[Manifest]:
+def manifests_newest_first(run_dir: Location) -> Iterator[Manifest]:
     """Damaged manifests are skipped."""
     for path in reversed(committed(run_dir)):
         with suppress(Damaged):
             yield read_manifest(path)
 
 
-def checkpoints_at(path: Path) -> list[Path]:
+def checkpoints_at(path: Location) -> list[Location]:
     """The checkpoint at `path`, or those of the run there, oldest first."""
+    path = locate(path)
     if (path / MANIFEST).exists() or (path / INDEX).exists():
         return [path]
     if found := committed(path.parent if path.name == "checkpoints" else path):
@@ -61,7 +62,7 @@ def checkpoints_at(path: Path) -> list[Path]:
     )
 
 
-def open_newest(path: Path) -> tuple[Path, Manifest]:
+def open_newest(path: Location) -> tuple[Location, Manifest]:
     """For a path that the user gave. Damage is an error, with no fallback to an older step."""
     newest = checkpoints_at(path)[-1]
     with damage_as_input_error(newest):
@@ -69,12 +70,12 @@ def open_newest(path: Path) -> tuple[Path, Manifest]:
 
 
 @contextmanager
-def damage_as_input_error(path: Path) -> Iterator[None]:
+def damage_as_input_error(path: Location) -> Iterator[None]:
     try:
         yield
     except Damaged as damage:
         raise damaged_error(path, damage) from None
 
 
-def damaged_error(path: Path, damage: object) -> InputError:
+def damaged_error(path: Location, damage: object) -> InputError:
     return InputError(f"{path} is damaged: {damage}. Name another checkpoint.")

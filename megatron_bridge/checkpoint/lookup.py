@@ -4,7 +4,6 @@ The index grows with the number of ranks that wrote it. The tree's table does no
 grows with the logarithm. docs/reference/checkpoint-format.md gives the layout.
 """
 
-import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from megatron_bridge.checkpoint.chunks import (
 )
 from megatron_bridge.checkpoint.files import StoredFile, adapter, new_file, open_stored, parse
 from megatron_bridge.checkpoint.manifest import INDEX, Damaged
+from megatron_bridge.storage.locations import Location, is_present
 
 LOOKUP = "lookup.jsonl"
 _FAN_OUT = 4
@@ -65,7 +65,7 @@ class ListedTensor:
     shape: tuple[int, ...]
     _key: str
     _tree: _Tree
-    _folder: Path
+    _folder: Location
     _nodes_start: int
 
     def chunks_for(self, boxes: Iterable[Box]) -> list[StoredChunk]:
@@ -97,9 +97,11 @@ class ListedTensor:
         return StoredTensor(self.dtype, self.shape, self.chunks_for([everything]))
 
 
-def read_lookup(folder: Path, index_crc32: int, check_all: bool) -> dict[str, ListedTensor] | None:
+def read_lookup(
+    folder: Location, index_crc32: int, check_all: bool
+) -> dict[str, ListedTensor] | None:
     """None if this index has no lookup. `check_all` also checks the nodes that are not read."""
-    if not os.path.lexists(folder / LOOKUP):
+    if not is_present(folder / LOOKUP):
         return None
     with open_stored(folder / LOOKUP) as file:
         first_line = file.read_unchecked(0, _TABLE_START)

@@ -19,6 +19,7 @@ from megatron_bridge.core.saved_state import StoredFeed, StoredOptimizer, Stored
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.durable import write_durably
 from megatron_bridge.storage.json_files import parse_json
+from megatron_bridge.storage.locations import Location
 
 FORMAT = 1
 RELEASED_RULES = 2
@@ -38,6 +39,14 @@ class Pending(StoredRecord):
     requests: tuple[dict[str, Any], ...] = ()
     metrics: tuple[tuple[str, Reduction, _Float, _Float], ...] = ()
     """Each metric's name, reduction, total and weight."""
+
+
+class Parent(StoredRecord):
+    """The checkpoint that a run branched from, and the run that it was a part of."""
+
+    run: str
+    checkpoint: str
+    step: int
 
 
 class Manifest(StoredRecord):
@@ -68,6 +77,7 @@ class Manifest(StoredRecord):
     """`run.kernels`. The first release had only eager kernels, and did not write this field."""
     generation_config: str | None = None
     """The model's generation settings, as the text of a JSON file, since that may hold infinity."""
+    parent: Parent | None = None
     due_to_stop: bool = False
     background: bool = False
     """Whether hooks asked for an async save, which a stop may still have made synchronous."""
@@ -81,7 +91,7 @@ class Manifest(StoredRecord):
         unused = {key for key, field in fields.items() if getattr(precision, key) == field.default}
         return precision.model_dump(mode="json", exclude=unused)
 
-    def summary(self, path: Path) -> SavedCheckpoint:
+    def summary(self, path: Location) -> SavedCheckpoint:
         return SavedCheckpoint(
             path=path,
             progress=self.progress,
@@ -91,7 +101,7 @@ class Manifest(StoredRecord):
         )
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     with suppress(OSError):  # reading reports it
         limits.JSON_FILE.check((folder / MANIFEST).stat().st_size, str(folder / MANIFEST))
     content = read_stored(folder / MANIFEST)
@@ -115,23 +125,27 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_durably(folder / MANIFEST, manifest_bytes(manifest))
+
+
+def manifest_bytes(manifest: Manifest) -> bytes:
     values = manifest.model_dump(mode="json")
     text = json.dumps(values | {"crc32": _checksum(values)}, indent=2)
-    write_durably(folder / MANIFEST, f"{text}\n".encode())
+    return f"{text}\n".encode()
 
 
 def _checksum(values: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
 
-def read_stored(path: Path) -> bytes:
+def read_stored(path: Location) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
 
 
-def unreadable(path: Path, error: OSError) -> Exception:
+def unreadable(path: Location, error: OSError) -> Exception:
     """An error that is transient, or that the user can fix, must not count as damage."""
     if error.errno == errno.ENOENT:
         return Damaged(f"{path.name} is missing")

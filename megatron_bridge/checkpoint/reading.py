@@ -5,7 +5,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from megatron_bridge.core.split_linear import LORA_FORMULA, LORA_TENSORS, Merges
 from megatron_bridge.core.state_encoding import dtype_named
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.locations import Location
 
 
 class StoredTensors:
@@ -32,7 +32,7 @@ class StoredTensors:
     A rank checks the parts of the index that it reads. Rank 0 also checks the rest, for the job.
     """
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Location, manifest: Manifest) -> None:
         self.path = path
         is_main = not dist.is_initialized() or dist.get_rank() == 0
         self.index = open_index(path, manifest, check_all=is_main)

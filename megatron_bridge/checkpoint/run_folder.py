@@ -3,28 +3,34 @@
 import json
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from megatron_bridge.checkpoint import listing
+from megatron_bridge.checkpoint.home import Checkpoints, LocalCheckpoints
+from megatron_bridge.checkpoint.manifest import Parent
 from megatron_bridge.checkpoint.ownership import LOCK, MARK, Ownership
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.secrets import masked
+from megatron_bridge.config.stored import RECIPE_FILE, read_stored_values
 from megatron_bridge.core.progress import Rollback
 from megatron_bridge.core.run import State
 from megatron_bridge.errors import LOST_CONNECTION, InputError, is_disk_full
 from megatron_bridge.storage.durable import write_durably
 from megatron_bridge.storage.json_files import parse_json, read_json
 from megatron_bridge.storage.links import make_subfolder
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.storage.scratch import scratch_beside
 
-_STATUS, ROLLBACKS = "status.json", "rollbacks.json"
+STATUS, ROLLBACKS, _PARENT = "status.json", "rollbacks.json", "parent.json"
 
 
-def folder_problems(folder: Path) -> Iterator[str]:
+def folder_problems(recipe: Recipe) -> Iterator[str]:
+    folder = recipe.run_dir
     places = folder / "checkpoints", folder, *folder.parents
     nearest = next(path for path in places if os.path.lexists(path))
     if not nearest.exists():
@@ -35,21 +41,46 @@ def folder_problems(folder: Path) -> Iterator[str]:
         yield f"run_dir: you may not write in {nearest}. Choose another run_dir."
     elif (folder / "recipe.yaml").exists() and not _has_held_a_run(folder):
         yield f"run_dir: the run would overwrite {folder / 'recipe.yaml'}. Choose another run_dir."
+    elif (home := _home_of_run_in(folder)) not in (None, str(recipe.remote_dir or folder)):
+        if home != str(folder):
+            yield (
+                f"run_dir: {folder} is the scratch folder of the run in {home}. "
+                "Set remote_dir to that, or choose another run_dir."
+            )
+        else:
+            yield (
+                f"run_dir: {folder} holds a local run, which remote_dir would leave behind. Choose "
+                "another run_dir. To go on with that run, first copy its folder to remote_dir."
+            )
+
+
+def _home_of_run_in(folder: Path) -> str | None:
+    if listing.committed(folder):
+        return str(folder)
+    if not (folder / RECIPE_FILE).is_file():
+        return None
+    with suppress(InputError):
+        return str(read_stored_values(folder).get("remote_dir") or folder)
+    return None
 
 
 def _has_held_a_run(folder: Path) -> bool:
-    traces = folder / _STATUS, folder / "history.jsonl"
+    traces = folder / STATUS, folder / "history.jsonl"
     return any(map(Path.exists, traces)) or bool(listing.committed(folder))
 
 
-def read_status(folder: Path) -> dict[str, Any]:
+def read_status(folder: Location) -> dict[str, Any]:
     """Empty, unless it has a state and a step. It only reports: no resume depends on it."""
-    with suppress(OSError, ValueError):
-        if (folder / _STATUS).is_file():
-            match status := read_json(folder / _STATUS):
+    with _unless_damaged():
+        if (folder / STATUS).is_file():
+            match status := read_json(folder / STATUS):
                 case {"state": str(), "step": int()}:
                     return dict(status)
     return {}
+
+
+def status_text(state: State, step: int, reason: str) -> str:
+    return json.dumps({"state": state, "step": step, "reason": masked(reason)}, indent=2) + "\n"
 
 
 def note_lost_rank(folder: Path, reason: str) -> None:
@@ -67,6 +98,9 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.home: Location = path
+        """Where the checkpoints are."""
+        self.checkpoints: Checkpoints = LocalCheckpoints(path)
         self.ownership = Ownership(path)
         self.has_begun = False
         self._created: list[Path] = []
@@ -132,6 +166,17 @@ class RunFolder:
         else:
             (self.path / ROLLBACKS).unlink(missing_ok=True)
 
+    def write_parent(self, parent: Parent | None) -> None:
+        self.ownership.check()
+        if parent is not None:
+            self._write(_PARENT, parent.model_dump_json(indent=2) + "\n")
+        else:
+            (self.path / _PARENT).unlink(missing_ok=True)
+
+    def keep(self, folder: Path, moved: Callable[[], None]) -> Location | str:
+        """Make an export outlast the job, and say where it is. Calls `moved` as it goes."""
+        return folder
+
     def close(self) -> None:
         """A run that never began leaves nothing behind."""
         if self._created and not self.has_begun and not self.ownership.is_lost():
@@ -143,11 +188,11 @@ class RunFolder:
         self.ownership.release()
 
     def _write_status(self, state: State, step: int, reason: str) -> None:
-        text = json.dumps({"state": state, "step": step, "reason": masked(reason)}, indent=2) + "\n"
+        text = status_text(state, step, reason)
         try:
-            self._write(_STATUS, text)
+            self._write(STATUS, text)
         except OSError as error:
-            path = self.path / _STATUS
+            path = self.path / STATUS
             is_plain = path.is_file() and not path.is_symlink() and path.stat().st_nlink == 1
             if not (is_disk_full(error) and is_plain):
                 raise
@@ -162,19 +207,38 @@ class RunFolder:
             partial.replace(self.path / name)
 
 
-def read_metrics(directory: Path) -> list[dict[str, Any]]:
+def read_metrics(directory: Location) -> list[dict[str, Any]]:
     """The lines of metrics.jsonl, up to the first incomplete one."""
     lines = []
-    with suppress(OSError, ValueError, TypeError), (directory / "metrics.jsonl").open("rb") as file:
+    with _unless_damaged(), (directory / "metrics.jsonl").open("rb") as file:
         for line in file:
             lines.append(dict(parse_json(line)))
     return lines
 
 
-def read_rollbacks(directory: Path) -> list[Rollback]:
+def read_rollbacks(directory: Location) -> list[Rollback]:
     path = directory / ROLLBACKS
+    content = path.read_bytes() if path.is_file() else b"[]"
     try:
-        content = path.read_bytes() if path.is_file() else b"[]"
         return TypeAdapter(list[Rollback]).validate_json(content)
     except ValueError:
         raise InputError(f"{path} is damaged. Resuming the run writes it anew.") from None
+
+
+def read_parent(directory: Location) -> Parent | None:
+    """None unless the run is a branch."""
+    path = directory / _PARENT
+    with _unless_damaged():
+        return Parent.model_validate(read_json(path)) if path.is_file() else None
+    raise InputError(f"{path} is damaged. Resuming the run writes it anew.")
+
+
+@contextmanager
+def _unless_damaged() -> Iterator[None]:
+    """An object store that does not answer says nothing about the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError):
+        pass

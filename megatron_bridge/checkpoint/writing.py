@@ -9,7 +9,7 @@ import math
 import pickle
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,13 +20,13 @@ import torch
 import torch.distributed as dist
 
 from megatron_bridge.checkpoint.chunks import StoredChunk, StoredTensor, covers_once
-from megatron_bridge.checkpoint.commit import commit, partial_folder
-from megatron_bridge.checkpoint.files import new_file
+from megatron_bridge.checkpoint.home import Destination, LocalDestination
 from megatron_bridge.checkpoint.index import Index
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.core.state_encoding import dtype_name
 from megatron_bridge.engine.distributed.spans import Span, split_piece
 from megatron_bridge.errors import SaveError
+from megatron_bridge.storage.locations import Location
 
 # A reader must checksum a whole chunk to use any of it, so this bounds its memory and wasted reads.
 _LARGEST_CHUNK = 32 << 20
@@ -39,23 +39,26 @@ _Failure = tuple[int, Exception]
 
 
 def write_checkpoint(
-    path: Path,
+    path: Location,
     spans: Iterable[Span],
     manifest: Manifest,
     group: Any,
     check_folder: Callable[[], None] = lambda: None,
+    destination: Destination | None = None,
 ) -> None:
     """A collective of `group`. Either the checkpoint is committed, or all raise `SaveError`.
 
     Each rank calls `check_folder` before it writes, and the main rank again before it commits.
+    By default the destination is the local folder `path`.
     """
     rank, size = (
         (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
     )
+    destination = destination or LocalDestination(Path(str(path)))
     report: _Written | Exception
     try:
         check_folder()
-        report = _write_pieces(partial_folder(path) / f"rank_{rank:05d}.bin", spans)
+        report = _write_pieces(destination, f"rank_{rank:05d}.bin", list(spans))
     except Exception as error:
         report = _sendable(error)
 
@@ -66,7 +69,7 @@ def write_checkpoint(
         try:
             index = _index_of(reports)
             check_folder()
-            commit(path, index, manifest)
+            destination.commit(index, manifest)
         except Exception as error:
             return 0, _sendable(error)
         return None
@@ -81,20 +84,26 @@ def write_checkpoint(
     if failure := outcome[0]:
         culprit, cause = failure
         raise SaveError(f"rank {culprit} could not write {path}: {cause}") from cause
+    if rank != 0:
+        destination.note_commit()
 
 
-def _write_pieces(path: Path, spans: Iterable[Span]) -> _Written:
+def _write_pieces(destination: Destination, name: str, spans: list[Span]) -> _Written:
     written: _Written = {}
-    name = path.name  # one object, which is pickled once
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with new_file(path) as file:
+
+    def contents() -> Iterator[memoryview]:
+        start = 0
         for whole in (piece for span in spans for piece in span.pieces()):
             tensor = whole.key, dtype_name(whole.view.dtype), whole.whole_shape
             for piece in split_piece(whole, _LARGEST_CHUNK):
                 content = piece.view.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-                place = name, file.tell(), file.write(content), zlib.crc32(content)
+                place = name, start, len(content), zlib.crc32(content)
                 chunk = piece.offset, tuple(piece.view.shape), *place
                 written.setdefault(tensor, []).append(chunk)
+                start += len(content)
+                yield content
+
+    destination.write(name, contents(), sum(_sizes(spans)))
     return written
 
 

@@ -35,7 +35,7 @@ Nproc = Annotated[
     typer.Option(min=1, help="Start this many ranks on this machine. Omit it under torchrun."),
 ]
 RunOrCheckpoint = Annotated[
-    Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run or checkpoint folder.")
+    str, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="A run or checkpoint: a folder or a URL.")
 ]
 TrustCode = Annotated[
     bool,

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
-from megatron_bridge.config.recipe import tokens_per_sample
+from megatron_bridge.config.recipe import home_of, tokens_per_sample
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.config.sections.transformers_model import AS_A_MODULE, TransformersModelConfig
@@ -35,7 +35,7 @@ class PlanReport:
     def __init__(self, preview: Preview) -> None:
         self._preview, self._recipe = preview, preview.recipe
         self._optimizers = plan_optimizers(self._recipe)
-        self._resumed = next(listing.manifests_newest_first(self._recipe.run_dir), None)
+        self._resumed = next(listing.manifests_newest_first(home_of(self._recipe)), None)
         self._end: tuple[int, int] | None = None
         """The last step, and the number of samples consumed by then."""
         if timeline := preview.timeline:
@@ -202,7 +202,7 @@ class PlanReport:
             yield f"before any freezing or patching by {', '.join(editors)}"
 
     def _folder(self) -> Iterator[str]:
-        plan, run_dir, manifest = self._preview.plan, self._recipe.run_dir, self._resumed
+        plan, run_dir, manifest = self._preview.plan, home_of(self._recipe), self._resumed
         finished = plan and result_without_checkpoint(plan)
         if finished:
             yield f"{run_dir} has finished, at step {finished.step:,}"
@@ -232,7 +232,7 @@ class PlanReport:
     def _left_out(self) -> Iterator[str]:
         if self._preview.left_out:
             yield from self._preview.left_out
-            yield from folder_problems(self._recipe.run_dir)
+            yield from folder_problems(self._recipe)
             yield "So the data, init_from and any checkpoints are unchecked. --data checks them."
 
     def _tokens(self, form: str, samples: int) -> str:

@@ -48,6 +48,8 @@ from megatron_bridge.config.sections.train import NumericChecksConfig, TrainConf
 from megatron_bridge.config.sections.transformers_model import read_model
 from megatron_bridge.config.units import Seed
 from megatron_bridge.errors import RecipeError
+from megatron_bridge.storage.locations import Location, RemotePath, locate
+from megatron_bridge.storage.urls import is_url
 
 MEGATRON = "megatron:"
 
@@ -62,18 +64,42 @@ class MegatronFolder:
         return f"{MEGATRON}{self.path}"
 
 
-def _read_init_from(written: object) -> Path | MegatronFolder:
-    if isinstance(written, Path | MegatronFolder):
-        return written
+def _read_location(written: object) -> Location:
+    if not isinstance(written, str | Path | RemotePath) or written == "":
+        raise ValueError(f"expected a path or a URL, not {written!r}")
+    return (
+        location
+        if isinstance(location := locate(written), RemotePath)
+        else anchor(location, written)
+    )
+
+
+def _read_remote_dir(written: object) -> RemotePath:
+    if not is_url(written):
+        raise ValueError(f"expected a URL such as s3://bucket/run, not {written!r}")
+    if not isinstance(location := _read_location(written), RemotePath) or location.parts:
+        raise ValueError("expected a run's URL, not a checkpoint's")
+    return location
+
+
+def _read_init_from(written: object) -> Location | MegatronFolder:
+    if isinstance(written, Path | RemotePath | MegatronFolder):
+        return written if isinstance(written, MegatronFolder) else _read_location(written)
     if not isinstance(written, str) or written in ("", MEGATRON):
         raise ValueError(f"expected a path or {MEGATRON}PATH, not {written!r}")
     if written.startswith(MEGATRON):
         return MegatronFolder(anchor(written.removeprefix(MEGATRON), written))
-    return Path(written)
+    return _read_location(written)
 
 
+RunOrCheckpoint = Annotated[
+    Location, PlainValidator(_read_location, json_schema_input_type=str), PlainSerializer(str)
+]
+RemoteDir = Annotated[
+    RemotePath, PlainValidator(_read_remote_dir, json_schema_input_type=str), PlainSerializer(str)
+]
 InitFrom = Annotated[
-    Path | MegatronFolder,
+    Location | MegatronFolder,
     PlainValidator(_read_init_from, json_schema_input_type=str),
     PlainSerializer(str),
 ]
@@ -96,6 +122,9 @@ class Recipe(Section):
 
     run_dir: Path
     """The run's output folder. If it holds a checkpoint, the run resumes from the newest."""
+    remote_dir: RemoteDir | None = None
+    """The run's home in an object store, such as `s3://bucket/run`. Its checkpoints, metrics and
+    status live there, and `run_dir` is local scratch that the nodes need not share."""
     seed: Seed = 1234
     """The random seed for weight initialisation, data order, MLM masking and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -210,6 +239,11 @@ class Recipe(Section):
             return written
         revision = written.get("tokenizer_revision") or model.pretrained_revision
         return written | {"tokenizer": model.pretrained or "esm2", "tokenizer_revision": revision}
+
+
+def home_of(recipe: Recipe) -> Location:
+    """Where the run's checkpoints and records are, as they stand now."""
+    return locate(recipe.remote_dir or recipe.run_dir)
 
 
 def microbatch_rows(recipe: Recipe) -> int:

@@ -14,6 +14,7 @@ from megatron_bridge.core.run import ExportFormat
 from megatron_bridge.errors import InputError, suggest
 from megatron_bridge.storage.hub import GENERATION_CONFIG
 from megatron_bridge.storage.links import refuse_links
+from megatron_bridge.storage.locations import Location, as_given
 from megatron_bridge.storage.urls import refuse_urls
 
 
@@ -39,7 +40,7 @@ class ExportRequest:
 
 
 def export_checkpoint(
-    path: str | Path,
+    path: str | Location,
     out: str | Path,
     *,
     weights: str = LIVE,
@@ -58,7 +59,7 @@ def export_checkpoint(
     if patched modules compute the same as the unpatched ones. `trust_code` lets the code run that
     came with a model from the hub.
     """
-    refuse_urls(path, out, tokenizer)
+    refuse_urls(out, tokenizer)
     export = ExportRequest(
         out=Path(out).expanduser().absolute(),
         weights=weights,
@@ -67,14 +68,15 @@ def export_checkpoint(
         tokenizer=tokenizer,
         ignore_patches=ignore_patches,
     )
-    path = Path(path).expanduser().absolute()
-    refuse_links(export.out, run_folder_of(path))
+    path = as_given(path)
+    if isinstance(run := run_folder_of(path), Path):
+        refuse_links(export.out, run)
     write_export(*open_checkpoint(path), export, trust_code=trust_code)
     return export.out
 
 
 def write_export(
-    path: Path,
+    path: Location,
     manifest: Manifest,
     export: ExportRequest,
     on_progress: Callable[[], None] = lambda: None,

@@ -8,6 +8,7 @@ from megatron_bridge.config.sections.transformers_model import read_model
 from megatron_bridge.convert.export import check_weights
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.errors import InputError, first_line
+from megatron_bridge.storage.locations import Location, as_given
 from megatron_bridge.storage.urls import refuse_urls
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _TRUNCATIONS = ("top_k", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_c
 
 
 def generate_text(
-    path: str | Path,
+    path: str | Location,
     prompt: str,
     *,
     max_tokens: int = 128,
@@ -49,8 +50,8 @@ def generate_text(
         raise InputError(
             "max_tokens must be 1 or more, temperature 0 or more, and top_p above 0 and at most 1."
         )
-    refuse_urls(path, tokenizer)
-    path, manifest = open_checkpoint(Path(path).expanduser().absolute())
+    refuse_urls(tokenizer)
+    path, manifest = open_checkpoint(as_given(path))
     check_weights(weights, manifest.parameter_states)
     if (settings := read_model(manifest.recipe["model"])).is_encoder:
         raise InputError(

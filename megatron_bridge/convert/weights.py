@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -17,6 +16,7 @@ from megatron_bridge.core.shapes import EXPERT_BIAS
 from megatron_bridge.core.split_linear import adapter_tensors, apply_merges
 from megatron_bridge.errors import InputError
 from megatron_bridge.models.megatron_config import DTYPES
+from megatron_bridge.storage.locations import Location
 
 
 def read_weight(stored: StoredTensors, state: str, name: str) -> torch.Tensor:
@@ -31,7 +31,7 @@ class StoredModel:
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         manifest: Manifest,
         weights: str,
         dtype: DType,

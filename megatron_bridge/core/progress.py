@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 
 from megatron_bridge.config.units import Interval
+from megatron_bridge.storage.locations import Location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Progress:
 class SavedCheckpoint:
     """One of a run's committed checkpoints."""
 
-    path: Path
+    path: Location
     """The checkpoint's folder."""
     progress: Progress
     """The run's counters when it was saved."""

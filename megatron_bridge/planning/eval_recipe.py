@@ -1,7 +1,6 @@
 """Derives the recipe for `eval` from a checkpoint. Stored code is imported only if trusted."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from megatron_bridge.checkpoint.manifest import Manifest
@@ -20,6 +19,7 @@ from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
 from megatron_bridge.planning.hook_setup import hooks_from_entries
 from megatron_bridge.planning.plan import Datasets, with_datasets
 from megatron_bridge.planning.trust import is_multiple_choice, refuse_stored_code, values_to_use
+from megatron_bridge.storage.locations import Location
 
 # A plan needs training data. When only hooks question the model, this stands in, and is never read.
 NO_DATA: Datasets = {"no_data": [[0, 0]]}
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 def evaluation_recipe(
-    run_dir: Path,
+    run_dir: Location,
     manifest: Manifest,
     overrides: Overrides,
     datasets: Datasets,
@@ -87,7 +87,7 @@ def _patching_hooks(manifest: Manifest) -> dict[str, Any]:
 
 
 def _multiple_choice_hooks(
-    run_dir: Path, manifest: Manifest, overrides: Overrides, trust_code: bool
+    run_dir: Location, manifest: Manifest, overrides: Overrides, trust_code: bool
 ) -> dict[str, Any]:
     """The run's own tasks. Those that cannot be read here must not prevent the evaluation."""
     overridden = [f"{key}." for key in overridden_keys(overrides)]

@@ -116,7 +116,7 @@ def make_plan(
     recipe = with_pairs(with_datasets(with_optimizer(recipe, optimizer), datasets), loss)
     problems = list(section_problems(dict(recipe), world_size))
     if to_train:
-        problems += folder_problems(recipe.run_dir)
+        problems += folder_problems(recipe)
     given = collect_hooks(given_hooks)
     try:
         hooks, terms, loss_section, optimizers = _build(recipe, given, loss, optimizer, problems)

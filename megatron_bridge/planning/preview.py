@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.config.loading import Overrides, read_values
-from megatron_bridge.config.recipe import MegatronFolder, Recipe, tokens_per_sample, valid_sections
+from megatron_bridge.config.recipe import (
+    MegatronFolder,
+    Recipe,
+    home_of,
+    tokens_per_sample,
+    valid_sections,
+)
 from megatron_bridge.convert.megatron.index import read_megatron_index
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.shapes import parameter_shapes
@@ -53,7 +59,7 @@ def preview(recipe: Recipe, world_size: int, read_data: bool | None = None) -> P
         if left_out:
             return Preview(recipe, world_size, hooks, vocab_size, None, left_out)
     plan = make_plan(recipe, (), world_size)
-    if isinstance(recipe.init_from, MegatronFolder) and not listing.committed(recipe.run_dir):
+    if isinstance(recipe.init_from, MegatronFolder) and not listing.committed(home_of(recipe)):
         index = read_megatron_index(recipe.init_from.path).without_padding(plan.vocab_size)
         try:
             index.check_holds(parameter_shapes(recipe.model, plan.vocab_size))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from megatron_bridge import limits
@@ -20,6 +19,7 @@ from megatron_bridge.config.stored import read_stored_values
 from megatron_bridge.core.timeline import Timeline, unit_problems
 from megatron_bridge.data.sources.checks import pair_problems
 from megatron_bridge.errors import RecipeError
+from megatron_bridge.storage.locations import Location, locate
 
 
 def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
@@ -49,7 +49,13 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
             "numeric_checks.replica_hash_every: with parallel.shard=parameters or "
             "overlap_param_gather, ranks hold no replicas between steps. Remove it."
         )
-    if parallel and train and not _has_trained_with(sections.get("run_dir"), train, parallel):
+    if (
+        parallel
+        and train
+        and not _has_trained_with(
+            sections.get("remote_dir") or sections.get("run_dir"), train, parallel
+        )
+    ):
         yield from _batch_problems(train, parallel, world_size)
 
 
@@ -61,7 +67,9 @@ def check_duration(timeline: Timeline, scheduler: SchedulerConfig) -> None:
     timeline.lr_schedule_lengths(scheduler, steps)
 
 
-def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: ParallelConfig) -> bool:
+def _has_trained_with(
+    run_dir: Location | None, train: TrainConfig, parallel: ParallelConfig
+) -> bool:
     """A run that resumes on another number of ranks keeps its batch size, divisible or not."""
 
     def batch_layout(train: TrainConfig, parallel: ParallelConfig) -> tuple[object, ...]:
@@ -75,6 +83,7 @@ def _has_trained_with(run_dir: Path | None, train: TrainConfig, parallel: Parall
 
     if run_dir is None:
         return False
+    run_dir = locate(run_dir)
     with suppress(ValueError, LookupError):
         if read_status(run_dir) and fits(read_stored_values(run_dir)):
             return True

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import RELEASED_RULES, Damaged, Manifest, read_manifest
-from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.recipe import Recipe, home_of
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.errors import InputError
@@ -31,7 +31,7 @@ def released_splits(recipe: Recipe, to_train: bool = True) -> set[Split]:
 def _newest_manifest(recipe: Recipe) -> Manifest | None:
     """`run_dir` is the checkpoint itself when one that was copied out of its run is evaluated."""
     with suppress(InputError):  # there is none, or the checks of a resume will report it
-        for path in reversed(listing.checkpoints_at(recipe.run_dir)):
+        for path in reversed(listing.checkpoints_at(home_of(recipe))):
             with suppress(Damaged):
                 return read_manifest(path)
     return None

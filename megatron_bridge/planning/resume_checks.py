@@ -10,7 +10,7 @@ from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.index import open_index
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.parts import check_parts, open_checkpoint
-from megatron_bridge.config.recipe import MegatronFolder, Recipe, with_references_of
+from megatron_bridge.config.recipe import MegatronFolder, Recipe, home_of, with_references_of
 from megatron_bridge.config.secret_references import is_secret_key, redacted
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
@@ -25,6 +25,7 @@ from megatron_bridge.core.optimizer_plan import OptimizerPlan, changed_classes
 from megatron_bridge.core.saved_state import WEIGHTS, stored_weights
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.storage.hub import Repository
+from megatron_bridge.storage.locations import Location
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus
@@ -47,23 +48,24 @@ _CUSTOM_KEYS = {
 
 def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: OptimizerPlan) -> None:
     """Check against the run's newest checkpoint or, if it has none, its initial weights."""
-    for newest in listing.committed(recipe.run_dir)[-1:]:
+    home, key = home_of(recipe), "remote_dir" if recipe.remote_dir else "run_dir"
+    for newest in listing.committed(home)[-1:]:
         check_parts(newest)
-    manifest = next(listing.manifests_newest_first(recipe.run_dir), None)
+    manifest = next(listing.manifests_newest_first(home), None)
     refused = list(_refused_at_resume(recipe, corpus, manifest)) if manifest else []
     if manifest and (refused := refused or _optimizer_changes(recipe, optimizers, manifest)):
         raise RecipeError(
-            f"{recipe.run_dir} holds a run that cannot go on with this recipe:"
+            f"{home} holds a run that cannot go on with this recipe:"
             + "".join(f"\n  - {change}" for change in refused)
-            + "\nUndo that, or choose another run_dir. There, init_from can start a new run "
+            + f"\nUndo that, or choose another {key}. There, init_from can start a new run "
             "from this one's weights."
         )
-    if listing.committed(recipe.run_dir):
+    if listing.committed(home):
         return
-    if damaged := listing.with_suffix(recipe.run_dir, listing.DAMAGED):
+    if damaged := listing.with_suffix(home, listing.DAMAGED):
         raise RecipeError(
-            f"run_dir: all that is left of this run's checkpoints is {damaged[-1]}. "
-            "Restore one from a copy, or choose another run_dir to start again."
+            f"{key}: all that is left of this run's checkpoints is {damaged[-1]}. "
+            f"Restore one from a copy, or choose another {key} to start again."
         )
     if recipe.init_from is not None:
         try:
@@ -77,10 +79,10 @@ def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: Optimize
             raise RecipeError(f"model.pretrained: {error}") from None
 
 
-def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Path | MegatronFolder) -> None:
+def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Location | MegatronFolder) -> None:
     if isinstance(source, MegatronFolder):
         read_megatron_index(source.path)  # its shapes are checked against the model once built
-    elif is_megatron_checkpoint(source):
+    elif isinstance(source, Path) and is_megatron_checkpoint(source):
         raise InputError(
             f"{source} is a checkpoint of Megatron's. Those hold pickles, which are read only if "
             f"you ask. If you trust it, write init_from={MegatronFolder(source)}"
@@ -89,7 +91,7 @@ def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Path | MegatronFo
         check_weights_fit(recipe, corpus, *open_checkpoint(source))
 
 
-def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Path, manifest: Manifest) -> None:
+def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Location, manifest: Manifest) -> None:
     model, stored = recipe.model, read_model(manifest.recipe["model"])
     free = [*_FREE_WITH_INIT_FROM, "options"]  # a custom model's; its shapes are checked later
     has_no_table = model.has_rope or isinstance(model, TransformersModelConfig)
@@ -175,7 +177,7 @@ def _refused_at_resume(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> 
 def _optimizer_changes(recipe: Recipe, optimizers: OptimizerPlan, manifest: Manifest) -> list[str]:
     if recipe.optimizer.is_only_adamw and not manifest.optimizer.classes:
         return []
-    path = listing.checkpoint_path(recipe.run_dir, manifest.progress.step)
+    path = listing.checkpoint_path(home_of(recipe), manifest.progress.step)
     try:
         index = open_index(path, manifest, check_all=False)
     except Damaged:  # the ranks find an intact checkpoint, and check that

@@ -21,22 +21,25 @@ from megatron_bridge.config.stored import ASK_FOR_TRUST, RECIPE_FILE, read_store
 from megatron_bridge.errors import InputError
 from megatron_bridge.families.catalog import TRANSFORMERS
 from megatron_bridge.storage.links import check_inside
+from megatron_bridge.storage.locations import Location
 
 _BUILT_IN_LOSS = re.compile(r"megatron_bridge\.losses:\w+")
 _log = logging.getLogger(__name__)
 
 
 def values_to_use(
-    stored: Mapping[str, Any], run_dir: Path, overrides: Overrides, trust_code: bool
+    stored: Mapping[str, Any], run_dir: Location, overrides: Overrides, trust_code: bool
 ) -> dict[str, Any]:
     """Stored values with the user's overrides. `run_dir` is where the run was found."""
-    own = {**stored, "run_dir": str(run_dir)}
+    is_local = isinstance(run_dir, Path)
+    folder = run_dir if isinstance(run_dir, Path) else Path.cwd() / run_dir.name  # never written
+    own = {**stored, "run_dir": str(folder), "remote_dir": None if is_local else str(run_dir)}
     if isinstance(data := own.get("data"), dict):
         own["data"] = data | {"cache_dir": None}
     if isinstance(model := own.get("model"), dict) and (trust_code or "trust_code" in model):
         own["model"] = model | {"trust_code": trust_code}
     references = references_in(own) if trust_code else {}
-    values = with_overrides(own, overrides, folder=run_dir, references=references)
+    values = with_overrides(own, overrides, folder=folder, references=references)
     if not trust_code and (needed := references_in(values)):
         raise InputError(
             f"this needs the secret {'.'.join(min(needed))}, and no variable that a run names is "
@@ -82,13 +85,13 @@ def note_unused_cache(stored: Mapping[str, Any], recipe: Recipe) -> None:
         _log.info("Using the default token cache. For the run's, add data.cache_dir=%r.", cache_dir)
 
 
-def data_recipe(run_dir: Path, overrides: Overrides, trust_code: bool) -> Recipe:
+def data_recipe(run_dir: Location, overrides: Overrides, trust_code: bool) -> Recipe:
     """The recipe in a run's folder, for reading its data."""
     for name in (ROLLBACKS, "metrics.jsonl"):
         check_inside(run_dir / name, run_dir)
     for checkpoint in listing.committed(run_dir):
         check_parts(checkpoint)
-    if trust_code:
+    if trust_code and isinstance(run_dir, Path):  # a remote run's recipe has no `base` to follow
         written = read_values(run_dir / RECIPE_FILE, {"run_dir": "."})
         stored = Recipe.from_dict(_without_options(written)).to_dict()
     else:

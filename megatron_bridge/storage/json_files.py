@@ -1,13 +1,13 @@
 """Reads JSON files that may be damaged or foreign, within the limits."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from megatron_bridge import limits
+from megatron_bridge.storage.locations import Location
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Location) -> Any:
     """Raises `OSError`, or `ValueError` if the file is not JSON or is past a limit."""
     _check_size(path.stat().st_size)
     return parse_json(path.read_bytes())

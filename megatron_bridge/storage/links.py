@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.storage.scratch import scratch_beside
 
 _log = logging.getLogger(__name__)
@@ -66,8 +67,8 @@ def is_inside(path: Path, folder: Path) -> bool:
     return (target.is_relative_to(folder) or target.parent in blobs) and not is_special
 
 
-def check_inside(path: Path, folder: Path) -> None:
-    if not is_inside(path, folder):
+def check_inside(path: Location, folder: Location) -> None:
+    if isinstance(path, Path) and isinstance(folder, Path) and not is_inside(path, folder):
         raise InputError(
             f"{str(path)!r} is not a file inside {folder}, so it is not read. "
             "If it is a link that you trust, replace it by a copy (cp -rL)."

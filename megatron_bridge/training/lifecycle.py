@@ -5,6 +5,7 @@ import traceback
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
+from megatron_bridge.checkpoint.remote.run_folder import open_run_folder
 from megatron_bridge.checkpoint.run_folder import RunFolder, read_status
 from megatron_bridge.config.sections.train import NumericChecksConfig
 from megatron_bridge.convert.huggingface.generation_config import stop_ids
@@ -55,7 +56,7 @@ def fit(plan: Plan, placement: Placement) -> Result:
     with (
         plan.corpus.read_by_workers(recipe.data.workers),
         connect(recipe, placement) as world,
-        closing(RunFolder(recipe.run_dir)) as folder,
+        closing(open_run_folder(recipe)) as folder,
     ):
         check_fits_in_ram(plan, world)
         claim_folder(folder, world)
@@ -97,7 +98,7 @@ class _Job:
         plan, world, folder, bus = self._plan, self._world, self._folder, self._run.bus
         progress, agreement, run_dir = self._progress, self._agreement, plan.recipe.run_dir
         check_same_data(plan, world)
-        found = find_checkpoints(run_dir, world)
+        found = find_checkpoints(folder, world)
         source = None if found else open_starting_weights(plan, world)
         engine = build_engine(plan, world, self._run, self._cleanup, source, resuming=bool(found))
         fewest, prefetch = engine.pipeline.fewest_microbatches, plan.recipe.data.prefetch
@@ -116,7 +117,7 @@ class _Job:
         )
 
         if found:
-            path, manifest = resume(found, snapshots, progress, plan, engine, bus, folder.ownership)
+            path, manifest = resume(found, snapshots, progress, plan, engine, bus, folder)
             rollbacks.resume(path, manifest)
             bus.emit(events.CheckpointLoaded, path=path, step=progress.now.step)
             if progress.is_over:
@@ -126,7 +127,7 @@ class _Job:
             folder.write_rollbacks(progress.rollbacks)
             if not found and read_status(run_dir):
                 _log.warning(
-                    "%s holds an earlier attempt with no checkpoint. Starting again.", run_dir
+                    "%s holds an earlier attempt with no checkpoint. Starting again.", folder.home
                 )
             for note in plan.corpus.notes:
                 _log.warning("%s", note)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_status
-from megatron_bridge.config.recipe import Recipe, tokens_per_sample, with_references_of
+from megatron_bridge.config.recipe import Recipe, home_of, tokens_per_sample, with_references_of
 from megatron_bridge.config.stored import load_stored_recipe
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
@@ -53,21 +53,21 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
 
     None if there is training to do, or if the last step has a checkpoint.
     """
-    run_dir = plan.recipe.run_dir
-    status = read_status(run_dir)
+    home, key = home_of(plan.recipe), "remote_dir" if plan.recipe.remote_dir else "run_dir"
+    status = read_status(home)
     is_finished = status.get("state") == "finished"
-    if not is_finished or listing.checkpoint_path(run_dir, status["step"]).exists():
+    if not is_finished or listing.checkpoint_path(home, status["step"]).exists():
         return None
     if not _is_stored_recipe(plan.recipe):
-        if listing.committed(run_dir):
+        if listing.committed(home):
             return None
         raise InputError(
-            f"{run_dir} holds a finished run with another recipe, and no checkpoint to go on "
-            "from. Choose another run_dir, or delete that folder."
+            f"{home} holds a finished run with another recipe, and no checkpoint to go on "
+            f"from. Choose another {key}, or delete that folder."
         )
-    if listing.committed(run_dir) and "checkpoint" in plan.hooks:
+    if listing.committed(home) and "checkpoint" in plan.hooks:
         return None  # its last checkpoint was removed, so that the run would go back
-    lines = read_metrics(run_dir)
+    lines = read_metrics(home)
     steps, samples = plan.timeline.end()
     progress = Progress(
         step=steps,
@@ -79,11 +79,11 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
         total_samples=samples,
     )
     metrics = {k: math.nan if v is None else v for k, v in lines[-1].items()} if lines else {}
-    return already_finished(progress, metrics, run_dir)
+    return already_finished(progress, metrics, plan.recipe.run_dir)
 
 
 def _is_stored_recipe(recipe: Recipe) -> bool:
     with suppress(InputError):
-        stored = load_stored_recipe(recipe.run_dir).to_dict()
+        stored = load_stored_recipe(recipe.run_dir, home_of(recipe)).to_dict()
         return with_references_of(recipe, stored) == recipe.to_dict()
     return False

@@ -20,7 +20,7 @@ from megatron_bridge.config.descriptions import describe_options
 from megatron_bridge.planning.plan import check_apart_from_data
 
 URLS = ["s3://bucket/run", "GS://b", "file:///tmp/x", "simplecache::s3://b", Path("s3://b/run")]
-KEYS = ["run_dir", "init_from", "model.pretrained", "data.cache_dir", "data.tokenizer"]
+KEYS = ["run_dir", "model.pretrained", "data.cache_dir", "data.tokenizer"]
 KEYS += ["data.train", "data.chat_template"]
 KEYS += [
     f"hooks.{name}.{option.name}"
@@ -72,8 +72,7 @@ def test_what_is_no_local_path_or_no_url_is_kept(workspace):
     "line",
     [
         *["init URL", "init --finetune URL", "train URL", "check URL", "data URL", "doctor URL"],
-        *["eval URL", "export URL out", "export run URL", "export run out --tokenizer URL"],
-        *["generate URL text", "inspect URL", "report run URL", "report run -o URL"],
+        *["export run URL", "export run out --tokenizer URL", "report run -o URL"],
         "prepare tiny --megatron URL",
     ],
 )
@@ -91,10 +90,10 @@ def test_in_the_functions_that_open_a_checkpoint(workspace):
             event.run.export_at_end("s3://b/out")
 
     for call in (
-        lambda: export_checkpoint("s3://b/run", "out"),
+        lambda: export_checkpoint("file:///run", "out"),
         lambda: export_checkpoint("run", Path("s3://b/out")),
-        lambda: generate_text("s3://b/run", "text"),
-        lambda: evaluate_checkpoint("s3://b/run"),
+        lambda: generate_text("file:///run", "text"),
+        lambda: evaluate_checkpoint("file:///run"),
         lambda: workspace.fit(hooks=[Exports()]),
     ):
         with pytest.raises(InputError, match="not a URL"):

@@ -1,6 +1,5 @@
 """`inspect`: lists a run's checkpoints and checks their integrity."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +8,7 @@ from megatron_bridge.cli.arguments import RunOrCheckpoint
 from megatron_bridge.errors import InputError
 from megatron_bridge.notices import as_plain_text
 from megatron_bridge.storage.links import is_inside
+from megatron_bridge.storage.locations import Location, RemotePath, locate
 
 _COLUMNS = (
     "checkpoint",
@@ -31,11 +31,13 @@ def inspect(
     from megatron_bridge.checkpoint import listing
     from megatron_bridge.checkpoint.run_folder import read_status
 
-    checkpoints = listing.checkpoints_at(path)
-    if is_inside(path / "status.json", path) and (status := read_status(path)):
+    run = locate(path)
+    checkpoints = listing.checkpoints_at(run)
+    is_safe = isinstance(run, RemotePath) or is_inside(run / "status.json", run)
+    if is_safe and (status := read_status(run)):
         reason = f" ({status['reason']})" if status.get("reason") else ""
         when = "since" if status.get("state") == "running" else "at"
-        line = f"{path}: {status.get('state')} {when} step {status.get('step')}{reason}"
+        line = f"{run}: {status.get('state')} {when} step {status.get('step')}{reason}"
         print(as_plain_text(line))
     rows = [_describe(checkpoint, quick) for checkpoint in checkpoints]
     for suffix, meaning in (
@@ -43,7 +45,7 @@ def inspect(
         (listing.DAMAGED, "set aside"),
         (listing.ABANDONED, "left by a rollback"),
     ):
-        for marked in listing.with_suffix(path, suffix):
+        for marked in listing.with_suffix(run, suffix):
             rows.append({"checkpoint": marked.name, "integrity": meaning})
     table = [_COLUMNS, *([row.get(column, "-") for column in _COLUMNS] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -53,7 +55,7 @@ def inspect(
         raise typer.Exit(1)
 
 
-def _describe(path: Path, quick: bool) -> dict[str, str]:
+def _describe(path: Location, quick: bool) -> dict[str, str]:
     from rich.filesize import decimal
 
     from megatron_bridge.checkpoint.index import read_index, verify
@@ -80,5 +82,7 @@ def _describe(path: Path, quick: bool) -> dict[str, str]:
         if not quick:
             verify(path, index)
     except Damaged as damage:
-        return row | {"integrity": f"DAMAGED: {damage}" if path.exists() else "pruned meanwhile"}
+        return row | {
+            "integrity": f"DAMAGED: {damage}" if locate(path).exists() else "pruned meanwhile"
+        }
     return row | {"integrity": "not checked" if quick else "ok"}

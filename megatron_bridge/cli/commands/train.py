@@ -34,6 +34,7 @@ def train(
     trust_code: TrustHubCode = False,
 ) -> None:
     """Train a model from a recipe. Run the same command again to resume."""
+    from megatron_bridge.checkpoint.remote.run_folder import note_lost_remote_rank
     from megatron_bridge.checkpoint.run_folder import note_lost_rank
     from megatron_bridge.config.secrets import masked
     from megatron_bridge.planning.plan import load_recipe, make_plan
@@ -45,6 +46,8 @@ def train(
         on_ranks(functools.partial(_fit, checked), nproc, max_restarts)
     except RankError as error:
         note_lost_rank(checked.run_dir, masked(str(error)))
+        if checked.remote_dir:
+            note_lost_remote_rank(checked, masked(str(error)))
         raise
 
 

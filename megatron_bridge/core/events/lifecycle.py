@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic import ValidationError
@@ -14,6 +13,7 @@ from megatron_bridge.config.options import explain
 from megatron_bridge.core.events.base import Event
 from megatron_bridge.core.precision import DType, Precision
 from megatron_bridge.errors import RecipeError
+from megatron_bridge.storage.locations import Location
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -177,7 +177,7 @@ class EvalEnd(Event):
 class CheckpointSaved(Event):
     """A checkpoint is committed. After an asynchronous save, that is some steps later."""
 
-    path: Path
+    path: Location
     """The checkpoint's folder."""
     step: int
     """The step after which the checkpoint was taken."""
@@ -187,7 +187,7 @@ class CheckpointSaved(Event):
 class CheckpointLoaded(Event):
     """A resume or a rollback has loaded a checkpoint, including the hooks' state."""
 
-    path: Path
+    path: Location
     """The checkpoint's folder."""
     step: int
     """The step after which the checkpoint was taken."""

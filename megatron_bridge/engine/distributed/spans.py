@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from megatron_bridge.core.matrices import Matrix
 from megatron_bridge.engine.distributed.shards import Block, Shard
+from megatron_bridge.storage.locations import Location
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]
 """An offset and a shape."""
@@ -77,7 +77,7 @@ class SavedTensors(Protocol):
     """A checkpoint's tensors, from which each part of the engine loads itself."""
 
     @property
-    def path(self) -> Path: ...
+    def path(self) -> Location: ...
 
     @property
     def index(self) -> Mapping[str, Any]: ...

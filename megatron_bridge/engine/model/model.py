@@ -5,7 +5,6 @@ import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +32,7 @@ from megatron_bridge.engine.model.layers.moe import experts_reversed
 from megatron_bridge.engine.model.layers.parts import LayerPart
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.seeds import derive_seed
+from megatron_bridge.storage.locations import Location
 
 # Containers whose extent depends on the layout, and modules that never run on their own.
 _UNNAMED_MODULES = ("", "decoder", "decoder.layers", "output_layer", "rotary_pos_emb")
@@ -215,7 +215,7 @@ class Model:
         self.check_has_patches(patches, saved.path)
         saved.fill(self.buffer_spans())
 
-    def check_has_patches(self, patches: Iterable[str], checkpoint: Path) -> None:
+    def check_has_patches(self, patches: Iterable[str], checkpoint: Location) -> None:
         """A patch without weights of its own would otherwise go missing unnoticed."""
         # Counted, since two hooks may patch one module.
         if missing := list(Counter(patches) - Counter(self.patches)):

@@ -149,7 +149,7 @@ class Console(Hook):
         self._eta = EtaEstimator()
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
-        self.write(event.run, f"saved {event.path.relative_to(event.run.recipe.run_dir)}")
+        self.write(event.run, f"saved {event.path.parent.name}/{event.path.name}")
 
     def on_train_end(self, event: events.TrainEnd) -> None:
         if self._bar is not None:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_bridge.checkpoint.parts import open_checkpoint, run_folder_of
 from megatron_bridge.config.loading import Overrides, repeatable
@@ -24,13 +23,13 @@ from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.planning.plan import Datasets, make_plan
 from megatron_bridge.planning.resume_checks import check_weights_fit
 from megatron_bridge.planning.trust import is_multiple_choice, note_unused_cache
-from megatron_bridge.storage.urls import refuse_urls
+from megatron_bridge.storage.locations import Location, as_given
 
 _log = logging.getLogger(__name__)
 
 
 def evaluate_checkpoint(
-    path: str | Path,
+    path: str | Location,
     overrides: Overrides = (),
     *,
     hooks: GivenHooks = (),
@@ -51,12 +50,11 @@ def evaluate_checkpoint(
     an EMA, but not DPO's reference. Validation data is optional if a hook requests scores or
     generations in `EvalStart`.
     """
-    refuse_urls(path)
     show_notices()
     overrides = repeatable(overrides)
     placement = placement or Placement.from_environment()
-    run_dir = run_folder_of(Path(path).absolute())
-    path, manifest = open_checkpoint(Path(path).absolute())
+    home = run_folder_of(as_given(path))
+    path, manifest = open_checkpoint(as_given(path))
     if samples is not None and (samples := parse_count(samples)) < 1:
         raise InputError(f"an evaluation needs at least one sample, not {samples}.")
     weight_copies = [
@@ -69,7 +67,7 @@ def evaluate_checkpoint(
             f"{path} has no weights called {weights!r}. {suggest(str(weights), known)}"
         )
     recipe = evaluation_recipe(
-        run_dir, manifest, overrides, datasets or {}, split, placement.world_size, trust_code
+        home, manifest, overrides, datasets or {}, split, placement.world_size, trust_code
     )
     if placement.rank == 0:
         note_unused_cache(manifest.recipe, recipe)

@@ -1,7 +1,6 @@
 """One rank's job when it only loads a checkpoint and evaluates it."""
 
 from contextlib import ExitStack, closing
-from pathlib import Path
 from types import MappingProxyType
 
 from megatron_bridge.checkpoint.manifest import Manifest
@@ -14,6 +13,7 @@ from megatron_bridge.engine.distributed.connection import connect
 from megatron_bridge.garbage_collection import collected_afterwards
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.build import build_collator, build_engine, build_feed
 from megatron_bridge.training.evaluation.evaluator import Evaluator
@@ -28,7 +28,7 @@ from megatron_bridge.training.state.starting_weights import CheckpointSource
 def run_evaluation(
     plan: Plan,
     placement: Placement,
-    checkpoint: tuple[Path, Manifest],
+    checkpoint: tuple[Location, Manifest],
     split: Split,
     samples: int | None,
     names: list[str],

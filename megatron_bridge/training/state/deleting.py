@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from concurrent.futures import Future, wait
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.commit import remove, set_aside
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.checkpoint.ownership import Ownership
+from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.training.agreement.requests import Delete
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.threads import in_thread
@@ -23,8 +22,8 @@ class Deleter:
     takes, and also if a stop made it synchronous. So a rollback always has the same choice.
     """
 
-    def __init__(self, ownership: Ownership, progress: RunProgress, is_main: bool) -> None:
-        self._ownership, self._progress, self._is_main = ownership, progress, is_main
+    def __init__(self, folder: RunFolder, progress: RunProgress, is_main: bool) -> None:
+        self._folder, self._progress, self._is_main = folder, progress, is_main
         self._async_step: int | None = None
         self._removals: list[Future[None]] = []
 
@@ -54,13 +53,13 @@ class Deleter:
         wait(self._removals)
 
     def _take_out(self, step: int, suffix: str) -> None:
-        checkpoints = self._progress.checkpoints
+        checkpoints, stored = self._progress.checkpoints, self._folder.checkpoints
         for checkpoint in [each for each in checkpoints if each.step == step]:
             checkpoints.remove(checkpoint)
-            if self._is_main and checkpoint.path.exists():
-                self._ownership.check()
+            if self._is_main:
+                self._folder.ownership.check()
                 # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-                renamed = set_aside(checkpoint.path, suffix)
-                if suffix == listing.DELETED:
+                renamed = stored.set_aside(checkpoint.path, suffix)
+                if renamed and suffix == listing.DELETED:
                     self._removals = [each for each in self._removals if not each.done()]
-                    self._removals.append(in_thread("checkpoint", remove, renamed))
+                    self._removals.append(in_thread("checkpoint", stored.remove, renamed))

@@ -5,11 +5,9 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from pathlib import Path
 
-from megatron_bridge.checkpoint.commit import partial_folder, remove
 from megatron_bridge.checkpoint.listing import open_newest
-from megatron_bridge.checkpoint.ownership import Ownership
+from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.convert.export import write_export
 from megatron_bridge.core.bus import Bus
@@ -21,7 +19,6 @@ from megatron_bridge.training.agreement.requests import ExportAtEnd
 from megatron_bridge.training.state.saving import Saver
 from megatron_bridge.training.state.threads import in_thread
 
-_SCRATCH = ".weights-to-export"
 _POLL_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
@@ -35,7 +32,7 @@ def export_requested(
     if not (exports := dict.fromkeys(each.export for each in agreement.take(ExportAtEnd))):
         return
     progress = saver.progress
-    scratch = recipe.run_dir / _SCRATCH
+    scratch = saver.folder.checkpoints.for_export
     path = progress.checkpoints[-1].path if progress.is_saved else scratch
     patience = 60 * recipe.parallel.distributed_timeout_minutes
     trust_code = getattr(recipe.model, "trust_code", False)
@@ -45,12 +42,11 @@ def export_requested(
         for export in exports:
             saver.folder.ownership.check()
             write_export(*open_newest(path), export, moved, trust_code=trust_code)
-            _log.info("Exported step %d to %s", progress.now.step, export.out)
+            place = saver.folder.keep(export.out, moved)
+            _log.info("Exported step %d to %s", progress.now.step, place)
 
     bus.unpause_all()
-    on_main_rank(
-        lambda moved: _clear(scratch, saver.folder.ownership)
-    )  # a killed job may have left it
+    on_main_rank(lambda moved: _clear(saver.folder))  # a killed job may have left it
     try:
         if not progress.is_saved:
             saver.save_weights(scratch, {export.weights for export in exports})
@@ -58,13 +54,13 @@ def export_requested(
             on_main_rank(write)
     finally:
         if world.ranks.is_main:
-            _clear(scratch, saver.folder.ownership)
+            _clear(saver.folder)
 
 
-def _clear(scratch: Path, ownership: Ownership) -> None:
-    if not ownership.is_lost():
-        remove(scratch)
-        remove(partial_folder(scratch))
+def _clear(folder: RunFolder) -> None:
+    if not folder.ownership.is_lost():
+        folder.checkpoints.remove(folder.checkpoints.for_export)
+        folder.checkpoints.discard(folder.checkpoints.for_export)
 
 
 def _on_main_rank(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.config.recipe import MegatronFolder, Recipe
+from megatron_bridge.config.recipe import MegatronFolder, Recipe, home_of
 from megatron_bridge.convert.huggingface.generation_config import (
     Settings,
     published_settings,
@@ -51,7 +51,7 @@ def _find(recipe: Recipe) -> Settings | None:
 def _earlier_checkpoint(recipe: Recipe) -> Manifest | None:
     """The one that the run resumes or starts from. Loading it reports whatever is wrong with it."""
     with suppress(InputError):
-        if own := next(listing.manifests_newest_first(recipe.run_dir), None):
+        if own := next(listing.manifests_newest_first(home_of(recipe)), None):
             return own
         if recipe.init_from is not None and not isinstance(recipe.init_from, MegatronFolder):
             return listing.open_newest(recipe.init_from)[1]

@@ -3,13 +3,11 @@
 import logging
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.commit import remove, set_aside
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
-from megatron_bridge.checkpoint.ownership import Ownership
 from megatron_bridge.checkpoint.parts import check_parts
+from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.world import World
@@ -17,29 +15,31 @@ from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.planning.resume_checks import applied_changes, kernel_changes
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
 
-Found = dict[Path, SavedCheckpoint | Damaged]
+Found = dict[Location, SavedCheckpoint | Damaged]
 """A run's checkpoints, oldest first."""
 
 _log = logging.getLogger(__name__)
 
 
-def find_checkpoints(run_dir: Path, world: World) -> Found:
+def find_checkpoints(folder: RunFolder, world: World) -> Found:
     """The main rank removes what a killed job left, and lists the rest. A collective."""
     found: Found = {}
+    run_dir = folder.home
     if world.ranks.is_main:
         for path in listing.with_suffix(run_dir, listing.PARTIAL):
             _log.warning("%s is a save that never finished. Removing it.", path)
-            remove(path)
+            folder.checkpoints.remove(path)
         for path in listing.with_suffix(run_dir, listing.DELETED):
-            remove(path)
+            folder.checkpoints.remove(path)
         found = {path: _summary_or_damage(path) for path in listing.committed(run_dir)}
     return world.from_main(found)
 
 
-def _summary_or_damage(path: Path) -> SavedCheckpoint | Damaged:
+def _summary_or_damage(path: Location) -> SavedCheckpoint | Damaged:
     manifest = _manifest_or_damage(path)
     if isinstance(manifest, Damaged):
         return manifest
@@ -48,7 +48,7 @@ def _summary_or_damage(path: Path) -> SavedCheckpoint | Damaged:
     return replace(manifest.summary(path), metrics=metrics)
 
 
-def share_manifest(path: Path, world: World) -> Manifest | Damaged:
+def share_manifest(path: Location, world: World) -> Manifest | Damaged:
     """The main rank reads it for all. A collective."""
     manifest: Manifest | Damaged | InputError | None = None
     if world.ranks.is_main:
@@ -65,7 +65,7 @@ def share_manifest(path: Path, world: World) -> Manifest | Damaged:
 
 
 def load_checkpoint(
-    path: Path, snapshots: Snapshots, world: World, rewinding: bool = False
+    path: Location, snapshots: Snapshots, world: World, rewinding: bool = False
 ) -> Manifest | Damaged:
     """A collective, with the same result on all ranks."""
     manifest = share_manifest(path, world)
@@ -74,7 +74,7 @@ def load_checkpoint(
     return snapshots.restore(path, manifest, rewinding) or manifest
 
 
-def _manifest_or_damage(path: Path) -> Manifest | Damaged:
+def _manifest_or_damage(path: Location) -> Manifest | Damaged:
     try:
         return read_manifest(path)
     except Damaged as damage:
@@ -88,20 +88,18 @@ def resume(
     plan: Plan,
     engine: Engine,
     bus: Bus,
-    ownership: Ownership,
-) -> tuple[Path, Manifest]:
+    folder: RunFolder,
+) -> tuple[Location, Manifest]:
     """Load the newest checkpoint that every rank can read. A collective."""
     with bus.phase("load"):
-        path, manifest, damaged = _restore_newest(
-            found, snapshots, engine.world, plan.recipe.run_dir
-        )
+        path, manifest, damaged = _restore_newest(found, snapshots, engine.world, folder.home)
     for place, each in found.items():
         if isinstance(each, SavedCheckpoint) and place not in damaged:
             progress.checkpoints.append(each)
     if engine.world.ranks.is_main:
         for place, damage in damaged.items():
-            ownership.check()
-            kept = set_aside(place, listing.DAMAGED)
+            folder.ownership.check()
+            kept = folder.checkpoints.set_aside(place, listing.DAMAGED) or place
             _log.warning("%s is damaged: %s. It is now %s.", place, damage, kept.name)
         if not progress.is_over:
             world_size = engine.world.ranks.world_size
@@ -112,10 +110,10 @@ def resume(
 
 
 def _restore_newest(
-    found: Found, snapshots: Snapshots, world: World, run_dir: Path
-) -> tuple[Path, Manifest, dict[Path, Damaged]]:
+    found: Found, snapshots: Snapshots, world: World, run_dir: Location
+) -> tuple[Location, Manifest, dict[Location, Damaged]]:
     """Also returns the newer checkpoints that were damaged."""
-    damaged: dict[Path, Damaged] = {}
+    damaged: dict[Location, Damaged] = {}
     for path, listed in reversed(found.items()):
         loaded = listed if isinstance(listed, Damaged) else load_checkpoint(path, snapshots, world)
         if isinstance(loaded, Manifest):

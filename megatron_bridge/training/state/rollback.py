@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
@@ -12,6 +11,7 @@ from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.progress import Rollback, SavedCheckpoint
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.agreement.requests import Delete, Evaluate, RollBack, Save, Stop
 from megatron_bridge.training.state.progress import RunProgress
@@ -39,7 +39,7 @@ class Rollbacks:
     world: World
     bus: Bus
 
-    def resume(self, path: Path, manifest: Manifest) -> None:
+    def resume(self, path: Location, manifest: Manifest) -> None:
         """Add to a loaded checkpoint the rollbacks that were made after it was saved."""
         is_main = self.world.ranks.is_main
         self.saver.deleter.follow(manifest)
@@ -112,7 +112,7 @@ class Rollbacks:
             _log.warning("%s is damaged. Using the checkpoint's own record.", ROLLBACKS)
             return []
 
-    def _record(self, target: Path, manifest: Manifest) -> None:
+    def _record(self, target: Location, manifest: Manifest) -> None:
         """Save what differs from the checkpoint, for a job that resumes from there."""
         rollbacks, is_main = self.progress.rollbacks, self.world.ranks.is_main
         stops = self.agreement.take(Stop)  # they are for this job

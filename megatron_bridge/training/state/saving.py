@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.commit import amend, partial_folder, remove
 from megatron_bridge.checkpoint.manifest import Manifest, Pending
 from megatron_bridge.checkpoint.run_folder import RunFolder
 from megatron_bridge.checkpoint.writing import StagingBuffer, write_checkpoint
@@ -17,6 +15,7 @@ from megatron_bridge.core.saved_state import WEIGHTS, state_key
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import SaveError
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.agreement.requests import Delete, FolderLost, Save, SaveDone
 from megatron_bridge.training.replicas import ReplicaCheck
@@ -32,7 +31,7 @@ _LAST_CHANCE_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class _Write:
-    path: Path
+    path: Location
     manifest: Manifest
     done: Future[None]
 
@@ -53,7 +52,7 @@ class Saver:
     def __post_init__(self) -> None:
         world = self.engine.world
         self._is_main = world.ranks.is_main
-        self.deleter = Deleter(self.folder.ownership, self.progress, self._is_main)
+        self.deleter = Deleter(self.folder, self.progress, self._is_main)
         self._staging = StagingBuffer(world.device)
         self._write: _Write | None = None
 
@@ -102,22 +101,23 @@ class Saver:
         with self.bus.phase("save"):
             return self._finish()
 
-    def save_weights(self, path: Path, states: Iterable[str]) -> None:
+    def save_weights(self, path: Location, states: Iterable[str]) -> None:
         """Write only the weights and these parameter states, outside the run's checkpoints."""
         wanted = (WEIGHTS, *(state_key(state, "") for state in states))
         with self.bus.phase("save"):
             spans, manifest = self.snapshots.take()
             self.write(path, [span for span in spans if span.key.startswith(wanted)], manifest)
 
-    def write(self, path: Path, spans: list[Span], manifest: Manifest) -> None:
+    def write(self, path: Location, spans: list[Span], manifest: Manifest) -> None:
         """A collective of the background group, so no other write may be under way."""
         ownership, group = self.folder.ownership, self.engine.world.background_group
+        destination = self.folder.checkpoints.destination(path)
         try:
-            write_checkpoint(path, spans, manifest, group, ownership.check)
+            write_checkpoint(path, spans, manifest, group, ownership.check, destination)
         except SaveError:
             ownership.check()
             if self._is_main:  # the disk may be full of it
-                remove(partial_folder(path))
+                self.folder.checkpoints.discard(path)
             raise
 
     def _save(self, saves: list[Save], metrics: dict[str, float], is_last: bool) -> list[Delete]:
@@ -142,7 +142,7 @@ class Saver:
             in_background = all(save.background for save in saves) and not is_last
             if in_background:
                 spans = self._staging.copy(spans)
-            path = listing.checkpoint_path(self.folder.path, progress.now.step)
+            path = listing.checkpoint_path(self.folder.home, progress.now.step)
             done = in_thread("checkpoint", self.write, path, spans, manifest)
             self._write = _Write(path, manifest, done)
             if in_background:
@@ -190,4 +190,4 @@ class Saver:
     def _amend_newest(self, **changes: Any) -> None:
         if self._is_main:
             self.folder.ownership.check()
-            amend(self.progress.checkpoints[-1].path, changes)
+            self.folder.checkpoints.amend(self.progress.checkpoints[-1].path, changes)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.planning.resume_checks import plain_options
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.state.progress import RunProgress
 
 
@@ -113,7 +113,7 @@ class Snapshots:
             update=changes | {"pending": pending, "optimizer": optimizer}
         )
 
-    def restore_kept(self, path: Path, manifest: Manifest) -> Damaged | None:
+    def restore_kept(self, path: Location, manifest: Manifest) -> Damaged | None:
         """Load what `take_kept` gave. A collective."""
         names = [name for name in self._kept_hooks if name in manifest.hooks]
         hook_states: dict[str, Any] = {}
@@ -128,7 +128,9 @@ class Snapshots:
             self.hooks.load(hook_states)
         return damage
 
-    def restore(self, path: Path, manifest: Manifest, rewinding: bool = False) -> Damaged | None:
+    def restore(
+        self, path: Location, manifest: Manifest, rewinding: bool = False
+    ) -> Damaged | None:
         """A collective. When `rewinding`, hooks with `rewinds = False` keep all their state."""
         engine, progress = self._engine, self._progress
         hooks = [name for name, hook in self._plan.hooks.items() if hook.rewinds or not rewinding]

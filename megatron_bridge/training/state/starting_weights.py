@@ -33,6 +33,7 @@ from megatron_bridge.models.weight_map import WeightMap
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed, generators_restored, seed_generators
 from megatron_bridge.storage.hub import Repository
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.state.snapshot import HookStates, on_all_ranks
 
 # Megatron's default of 128 rows a rank, on eight tensor-parallel ranks.
@@ -47,7 +48,7 @@ class StartingWeights(ABC):
     has_every_weight = False
     """Whether it is known in advance that no weight of the unpatched model needs to be drawn."""
 
-    def __init__(self, world: World, path: Path) -> None:
+    def __init__(self, world: World, path: Location) -> None:
         self._world, self.path = world, path
         self._shapes: Shapes = {}
         """The shapes of the stored weights, under our names."""
@@ -134,7 +135,7 @@ class StartingWeights(ABC):
 class CheckpointSource(StartingWeights):
     """A checkpoint of ours."""
 
-    def __init__(self, world: World, path: Path, manifest: Manifest) -> None:
+    def __init__(self, world: World, path: Location, manifest: Manifest) -> None:
         super().__init__(world, path)
         self.manifest, self._patches = manifest, Counter(manifest.patches)
         self._together(self._open)
@@ -175,6 +176,8 @@ class CheckpointSource(StartingWeights):
 
 class MegatronSource(StartingWeights):
     """A checkpoint of Megatron's. It has no recipe, so its shapes are all that can be checked."""
+
+    path: Path
 
     def __init__(self, world: World, path: Path, vocab_size: int) -> None:
         super().__init__(world, path)
