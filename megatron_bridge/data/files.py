@@ -162,7 +162,7 @@ def warn_of_new_times(path: Path) -> None:
         )
 
 
-def changed_under_the_job(path: Path, how: str) -> InputError:
+def changed_under_the_job(path: Path | str, how: str) -> InputError:
     return InputError(
         f"{path} {how} while this job was using it. Put the original back and start again, "
         "and write new data to another path."

@@ -21,7 +21,7 @@ from megatron_bridge.planning.plan import check_apart_from_data
 
 URLS = ["s3://bucket/run", "GS://b", "file:///tmp/x", "simplecache::s3://b", Path("s3://b/run")]
 KEYS = ["run_dir", "model.pretrained", "data.cache_dir", "data.tokenizer"]
-KEYS += ["data.train", "data.chat_template"]
+KEYS += ["data.chat_template"]
 KEYS += [
     f"hooks.{name}.{option.name}"
     for name, kind in hooks.BUILT_IN.items()

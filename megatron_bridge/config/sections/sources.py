@@ -13,6 +13,7 @@ from megatron_bridge.config.references import absolute_reference
 from megatron_bridge.config.sections.base import Section, keys_given
 from megatron_bridge.config.units import PositiveCount, parse_count
 from megatron_bridge.errors import refuse
+from megatron_bridge.storage.urls import store_url
 
 PYTHON_TEXT, CHATS, PREFERENCES = "builtin:python", "builtin:chats", "builtin:preferences"
 _BUILT_IN = PYTHON_TEXT, CHATS, PREFERENCES
@@ -22,6 +23,7 @@ Format = Literal["text", "jsonl", "csv", "fasta", "parquet", "arrow", "megatron"
 Weight = float | dict[int, float]
 
 _EXTENSIONS = re.compile(r"(\.[a-z]\w*)?(\.(gz|zstd?|bz2|xz|zip))?$", re.IGNORECASE)
+_STORE = re.compile(r"(s3|gs|az):/", re.IGNORECASE)
 _CODE = re.compile(r".+\.py:\w+")
 
 
@@ -34,11 +36,26 @@ def read_path(written: object) -> str:
     if text.startswith(HUB):
         name = re.sub(r"^hf:(//(datasets/)?)?", "", text)
         return HUB + hub_id_or_path(locate(name, anchor(".", written)))
+    if _STORE.match(text):
+        return _read_url(text)
     if scheme := re.match(r"\w+://", text):
-        raise ValueError(f"cannot read {scheme[0]} addresses. Give local files, or hf:NAME")
+        raise ValueError(
+            f"cannot read {scheme[0]} addresses. Give local files, hf:NAME, or a URL that starts "
+            "with s3://, gs:// or az://"
+        )
     if _CODE.fullmatch(text) and isinstance(written, str):
         return absolute_reference(written)
     return str(anchor(written, written))
+
+
+def _read_url(text: str) -> str:
+    """It names a bucket and never a host, since a run's stored recipe may be someone else's."""
+    url = store_url(text)
+    if not re.fullmatch(r"\w[\w.-]*", url.split("/")[2], re.ASCII):
+        raise ValueError("expected a bucket's name after ://, of letters, digits, . _ and -")
+    if _CODE.fullmatch(url):
+        raise ValueError("code is read from a local file, not a URL. Download it first")
+    return url
 
 
 def read_weight(written: Any) -> Weight:
@@ -63,9 +80,9 @@ class SourceConfig(Section):
     """One dataset of a split. A plain string is short for its `path`."""
 
     path: Annotated[str, BeforeValidator(read_path)]
-    """A file, folder or glob; `hf:NAME` for a Hugging Face dataset; `file.py:build` for a Python
-    dataset; `python:NAME` for one passed to `Trainer`; `builtin:python`, `builtin:chats` or
-    `builtin:preferences`."""
+    """A file, folder or glob, local or under `s3://`, `gs://` or `az://`; `hf:NAME` for a Hugging
+    Face dataset; `file.py:build` for a Python dataset; `python:NAME` for one passed to `Trainer`;
+    `builtin:python`, `builtin:chats` or `builtin:preferences`."""
     name: str | None = None
     """The name in metrics: letters, digits, `.`, `_` and `-`. By default it comes from the path."""
     weight: (

@@ -203,7 +203,7 @@ class Cache:
     def _build(self, job: CacheJob, fill: Fill, replace: bool = False) -> Index:
         """Without `replace`, a whole entry that another node has committed meanwhile is used."""
         place = self.folder / job.name
-        with self._writing(), folders.scratch_folder(place) as scratch:
+        with self.writing(), folders.scratch_folder(place) as scratch:
             metadata = {"format": FORMAT} | fill(scratch)
             metadata["sizes"] = {path.name: path.stat().st_size for path in scratch.iterdir()}
             index = write_index(scratch, metadata, job.key, scratch)
@@ -224,7 +224,7 @@ class Cache:
             ) from None
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from glob import glob, has_magic
 from pathlib import Path
 
@@ -44,8 +44,12 @@ _CLUTTER = re.compile(
 )
 _METADATA = (".json", ".txt", ".md", ".yaml", ".yml")
 _FEW_SIDE_FILES = 8
-_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _SAVED_SHARD = re.compile(r"data-\d+-of-(\d+)\.arrow|dataset\.arrow")
+
+
+def is_clutter(name: str) -> bool:
+    return bool(_CLUTTER.fullmatch(name))
 
 
 def extension(name: str) -> str:
@@ -59,34 +63,49 @@ def format_of(name: str) -> Format | None:
     return "zarr" if name.lower().endswith(".zarr.zip") else _FORMATS.get(extension(name), "text")
 
 
-def find_files(path: str, format: Format | None) -> tuple[Format, list[Path]]:
+def find_local_files(path: str, format: Format | None) -> tuple[Format, list[Path]]:
     """The format and the files of an absolute path: a file, a folder, a glob or a prefix."""
     path = str(Path(path))
     indexed = [path + suffix for suffix in (".idx", ".bin") if os.path.isfile(path + suffix)]
     if indexed and (format == "megatron" or (format is None and not os.path.exists(path))):
         format, files = "megatron", indexed
     elif os.path.isfile(path):
-        format, files = format or _readable_format(path), [path]
+        format, files = format or readable_format(path), [path]
     elif os.path.isdir(path):
-        format, files = _choose(path, list(list_folder(path)), format)
+        format, files = choose(path, list(list_folder(path)), format, is_folder=True)
     elif has_magic(path) and (files := list(list_glob(path)) or list(list_glob(path + ".idx"))):
-        format, files = _choose(path, files, format)
+        format, files = choose(path, files, format, is_folder=False)
     else:
         raise InputError(_nothing_at(path))
+    return format, list(map(Path, checked(path, format, files, os.path.isfile, _is_empty)))
+
+
+def _is_empty(file: str) -> bool:
+    return os.path.isfile(file) and os.path.getsize(file) == 0
+
+
+def checked(
+    path: str,
+    format: Format,
+    files: list[str],
+    is_file: Callable[[str], bool],
+    is_empty: Callable[[str], bool],
+) -> list[str]:
+    """The files in the order of reading. A Megatron set is given by its .idx."""
     if format == "megatron":
-        files = list({_index_of(file) for file in files})
+        files = list({_index_of(file, is_file) for file in files})
     files.sort(key=lambda file: file.split(os.sep))
     if format not in TEXT_FORMATS:
         for file in files:
             if file.lower().endswith(COMPRESSIONS):
                 raise InputError(f"cannot read {file} while it is compressed. Decompress it.")
-    if all(os.path.isfile(file) and os.path.getsize(file) == 0 for file in files):
+    if all(map(is_empty, files)):
         what = f"{files[0]} is" if len(files) == 1 else f"every file of {path} is"
         raise InputError(f"{what} empty. Give a file with text in it.")
-    return format, [Path(file) for file in files]
+    return files
 
 
-def _readable_format(file: str) -> Format:
+def readable_format(file: str) -> Format:
     if format := format_of(file):
         return format
     raise InputError(
@@ -95,7 +114,9 @@ def _readable_format(file: str) -> Format:
     )
 
 
-def _choose(path: str, files: list[str], format: Format | None) -> tuple[Format, list[str]]:
+def choose(
+    path: str, files: list[str], format: Format | None, is_folder: bool
+) -> tuple[Format, list[str]]:
     if not files:
         raise InputError(f"there are no data files in {path}. Correct the path.")
     groups: dict[Format | None, list[str]] = {}
@@ -105,7 +126,7 @@ def _choose(path: str, files: list[str], format: Format | None) -> tuple[Format,
         if format in groups:
             return format, groups[format]
         # `format` also names what the extensions do not, as for part-00000 or a glob of *.txt.
-        if len(groups) == 1 and ("text" in groups or not os.path.isdir(path)):
+        if len(groups) == 1 and ("text" in groups or not is_folder):
             return format, files
         raise InputError(
             f"there are no {format} files in {path}, only {_describe(groups)}. "
@@ -122,7 +143,7 @@ def _choose(path: str, files: list[str], format: Format | None) -> tuple[Format,
             f"{path} has files of several formats: {_describe(groups)}. "
             "Pick one with a glob, or with `format`."
         )
-    return _readable_format(min(files)), files
+    return readable_format(min(files)), files
 
 
 def _describe(groups: dict[Format | None, list[str]]) -> str:
@@ -132,17 +153,22 @@ def _describe(groups: dict[Format | None, list[str]]) -> str:
     )
 
 
-def _index_of(file: str) -> str:
+def megatron_pair(file: str) -> tuple[str, str]:
+    """The .bin and the .idx of the set that a file belongs to."""
     prefix, suffix = os.path.splitext(file)
     if suffix.lower() not in (".bin", ".idx"):
         raise InputError(f"{file} is not a Megatron set's .bin or .idx. Give one, uncompressed.")
     data, index = (".BIN", ".IDX") if suffix.isupper() else (".bin", ".idx")
-    for part in (prefix + data, prefix + index):
-        if not os.path.isfile(part):
+    return prefix + data, prefix + index
+
+
+def _index_of(file: str, is_file: Callable[[str], bool]) -> str:
+    for part in (pair := megatron_pair(file)):
+        if not is_file(part):
             raise InputError(
                 f"there is no {part}. A Megatron set needs its .bin and its .idx side by side."
             )
-    return prefix + index
+    return pair[1]
 
 
 def _nothing_at(path: str) -> str:
@@ -164,7 +190,7 @@ def list_glob(pattern: str) -> Iterator[str]:
     named = {part for part in rest.parts if not has_magic(part)}
     for match in matches:
         parts = match.split(os.sep)
-        if any(_CLUTTER.fullmatch(part) and part not in named for part in parts):
+        if any(is_clutter(part) and part not in named for part in parts):
             continue
         if any(os.sep.join(parts[:depth]) in matches for depth in range(1, len(parts))):
             continue  # listed with its folder
@@ -177,7 +203,7 @@ def list_folder(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in above:
         return  # a symbolic link to a parent folder
     if folder.lower().endswith(".zarr") or any(
-        os.path.exists(os.path.join(folder, marker)) for marker in _ZARR_MARKERS
+        os.path.exists(os.path.join(folder, marker)) for marker in ZARR_MARKERS
     ):
         yield folder + os.sep
         return
@@ -185,14 +211,12 @@ def list_folder(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         entries = {entry.name: entry for entry in os.scandir(folder)}
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}.") from None
-    if "dataset_dict.json" in entries:
-        splits = sorted(e.path for name, e in entries.items() if e.is_dir() and name[0] != ".")
-        raise InputError(f"{folder} holds a dataset's splits. Give one of {', '.join(splits)}.")
-    if "state.json" in entries and "dataset_info.json" in entries:
-        yield from _list_saved_dataset(folder, list(entries))
+    subfolders = (entry.path for entry in entries.values() if entry.is_dir())
+    if (shards := saved_dataset(folder, list(entries), subfolders)) is not None:
+        yield from shards
         return
     for name, entry in entries.items():
-        if _CLUTTER.fullmatch(name):
+        if is_clutter(name):
             continue
         if entry.is_dir():
             yield from list_folder(entry.path, (*above, real))
@@ -210,8 +234,13 @@ def _list_file(path: str) -> list[str]:
     return [path] if os.path.isfile(path) else []
 
 
-def _list_saved_dataset(folder: str, names: list[str]) -> list[str]:
-    """`save_to_disk`'s shards, without the Arrow files that `map` caches beside them."""
+def saved_dataset(folder: str, names: list[str], subfolders: Iterable[str]) -> list[str] | None:
+    """`save_to_disk`'s shards, without the files that `map` caches. None for another folder."""
+    if "dataset_dict.json" in names:
+        splits = sorted(path for path in subfolders if os.path.basename(path)[0] != ".")
+        raise InputError(f"{folder} holds a dataset's splits. Give one of {', '.join(splits)}.")
+    if "state.json" not in names or "dataset_info.json" not in names:
+        return None
     shards = [shard for shard in map(_SAVED_SHARD.fullmatch, names) if shard]
     if {int(shard[1] or 1) for shard in shards} != {len(shards)}:
         raise InputError(

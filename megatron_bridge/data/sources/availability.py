@@ -17,6 +17,7 @@ from megatron_bridge.data.sources.released import ReleasedLoader
 from megatron_bridge.data.sources.source_loader import SourceLoader
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
+from megatron_bridge.storage.urls import is_url
 
 SMALL_BYTES = 1 << 24
 
@@ -55,6 +56,9 @@ def obstacles(recipe: Recipe, tokenizer: Tokenizer, released: Container[Split] =
             if source.kind in _KINDS:
                 found.append(f"{key}: {source.path} {_KINDS[source.kind]}.")
                 continue
+            if is_url(source.path):
+                found.append(f"{key}: {source.path} {_KINDS['hub']}.")
+                continue
             try:
                 size = _bytes_of(source, find_files)
             except InputError as error:
@@ -77,7 +81,8 @@ def _bytes_of(source: SourceConfig, find_files: FindFiles) -> int:
     if format == "megatron":
         raise InputError(f"{source.path} is read by Megatron, which takes a while to import.")
     # A Zarr array is a folder, and is assumed to be large.
-    return sum(SMALL_BYTES + 1 if file.is_dir() else file.stat().st_size for file in files)
+    paths = (file for file in files if isinstance(file, Path))
+    return sum(SMALL_BYTES + 1 if path.is_dir() else path.stat().st_size for path in paths)
 
 
 def _is_prepared(loader: SourceLoader, split: Split, source: SourceConfig) -> bool:

@@ -1,7 +1,6 @@
 """Finds the problems with a recipe's sources that show without reading their data."""
 
 from collections.abc import Callable, Container, Iterator
-from pathlib import Path
 
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.model import ModelConfig
@@ -9,7 +8,7 @@ from megatron_bridge.config.sections.sources import GIVEN, Format
 from megatron_bridge.data import formats
 from megatron_bridge.errors import InputError
 
-FindFiles = Callable[[str, Format | None], tuple[Format, list[Path]]]
+FindFiles = Callable[[str, Format | None], formats.Found]
 
 
 def source_problems(

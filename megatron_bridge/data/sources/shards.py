@@ -10,14 +10,18 @@ from typing import Any
 
 from megatron_bridge.config.sections.sources import HUB, Format, SourceConfig
 from megatron_bridge.data import formats
+from megatron_bridge.data.cache import Cache
+from megatron_bridge.data.cache.objects import fetch
 from megatron_bridge.data.files import SourceFile
 from megatron_bridge.data.formats import hugging_face
 from megatron_bridge.data.formats.base import DataRecord, DataShard, rough_size
 from megatron_bridge.data.records.encoding import RecordEncoder
 from megatron_bridge.data.records.token_ids import TRL_MASKS
+from megatron_bridge.data.remote_file import RemoteFile
 from megatron_bridge.errors import InputError
 from megatron_bridge.seeds import generators_restored, seed_generators
 from megatron_bridge.storage.hub_datasets import local_files
+from megatron_bridge.storage.object_store import StoreError
 
 _ITEMS_PER_SEED = 256
 _CHARACTERS_PER_CHECK = 1 << 18
@@ -33,6 +37,28 @@ def file_shard(
     read = functools.partial(formats.read_records, path, format, encoder.wanted)
     records = functools.partial(_while_unchanged, [file], read)
     return DataShard(records, [*file.version, format], file.size, ascii(path.name))
+
+
+def remote_shard(
+    file: RemoteFile, format: Format, encoder: RecordEncoder, cache: Cache, is_stream: bool
+) -> DataShard:
+    """It is downloaded when it is first read, so never if its tokens are in the cache."""
+
+    def records() -> Iterator[DataRecord]:
+        try:
+            (path,) = fetch(cache, [file])
+        except StoreError as error:
+            if is_stream:  # a run is restarted after a RuntimeError, but not after bad input
+                raise RuntimeError(str(error)) from error
+            raise
+        copy, url = str(path), str(file)
+        try:
+            for record in file_shard(path, format, encoder).records():
+                yield record._replace(where=record.where.replace(copy, url))
+        except InputError as error:
+            raise InputError(str(error).replace(copy, url)) from None
+
+    return DataShard(records, [*file.version, format], file.objects[0].size, ascii(file.name))
 
 
 def is_hugging_face(dataset: Any) -> bool:

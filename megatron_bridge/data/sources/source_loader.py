@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -20,6 +20,7 @@ from megatron_bridge.config.sections.sources import (
 )
 from megatron_bridge.data import formats
 from megatron_bridge.data.cache import Cache
+from megatron_bridge.data.cache.objects import fetch
 from megatron_bridge.data.formats.base import DataShard
 from megatron_bridge.data.formats.built_in import read_preferences
 from megatron_bridge.data.records.chat_template import load_chat_template
@@ -28,6 +29,7 @@ from megatron_bridge.data.records.parsing import RecordParser
 from megatron_bridge.data.records.preferences import PairEncoder
 from megatron_bridge.data.records.released.encoding import ReleasedEncoder
 from megatron_bridge.data.records.released.parsing import ReleasedRecordParser
+from megatron_bridge.data.remote_file import RemoteFile
 from megatron_bridge.data.sampling.packing import PackingRules
 from megatron_bridge.data.sampling.streams import Stream
 from megatron_bridge.data.sources.checks import FindFiles
@@ -37,6 +39,7 @@ from megatron_bridge.data.sources.shards import (
     has_trl_masks,
     holds_documents,
     is_hugging_face,
+    remote_shard,
 )
 from megatron_bridge.data.stores.arrays import NumpyTokens, ZarrTokens
 from megatron_bridge.data.stores.base import TokenStore, join
@@ -90,15 +93,14 @@ class SourceLoader:
             format, files = self.find_files(source.path, source.format)
             if format in _TOKEN_FORMATS:
                 self._refuse_as_pairs(source)
-                return join([self._token_file(source, format, path) for path in files])
+                return self._token_files(source, format, files)
             if format == "text" and self.recipe.model.is_encoder:
                 raise InputError(
                     f"{source.path} is read as plain text, which does not say where a sequence "
                     "ends. Give FASTA or a table, or name the file's format, as in format: fasta."
                 )
-            check_now = source.streaming and len(files) <= _FEW_FILES
             documents = Documents(
-                lambda encoder: [file_shard(path, format, encoder, check_now) for path in files],
+                functools.partial(self._file_shards, source, format, files),
                 is_stream=source.streaming,
                 prefers_whole=format == "fasta",
             )
@@ -171,12 +173,34 @@ class SourceLoader:
         parser = ReleasedRecordParser(**asdict(self._parser(source)))
         return ReleasedEncoder(self.tokenizer, self._template, parser)
 
-    def _token_file(self, source: SourceConfig, format: Format, path: Path) -> TokenStore:
+    def _file_shards(
+        self,
+        source: SourceConfig,
+        format: Format,
+        files: Sequence[Path | RemoteFile],
+        encoder: RecordEncoder,
+    ) -> list[DataShard]:
+        check_now = source.streaming and len(files) <= _FEW_FILES
+        return [
+            file_shard(file, format, encoder, check_now)
+            if isinstance(file, Path)
+            else remote_shard(file, format, encoder, self.cache, source.streaming)
+            for file in files
+        ]
+
+    def _token_files(
+        self, source: SourceConfig, format: Format, files: Sequence[Path | RemoteFile]
+    ) -> TokenStore:
         if source.streaming or source.max_records:
             raise InputError(
                 f"{source.path} holds tokens, which are read where they lie. "
                 "Remove streaming and max_records."
             )
+        copies = fetch(self.cache, [file for file in files if isinstance(file, RemoteFile)])
+        paths = copies or [file for file in files if isinstance(file, Path)]
+        return join([self._token_file(source, format, path) for path in paths])
+
+    def _token_file(self, source: SourceConfig, format: Format, path: Path) -> TokenStore:
         end = self.tokenizer.document_end[0] if self.tokenizer.document_end else None
         if format == "numpy":
             return NumpyTokens(path, self.vocab_size, end)
