@@ -23,12 +23,23 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class Fork:
+    """Where a run branched, in the unit of the x axis, and its parent's index if that is drawn."""
+
+    x: float
+    parent: int | None
+    tip: str
+
+
+@dataclass(frozen=True)
 class Chart:
     title: str
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     is_logarithmic: bool
+    marks: list[tuple[int, float, str]]
+    """Each branch, the position of its branch point, and a tooltip."""
 
 
 def short(value: float, digits: int = 4) -> str:
@@ -45,7 +56,9 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 or not seconds else f"{seconds * 1000:.3g} ms"
 
 
-def line_chart(title: str, by_run: Mapping[int, Series], x_end: float) -> Chart:
+def line_chart(
+    title: str, by_run: Mapping[int, Series], x_end: float, forks: Mapping[int, Fork]
+) -> Chart:
     series = {run: (np.array(xs), np.array(ys)) for run, (xs, ys) in by_run.items()}
     values = np.concatenate([ys for _, ys in series.values()])
     # One spike must not flatten all the rest.
@@ -67,11 +80,11 @@ def line_chart(title: str, by_run: Mapping[int, Series], x_end: float) -> Chart:
         return " ".join(f"{x},{y}" for x, y in zip(x_of(xs), y_of(ys), strict=True))
 
     curves = []
+    bins = {run: _bins(xs, ys) for run, (xs, ys) in series.items()}
+    drawn = {run: (middles, scale(means)) for run, (_, middles, means) in bins.items()}
     for run, (xs, ys) in series.items():
-        starts = np.unique(np.linspace(0, len(xs), _MAX_POINTS, endpoint=False).astype(int))
-        counts = np.diff([*starts, len(xs)])
+        starts, middles, means = bins[run]
         band, dots = "", []
-        middles, means = (np.add.reduceat(each, starts) / counts for each in (xs, ys))
         if len(starts) < len(xs):
             least, most = (pick.reduceat(ys, starts) for pick in (np.minimum, np.maximum))
             band = f"{points(middles, most)} {points(middles[::-1], least[::-1])}"
@@ -80,7 +93,10 @@ def line_chart(title: str, by_run: Mapping[int, Series], x_end: float) -> Chart:
                 (x_of(x), y_of(y), f"{short(x)}: {short(y, 6)}")
                 for x, y in zip(xs, ys, strict=True)
             ]
-        curves.append(Curve(run, points(middles, means), band, dots))
+        line = points(middles, means)
+        if joint := _joint(run, drawn, forks):
+            line = f"{points([joint[0]], [10 ** joint[1] if is_logarithmic else joint[1]])} {line}"
+        curves.append(Curve(run, line, band, dots))
     y_ticks = _ticks(low, high, min_step=1 if is_logarithmic else 0)
     if is_logarithmic:
         y_ticks = [10.0**each for each in y_ticks]
@@ -90,7 +106,30 @@ def line_chart(title: str, by_run: Mapping[int, Series], x_end: float) -> Chart:
         [(x_of(each), short(each)) for each in _ticks(0, x_end, min_step=1)],
         [(y_of(each), short(each)) for each in y_ticks],
         is_logarithmic,
+        [(run, x_of(fork.x), fork.tip) for run, fork in forks.items() if run in series],
     )
+
+
+def _bins(xs: Any, ys: Any) -> tuple[Any, Any, Any]:
+    """The index at which each bin starts, and its mean x and y."""
+    starts = np.unique(np.linspace(0, len(xs), _MAX_POINTS, endpoint=False).astype(int))
+    counts = np.diff([*starts, len(xs)])
+    return starts, np.add.reduceat(xs, starts) / counts, np.add.reduceat(ys, starts) / counts
+
+
+def _joint(
+    run: int, drawn: Mapping[int, tuple[Any, Any]], forks: Mapping[int, Fork]
+) -> tuple[float, float] | None:
+    """Where a branch leaves its parent's line. If that begins later, the next ancestor's counts."""
+    x = drawn[run][0][0]
+    for _ in forks:  # records may form a circle
+        if (fork := forks.get(run)) is None or fork.parent is None:
+            break
+        run, x = fork.parent, min(x, fork.x)
+        if run in drawn and drawn[run][0][0] <= x:
+            xs, ys = drawn[run]
+            return min(x, xs[-1]), float(np.interp(x, xs, ys))
+    return None
 
 
 def _ticks(low: float, high: float, min_step: float) -> list[float]:

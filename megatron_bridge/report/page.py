@@ -1,7 +1,8 @@
 """Selects the page's content and renders `page.html`. The template escapes all text."""
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +12,9 @@ import jinja2
 
 from megatron_bridge.notices import as_plain_text
 from megatron_bridge.report import charts, records
-from megatron_bridge.report.records import RunRecords, is_evaluation, read_run
+from megatron_bridge.report.lineage import Relative, read_family
+from megatron_bridge.report.records import RunRecords, is_evaluation
+from megatron_bridge.storage.locations import Location
 
 _HEADLINES = ("loss", "val/loss", "grad_norm", "lr", "tokens_per_second", "data_wait_seconds")
 _NOT_CURVES = ("step", "samples", "tokens", "skipped")
@@ -19,8 +22,10 @@ _MAX_CHARTS, _MAX_ROWS, _MAX_RANKS = 200, 200, 16
 _MAX_TEXTS = 50
 
 
-def render(folders: Sequence[Path], x_axis: str) -> str:
-    runs = [read_run(folder, x_axis) for folder in folders]
+def render(folders: Sequence[Location], x_axis: str) -> str:
+    family = read_family(folders, x_axis)
+    runs = [each.records for each in family]
+    names = dict(zip(family, _names([each.location for each in family]), strict=True))
     times = [records.wall_time(run.history) for run in runs]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -33,20 +38,42 @@ def render(folders: Sequence[Path], x_axis: str) -> str:
     environment.filters["plain"] = as_plain_text
     uses = list(dict.fromkeys([records.USEFUL, *(use for each in times for use in each)]))
     return environment.get_template("page.html").render(
-        runs=[_describe(*each, uses) for each in zip(_names(folders), runs, times, strict=True)],
+        runs=[
+            _describe(names[run], run.records, time, uses) | {"origin": _origin(run, names)}
+            for run, time in zip(family, times, strict=True)
+        ],
         uses=uses,
         x_axis=x_axis,
-        groups=_chart_groups(runs, x_axis),
+        groups=_chart_groups(runs, x_axis, _forks(family, names, x_axis)),
         settings=_settings(runs),
         frame=charts,
     )
 
 
-def _names(folders: Sequence[Path]) -> list[str]:
-    """The folders' paths without their common parent."""
-    paths = [Path(os.path.abspath(folder)) for folder in folders]
-    common = os.path.commonpath([path.parent for path in paths])
-    return [str(path.relative_to(common)) for path in paths]
+def _names(folders: Sequence[Location]) -> list[str]:
+    """The folders' paths or URLs without their common parent."""
+    texts = [os.path.abspath(each) if isinstance(each, Path) else str(each) for each in folders]
+    paths = [text.split("/") for text in texts]
+    columns = zip(*(path[:-1] for path in paths), strict=False)
+    common = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, columns)))
+    return ["/".join(path[common:]) for path in paths]
+
+
+def _origin(run: Relative, names: Mapping[Relative, str]) -> str:
+    if run.parent is not None:
+        return f"from {names[run.parent]} at step {run.step:,}"
+    return run.note if run.step is None else f"branched at step {run.step:,}. {run.note}"
+
+
+def _forks(
+    family: Sequence[Relative], names: Mapping[Relative, str], x_axis: str
+) -> dict[int, charts.Fork]:
+    forks = {}
+    for index, run in enumerate(family):
+        if (x := run.branch_point(x_axis)) is not None:
+            parent = None if run.parent is None else family.index(run.parent)
+            forks[index] = charts.Fork(x, parent, f"{names[run]} branches at step {run.step:,}")
+    return forks
 
 
 def _describe(
@@ -101,18 +128,21 @@ def _timeline(run: RunRecords) -> dict[str, Any] | None:
     return None
 
 
-def _chart_groups(runs: Sequence[RunRecords], x_axis: str) -> dict[str, list[charts.Chart]]:
+def _chart_groups(
+    runs: Sequence[RunRecords], x_axis: str, forks: Mapping[int, charts.Fork]
+) -> dict[str, list[charts.Chart]]:
     """The headline charts under the key "", and the others grouped by their metrics' prefixes."""
     names = dict.fromkeys(name for run in runs for name in run.curves if name not in _NOT_CURVES)
     first = [name for name in _HEADLINES if name in names]
     x_end = max((max(run.curves[x_axis][0]) for run in runs if run.curves), default=1)
+    x_end = max([x_end, *(fork.x for fork in forks.values())])
     groups: dict[str, list[charts.Chart]] = {}
     for name in first + [name for name in names if name not in first]:
         prefix = name.partition("/")[0] if "/" in name else "other metrics"
         group = groups.setdefault("" if name in first else prefix or "/", [])
         if len(group) < _MAX_CHARTS:
             by_run = {i: run.curves[name] for i, run in enumerate(runs) if name in run.curves}
-            group.append(charts.line_chart(name, by_run, x_end))
+            group.append(charts.line_chart(name, by_run, x_end, forks))
     return groups
 
 

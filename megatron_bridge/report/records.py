@@ -1,6 +1,7 @@
 """Reads a run's logs, and sums up its history. A log may end in the middle of a line."""
 
 import csv
+import io
 import json
 import logging
 import math
@@ -13,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from megatron_bridge.config.secrets import public_settings, without_secrets
-from megatron_bridge.config.yaml_text import read_yaml
+from megatron_bridge.config.yaml_text import parse_yaml, read_yaml
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.links import is_inside
+from megatron_bridge.storage.locations import Location
 
 Series = tuple["array[float]", "array[float]"]
 USEFUL, REPEATED, NOT_RUNNING = "useful training", "steps done again", "not running"
@@ -41,9 +43,9 @@ class RunRecords:
     trace: dict[str, Any] | None
 
 
-def read_run(folder: Path, x_axis: str) -> RunRecords:
+def read_run(folder: Location, x_axis: str) -> RunRecords:
     if not any((folder / name).is_file() for name in ("status.json", "metrics.jsonl")):
-        raise InputError(f"{folder} holds no run. Give a recipe's run_dir.")
+        raise InputError(f"{folder} holds no run. Give a recipe's run_dir or remote_dir.")
     curves: dict[str, Series] = defaultdict(lambda: (array("d"), array("d")))
     last: dict[str, float] = {}
     evaluations = []
@@ -58,11 +60,6 @@ def read_run(folder: Path, x_axis: str) -> RunRecords:
             evaluations.append({"step": numbers["step"], **scores})
         last |= numbers
     history = [_public(line) for line in _objects(folder / "history.jsonl") if _is_history(line)]
-    traces = [
-        path for path in folder.glob("traces/pipeline_step_*.json") if is_inside(path, folder)
-    ]
-    # Newest by time, not by step, since an abandoned attempt may have reached a later step.
-    traces.sort(key=lambda path: path.lstat().st_mtime, reverse=True)
     return RunRecords(
         status=_public(_object(folder / "status.json")),
         settings=_settings(folder / "recipe.yaml"),
@@ -72,8 +69,18 @@ def read_run(folder: Path, x_axis: str) -> RunRecords:
         texts=_texts(folder / "texts.jsonl"),
         history=history,
         stages=_stages(folder / "timing.csv"),
-        trace=next((each for each in map(_object, traces) if "traceEvents" in each), None),
+        trace=next((each for each in map(_object, _traces(folder)) if "traceEvents" in each), None),
     )
+
+
+def _traces(folder: Location) -> Sequence[Location]:
+    """The newest first."""
+    pattern = "traces/pipeline_step_*.json"
+    if not isinstance(folder, Path):
+        return sorted(folder.glob(pattern), key=lambda p: (len(p.name), p.name), reverse=True)
+    traces = [path for path in folder.glob(pattern) if is_inside(path, folder)]
+    # By time, not by step, since an abandoned attempt may have reached a later step.
+    return sorted(traces, key=lambda path: path.lstat().st_mtime, reverse=True)
 
 
 def is_evaluation(name: str) -> bool:
@@ -97,36 +104,37 @@ def _public(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"reason": without_secrets(str(record.get("reason", "")))}
 
 
-def _is_readable(path: Path) -> bool:
+def is_readable(path: Location) -> bool:
     """A link could copy one of the reader's own files into a page that they then pass on."""
-    if not (inside := is_inside(path, path.parent)):
+    if isinstance(path, Path) and not is_inside(path, path.parent):
         _log.warning("%s is not a file inside the run's folder, so it is left out.", path)
-    return inside and path.is_file()
+        return False
+    return path.is_file()
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Location) -> Iterator[str]:
     """A node's crash may leave zero bytes or garbage, which must not spoil the other lines."""
-    if _is_readable(path):
-        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as text:
+    if is_readable(path):
+        with suppress(OSError), io.TextIOWrapper(path.open("rb"), "utf-8-sig", "replace") as text:
             yield from (line.replace("\0", "") for line in text)
 
 
-def _objects(path: Path) -> Iterator[dict[str, Any]]:
+def _objects(path: Location) -> Iterator[dict[str, Any]]:
     for line in _lines(path):
         with suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(line), dict):
                 yield value
 
 
-def _object(path: Path) -> dict[str, Any]:
+def _object(path: Location) -> dict[str, Any]:
     with suppress(ValueError, TypeError, RecursionError):
         return dict(json.loads("".join(_lines(path))))
     return {}
 
 
-def _settings(path: Path) -> dict[str, str]:
+def _settings(path: Location) -> dict[str, str]:
     try:
-        values = read_yaml(path) if _is_readable(path) else None
+        values = _read_recipe(path) if is_readable(path) else None
     except InputError as error:
         _log.warning("The recipe is left out of the report: %s", error)
         return {}
@@ -134,7 +142,13 @@ def _settings(path: Path) -> dict[str, str]:
     return {key: str(value) for key, value in settings.items()}
 
 
-def _texts(path: Path) -> dict[str, list[tuple[int, str]]]:
+def _read_recipe(path: Location) -> Any:
+    if isinstance(path, Path):
+        return read_yaml(path)
+    return parse_yaml(path.read_bytes().decode("utf-8-sig", "replace"), str(path))
+
+
+def _texts(path: Location) -> dict[str, list[tuple[int, str]]]:
     found = defaultdict(list)
     for line in _objects(path):
         match line:
@@ -144,7 +158,7 @@ def _texts(path: Path) -> dict[str, list[tuple[int, str]]]:
     return dict(found)
 
 
-def _stages(path: Path) -> dict[int, dict[str, float]]:
+def _stages(path: Location) -> dict[int, dict[str, float]]:
     stages: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for row in csv.DictReader(line[:10_000] for line in _lines(path)):
         with suppress(KeyError, TypeError, ValueError, AttributeError):

@@ -12,27 +12,39 @@ from megatron_bridge.storage.scratch import scratch_beside
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One or more run folders.")],
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="The folders or URLs of one or more runs.")
+    ],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="By default report.html in the first run folder."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="By default report.html in the first run's folder, or here for a URL.",
+        ),
     ] = None,
     by: Annotated[
         Literal["step", "samples", "tokens"], typer.Option(help="The x axis of the charts.")
     ] = "step",
 ) -> None:
-    """Write a self-contained HTML report of loss curves and timings. Several runs are overlaid."""
-    from megatron_bridge.report.page import render
+    """Write a self-contained HTML report of loss curves and timings. Several runs are overlaid.
 
-    page = render(runs, by)
-    path = output or runs[0] / "report.html"
+    A branch is drawn with the runs that it descends from.
+    """
+    from megatron_bridge.report.page import render
+    from megatron_bridge.storage.locations import locate
+
+    locations = list(map(locate, runs))
+    page = render(locations, by)
+    path = output or (first if isinstance(first := locations[0], Path) else Path()) / "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} is no name for a page. Give --output one that ends in .html.")
     try:
         if output is None:
             remove_link(path)
-        for run in runs:
-            refuse_links(path, run)
+        for run in locations:
+            if isinstance(run, Path):
+                refuse_links(path, run)
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)
         with scratch_beside(target) as partial:

@@ -113,6 +113,18 @@ def test_only_what_is_needed_is_downloaded_and_only_once(workspace, bucket, put,
     assert fetch(cache, files)[0].read_bytes() == SHARDS["web/0.jsonl"]
 
 
+def test_an_outage_in_a_stream_is_no_bad_input(workspace, bucket, put, s3_server, monkeypatch):
+    put(SHARDS)
+    monkeypatch.setenv("MEGATRON_HOOKS_RETRY_SECONDS", "1")
+    recipe = workspace.recipe({"data.train": {"path": f"{bucket}/web", "streaming": True}})
+    shard = open_corpus(recipe).splits["train"][0].content.shards[1]
+    s3_server.stop()
+    with pytest.raises(RuntimeError, match=f"cannot read {bucket}/web/1.jsonl"):
+        next(shard.records())
+    s3_server.start()
+    assert next(shard.records()).where == f"{bucket}/web/1.jsonl, line 1"
+
+
 def test_errors_name_the_url(workspace, bucket, put):
     put({"bad.jsonl": b'{"text": "a"}\n{"text": \n', "z.zarr/zarr.json": b"{}", "a.txt": b"a"})
     for path, message in {
