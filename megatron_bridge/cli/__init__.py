@@ -15,6 +15,7 @@ from megatron_bridge.cli.commands.hooks import hooks, schema
 from megatron_bridge.cli.commands.init import InitCommand, init
 from megatron_bridge.cli.commands.inspect import inspect
 from megatron_bridge.cli.commands.report import report
+from megatron_bridge.cli.commands.signal import signal
 from megatron_bridge.cli.commands.train import train
 from megatron_bridge.cli.commands.verify import verify
 from megatron_bridge.cli.output import reporting
@@ -35,6 +36,7 @@ app.command()(doctor)
 app.command()(_reported(hooks))
 app.command()(schema)
 app.command(no_args_is_help=True)(_reported(train))
+app.command(no_args_is_help=True)(_reported(signal))
 app.command("eval", no_args_is_help=True)(_reported(evaluate))
 app.command(no_args_is_help=True)(_reported(export))
 app.command(no_args_is_help=True)(_reported(generate))

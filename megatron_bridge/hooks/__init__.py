@@ -32,6 +32,7 @@ from megatron_bridge.hooks.profiling.stragglers import Stragglers
 from megatron_bridge.hooks.profiling.timing import Timing
 from megatron_bridge.hooks.samples import Samples
 from megatron_bridge.hooks.sequence_length_warmup import SequenceLengthWarmup
+from megatron_bridge.hooks.signals import Signals
 from megatron_bridge.hooks.trackers.base import Tracker
 from megatron_bridge.hooks.trackers.mlflow import MLflow
 from megatron_bridge.hooks.trackers.records import Point, Position, TrackedRun
@@ -55,6 +56,7 @@ BUILT_IN: Mapping[str, type[Hook]] = {
     "export": Export,
     "preemption": Preemption,
     "exit_conditions": ExitConditions,
+    "signals": Signals,
     "watchdog": Watchdog,
     "stragglers": Stragglers,
     "spike_guard": SpikeGuard,
@@ -100,6 +102,7 @@ __all__ = [
     "ReduceOnPlateau",
     "Samples",
     "SequenceLengthWarmup",
+    "Signals",
     "SourceMetrics",
     "SpikeGuard",
     "Stragglers",

@@ -15,6 +15,7 @@ from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import BUILT_IN
 
 GROUP = "megatron_bridge.hooks"
+SIGNALS = "signals"
 
 ON_BY_DEFAULT: Mapping[str, str] = {
     "watchdog": "",
@@ -26,10 +27,11 @@ ON_BY_DEFAULT: Mapping[str, str] = {
     "checkpoint": "",
     "preemption": "",
     "exit_conditions": "",
+    SIGNALS: "",
 }
 """In running order. The text says when a hook is on, unless it always is."""
 
-_YIELDING = ("sequence_length_warmup", "signals")
+_YIELDING = ("sequence_length_warmup", SIGNALS)
 """A package may have taken these names before they were built in, and then keeps them."""
 
 

@@ -11,9 +11,10 @@ from megatron_bridge.config.secrets import masked
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.names import free_name, snake_case
 from megatron_bridge.errors import InputError, RecipeError, closest, suggest
+from megatron_bridge.hooks import Signals
 from megatron_bridge.hooks.multiple_choice.tasks import MultipleChoiceTask
 from megatron_bridge.planning.entries import EntryReader, check_initialised
-from megatron_bridge.planning.hook_catalog import HookCatalog, default_hooks
+from megatron_bridge.planning.hook_catalog import SIGNALS, HookCatalog, default_hooks
 
 GivenHooks = Iterable[Hook] | Mapping[str, Hook]
 
@@ -21,11 +22,13 @@ GivenHooks = Iterable[Hook] | Mapping[str, Hook]
 def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
     """The defaults that the recipe does not name, then the recipe's hooks, then the caller's."""
     catalog = HookCatalog()
-    defaults = default_hooks(recipe.data)
-    entries: dict[str, Any] = {name: {} for name in defaults if name not in recipe.hooks}
+    defaults = [n for n in default_hooks(recipe.data) if n not in (*recipe.hooks, SIGNALS)]
+    entries: dict[str, Any] = {name: {} for name in defaults}
     entries |= recipe.hooks
     hooks, problems = hooks_from_entries(entries, catalog)
     hooks |= _name_given(collect_hooks(given), hooks, catalog)
+    if recipe.hooks.get(SIGNALS) is not False:
+        hooks = _with_signals(hooks, place=len(defaults))
     for name, hook in hooks.items():
         problems += [f"hooks.{name}: {problem}" for problem in _recipe_problems(hook, recipe)]
         problems += [
@@ -41,6 +44,15 @@ def build_hooks(recipe: Recipe, given: GivenHooks) -> dict[str, Hook]:
     if problems:
         raise RecipeError(*problems)
     return hooks
+
+
+def _with_signals(hooks: dict[str, Hook], place: int) -> dict[str, Hook]:
+    """Named last, since a user's hook may have had its name before it was built in."""
+    if any(isinstance(hook, Signals) for hook in hooks.values()):
+        return hooks
+    named = list(hooks.items())
+    named.insert(place, (free_name(SIGNALS, hooks), Signals()))
+    return dict(named)
 
 
 def hook_reader(catalog: HookCatalog) -> EntryReader[Hook]:

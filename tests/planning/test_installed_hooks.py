@@ -125,9 +125,18 @@ def test_it_is_suggested_ordered_and_switched_off_without_an_import(workspace, i
     assert "a_fork" not in sys.modules
 
 
+def test_a_package_keeps_a_name_that_was_built_in_later(workspace, install):
+    install("a-fork", dict.fromkeys(["signals", "sequence_length_warmup"], "a_fork:StepCounter"))
+    assert type(build_hooks(workspace.recipe(), ())["signals"]) is BUILT_IN["signals"]
+    named = {"hooks": {"signals": {"stride": 2}, "sequence_length_warmup": {"stride": 3}}}
+    hooks = build_hooks(workspace.recipe(named), ())
+    assert [hooks[name].stride for name in named["hooks"]] == [2, 3]
+    assert type(hooks["signals_2"]) is BUILT_IN["signals"]
+
+
 def test_check_the_schema_and_the_list_know_it(workspace, install):
     install("a-fork", FORK)
-    assert "exit_conditions, counter\n" in run("check", workspace.file, "hooks.counter={}").stdout
+    assert "signals, counter\n" in run("check", workspace.file, "hooks.counter={}").stdout
     assert (
         "Did you mean stride"
         in run("check", workspace.file, "hooks.counter.strid=1", status=2).stderr

@@ -42,6 +42,7 @@ _EXTERNAL_HOOKS = (
     built_in.PipelineTrace,
     built_in.Preemption,
     built_in.Profiler,
+    built_in.Signals,
     built_in.Stragglers,
     built_in.Timing,
 )
