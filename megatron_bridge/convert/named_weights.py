@@ -1,7 +1,6 @@
 """`read_weights`: a checkpoint's weights by name, for a program of the user's."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import torch
 
@@ -13,18 +12,17 @@ from megatron_bridge.convert.weights import read_weight
 from megatron_bridge.core.parameter_state import LIVE
 from megatron_bridge.core.saved_state import stored_weights
 from megatron_bridge.engine.model.chunk import model_order
-from megatron_bridge.storage.urls import refuse_urls
+from megatron_bridge.storage.locations import Location, as_given
 
 
-def read_weights(checkpoint: str | Path, *, weights: str = LIVE) -> Mapping[str, torch.Tensor]:
+def read_weights(checkpoint: str | Location, *, weights: str = LIVE) -> Mapping[str, torch.Tensor]:
     """The weights of a checkpoint, or of a run's newest, under the names that hooks see.
 
     Each tensor is read when it is looked up, whole and on the CPU, and is not kept. Trained weights
     are the fp32 master weights. Adapters are not merged. `weights` is `live` or a parameter
     state's name, such as `ema`.
     """
-    refuse_urls(checkpoint)
-    path, manifest = open_checkpoint(Path(checkpoint).expanduser().absolute())
+    path, manifest = open_checkpoint(as_given(checkpoint))
     check_weights(weights, manifest.parameter_states)
     with damage_as_input_error(path):
         return _NamedWeights(StoredTensors(path, manifest), weights)

@@ -11,6 +11,7 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.run import Run
 from megatron_bridge.errors import InputError
 from megatron_bridge.hooks.evaluation import Evaluation
+from megatron_bridge.storage.locations import Location
 from megatron_bridge.storage.mailbox import Mailbox, Signal
 
 _log = logging.getLogger(__name__)
@@ -29,7 +30,9 @@ class Signals(Hook):
         self._is_ending = False
         if run.ranks.is_main:
             refusal = partial(self._refusal, "valid" in run.split_sizes)
-            homes = filter(None, (run.recipe.run_dir, run.recipe.remote_dir))
+            homes: list[Location] = [run.recipe.run_dir]
+            if run.recipe.remote_dir is not None:
+                homes.append(run.recipe.remote_dir)
             self._listeners = tuple(_Listener(Mailbox(home), run.job, refusal) for home in homes)
 
     def on_step_end(self, event: events.StepEnd) -> None:

@@ -41,3 +41,11 @@ def test_a_tensor_is_read_and_checked_only_when_it_is_looked_up(workspace):
     )
     with pytest.raises(InputError, match="is damaged"):
         weights[first]
+
+
+def test_from_a_run_in_a_store(workspace, bucket):
+    outcomes = workspace.fit(
+        {"remote_dir": f"{bucket}/run", "train.train_iters": 1, "model.num_layers": 1},
+        hooks=[Weights()],
+    )
+    assert same_weights(read_weights(f"{bucket}/run"), weights_at(1, outcomes))

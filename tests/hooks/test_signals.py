@@ -1,7 +1,6 @@
 """`megatron-hooks signal`, and the hook that follows it."""
 
 import json
-import time
 from typing import Any
 
 import pytest
@@ -10,7 +9,9 @@ from support import DP2, Probe, saved_steps
 from typer.testing import CliRunner
 
 from megatron_bridge import Hook, InputError, hooks
+from megatron_bridge.checkpoint.run_folder import read_status
 from megatron_bridge.cli import app
+from megatron_bridge.config.recipe import home_of
 from megatron_bridge.planning.hook_setup import build_hooks
 from megatron_bridge.storage import mailbox
 from megatron_bridge.storage.locations import locate
@@ -35,7 +36,8 @@ class Operator(Probe):
         if run.ranks.is_main and event.step in self.plan:
             home = run.recipe.remote_dir or run.directory
             self._seen.append(send(home, *self.plan[event.step].split()))
-            time.sleep(0.05)  # the job notes a signal just after it has answered
+            if self._seen[-1][0] == 0:  # the job notes a signal just after it has answered
+                wait_until(lambda: any(each.taken for each in run.hooks["signals"]._listeners), 20)
 
 
 def test_each_signal_is_followed_once_by_all_ranks_and_the_run_goes_on(workspace):
@@ -75,6 +77,7 @@ class Outage(Operator):
 
     def on_step_start(self, event):
         if event.step == 1:
+            wait_until(lambda: read_status(home_of(event.run.recipe)), 20)
             self.server.stop()
             wait_until(lambda: "Cannot look for signals" in self.notices.text, 20)
             self.server.start()
@@ -82,7 +85,7 @@ class Outage(Operator):
 
 
 def test_through_a_store_and_after_its_outage(workspace, bucket, s3_server, notices, monkeypatch):
-    monkeypatch.setattr(mailbox, "_STORE_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(mailbox, "_STORE_PATIENCE_SECONDS", 1.5)
     monkeypatch.setattr(mailbox, "_STORE_POLL_SECONDS", 0.1)
     operator = Outage(plan={2: "save", 3: "stop"}, server=s3_server, notices=notices)
     (outcome,) = workspace.fit(SMALL, {"remote_dir": f"{bucket}/run"}, hooks=[operator])

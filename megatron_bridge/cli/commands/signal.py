@@ -23,12 +23,12 @@ def signal(
 ) -> None:
     """Ask a running job to save, evaluate or stop when its current step ends."""
     from megatron_bridge.checkpoint.run_folder import read_status
-    from megatron_bridge.storage.locations import locate
+    from megatron_bridge.storage.locations import as_given
     from megatron_bridge.storage.mailbox import Mailbox, Signal
 
     if tag is not None and (action == "evaluate" or not tag):
         raise InputError("--tag names the checkpoint of save or stop. Give a name, or remove it.")
-    location = locate(run)
+    location = as_given(run)
     if not (status := read_status(location)):
         raise InputError(f"{location} holds no run. Give a recipe's run_dir or remote_dir.")
     if status["state"] != "running":

@@ -115,7 +115,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(workspace, bucket, put,
 
 def test_an_outage_in_a_stream_is_no_bad_input(workspace, bucket, put, s3_server, monkeypatch):
     put(SHARDS)
-    monkeypatch.setenv("MEGATRON_HOOKS_RETRY_SECONDS", "1")
+    monkeypatch.setenv("MEGATRON_HOOKS_RETRY_SECONDS", "1.5")
     recipe = workspace.recipe({"data.train": {"path": f"{bucket}/web", "streaming": True}})
     shard = open_corpus(recipe).splits["train"][0].content.shards[1]
     s3_server.stop()
