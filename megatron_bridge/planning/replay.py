@@ -125,6 +125,11 @@ def _feed_at(
         feed.load_state_dict(after)
         if feed.go_back(samples, streams):
             return feed
+        if feed.order.branch and not before:
+            raise InputError(
+                "no checkpoint of this branch records the order of its data that far back. "
+                f"Give a step after {after.progress.step}."
+            )
     feed = Feed(corpus, recipe.seed, Peers())
     if before:
         feed.load_state_dict(before)
