@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable
 
 from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.sections.transformers_model import TransformersModelConfig
 from megatron_bridge.config.units import Count, Interval, PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.batch import Batch
@@ -43,6 +44,8 @@ class SequenceLengthWarmup(Hook):
             yield f"give the duration in steps, samples or tokens, not in {self.duration.unit}."
         if recipe.model.is_encoder or not recipe.model.reads_tokens:
             yield "it needs a causal language model. Remove the hook."
+        if isinstance(recipe.model, TransformersModelConfig) and not self.truncate:
+            yield "transformers' own module takes no document_lengths. Set truncate to true."
         if recipe.data.pairs:
             yield "a preference pair must stay whole. Remove the hook."
 

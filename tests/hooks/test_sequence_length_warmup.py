@@ -1,5 +1,7 @@
 """The sequence length warm-up, against runs on rows that really are shorter."""
 
+import json
+
 import pytest
 from support import (
     Probe,
@@ -10,7 +12,8 @@ from support import (
     read_metrics,
 )
 
-from megatron_bridge import RecipeError, Trainer
+from megatron_bridge import Recipe, RecipeError, Trainer
+from megatron_bridge.hooks import SequenceLengthWarmup
 
 KEY = "hooks.sequence_length_warmup"
 WARMUP = {KEY: {"start": 4, "multiple_of": 2, "duration": 4}, "model.num_layers": 2}
@@ -63,6 +66,16 @@ def test_it_resumes_exactly_and_is_the_same_in_another_layout(workspace):
     unbroken = assert_resumes_exactly(workspace, WARMUP, (1, {}))
     layout = 2, {"parallel.cp": 2}
     assert_same_metrics(workspace.fit(WARMUP, {"train.train_iters": 6}, layout=layout)[0], unbroken)
+
+
+def test_a_module_of_transformers_is_only_truncated(workspace):
+    config = {"model_type": "gpt_neox", "vocab_size": 300, "max_position_embeddings": 16}
+    folder = workspace.write("neox/config.json", json.dumps(config)).parent
+    model = {"pretrained": str(folder), "seq_length": 16}
+    recipe = Recipe.from_dict(workspace.recipe().to_dict() | {"model": model})
+    (problem,) = SequenceLengthWarmup(duration=4).recipe_problems(recipe)
+    assert "Set truncate to true" in problem
+    assert not list(SequenceLengthWarmup(duration=4, truncate=True).recipe_problems(recipe))
 
 
 def test_what_it_cannot_do(workspace, notices):
