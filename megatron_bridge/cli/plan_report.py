@@ -19,16 +19,17 @@ from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.data.sampling.blend import Blend, make_blend
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.hooks import EMA, MixedPrecision
+from megatron_bridge.planning.branch_checks import done_at_branch
 from megatron_bridge.planning.loss_setup import keeps_a_reference
 from megatron_bridge.planning.memory import MemoryEstimate
 from megatron_bridge.planning.model_setup import parameter_count
 from megatron_bridge.planning.optimizer_setup import plan_optimizers, try_optimizers
 from megatron_bridge.planning.preview import Preview
-from megatron_bridge.planning.resume_checks import applied_changes
+from megatron_bridge.planning.resume_checks import applied_changes, resume_notes
 from megatron_bridge.training.result import result_without_checkpoint
 
 _LABELS = {"masters": "master weights", "moments": "optimizer state", "averages": "EMA"}
-_NEEDS_DATA = "unknown without the data"
+_NEEDS_DATA, _NEEDS_TRUNK = "unknown without the data", "unknown without the trunk"
 
 
 class PlanReport:
@@ -77,13 +78,16 @@ class PlanReport:
         yield line
 
     def _duration(self) -> Iterator[str]:
-        if self._end is None:
-            yield f"{self._recipe.train.train_epochs:g} epochs, whose steps are {_NEEDS_DATA}"
+        if self._end is None or (timeline := self._preview.timeline) is None:
+            epochs = self._recipe.train.train_epochs
+            yield f"{epochs:g} epochs, whose steps are {_NEEDS_DATA}" if epochs else _NEEDS_TRUNK
             return
         steps, samples = self._end
-        tokens = self._tokens(", {}", samples)
+        tokens = self._tokens(", {}", timeline.tokens_at(samples))
         line = f"{_counted(steps, 'step')}, {_counted(samples, 'sample')}{tokens}"
-        if (timeline := self._preview.timeline) and timeline.epoch_size:
+        if timeline.past.step:
+            line += f", with the trunk's {_counted(timeline.past.step, 'step')}"
+        elif timeline.epoch_size:
             line += f", {samples / timeline.epoch_size:,.2f} epochs"
         yield line
 
@@ -93,8 +97,9 @@ class PlanReport:
             count = math.ceil(size / train.micro_batch_size / self._preview.dp)
             when = f"from sample {start:,}: " if len(train.batch_sizes) > 1 else ""
             noun = "microbatches" if count > 1 else "microbatch"
+            tokens = self._tokens(" ({})", size * tokens_per_sample(self._recipe))
             yield (
-                f"{when}{_counted(size, 'sample')}{self._tokens(' ({})', size)} a step, "
+                f"{when}{_counted(size, 'sample')}{tokens} a step, "
                 f"in {count:,} {noun} of {train.micro_batch_size} on each rank"
             )
 
@@ -102,16 +107,20 @@ class PlanReport:
         optimizer, scheduler = self._recipe.optimizer, self._recipe.scheduler
         style, peak, floor = scheduler.lr_decay_style, f"{optimizer.lr:g}", f"{optimizer.min_lr:g}"
         if self._end is None or (timeline := self._preview.timeline) is None:
-            yield f"{style}, with a peak of {peak}; its lengths are {_NEEDS_DATA}"
+            unknown = _NEEDS_DATA if self._preview.ancestry else _NEEDS_TRUNK
+            yield f"{style}, with a peak of {peak}; its lengths are {unknown}"
             return
         lengths = timeline.lr_schedule_lengths(scheduler, self._end[0])
-        unit = "step" if lengths.unit == "iters" else "sample"
-        parts = [f"0 to {peak} by {unit} {lengths.warmup:,}" if lengths.warmup else peak]
+        unit, scale = "step" if lengths.unit == "iters" else "sample", 1
+        if lengths.by_tokens:
+            unit, scale = "token", lengths.by_tokens.first
+        warmup, decay = lengths.warmup * scale, lengths.decay * scale
+        parts = [f"0 to {peak} by {unit} {warmup:,}" if warmup else peak]
         if style == "WSD":
-            parts.append(f"constant until {unit} {lengths.decay - (lengths.wsd_decay or 0):,}")
-            parts.append(f"{scheduler.lr_wsd_decay_style} to {floor} by {unit} {lengths.decay:,}")
+            parts.append(f"constant until {unit} {decay - (lengths.wsd_decay or 0) * scale:,}")
+            parts.append(f"{scheduler.lr_wsd_decay_style} to {floor} by {unit} {decay:,}")
         elif style in ("linear", "cosine") or ":" in style:
-            parts.append(f"{style} to {floor} by {unit} {lengths.decay:,}")
+            parts.append(f"{style} to {floor} by {unit} {decay:,}")
         else:
             parts.append(style)
         yield ", then ".join(parts)
@@ -136,14 +145,18 @@ class PlanReport:
         names = source_names(self._recipe.data.train)
         sizes = [part.size for part in plan.corpus.splits["train"]] if plan else [None] * len(names)
         blend = plan.corpus.blend if plan else self._blend_without_sizes(names)
-        taken = blend.counts(self._end[1]) if blend and self._end else None
+        start = self._preview.ancestry.past.samples if self._preview.ancestry else 0
+        taken, whole = None, "branch" if start else "run"
+        if blend and self._end and self._end[1] > start:
+            counts = zip(blend.counts(self._end[1]), blend.counts(start), strict=True)
+            taken = [after - before for after, before in counts]
         without_size = "streamed" if plan else "not read"
         for index, (name, size) in enumerate(zip(names, sizes, strict=True)):
             facts = [_counted(size, "sample") if size else without_size]
             if len(names) > 1 and taken is None:
                 facts.append(f"its share is {_NEEDS_DATA}")
             elif len(names) > 1 and taken:
-                facts.append(f"{taken[index] / sum(taken):.1%} of the run")
+                facts.append(f"{taken[index] / sum(taken):.1%} of the {whole}")
                 if size:
                     facts.append(f"{taken[index] / size:,.2f} epochs")
             yield f"train {name}: {', '.join(facts)}"
@@ -217,16 +230,26 @@ class PlanReport:
                 yield f"{run_dir} would resume from step {step:,}"
                 ranks = self._preview.world_size
                 yield from applied_changes(plan.recipe, plan.hooks, manifest, ranks)
+                yield from resume_notes(plan.recipe, plan.corpus, manifest)
         elif listing.committed(run_dir):
             raise InputError(
                 f"every checkpoint in {run_dir} is damaged. "
                 "Restore one from a copy, or choose another run_dir to start again."
             )
+        elif plan and (trunk := plan.ancestry.trunk):
+            step, ranks = trunk.manifest.progress.step, self._preview.world_size
+            yield f"{run_dir} would branch from {trunk.path}, at step {step:,}"
+            yield from applied_changes(plan.recipe, plan.hooks, trunk.manifest, ranks)
+            yield from done_at_branch(plan.recipe, plan.corpus, plan.optimizers, trunk)
+        elif self._recipe.branch_from is not None:
+            yield f"{run_dir} would branch from {self._recipe.branch_from}"
         else:
             begins = "start again, having no checkpoint" if read_status(run_dir) else "be a new run"
             model = self._recipe.model
             source = self._recipe.init_from or (model.load_weights and model.pretrained)
             weights = f", from the weights of {source}" if source else ""
+            if isinstance(source, tuple):
+                weights = f", from the mean of the weights of {', '.join(map(str, source))}"
             yield f"{run_dir} would {begins}{weights}"
 
     def _left_out(self) -> Iterator[str]:
@@ -235,13 +258,8 @@ class PlanReport:
             yield from folder_problems(self._recipe)
             yield "So the data, init_from and any checkpoints are unchecked. --data checks them."
 
-    def _tokens(self, form: str, samples: int) -> str:
-        model = self._recipe.model
-        return (
-            form.format(f"{samples * tokens_per_sample(self._recipe):,} tokens")
-            if model.reads_tokens
-            else ""
-        )
+    def _tokens(self, form: str, tokens: int) -> str:
+        return form.format(f"{tokens:,} tokens") if self._recipe.model.reads_tokens else ""
 
     def _dtype(self) -> DType:
         for hook in self._preview.hooks.values():

@@ -82,7 +82,16 @@ def _read_remote_dir(written: object) -> RemotePath:
     return location
 
 
-def _read_init_from(written: object) -> Location | MegatronFolder:
+StartingPoint = Location | MegatronFolder | tuple[Location, ...]
+
+
+def _read_init_from(written: object) -> StartingPoint:
+    if isinstance(written, list | tuple):
+        if not written:
+            raise ValueError("the list is empty. Name the checkpoints to average, or write null")
+        if any(str(each).startswith(MEGATRON) for each in written):
+            raise ValueError("a checkpoint of Megatron's cannot be averaged. Give it alone")
+        return tuple(map(_read_location, written))
     if isinstance(written, Path | RemotePath | MegatronFolder):
         return written if isinstance(written, MegatronFolder) else _read_location(written)
     if not isinstance(written, str) or written in ("", MEGATRON):
@@ -92,6 +101,10 @@ def _read_init_from(written: object) -> Location | MegatronFolder:
     return _read_location(written)
 
 
+def _write_init_from(start: StartingPoint) -> str | list[str]:
+    return list(map(str, start)) if isinstance(start, tuple) else str(start)
+
+
 RunOrCheckpoint = Annotated[
     Location, PlainValidator(_read_location, json_schema_input_type=str), PlainSerializer(str)
 ]
@@ -99,9 +112,9 @@ RemoteDir = Annotated[
     RemotePath, PlainValidator(_read_remote_dir, json_schema_input_type=str), PlainSerializer(str)
 ]
 InitFrom = Annotated[
-    Location | MegatronFolder,
-    PlainValidator(_read_init_from, json_schema_input_type=str),
-    PlainSerializer(str),
+    StartingPoint,
+    PlainValidator(_read_init_from, json_schema_input_type=str | list[str]),
+    PlainSerializer(_write_init_from),
 ]
 
 
@@ -139,7 +152,12 @@ class Recipe(Section):
     compiler. It may change on resume."""
     init_from: InitFrom | None = None
     """The initial weights: a checkpoint, a run folder (its newest checkpoint), or `megatron:PATH`
-    for a Megatron checkpoint. It is not read once the run has its own checkpoint."""
+    for a Megatron checkpoint. A list of checkpoints is averaged. It is not read once the run has
+    its own checkpoint."""
+    branch_from: RunOrCheckpoint | None = None
+    """A checkpoint, or a run folder (its newest checkpoint), to go on from in this new run, with
+    its optimizer state, counters and position in the data. Sources, `seq_length` and the optimizer
+    may change. It is not read once the run has its own checkpoint."""
     model: Annotated[SerializeAsAny[ModelConfig], BeforeValidator(read_model)]
     """The architecture or the pretrained model, with MoE and activation checkpointing."""
     data: DataConfig
@@ -244,6 +262,13 @@ class Recipe(Section):
 def home_of(recipe: Recipe) -> Location:
     """Where the run's checkpoints and records are, as they stand now."""
     return locate(recipe.remote_dir or recipe.run_dir)
+
+
+def starting_checkpoints(start: StartingPoint | None) -> tuple[Location, ...]:
+    """The runs or checkpoints of ours that an `init_from` names."""
+    if start is None or isinstance(start, MegatronFolder):
+        return ()
+    return start if isinstance(start, tuple) else (start,)
 
 
 def microbatch_rows(recipe: Recipe) -> int:

@@ -10,7 +10,12 @@ from functools import cached_property
 from typing import Any, Self
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.config.recipe import MegatronFolder, Recipe
+from megatron_bridge.config.recipe import (
+    MegatronFolder,
+    Recipe,
+    StartingPoint,
+    starting_checkpoints,
+)
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.moe import EXPERT
@@ -22,7 +27,6 @@ from megatron_bridge.engine.model.model import Model
 from megatron_bridge.errors import InputError, some_of
 from megatron_bridge.models.transformers_module import meta_module, weights_of_module
 from megatron_bridge.models.weight_map import Shape, WeightMap
-from megatron_bridge.storage.locations import Location
 
 USE_HUGGINGFACE = "Use the format huggingface, which writes the whole model."
 
@@ -43,7 +47,7 @@ class ModelContents:
     merges: Merges
     trust_code: bool = False
     """Whether the code that came with a model from the hub may be run."""
-    init_from: Location | MegatronFolder | None = None
+    init_from: StartingPoint | None = None
     """Of a run that has yet to write a checkpoint. A stored recipe's path is never followed."""
 
     @classmethod
@@ -215,9 +219,9 @@ class ModelContents:
             )
 
 
-def _is_another_base(init_from: Location | MegatronFolder | None) -> bool:
+def _is_another_base(init_from: StartingPoint | None) -> bool:
     """A checkpoint with adapters may still have the pretrained base, which the export checks."""
-    if isinstance(init_from, Location):
+    for start in starting_checkpoints(init_from):
         with suppress(InputError):  # a resumed run no longer needs it
-            return not listing.open_newest(init_from)[1].patches
+            return not listing.open_newest(start)[1].patches
     return isinstance(init_from, MegatronFolder)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from megatron_bridge.config.sections.optimizer import ADAMW
 from megatron_bridge.core.parameter_state import Initial
+from megatron_bridge.core.sample_lengths import EarlierLengths
 
 WEIGHTS, SCALING = "weights/", "scaling/"
 
@@ -64,6 +65,8 @@ class StoredOptimizer(StoredRecord):
     classes: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """The parameters of each optimizer class, unless AdamW's moments are all the state."""
     rates: tuple[StoredRate, ...] = ()
+    earlier_lengths: EarlierLengths = ()
+    """In a branch, where in `updated_samples` the tokens of a sample have changed."""
 
     def labels(self, keys: Iterable[str]) -> dict[str, str]:
         """The optimizer class of each parameter that has been updated. `keys` are the index's."""

@@ -8,6 +8,7 @@ from typing import Literal
 
 from megatron_bridge.config.sections.scheduler import SchedulerConfig
 from megatron_bridge.config.sections.train import TrainConfig
+from megatron_bridge.core.sample_lengths import EarlierLengths, SampleLengths
 from megatron_bridge.errors import RecipeError
 
 
@@ -19,6 +20,25 @@ class LRScheduleLengths:
     warmup: int
     decay: int
     wsd_decay: int | None
+    by_tokens: SampleLengths | None = None
+    """Set if the schedule follows tokens across a change of `seq_length`. Its unit is then a
+    sample of the first length, so that it keeps the very curve that the trunk had."""
+
+    def position(self, updates: int, samples: int) -> float:
+        if self.by_tokens:
+            return self.by_tokens.tokens_in(samples) / self.by_tokens.first
+        return samples if self.unit == "samples" else updates
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a branch has behind it, under batch sizes and lengths that its recipe does not give."""
+
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    earlier_lengths: EarlierLengths = ()
+    """They count the samples of applied updates, as the learning-rate schedule does."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +48,11 @@ class Timeline:
     train: TrainConfig
     tokens_per_sample: int
     epoch_size: int | None
+    past: Past = Past()
+
+    def tokens_at(self, samples: int) -> int:
+        """The tokens consumed with the first `samples` samples, from the branch point on."""
+        return self.past.tokens + (samples - self.past.samples) * self.tokens_per_sample
 
     def batch_size(self, samples: int) -> int:
         """The global batch size of the step that starts after `samples` samples."""
@@ -39,7 +64,7 @@ class Timeline:
         """The duration in samples, unless it is given in iterations."""
         train = self.train
         if train.train_tokens is not None:
-            return -(-train.train_tokens // self.tokens_per_sample)
+            return max(1, -((self.tokens_at(0) - train.train_tokens) // self.tokens_per_sample))
         if train.train_epochs is not None:
             if self.epoch_size is None:
                 raise RecipeError(
@@ -51,6 +76,8 @@ class Timeline:
 
     def end(self, step: int = 0, samples: int = 0) -> tuple[int, int]:
         """The final step and sample count of a run that is now at `step` and `samples`."""
+        if not step:
+            step, samples = self.past.step, self.past.samples
         last_step = self.train.train_iters
         target = self.target_samples
         while True:
@@ -72,6 +99,10 @@ class Timeline:
         unit: Literal["iters", "samples"] = "samples"
         if duration is None or scheduler.given_in("iters"):
             duration, unit = last_step, "iters"
+        tokens, earlier, by_tokens = self.train.train_tokens, self.past.earlier_lengths, None
+        if tokens and earlier and unit == "samples" and scheduler.lr_decay_samples is None:
+            by_tokens = SampleLengths(earlier, self.tokens_per_sample)
+            duration = -(-tokens // by_tokens.first)
 
         def length(phase: str, whole: int) -> int | None:
             fraction = getattr(scheduler, f"{phase}_fraction")
@@ -82,6 +113,11 @@ class Timeline:
         decay = duration if stated_decay is None else max(stated_decay, 1)
         warmup = length("lr_warmup", decay) or 0
         wsd_decay = length("lr_wsd_decay", decay)
+        if by_tokens and scheduler.lr_warmup_samples:
+            warmup = round(by_tokens.tokens_in(warmup) / by_tokens.first)
+        if by_tokens and scheduler.lr_wsd_decay_samples:
+            start = by_tokens.samples_in(decay * by_tokens.first) - scheduler.lr_wsd_decay_samples
+            wsd_decay = max(1, decay - round(by_tokens.tokens_in(start) / by_tokens.first))
         # A fraction shrinks with the run, so in a short trial run it may end inside the warm-up.
         if stated_decay is not None and scheduler.lr_decay_fraction is None and warmup >= decay:
             raise RecipeError(
@@ -94,7 +130,7 @@ class Timeline:
                 f"{decay} {unit}. Shorten {scheduler.given_for('lr_wsd_decay')[0]} or the warm-up."
             )
         # A trial run may end inside its warm-up, which Megatron's scheduler would refuse.
-        return LRScheduleLengths(unit, warmup, max(decay, warmup + 1), wsd_decay)
+        return LRScheduleLengths(unit, warmup, max(decay, warmup + 1), wsd_decay, by_tokens)
 
 
 def unit_problems(train: TrainConfig, scheduler: SchedulerConfig) -> Iterator[str]:

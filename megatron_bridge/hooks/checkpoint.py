@@ -70,6 +70,9 @@ class Checkpoint(Hook):
             self._best_score = math.inf
         if event.run.ranks.is_main:
             self._take_over(event.run)
+        if self.every is not None and event.resumed and not event.run.checkpoints:
+            # With a checkpoint of its own, a branch can roll back and outlive its trunk's.
+            event.run.request_save(background=self.background)
         if self.background and self._saves_before_the_end(event.run.progress):
             event.run.expect_saves()
 

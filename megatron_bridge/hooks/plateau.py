@@ -12,6 +12,7 @@ from megatron_bridge.config.sections.base import Fraction, NonNegative
 from megatron_bridge.config.units import Count, PositiveCount
 from megatron_bridge.core import events
 from megatron_bridge.core.hook import Hook
+from megatron_bridge.core.run import Run
 from megatron_bridge.errors import InputError, suggest
 
 _log = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ class _WatchesMetric(Hook):
 
     _best: float | None = None
     _since_best: int = 0
+    _measured_on: list[int | None] | None = None
+    """The sequence length and the sizes of the validation sources, when `_best` was measured."""
 
     def recipe_problems(self, recipe: Recipe) -> Iterable[str]:
         if not recipe.data.has("valid"):
@@ -39,11 +42,17 @@ class _WatchesMetric(Hook):
         return (best - value if self.mode == "min" else value - best) > self.min_delta
 
     def state_dict(self) -> dict[str, Any]:
-        return {"metric": self.metric, "best": self._best, "since_best": self._since_best}
+        return {
+            "metric": self.metric,
+            "best": self._best,
+            "since_best": self._since_best,
+            "measured_on": self._measured_on,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["metric"] == self.metric:
             self._best, self._since_best = state["best"], state["since_best"]
+            self._measured_on = state.get("measured_on")
 
     def _record(self, event: events.EvalEnd) -> bool:
         """Returns whether the evaluation counts: an unbroken run would have made it too."""
@@ -53,12 +62,21 @@ class _WatchesMetric(Hook):
             raise InputError(
                 f"there is no metric {self.metric}. {suggest(self.metric, event.metrics)}"
             )
+        self._follow_validation_data(event.run)
         value = event.metrics[self.metric]
         if math.isfinite(value) and (self._best is None or self.improves(value, self._best)):
             self._best, self._since_best = value, 0
         else:
             self._since_best += 1
         return True
+
+    def _follow_validation_data(self, run: Run) -> None:
+        now = [run.recipe.model.seq_length, *(each.size for each in run.sources("valid"))]
+        if self._measured_on not in (None, now):
+            self._best, self._since_best = None, 0
+            if run.ranks.is_main:
+                _log.info("The validation data has changed, so the best %s is reset.", self.metric)
+        self._measured_on = now
 
     @property
     def _plateau(self) -> str:

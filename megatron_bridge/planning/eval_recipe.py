@@ -44,7 +44,8 @@ def evaluation_recipe(
         hooks |= _patching_hooks(manifest)
     hooks |= _built_in_patching_hooks(manifest)
     hooks |= _multiple_choice_hooks(run_dir, manifest, overrides, trust_code)
-    unused: dict[str, Any] = dict.fromkeys(["parallel", "scheduler", "optimizer", "init_from"])
+    unused: dict[str, Any] = dict.fromkeys(["parallel", "scheduler", "optimizer"])
+    unused |= {"init_from": None, "branch_from": None}
     changes = {"device": "auto", "hooks": hooks, "data": _without_blend(stored)}
     needed = manifest.recipe | unused | changes
     values = values_to_use(needed, run_dir, overrides, trust_code)

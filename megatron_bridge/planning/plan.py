@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_bridge import limits
 from megatron_bridge.checkpoint.run_folder import folder_problems
 from megatron_bridge.config.loading import Overrides, read_values, repeatable
-from megatron_bridge.config.recipe import Recipe, note_overrides, tokens_per_sample, valid_sections
+from megatron_bridge.config.recipe import Recipe, note_overrides, valid_sections
 from megatron_bridge.config.sections.loss import LossConfig
 from megatron_bridge.config.sections.sources import GIVEN
 from megatron_bridge.config.units import Interval
@@ -18,6 +18,7 @@ from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.data.sources.checks import source_problems
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.losses import Loss
+from megatron_bridge.planning.branch_checks import branch_folder_problems, check_branch
 from megatron_bridge.planning.hook_catalog import HookCatalog
 from megatron_bridge.planning.hook_setup import (
     GivenHooks,
@@ -39,6 +40,7 @@ from megatron_bridge.planning.recipe_checks import check_duration, section_probl
 from megatron_bridge.planning.record_rules import released_splits
 from megatron_bridge.planning.resume_checks import check_resume_or_start
 from megatron_bridge.planning.size_checks import check_entries, hook_size_problems
+from megatron_bridge.planning.trunk import Ancestry, find_ancestry, timeline_of
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus
@@ -58,6 +60,7 @@ class Plan:
     timeline: Timeline
     given_hooks: tuple[str, ...]
     """The names of the hooks that were passed in Python, and so are not in the recipe."""
+    ancestry: Ancestry
     generation_config: str | None = None
     """The model's generation settings and stop tokens, as JSON. Set once the ranks have met."""
 
@@ -117,6 +120,7 @@ def make_plan(
     problems = list(section_problems(dict(recipe), world_size))
     if to_train:
         problems += folder_problems(recipe)
+        problems += branch_folder_problems(recipe)
     given = collect_hooks(given_hooks)
     try:
         hooks, terms, loss_section, optimizers = _build(recipe, given, loss, optimizer, problems)
@@ -128,9 +132,13 @@ def make_plan(
     corpus = open_corpus(recipe, datasets, released=released_splits(recipe, to_train))
     if problems := list(question_problems(recipe, hooks, corpus.tokenizer)):
         raise RecipeError(*problems)
-    timeline = Timeline(recipe.train, tokens_per_sample(recipe), corpus.size("train"))
+    # After the data, since a running trunk may prune its checkpoint while that is tokenised.
+    ancestry = find_ancestry(recipe) if to_train else Ancestry()
+    timeline = timeline_of(recipe, corpus.size("train"), ancestry)
     if timeline.epoch_size is None and (problems := list(_intervals_in_epochs(hooks))):
         raise RecipeError(*problems)
+    if ancestry.trunk:
+        check_branch(recipe, corpus, timeline, ancestry.trunk)
     check_duration(timeline, recipe.scheduler)
     callers = set(map(id, given.values() if isinstance(given, dict) else given))
     own = {name: hook for name, hook in hooks.items() if id(hook) not in callers}
@@ -139,7 +147,7 @@ def make_plan(
     if to_train:
         check_resume_or_start(recipe, corpus, optimizers)
     given_names = tuple(name for name in hooks if name not in own)
-    return Plan(recipe, hooks, terms, optimizers, corpus, timeline, given_names)
+    return Plan(recipe, hooks, terms, optimizers, corpus, timeline, given_names, ancestry)
 
 
 def check_apart_from_data(recipe: Recipe, world_size: int) -> dict[str, Hook]:

@@ -1,5 +1,6 @@
 """The dry run behind `check`: as much of a plan as this machine can make, without torch."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from megatron_bridge.checkpoint import listing
@@ -8,7 +9,6 @@ from megatron_bridge.config.recipe import (
     MegatronFolder,
     Recipe,
     home_of,
-    tokens_per_sample,
     valid_sections,
 )
 from megatron_bridge.convert.megatron.index import read_megatron_index
@@ -19,6 +19,7 @@ from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.planning.loss_setup import with_pairs
 from megatron_bridge.planning.plan import Plan, check_apart_from_data, make_plan
 from megatron_bridge.planning.record_rules import released_splits
+from megatron_bridge.planning.trunk import Ancestry, find_ancestry, timeline_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Preview:
     """None if the data was left out."""
     left_out: list[str]
     """The reasons why the data was left out."""
+    ancestry: Ancestry | None
+    """None if the data was left out, and the trunk cannot be read here either."""
 
     @property
     def dp(self) -> int:
@@ -38,11 +41,12 @@ class Preview:
 
     @property
     def timeline(self) -> Timeline | None:
-        """None if the duration depends on data that was left out."""
+        """None if the duration depends on data or a trunk that was left out."""
         if self.plan is not None:
             return self.plan.timeline
-        train = self.recipe.train
-        return None if train.train_epochs else Timeline(train, tokens_per_sample(self.recipe), None)
+        if self.recipe.train.train_epochs or self.ancestry is None:
+            return None
+        return timeline_of(self.recipe, None, self.ancestry)
 
 
 def fewest_ranks(source: str, overrides: Overrides) -> int:
@@ -57,15 +61,19 @@ def preview(recipe: Recipe, world_size: int, read_data: bool | None = None) -> P
         hooks = check_apart_from_data(recipe, world_size)
         vocab_size, left_out = _probe_data(recipe, wants_data=read_data is None)
         if left_out:
-            return Preview(recipe, world_size, hooks, vocab_size, None, left_out)
+            ancestry = None
+            with suppress(InputError):
+                ancestry = find_ancestry(recipe)
+            return Preview(recipe, world_size, hooks, vocab_size, None, left_out, ancestry)
     plan = make_plan(recipe, (), world_size)
-    if isinstance(recipe.init_from, MegatronFolder) and not listing.committed(home_of(recipe)):
+    is_new = recipe.branch_from is None and not listing.committed(home_of(recipe))
+    if isinstance(recipe.init_from, MegatronFolder) and is_new:
         index = read_megatron_index(recipe.init_from.path).without_padding(plan.vocab_size)
         try:
             index.check_holds(parameter_shapes(recipe.model, plan.vocab_size))
         except InputError as error:
             raise RecipeError(f"init_from: {error}") from None
-    return Preview(plan.recipe, world_size, plan.hooks, plan.vocab_size, plan, [])
+    return Preview(plan.recipe, world_size, plan.hooks, plan.vocab_size, plan, [], plan.ancestry)
 
 
 def _probe_data(recipe: Recipe, wants_data: bool) -> tuple[int | None, list[str]]:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from megatron_bridge import limits
 from megatron_bridge.checkpoint.listing import manifests_newest_first
+from megatron_bridge.checkpoint.parts import open_checkpoint
 from megatron_bridge.checkpoint.run_folder import read_status
 from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
@@ -28,7 +28,9 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
     train, scheduler = sections.get("train"), sections.get("scheduler")
     mixed = list(unit_problems(train, scheduler)) if train and scheduler else []
     yield from mixed
-    if train and scheduler and model and not train.train_epochs and not mixed:
+    trunk = sections.get("branch_from")
+    depends_on_trunk = trunk and train and train.train_iters is None
+    if train and scheduler and model and not (train.train_epochs or mixed or depends_on_trunk):
         try:  # in epochs, the duration is known only once the data is read
             rows = sections["data"].rows_per_sample if "data" in sections else 1
             check_duration(Timeline(train, rows * model.seq_length, epoch_size=1), scheduler)
@@ -49,13 +51,8 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
             "numeric_checks.replica_hash_every: with parallel.shard=parameters or "
             "overlap_param_gather, ranks hold no replicas between steps. Remove it."
         )
-    if (
-        parallel
-        and train
-        and not _has_trained_with(
-            sections.get("remote_dir") or sections.get("run_dir"), train, parallel
-        )
-    ):
+    home = sections.get("remote_dir") or sections.get("run_dir")
+    if parallel and train and not _has_trained_with(home, trunk, train, parallel):
         yield from _batch_problems(train, parallel, world_size)
 
 
@@ -68,9 +65,9 @@ def check_duration(timeline: Timeline, scheduler: SchedulerConfig) -> None:
 
 
 def _has_trained_with(
-    run_dir: Location | None, train: TrainConfig, parallel: ParallelConfig
+    run_dir: Location | None, trunk: Location | None, train: TrainConfig, parallel: ParallelConfig
 ) -> bool:
-    """A run that resumes on another number of ranks keeps its batch size, divisible or not."""
+    """A resume or a branch on another number of ranks keeps its batch size, divisible or not."""
 
     def batch_layout(train: TrainConfig, parallel: ParallelConfig) -> tuple[object, ...]:
         sizes = parallel.tp, parallel.cp, parallel.pp, parallel.vpp
@@ -88,7 +85,9 @@ def _has_trained_with(
         if read_status(run_dir) and fits(read_stored_values(run_dir)):
             return True
     with suppress(ValueError, LookupError):
-        return any(fits(each.recipe) for each in islice(manifests_newest_first(run_dir), 1))
+        if own := next(manifests_newest_first(run_dir), None):
+            return fits(own.recipe)
+        return trunk is not None and fits(open_checkpoint(trunk)[1].recipe)
     return False
 
 

@@ -8,15 +8,16 @@ from megatron_bridge.config.recipe import Recipe, home_of
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.errors import InputError
+from megatron_bridge.planning.trunk import manifest_of_trunk
 
 
 def released_splits(recipe: Recipe, to_train: bool = True) -> set[Split]:
     """A split that the run did not have is read by today's rules.
 
     So is one that an evaluation is given other sources for. A resume cannot go by the paths, since
-    the files may have moved.
+    the files may have moved. A branch takes its trunk's rules.
     """
-    if recipe.data.pairs or not (manifest := _newest_manifest(recipe)):
+    if recipe.data.pairs or not (manifest := _newest_manifest(recipe) or manifest_of_trunk(recipe)):
         return set()
     rules = dict.fromkeys(manifest.data, RELEASED_RULES) | manifest.record_rules
     splits = {split for split, number in rules.items() if number == RELEASED_RULES}

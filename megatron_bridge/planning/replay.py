@@ -10,9 +10,8 @@ import numpy as np
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_rollbacks
-from megatron_bridge.config.recipe import Recipe, tokens_per_sample
+from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.train import DURATIONS
-from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.data.loading.continuation import continuation
 from megatron_bridge.data.loading.feed import Feed, read_rows
 from megatron_bridge.data.loading.order_metrics import steer_as_logged
@@ -22,6 +21,7 @@ from megatron_bridge.data.sources.corpus import Corpus
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.data_changes import refused_at_resume
+from megatron_bridge.planning.trunk import find_ancestry, timeline_of
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ class SeenSample:
 def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSample]:
     """Follows the batch sizes, rollbacks and hooks' requests that the run's folder records."""
     before, after = _checkpoints_around(step, recipe)
+    if recipe.branch_from is not None and not (before or after):
+        raise InputError(
+            "a branch's samples are known from its first checkpoint on. Start it, and ask again."
+        )
     skipped = [each.skipped for each in read_rollbacks(recipe.run_dir)]
     lines = read_metrics(recipe.run_dir)
     start = _start_of(step, before, after)
@@ -146,7 +150,7 @@ def _batch_of(
             return line["samples"] - line["batch_size"], line["batch_size"]
         if done < line["step"] < step:
             done, samples = line["step"], line["samples"]
-    timeline = Timeline(recipe.train, tokens_per_sample(recipe), corpus.size("train"))
+    timeline = timeline_of(recipe, corpus.size("train"), find_ancestry(recipe))
     if step > (last := timeline.end(done, samples)[0]):
         raise InputError(f"the run ends at step {last}. Give a step up to that.")
     up_to_it = dict.fromkeys(DURATIONS) | {"train_iters": step - 1}

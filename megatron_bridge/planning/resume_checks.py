@@ -1,7 +1,5 @@
 """Checks that a recipe fits the checkpoint that it resumes, or the weights it starts from."""
 
-import itertools
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,13 +8,16 @@ from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.index import open_index
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest
 from megatron_bridge.checkpoint.parts import check_parts, open_checkpoint
-from megatron_bridge.config.recipe import MegatronFolder, Recipe, home_of, with_references_of
+from megatron_bridge.config.recipe import (
+    MegatronFolder,
+    Recipe,
+    home_of,
+    starting_checkpoints,
+    with_references_of,
+)
 from megatron_bridge.config.secret_references import is_secret_key, redacted
-from megatron_bridge.config.sections.base import Split
-from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.moe import BALANCING_KEYS
-from megatron_bridge.config.sections.train import TrainConfig
 from megatron_bridge.config.sections.transformers_model import TransformersModelConfig, read_model
 from megatron_bridge.config.units import Interval
 from megatron_bridge.convert.megatron.index import is_megatron_checkpoint, read_megatron_index
@@ -24,13 +25,15 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.optimizer_plan import OptimizerPlan, changed_classes
 from megatron_bridge.core.saved_state import WEIGHTS, stored_weights
 from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.planning.average_checks import check_can_average
+from megatron_bridge.planning.data_changes import refused_at_resume
 from megatron_bridge.storage.hub import Repository
 from megatron_bridge.storage.locations import Location
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus
 
-# `init_from` allows these to differ, since they do not change the meaning of a weight.
+# `init_from` and `branch_from` allow these to differ, since no weight changes its meaning.
 _FREE_WITH_INIT_FROM = (
     *("dropout", "rotary_base", "rope_scaling", "sliding_window", "norm_epsilon"),
     *("window_attn_skip_freq", "window_rotary_base"),
@@ -53,11 +56,15 @@ def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: Optimize
         check_parts(newest)
     manifest = next(listing.manifests_newest_first(home), None)
     refused = list(_refused_at_resume(recipe, corpus, manifest)) if manifest else []
-    if manifest and (refused := refused or _optimizer_changes(recipe, optimizers, manifest)):
+    if manifest and not refused:
+        path = listing.checkpoint_path(home, manifest.progress.step)
+        refused = optimizer_changes(recipe, optimizers, path, manifest)
+    if refused:
         raise RecipeError(
             f"{home} holds a run that cannot go on with this recipe:"
             + "".join(f"\n  - {change}" for change in refused)
-            + f"\nUndo that, or choose another {key}. There, init_from can start a new run "
+            + f"\nUndo that, or choose another {key}. There, branch_from can go on with other "
+            "sources, another seq_length or another optimizer, and init_from can start a new run "
             "from this one's weights."
         )
     if listing.committed(home):
@@ -67,9 +74,11 @@ def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: Optimize
             f"{key}: all that is left of this run's checkpoints is {damaged[-1]}. "
             f"Restore one from a copy, or choose another {key} to start again."
         )
+    if recipe.branch_from is not None:  # it has checks of its own
+        return
     if recipe.init_from is not None:
         try:
-            _check_init_from(recipe, corpus, recipe.init_from)
+            _check_init_from(recipe, corpus)
         except InputError as error:
             raise RecipeError(f"init_from: {error}") from None
     elif recipe.model.pretrained and recipe.model.load_weights:
@@ -79,37 +88,47 @@ def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: Optimize
             raise RecipeError(f"model.pretrained: {error}") from None
 
 
-def _check_init_from(recipe: Recipe, corpus: "Corpus", source: Location | MegatronFolder) -> None:
-    if isinstance(source, MegatronFolder):
-        read_megatron_index(source.path)  # its shapes are checked against the model once built
-    elif isinstance(source, Path) and is_megatron_checkpoint(source):
-        raise InputError(
-            f"{source} is a checkpoint of Megatron's. Those hold pickles, which are read only if "
-            f"you ask. If you trust it, write init_from={MegatronFolder(source)}"
-        )
-    else:
-        check_weights_fit(recipe, corpus, *open_checkpoint(source))
+def _check_init_from(recipe: Recipe, corpus: "Corpus") -> None:
+    if isinstance(start := recipe.init_from, MegatronFolder):
+        read_megatron_index(start.path)  # its shapes are checked against the model once built
+    checkpoints = []
+    for source in starting_checkpoints(start):
+        if isinstance(source, Path) and is_megatron_checkpoint(source):
+            raise InputError(
+                f"{source} is a checkpoint of Megatron's. Those hold pickles, which are read only "
+                f"if you ask. If you trust it, write init_from={MegatronFolder(source)}"
+            )
+        checkpoints.append(open_checkpoint(source))
+        check_weights_fit(recipe, corpus, *checkpoints[-1])
+    if len(checkpoints) > 1:
+        check_can_average(checkpoints)
 
 
 def check_weights_fit(recipe: Recipe, corpus: "Corpus", path: Location, manifest: Manifest) -> None:
-    model, stored = recipe.model, read_model(manifest.recipe["model"])
-    free = [*_FREE_WITH_INIT_FROM, "options"]  # a custom model's; its shapes are checked later
-    has_no_table = model.has_rope or isinstance(model, TransformersModelConfig)
-    if has_no_table or model.positions == stored.positions:
-        free += ["seq_length", "max_position_embeddings"]
-    if refused := list(_model_changes(recipe, corpus, manifest, free)):
+    if refused := other_model(recipe, corpus, manifest):
         raise InputError(
             f"{path} holds another model ({'; '.join(refused)}). Use the checkpoint's values."
         )
 
 
+def other_model(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> list[str]:
+    """The changes under which the checkpoint's weights would not fit, or mean something else."""
+    model, stored = recipe.model, read_model(manifest.recipe["model"])
+    free = [*_FREE_WITH_INIT_FROM, "options"]  # a custom model's; its shapes are checked later
+    has_no_table = model.has_rope or isinstance(model, TransformersModelConfig)
+    if has_no_table or model.positions == stored.positions:
+        free += ["seq_length", "max_position_embeddings"]
+    return list(_model_changes(recipe, corpus, manifest, free))
+
+
 def applied_changes(
     recipe: Recipe, hooks: Mapping[str, Hook], manifest: Manifest, world_size: int
 ) -> list[str]:
-    """The settings that differ from the checkpoint's, for the log of a resumed run."""
+    """The settings that differ from the checkpoint's, for the log of a resume or a branch."""
 
     def settings(recipe: dict[str, Any], ranks: int) -> dict[str, Any]:
-        return {"ranks": ranks} | _flatten(recipe | {"run_dir": None, "init_from": None})
+        places = dict.fromkeys(["run_dir", "remote_dir", "init_from", "branch_from"])
+        return {"ranks": ranks} | _flatten(recipe | places)
 
     before = settings(with_references_of(recipe, manifest.recipe), manifest.world_size)
     now = settings(recipe.to_dict(), world_size)
@@ -166,18 +185,40 @@ def kernel_changes(manifest: Manifest, kernels: Mapping[str, str]) -> list[str]:
     ]
 
 
+def validation_changes(corpus: "Corpus", manifest: Manifest) -> list[str]:
+    """The recipe does not show them if a file was changed in place."""
+    return [
+        f"data.{split}: other samples, so its metrics do not compare with earlier ones"
+        for split, fingerprints in corpus.fingerprints.items()
+        if split != "train" and manifest.data.get(split, fingerprints) != fingerprints
+    ]
+
+
+def resume_notes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> list[str]:
+    """What the log of a resume says besides the settings that differ."""
+    notes = validation_changes(corpus, manifest)
+    is_new = recipe.to_dict()["branch_from"] not in (None, manifest.recipe.get("branch_from"))
+    if is_new and manifest.parent:
+        notes.append(f"branch_from: not read, since this run began at {manifest.parent.checkpoint}")
+    return notes
+
+
+def seed_change(recipe: Recipe, manifest: Manifest) -> Iterator[str]:
+    return _differences({"seed": manifest.recipe["seed"]}, {"seed": recipe.seed})
+
+
 def _refused_at_resume(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
-    yield from _differences({"seed": manifest.recipe["seed"]}, {"seed": recipe.seed})
+    yield from seed_change(recipe, manifest)
     yield from _model_changes(recipe, corpus, manifest, free=[])
     if manifest.tokenizer == corpus.tokenizer.fingerprint:  # otherwise all tokens differ
-        changed_sources = list(_data_changes(recipe, corpus, manifest))
-        yield from changed_sources or _blend_changes(recipe, corpus, manifest)
+        yield from refused_at_resume(recipe, corpus, manifest)
 
 
-def _optimizer_changes(recipe: Recipe, optimizers: OptimizerPlan, manifest: Manifest) -> list[str]:
+def optimizer_changes(
+    recipe: Recipe, optimizers: OptimizerPlan, path: Location, manifest: Manifest
+) -> list[str]:
     if recipe.optimizer.is_only_adamw and not manifest.optimizer.classes:
         return []
-    path = listing.checkpoint_path(home_of(recipe), manifest.progress.step)
     try:
         index = open_index(path, manifest, check_all=False)
     except Damaged:  # the ranks find an intact checkpoint, and check that
@@ -185,34 +226,6 @@ def _optimizer_changes(recipe: Recipe, optimizers: OptimizerPlan, manifest: Mani
     shapes = {name: tuple(index[WEIGHTS + name].shape) for name in stored_weights(index)}
     settings = optimizers.settings(shapes, manifest.vocab_size)
     return list(changed_classes(manifest.optimizer.labels(index), settings))
-
-
-def _data_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
-    def described(config: DataConfig, split: Split, fingerprints: str) -> list[str]:
-        sources = config.sources.get(split, config.train)
-        return [f"{s.path} ({f})" for s, f in zip(sources, fingerprints.split("; "), strict=False)]
-
-    for split, fingerprints in corpus.fingerprints.items():
-        if (stored := manifest.data.get(split, fingerprints)) != fingerprints:
-            was = described(DataConfig.model_validate(manifest.recipe["data"]), split, stored)
-            now = described(recipe.data, split, fingerprints)
-            for before, after in itertools.zip_longest(was, now, fillvalue="no source"):
-                if before.rpartition(" (")[2] != after.rpartition(" (")[2]:
-                    yield f"data.{split}: {before} -> {after}"
-
-
-def _blend_changes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
-    """Blend weights may change only if no sample would be repeated or skipped."""
-    feed = manifest.feed
-    if feed and (now := corpus.blend.counts(feed.position)) != list(feed.source_samples):
-        advice = f"To change weights from here on, use a schedule: {{0: OLD, {feed.position}: NEW}}"
-        if recipe.data.fixed_shares is True:
-            sizes = TrainConfig.model_validate(manifest.recipe["train"]).batch_sizes.values()
-            advice += f". To change the batch size, set data.fixed_shares={math.gcd(*sizes)}"
-        yield (
-            f"data.train: its sources have given {list(feed.source_samples)} samples, and under "
-            f"this blend it would be {now}. {advice}."
-        )
 
 
 def _model_changes(

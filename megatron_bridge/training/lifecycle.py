@@ -29,6 +29,7 @@ from megatron_bridge.training.loop import train
 from megatron_bridge.training.queries.answerer import Answerer
 from megatron_bridge.training.result import Result, already_finished
 from megatron_bridge.training.start_checks import check_fits_in_ram, check_same_data, claim_folder
+from megatron_bridge.training.state.branching import load_trunk, with_agreed_trunk
 from megatron_bridge.training.state.final_export import export_requested
 from megatron_bridge.training.state.generation_settings import (
     inherited_settings,
@@ -60,6 +61,7 @@ def fit(plan: Plan, placement: Placement) -> Result:
     ):
         check_fits_in_ram(plan, world)
         claim_folder(folder, world)
+        plan = with_agreed_trunk(plan, world)
         inherited = inherited_settings(recipe, world)
         plan = with_generation_config(plan, inherited)
         with ExitStack() as cleanup:
@@ -99,8 +101,10 @@ class _Job:
         progress, agreement, run_dir = self._progress, self._agreement, plan.recipe.run_dir
         check_same_data(plan, world)
         found = find_checkpoints(folder, world)
-        source = None if found else open_starting_weights(plan, world)
-        engine = build_engine(plan, world, self._run, self._cleanup, source, resuming=bool(found))
+        trunk = None if found else plan.ancestry.trunk
+        resuming = bool(found or trunk)
+        source = None if resuming else open_starting_weights(plan, world)
+        engine = build_engine(plan, world, self._run, self._cleanup, source, resuming=resuming)
         fewest, prefetch = engine.pipeline.fewest_microbatches, plan.recipe.data.prefetch
         batch_size = plan.timeline.batch_size
         loader = Loader(self._feed, self._collator, world.ranks, batch_size, fewest, prefetch)
@@ -122,6 +126,9 @@ class _Job:
             bus.emit(events.CheckpointLoaded, path=path, step=progress.now.step)
             if progress.is_over:
                 return self._already_finished(saver, dict(manifest.metrics))
+        elif trunk:
+            load_trunk(trunk, rollbacks, plan, engine)
+            bus.emit(events.CheckpointLoaded, path=trunk.path, step=progress.now.step)
         never_stops = StopCheck(plan, engine, stop_tokens).warning()
         if world.ranks.is_main:
             folder.write_rollbacks(progress.rollbacks)
@@ -134,13 +141,15 @@ class _Job:
             if never_stops:
                 _log.warning("%s", as_plain_text(never_stops))
             if source is not None:
-                _log.info("Starting from the weights of %s", source.path)
+                _log.info("Starting from %s", source)
 
         folder.begin(plan.recipe_file(), progress.now.step)
+        if world.ranks.is_main:
+            folder.write_parent(plan.ancestry.parent)
         world.reseed(derive_seed(plan.recipe.seed, "train start", progress.now.step))
         agreement.set_clock(progress.now.seconds)
         with closing(loader):
-            ending = train(step, boundary, progress, bus, resumed=bool(found))
+            ending = train(step, boundary, progress, bus, resumed=resuming)
         if ending.state != "interrupted":
             export_requested(plan.recipe, saver, agreement, world, bus)
         bus.emit(events.LoopEnd)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_status
-from megatron_bridge.config.recipe import Recipe, home_of, tokens_per_sample, with_references_of
+from megatron_bridge.config.recipe import Recipe, home_of, with_references_of
 from megatron_bridge.config.stored import load_stored_recipe
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
@@ -73,7 +73,7 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
         step=steps,
         updates=steps - sum(bool(line.get("skipped")) for line in lines),
         samples=samples,
-        tokens=samples * tokens_per_sample(plan.recipe),
+        tokens=plan.timeline.tokens_at(samples),
         epoch_size=plan.timeline.epoch_size,
         total_steps=steps,
         total_samples=samples,

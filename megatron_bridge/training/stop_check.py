@@ -90,7 +90,8 @@ class StopCheck:
     def _frozen_row_warning(self, token: int) -> str | None:
         """A collective."""
         recipe, engine = self._plan.recipe, self._engine
-        has_weights = recipe.init_from or (recipe.model.pretrained and recipe.model.load_weights)
+        checkpoint = recipe.init_from or self._plan.ancestry.parent
+        has_weights = checkpoint or (recipe.model.pretrained and recipe.model.load_weights)
         if not has_weights or (name := _frozen_output_weight(engine.model)) is None:
             return None
         parts = [p for p in engine.optimizer.frozen if p.shard.name == name and not p.is_copy]
@@ -100,7 +101,7 @@ class StopCheck:
         limit = _UNTRAINED_SEPARATION_IF_DECLARED if is_declared else _UNTRAINED_SEPARATION
         if row.separation < limit or row.length < _UNTRAINED_LENGTH:
             reason = "the token's row in it is untrained"
-        elif not (is_declared or recipe.init_from or self._is_usual(token)):
+        elif not (is_declared or checkpoint or self._is_usual(token)):
             reason = "the pretrained model does not end its answers with that token"
         else:
             return None

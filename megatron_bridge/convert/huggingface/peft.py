@@ -68,7 +68,7 @@ def _check_base_is_unchanged(stored: StoredModel, weight_map: WeightMap | None) 
     try:
         files = base.weight_files()
     except InputError:
-        if stored.contents.recipe.get("init_from"):
+        if any(stored.contents.recipe.get(key) for key in ("init_from", "branch_from")):
             raise InputError(
                 f"this run began from a checkpoint, and {base.name} is not on this machine to show "
                 f"that it is still the base. Download it. Or: {USE_HUGGINGFACE}"

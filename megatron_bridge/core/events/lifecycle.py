@@ -110,7 +110,8 @@ class TrainStart(Event):
     """The model, optimizer and data are ready, and any checkpoint has been loaded."""
 
     resumed: bool
-    """Whether the run resumed from one of its own checkpoints."""
+    """Whether the run goes on from a checkpoint: one of its own, or its trunk's. In the first job
+    of a branch, `run.checkpoints` is empty."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,7 +186,7 @@ class CheckpointSaved(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointLoaded(Event):
-    """A resume or a rollback has loaded a checkpoint, including the hooks' state."""
+    """A resume, a branch or a rollback has loaded a checkpoint, including the hooks' state."""
 
     path: Location
     """The checkpoint's folder."""

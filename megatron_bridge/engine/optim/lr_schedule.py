@@ -31,7 +31,7 @@ class LRSchedule:
     def after(self, updates: int, samples: int) -> float:
         """The rate of the update that follows this many, which had this many samples."""
         lengths, config = self._lengths, self._config
-        position = samples if lengths.unit == "samples" else updates
+        position = lengths.position(updates, samples)
         if self._decay is None or position < lengths.warmup:
             self._megatron.num_steps = position
             return float(self._megatron.get_lr({}))

@@ -190,9 +190,11 @@ class Optimizer:
             scaler = {key: float(value) for key, value in self._scaler.state_dict().items()}
         return self.updates.state_dict(scaler)
 
-    def load(self, saved: SavedTensors, state: StoredOptimizer, updates: int) -> None:
+    def load(
+        self, saved: SavedTensors, state: StoredOptimizer, updates: int, branching: bool = False
+    ) -> None:
         """Read this rank's weights and state. Once all ranks have, call `finish_loading`."""
-        self.updates.load(saved, state, updates)
+        self.updates.load(saved, state, updates, branching)
         saved.fill(_weight_spans((*self.slots, *self.frozen)))
         for slot in self.slots:  # or the old live weights would be taken for a hook's edits
             slot.live.copy_(slot.master.detach())

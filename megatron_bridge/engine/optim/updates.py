@@ -87,22 +87,24 @@ class Updates:
             loss_scaler=loss_scaler,
             classes=labels_to_store(self._settings) if self._count else {},
             rates=tuple(self._rates.in_force),
+            earlier_lengths=self._timeline.past.earlier_lengths,
         )
 
-    def load(self, saved: SavedTensors, state: StoredOptimizer, updates: int) -> None:
-        """Call `schedule` afterwards."""
+    def load(
+        self, saved: SavedTensors, state: StoredOptimizer, updates: int, branching: bool = False
+    ) -> None:
+        """Call `schedule` afterwards. In a branch, a parameter with a new class starts afresh."""
         labels = state.labels(saved.index)
-        if changes := list(changed_classes(labels, self._settings)):
+        if not branching and (changes := list(changed_classes(labels, self._settings))):
             raise InputError(
                 f"{saved.path} cannot go on with this recipe, which changes {changes[0]}. Undo "
-                "that, or start a new run from its weights, with init_from and another run_dir."
+                "that, or choose another run_dir, and give this run as branch_from or init_from."
             )
+        kept = {n for n, each in self._settings.items() if labels.get(n) == each.choice.label}
         self._count, self._samples = updates, state.updated_samples
-        starts = {
-            n: state.late_starts.get(n, 0) if n in labels else updates for n in self._settings
-        }
+        starts = {n: state.late_starts.get(n, 0) if n in kept else updates for n in self._settings}
         self._late_starts = {name: start for name, start in starts.items() if start}
-        reader = StateReader(saved, lambda name: updates - starts[name], self._world.device)
+        reader = StateReader(saved, kept, lambda name: updates - starts[name], self._world.device)
         for updater in self.updaters:
             updater.load(reader)
         reader.finish()

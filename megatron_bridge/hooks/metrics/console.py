@@ -57,7 +57,8 @@ class Console(Hook):
         plan = f"{progress.total_steps:,} steps of {sizes} samples"
         if model.reads_tokens:
             data += f" of {'2 x ' if run.recipe.data.pairs else ''}{model.seq_length} tokens"
-            plan += f", {_short(progress.total_samples * tokens_per_sample(run.recipe))} tokens"
+            left = (progress.total_samples - progress.samples) * tokens_per_sample(run.recipe)
+            plan += f", {_short(progress.tokens + left)} tokens"
         if progress.epoch_size:
             plan += f", {progress.total_samples / progress.epoch_size:.3g} epochs"
         layout = f"dp {ranks.dp_size}, tp {ranks.tp_size}, pp {ranks.pp_size}, vpp {ranks.vpp_size}"

@@ -44,9 +44,8 @@ class History(Hook):
         if run.ranks.is_main:
             self._last_line = self._began
             self._spend("set-up", self._began)
-            self._write(
-                run, "start", resumed=event.resumed, ranks=run.ranks.world_size, job=run.job
-            )
+            resumed = bool(run.checkpoints)  # the first job of a branch is no restart
+            self._write(run, "start", resumed=resumed, ranks=run.ranks.world_size, job=run.job)
 
     def on_step_start(self, event: events.StepStart) -> None:
         self._step_began = time.monotonic()

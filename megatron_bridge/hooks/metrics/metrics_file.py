@@ -31,9 +31,10 @@ class MetricsFile(Hook):
         return json.dumps({k: v if math.isfinite(v or 0) else None for k, v in metrics.items()})
 
     def on_train_start(self, event: events.TrainStart) -> None:
-        if event.run.ranks.is_main:
-            self._file = open_to_append(event.run.directory / "metrics.jsonl")
-            _discard_all(event.run, self._file, event.run.progress.step if event.resumed else -1)
+        run = event.run
+        if run.ranks.is_main:
+            self._file = open_to_append(run.directory / "metrics.jsonl")
+            _discard_all(run, self._file, run.progress.step if run.checkpoints else -1)
 
     def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
         if self._file is not None:  # a rollback

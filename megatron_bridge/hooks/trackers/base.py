@@ -123,7 +123,8 @@ class Tracker(Hook):
         run = event.run
         if not run.ranks.is_main:
             return
-        self._id = _persistent_id(run, self._id)
+        is_new = not run.checkpoints  # a branch has loaded its trunk's id, and must not use it
+        self._id = _persistent_id(run, None if is_new else self._id)
         self._eta = EtaEstimator()
         self._flops = self.flops_per_token(run)
         self._peak = self.peak_tflops or _device_peak(run)
@@ -132,7 +133,7 @@ class Tracker(Hook):
             name=self.name or run.directory.name,
             directory=run.directory,
             settings=public_settings(run.recipe.to_dict()),
-            resumed_at=_position(run) if event.resumed else None,
+            resumed_at=None if is_new else _position(run),
         )
         label = run.activity.hook or type(self).__name__
         self._delivery = Delivery(label, self.write, self.queue_size, self.pause)

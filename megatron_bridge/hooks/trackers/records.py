@@ -47,4 +47,4 @@ class TrackedRun:
     settings: Mapping[str, Any]
     """The recipe, by dotted keys and without its secrets."""
     resumed_at: Position | None
-    """The position from which this job resumed, or None in a new run."""
+    """The position from which this job resumed, or None in a new run or a new branch."""

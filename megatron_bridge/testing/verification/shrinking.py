@@ -67,6 +67,8 @@ def shrink(
         "kernels": "auto",
         "compile": False,
         "init_from": None,
+        "branch_from": None,
+        "remote_dir": None,
         "train": {
             "train_iters": steps,
             "global_batch_size": BATCH_SIZE,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
-from megatron_bridge.config.recipe import MegatronFolder, Recipe, home_of
+from megatron_bridge.config.recipe import Recipe, home_of, starting_checkpoints
 from megatron_bridge.convert.huggingface.generation_config import (
     Settings,
     published_settings,
@@ -53,6 +53,6 @@ def _earlier_checkpoint(recipe: Recipe) -> Manifest | None:
     with suppress(InputError):
         if own := next(listing.manifests_newest_first(home_of(recipe)), None):
             return own
-        if recipe.init_from is not None and not isinstance(recipe.init_from, MegatronFolder):
-            return listing.open_newest(recipe.init_from)[1]
+        if starts := starting_checkpoints(recipe.branch_from or recipe.init_from):
+            return listing.open_newest(starts[-1])[1]
     return None

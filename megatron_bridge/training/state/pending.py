@@ -76,13 +76,11 @@ class PendingWork:
     def record(self) -> Pending:
         """What is waiting for the next step. Call it after an exchange."""
         waiting = (each for each in self.agreement.agreed if type(each) in _NAMES)
-        return Pending(
-            requests=tuple(self._encode(each) for each in waiting if not self.is_due_to_stop(each)),
-            metrics=tuple(
-                (name, tally.reduce, tally.total, tally.weight)
-                for name, tally in self.agreement.tallies.items()
-            ),
-        )
+        requests = (self._encode(each) for each in waiting if not self.is_due_to_stop(each))
+        tallies = self.agreement.tallies.items()
+        metrics = ((name, tally.reduce, tally.total, tally.weight) for name, tally in tallies)
+        held = self._loaded  # a branch saves before it has released what its trunk left waiting
+        return Pending(requests=(*held.requests, *requests), metrics=(*metrics, *held.metrics))
 
     def load(self, pending: Pending) -> None:
         """It is held until `release`, since it belongs to the step after the saved one."""

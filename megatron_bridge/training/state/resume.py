@@ -14,7 +14,7 @@ from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.planning.resume_checks import applied_changes, kernel_changes
+from megatron_bridge.planning.resume_checks import applied_changes, kernel_changes, resume_notes
 from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
@@ -105,6 +105,7 @@ def resume(
             world_size = engine.world.ranks.world_size
             changes = applied_changes(plan.recipe, plan.hooks, manifest, world_size)
             changes += kernel_changes(manifest, engine.kernels)
+            changes += resume_notes(plan.recipe, plan.corpus, manifest)
             _log.info("Resuming from %s%s", path, "".join(f"\n  {change}" for change in changes))
     return path, manifest
 

@@ -92,6 +92,7 @@ class Snapshots:
             merges=engine.model.merges,
             kernels=engine.kernels,
             generation_config=plan.generation_config,
+            parent=plan.ancestry.parent,
             rollbacks=tuple(progress.rollbacks),
             feed=self.feed.state_dict(progress.now.samples, progress.skipped_data),
             **fields,
@@ -129,9 +130,12 @@ class Snapshots:
         return damage
 
     def restore(
-        self, path: Location, manifest: Manifest, rewinding: bool = False
+        self, path: Location, manifest: Manifest, rewinding: bool = False, branching: bool = False
     ) -> Damaged | None:
-        """A collective. When `rewinding`, hooks with `rewinds = False` keep all their state."""
+        """A collective. When `rewinding`, hooks with `rewinds = False` keep all their state.
+
+        When `branching`, the checkpoint is another run's, whose data and optimizers may differ.
+        """
         engine, progress = self._engine, self._progress
         hooks = [name for name, hook in self._plan.hooks.items() if hook.rewinds or not rewinding]
         hook_states: dict[str, Any] = {}
@@ -143,7 +147,7 @@ class Snapshots:
                 return stored.whole(SCALING + key) if SCALING + key in stored.index else None
 
             engine.model.load(stored, manifest.patches)
-            engine.optimizer.load(stored, manifest.optimizer, manifest.progress.updates)
+            engine.optimizer.load(stored, manifest.optimizer, manifest.progress.updates, branching)
             engine.quantization.load_scaling(read_scaling, manifest.precision)
             engine.states.load(stored, manifest.parameter_states, owners=(None, *hooks))
             hook_states.update(self.hooks.read(stored, manifest, hooks))
@@ -158,7 +162,7 @@ class Snapshots:
         progress.load(manifest.progress)
         engine.optimizer.updates.schedule(progress.now.total_steps)
         engine.optimizer.updates.load_rates(manifest.optimizer.rates, (None, *hooks))
-        self.feed.load_state_dict(manifest)
+        (self.feed.branch if branching else self.feed.load_state_dict)(manifest)
         self.hooks.load(hook_states)
         return None
 

@@ -1,4 +1,4 @@
-"""Loads a new run's first weights: from our checkpoint, Megatron's, or Hugging Face."""
+"""Loads a new run's first weights: from our checkpoints, Megatron's, or Hugging Face."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ import torch
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.reading import StoredTensors
-from megatron_bridge.config.recipe import MegatronFolder
+from megatron_bridge.config.recipe import MegatronFolder, starting_checkpoints
 from megatron_bridge.config.sections.model import ModelConfig
 from megatron_bridge.config.sections.transformers_model import TransformersModelConfig
 from megatron_bridge.convert.huggingface.reading import PretrainedWeights
@@ -34,6 +34,7 @@ from megatron_bridge.planning.plan import Plan
 from megatron_bridge.seeds import derive_seed, generators_restored, seed_generators
 from megatron_bridge.storage.hub import Repository
 from megatron_bridge.storage.locations import Location
+from megatron_bridge.training.state.averaging import fill_with_average
 from megatron_bridge.training.state.snapshot import HookStates, on_all_ranks
 
 # Megatron's default of 128 rows a rank, on eight tensor-parallel ranks.
@@ -56,6 +57,9 @@ class StartingWeights(ABC):
         self._origins: dict[int, Shard] = {}
         """Each loaded parameter by its identity, since a patch that wraps it renames it."""
         self._patches: Counter[str] = Counter()
+
+    def __str__(self) -> str:
+        return f"the weights of {self.path}"
 
     def load_new_weights(self, model: Model) -> None:
         """Called for the unpatched model, and again for the modules that hooks have added."""
@@ -174,6 +178,29 @@ class CheckpointSource(StartingWeights):
         self._stored.fill(spans)
 
 
+class AverageSource(StartingWeights):
+    """The mean of several checkpoints of ours. The plan has checked that they are of one model."""
+
+    def __init__(self, world: World, checkpoints: list[tuple[Location, Manifest]]) -> None:
+        super().__init__(world, checkpoints[0][0])
+        self._patches = Counter(checkpoints[0][1].patches)
+        self._stored: list[StoredTensors] = []
+        self._together(lambda: self._open(checkpoints))
+
+    def __str__(self) -> str:
+        return f"the mean of the weights of {', '.join(str(each.path) for each in self._stored)}"
+
+    def _open(self, checkpoints: list[tuple[Location, Manifest]]) -> None:
+        for path, manifest in checkpoints:
+            with listing.damage_as_input_error(path):
+                self._stored.append(StoredTensors(path, manifest))
+        index = self._stored[0].index
+        self._shapes = {n: index[WEIGHTS + n].shape for n in stored_weights(index)}
+
+    def _fill(self, spans: list[Span]) -> None:
+        fill_with_average(spans, self._stored)
+
+
 class MegatronSource(StartingWeights):
     """A checkpoint of Megatron's. It has no recipe, so its shapes are all that can be checked."""
 
@@ -284,8 +311,9 @@ def open_starting_weights(plan: Plan, world: World) -> StartingWeights | None:
     if isinstance(init_from, MegatronFolder):
         path = world.from_main(checkpoint_at(init_from.path))
         return MegatronSource(world, path, plan.vocab_size)
-    if init_from is not None:
-        return CheckpointSource(world, *world.from_main(listing.open_newest(init_from)))
+    if starts := starting_checkpoints(init_from):
+        found = world.from_main([listing.open_newest(each) for each in starts])
+        return AverageSource(world, found) if found[1:] else CheckpointSource(world, *found[0])
     if isinstance(model, TransformersModelConfig):
         return ModuleSource(world, model, plan.vocab_size, plan.recipe.seed)
     if model.pretrained and model.load_weights:

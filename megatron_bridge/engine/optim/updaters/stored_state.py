@@ -4,7 +4,7 @@ Flat shards and whole matrices store the same, so either can resume from the oth
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,10 +51,17 @@ class StateReader:
     """Reads the state of a matrix or of a slice. It is empty if the checkpoint has none."""
 
     def __init__(
-        self, saved: SavedTensors, steps_of: Callable[[str], int], device: torch.device
+        self,
+        saved: SavedTensors,
+        names: Container[str],
+        steps_of: Callable[[str], int],
+        device: torch.device,
     ) -> None:
-        """`steps_of` gives a parameter's number of updates, which AdamW's moments do not store."""
-        self._saved, self.steps_of, self._device = saved, steps_of, device
+        """Only the parameters in `names` get a state.
+
+        `steps_of` gives a parameter's number of updates, which AdamW's moments do not store.
+        """
+        self._saved, self._names, self.steps_of, self._device = saved, names, steps_of, device
         self._unfilled: list[Span] = []
 
     def finish(self) -> None:
@@ -101,6 +108,8 @@ class StateReader:
         read_moment: Callable[[str], Tensor],
     ) -> State:
         saved, name, key = self._saved, matrix.parameter, optimizer_state_key(matrix.name)
+        if name not in self._names:
+            return {}
         if key in saved.index:
             state: State = decode(
                 json.loads(saved.whole(key).numpy().tobytes()), read, self._device
