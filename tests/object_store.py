@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from unittest.mock import patch
 
 _numbers = itertools.count()
@@ -18,10 +19,13 @@ _numbers = itertools.count()
 class Server:
     """The objects outlast `stop` and `start`, as they outlast an outage of a real store."""
 
-    def __init__(self):
+    def __init__(self, host=None):
+        """On loopback, or on a `hosts.Host`, whose address only the other host can reach."""
+        address = host.address if host else "127.0.0.1"
+        within = ["nsenter", f"--target={host.pid}", "--net"] if host else []
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = subprocess.Popen([sys.executable, __file__], **pipes)
-        self.endpoint = f"http://127.0.0.1:{int(self.process.stdout.readline())}"
+        self.process = subprocess.Popen([*within, sys.executable, __file__, address], **pipes)
+        self.endpoint = f"http://{address}:{int(self.process.stdout.readline())}"
 
     def new_bucket(self):
         self._ask("make_bucket", name := f"bucket-{next(_numbers)}")
@@ -39,6 +43,28 @@ class Server:
 
     def is_stopped(self):
         return self._ask("is_stopped")
+
+    @contextmanager
+    def outage_at(self, pattern, seconds):
+        """As `stop_at`, and start again after this long. Fails if no request matched."""
+        self.stop_at(pattern)
+        is_over, outages = threading.Event(), []
+
+        def mend():
+            while not (is_over.wait(0.02) or self.is_stopped()):
+                pass
+            outages.append(self.is_stopped())
+            is_over.wait(seconds)
+            self.start()
+
+        (mender := threading.Thread(target=mend)).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            mender.join()
+            self.stop_at(None)
+        assert outages == [True], f"no request matched {pattern}"
 
     def requests(self):
         """The method, path and Range header of each request since the last call."""
@@ -116,7 +142,7 @@ class _Moto:
         from werkzeug.serving import make_server
 
         if self.server is None:
-            self.server = make_server("127.0.0.1", self.port, self, threaded=True)
+            self.server = make_server(sys.argv[1], self.port, self, threaded=True)
             self.port = self.server.port
             threading.Thread(target=self.server.serve_forever, args=(0.02,), daemon=True).start()
 

@@ -173,7 +173,7 @@ class ObjectStore:
         retries = {
             "max_retries": 1000,  # the time is the bound
             "retry_timeout": patience,
-            "backoff": {"max_backoff": patience / 12},
+            "backoff": {"init_backoff": patience / 1000, "max_backoff": patience / 12},
         }
         # No `client_options`: they would replace those from the environment, such as a proxy.
         return obstore.store.from_url(self.url, retry_config=retries)

@@ -1,8 +1,14 @@
-"""The `train` command on two hosts: with a shared folder, without one, and with the link cut."""
+"""The `train` command on two hosts: with a shared folder, an object store, or a cut link."""
 
+import random
+import re
+import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import object_store
 import pytest
 from forks import run_forked, start_fork_server
 from hosts import two_hosts
@@ -25,6 +31,18 @@ class CutsTheLink(Hook):
             Path("cut").touch()
 """
 
+KILLS = """
+import os, signal, time
+from megatron_bridge import Hook
+
+class Kills(Hook):
+    def on_step_start(self, event):
+        rank, step, delay = os.environ["KILL"].split()
+        if event.run.ranks.rank == int(rank) and event.step >= int(step):
+            time.sleep(float(delay))
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
 
 @pytest.fixture
 def hosts():
@@ -37,7 +55,7 @@ def on_one_host(shared_workspace):
     return shared_workspace.reference(SETTINGS, layout=DP2)
 
 
-def train(hosts, workspace, *overrides):
+def train(hosts, workspace, *overrides, **environment):
     """One rank on each host, with the variables that torchrun would set."""
     arguments = ["train", "recipe.yaml", *(f"{key}={value}" for key, value in SETTINGS.items())]
     variables = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
@@ -50,7 +68,7 @@ def train(hosts, workspace, *overrides):
             [*arguments, *overrides],
             workspace.folder,
             host=hosts[number],
-            **variables | own,
+            **variables | own | environment,
         )
         print(f"{hosts[number].name} exited with {done.returncode}:\n{done.stderr}")
         return done
@@ -77,12 +95,56 @@ def test_with_a_shared_folder_the_run_is_one_hosts_and_resumes(hosts, workspace,
     assert_same_run(workspace.folder / "run", on_one_host)
 
 
-def test_without_a_shared_folder_nothing_starts_and_nothing_is_left(hosts, workspace):
+def local_disks(hosts, workspace):
+    """A path that leads to another folder on each host, and those folders."""
     disks = [workspace.folder / host.name for host in hosts]
     (scratch := workspace.folder / "scratch").mkdir()
     for host, disk in zip(hosts, disks, strict=True):
         disk.mkdir()
         host.run("mount", "--bind", disk, scratch)
+    return scratch, disks
+
+
+def test_a_remote_run_outlasts_ten_kills_and_an_outage_on_wiped_disks(hosts, workspace):
+    pytest.importorskip("obstore")
+    longer = {"train.train_iters": 26, "hooks.ema": {}}
+    unbroken = workspace.fit(SETTINGS, longer, layout=DP2)[0]
+    scratch, disks = local_disks(hosts, workspace)
+    workspace.write("kills.py", KILLS)
+    draw = random.Random(0)
+    with closing(object_store.Server(hosts[1])) as server:
+        overrides = [f"{key}={value}" for key, value in longer.items()]
+        overrides += [f"run_dir={scratch}/run", f"remote_dir={server.new_bucket()}/run"]
+
+        def start_on_empty_disks(*more, **variables):
+            for path in [path for disk in disks for path in disk.iterdir()]:
+                shutil.rmtree(path)
+            variables |= object_store.environment(server.endpoint)
+            return train(
+                hosts, workspace, *overrides, *more, XDG_CACHE_HOME=str(scratch), **variables
+            )
+
+        resumed_from = set()
+        for number in range(10):
+            # The step after a save, so that the kill meets the upload at some point of its own.
+            rank, step, delay = number % 2, 3 + 2 * number, draw.choice([0, 0.02, 0.05, 0.1, 0.3])
+            ends = start_on_empty_disks(
+                "hooks.kills.type=kills.py:Kills", KILL=f"{rank} {step} {delay}"
+            )
+            assert ends[rank].returncode == -signal.SIGKILL
+            resumed_from.update(re.findall(r"Resuming from \S+step_(\d+)", ends[0].stderr))
+        assert len(resumed_from) >= 5
+        with server.outage_at(r"PUT .*step_00000024/rank_00001", seconds=0.5):
+            assert [each.returncode for each in start_on_empty_disks()] == [0, 0]
+        assert "has finished, at step 26" in start_on_empty_disks()[0].stderr
+    # The last start has only fetched these from the store.
+    assert [line["loss"] for line in read_metrics(disks[0] / "run")] == unbroken.column("loss")
+    assert read_status(disks[0] / "run")["state"] == "finished"
+    assert not list(workspace.folder.glob("host*/**/rank_*.bin"))
+
+
+def test_without_a_shared_folder_nothing_starts_and_nothing_is_left(hosts, workspace):
+    scratch, disks = local_disks(hosts, workspace)
     for done in train(hosts, workspace, f"run_dir={scratch}/run"):
         assert done.returncode == 2
         assert f"error: rank 1 on host1 does not see the same {scratch}/run" in done.stderr
