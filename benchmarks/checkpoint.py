@@ -1,12 +1,17 @@
 """How long an asynchronous checkpoint save stalls training, and its memory cost. Linux only.
 
-python benchmarks/checkpoint.py [key=value ...]
+python benchmarks/checkpoint.py [--remote] [key=value ...]
+
+--remote also saves to an S3 server that it starts on loopback, and prints both results.
 """
 
+import functools
+import os
 import statistics
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -14,7 +19,10 @@ import torch
 from megatron_bridge import Hook, Placement, Recipe, Trainer, events
 from megatron_bridge.launch.local import run_local
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
 SAVES = 6
+OVERRIDES = [each for each in sys.argv[1:] if each != "--remote"]
 SETTINGS = [
     "model={num_layers: 9, hidden_size: 1024, ffn_hidden_size: 2816, num_attention_heads: 16}",
     "model={num_query_groups: 4, seq_length: 32}",
@@ -29,19 +37,27 @@ def memory(field: str) -> int:
 
 
 class TimesSaves(Hook):
-    """Alternates three steps without a save with one save, and times the steps and the saves."""
+    """Alternates three steps without a save with one save, and times the steps and the saves.
+
+    A stall is all the time between steps that a save causes, with its deletion when it is done.
+    """
 
     _stalls: list[float] = []  # noqa: RUF012
     _commit_times: list[float] = []  # noqa: RUF012
     _steps: dict[bool, list[float]] = {False: [], True: []}  # noqa: RUF012
     _quiet_steps: int = -2
     _is_saving: bool = False
+    _has_saved: bool = False
+    _step_ended: float = 0.0
 
     def on_train_start(self, event: events.TrainStart) -> None:
         event.run.expect_saves()  # as the checkpoint hook does
 
     def on_step_start(self, event: events.StepStart) -> None:
         self._step_began = time.perf_counter()
+        if self._is_saving or self._has_saved:
+            self._stalls[-1] += self._step_began - self._step_ended
+        self._has_saved = False
 
     def on_step_end(self, event: events.StepEnd) -> None:
         self._steps[self._is_saving].append(time.perf_counter() - self._step_began)
@@ -51,22 +67,19 @@ class TimesSaves(Hook):
         if self._quiet_steps == 3:
             self._quiet_steps, self._is_saving = 0, True
             event.run.request_save()
-
-    def on_phase_start(self, event: events.PhaseStart) -> None:
-        if event.name == "save":
+            self._stalls.append(0.0)
             self._save_began = time.perf_counter()
-
-    def on_phase_end(self, event: events.PhaseEnd) -> None:
-        if event.name == "save":
-            self._stalls.append(time.perf_counter() - self._save_began)
+        self._step_ended = time.perf_counter()
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
         self._commit_times.append(time.perf_counter() - self._save_began)
-        self._is_saving = False
-        event.run.request_delete(event.run.checkpoints[-1])
-        if len(self._stalls) == SAVES:
+        self._is_saving, self._has_saved = False, True
+        if len(self._commit_times) <= SAVES:
+            event.run.request_delete(event.run.checkpoints[-1])
+        else:  # one more than is timed, since measuring it stalls the run
             self._size = sum(path.stat().st_size for path in event.path.glob("*.bin"))
             self._device = event.run.device
+            self._stalls.pop()
             event.run.request_stop("measured")
 
 
@@ -84,7 +97,7 @@ def plain_copy(size: int, device: torch.device) -> float:
 
 def fit(hook: Hook, *overrides: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        recipe = Recipe.load("tiny", [f"run_dir={folder}", *SETTINGS, *sys.argv[1:], *overrides])
+        recipe = Recipe.load("tiny", [f"run_dir={folder}", *SETTINGS, *OVERRIDES, *overrides])
         Trainer(recipe, [hook]).fit()
 
 
@@ -93,22 +106,35 @@ def peak_without_saves(_: Placement) -> int:
     return memory("VmHWM")
 
 
-def with_saves(_: Placement) -> tuple[TimesSaves, float]:
-    fit(timer := TimesSaves())
+def with_saves(overrides: list[str], _: Placement) -> tuple[TimesSaves, float]:
+    fit(timer := TimesSaves(), *overrides)
     return timer, plain_copy(timer._size, timer._device)
+
+
+def measure(place: str, peak: int, *overrides: str) -> None:
+    timer, copy = run_local(functools.partial(with_saves, list(overrides)), 1)[0]
+    extra, size = timer._peak - peak, timer._size
+    first, later = timer._stalls[0], statistics.median(timer._stalls[1:])
+    quiet, busy = (statistics.median(timer._steps[saving]) for saving in (False, True))
+    print(f"{place}:")
+    print(f"state        {timer._size / 12e6:.0f}M parameters, {timer._size / 1e6:.0f} MB")
+    print(f"first save   {first:.3f} s, {first / copy:.2f} x a plain copy")
+    print(f"later saves  {later:.3f} s, {later / copy:.2f} x a plain copy")
+    print(f"memory       {extra / size:.3f} x the state, {(extra - size) / 1e6:+.0f} MB")
+    print(f"committed    {statistics.median(timer._commit_times):.1f} s after the request")
+    print(f"a step       {quiet:.2f} s, and {busy:.2f} s while the writer shares the cores")
 
 
 def main() -> None:
     peak = run_local(peak_without_saves, 1)[0]
-    timer, copy = run_local(with_saves, 1)[0]
-    first, later = timer._stalls[0], statistics.median(timer._stalls[1:])
-    quiet, busy = (statistics.median(timer._steps[saving]) for saving in (False, True))
-    print(f"state        {timer._size / 12e6:.0f}M parameters, {timer._size / 1e6:.0f} MB")
-    print(f"first save   {first:.3f} s, {first / copy:.2f} x a plain copy")
-    print(f"later saves  {later:.3f} s, {later / copy:.2f} x a plain copy")
-    print(f"memory       {(timer._peak - peak) / timer._size:.3f} x the state more at the peak")
-    print(f"committed    {statistics.median(timer._commit_times):.1f} s after the request")
-    print(f"a step       {quiet:.2f} s, and {busy:.2f} s while the writer shares the cores")
+    measure("to a folder", peak)
+    if "--remote" in sys.argv:
+        import object_store
+
+        object_store.reach_no_store()
+        with closing(object_store.Server()) as server, object_store.only_reaching(server):
+            os.environ["AWS_TIMEOUT"] = "5m"  # this server joins an upload's parts slowly
+            measure("to S3 on loopback", peak, f"remote_dir={server.new_bucket()}/run")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,10 @@ class Server:
         """Stop when a request's "METHOD /path" next matches: it is carried out but not answered."""
         self._ask("stop_at", pattern)
 
+    def ignore_conditions(self, ignores):
+        """As older S3-compatible stores do."""
+        self._ask("ignore_conditions", ignores)
+
     def is_stopped(self):
         return self._ask("is_stopped")
 
@@ -112,7 +116,7 @@ class _Moto:
 
         logging.getLogger("werkzeug").disabled = True
         self.app, self.port, self.server = create_backend_app("s3"), 0, None
-        self.pattern, self.log = None, []
+        self.pattern, self.log, self.ignores_conditions = None, [], False
         self.lock = threading.Lock()  # moto's own conditional create is not atomic
         self.start()
 
@@ -124,6 +128,8 @@ class _Moto:
         length = int(environ.get("CONTENT_LENGTH") or 0)
         environ["wsgi.input"] = io.BytesIO(body := environ["wsgi.input"].read(length))
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
+        if self.ignores_conditions:
+            environ.pop("HTTP_IF_NONE_MATCH", None)
         with self.lock:
             if self.server and len(body) == length:
                 self.log.append((method, path, environ.get("HTTP_RANGE")))
@@ -155,6 +161,9 @@ class _Moto:
 
     def stop_at(self, pattern):
         self.pattern = pattern
+
+    def ignore_conditions(self, ignores):
+        self.ignores_conditions = ignores
 
     def is_stopped(self):
         return self.server is None

@@ -1,11 +1,13 @@
 """Reads any part of a checkpoint's tensors, whichever layout wrote them. Nothing is unpickled."""
 
 import functools
+import itertools
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
+from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from megatron_bridge.checkpoint.chunks import StoredChunk, check_whole, covers_once, read_chunk
@@ -23,7 +26,13 @@ from megatron_bridge.core.split_linear import LORA_FORMULA, LORA_TENSORS, Merges
 from megatron_bridge.core.state_encoding import dtype_named
 from megatron_bridge.engine.distributed.spans import Piece, Span
 from megatron_bridge.errors import InputError
-from megatron_bridge.storage.locations import Location
+from megatron_bridge.storage.locations import Location, RemotePath
+
+_REQUESTS_AT_ONCE = 8
+
+T = TypeVar("T")
+U = TypeVar("U")
+_Copies = list[tuple[torch.Tensor, ReadItem]]
 
 
 class StoredTensors:
@@ -53,17 +62,39 @@ class StoredTensors:
                         f"{self.path} holds {key} with the shape {stored.shape}, but this run's "
                         f"is {piece.whole_shape}. Use the model and patches that saved it."
                     )
-            chunks = stored.chunks_for((piece.offset, piece.view.shape) for piece in pieces[key])
-            fill_from_chunks(key, pieces[key], chunks, functools.partial(self._read, key))
+
+        def look_up(key: str) -> list[StoredChunk]:
+            return self.index[key].chunks_for((p.offset, p.view.shape) for p in pieces[key])
+
+        needed = (
+            (key, chunk, copies)
+            for key, chunks in self._fetched(sorted(pieces), look_up)
+            for chunk, copies in _plan_copies(key, pieces[key], chunks)
+        )
+        for (_, _, copies), values in self._fetched(needed, lambda each: self._read(*each[:2])):
+            _copy(values, copies)
 
     def whole(self, key: str) -> torch.Tensor:
         stored = self.index[key]
         chunks = stored.chunks_for([([0] * len(stored.shape), stored.shape)])
         check_whole(self.path, key, stored.shape, chunks)
         tensor = torch.empty(stored.shape, dtype=dtype_named(stored.dtype))
-        for chunk in chunks:
-            _block(tensor, chunk.offset, chunk.shape).copy_(self._read(key, chunk))
+        for chunk, values in self._fetched(chunks, functools.partial(self._read, key)):
+            _block(tensor, chunk.offset, chunk.shape).copy_(values)
         return tensor
+
+    def _fetched(self, items: Iterable[T], fetch: Callable[[T], U]) -> Iterator[tuple[T, U]]:
+        """In order. A store is slow to answer each request, so several are sent ahead."""
+        if not isinstance(self.path, RemotePath):
+            yield from ((item, fetch(item)) for item in items)
+            return
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            sent = ((item, pool.submit(fetch, item)) for item in items)
+            waiting = deque(itertools.islice(sent, _REQUESTS_AT_ONCE))
+            while waiting:
+                item, answer = waiting.popleft()
+                yield item, answer.result()
+                waiting.extend(itertools.islice(sent, 1))
 
     def _read(self, key: str, chunk: StoredChunk) -> torch.Tensor:
         dtype = dtype_named(self.index[key].dtype)
@@ -92,6 +123,14 @@ def fill_from_chunks(
 
     A chunk has an `offset` and a `shape`. Each chunk that is needed is read once.
     """
+    for chunk, copies in _plan_copies(key, pieces, chunks):
+        _copy(read(chunk), copies)
+
+
+def _plan_copies(
+    key: str, pieces: Iterable[Piece], chunks: Sequence[Any]
+) -> list[tuple[Any, _Copies]]:
+    """The chunks that are needed, each with the places that its values go to."""
     blocks = [ChunkStorageMetadata(torch.Size(c.offset), torch.Size(c.shape)) for c in chunks]
     copies = defaultdict(list)
     for piece in pieces:
@@ -102,11 +141,13 @@ def fill_from_chunks(
             raise Damaged(f"part of {key} is missing")
         for item in items:
             copies[item.storage_index.index or 0].append((piece.view, item))
-    for number in sorted(copies):
-        values = read(chunks[number])
-        for view, item in copies[number]:
-            source = _block(values, item.storage_offsets, item.lengths)
-            _block(view, item.dest_offsets, item.lengths).copy_(source)
+    return [(chunks[number], copies[number]) for number in sorted(copies)]
+
+
+def _copy(values: torch.Tensor, copies: _Copies) -> None:
+    for view, item in copies:
+        source = _block(values, item.storage_offsets, item.lengths)
+        _block(view, item.dest_offsets, item.lengths).copy_(source)
 
 
 def _block(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:

@@ -65,7 +65,16 @@ def read_entry(store: ObjectStore, number: int) -> Entry | None:
 
 def append(store: ObjectStore, entry: Entry) -> bool:
     """Returns False if another job has taken that number."""
-    return store.create(entry_key(entry.number), TypeAdapter(Entry).dump_json(entry, indent=2))
+    return store.create(entry_key(entry.number), _content(entry))
+
+
+def is_guarded(store: ObjectStore, entry: Entry) -> bool:
+    """Whether the store refuses to create an entry that it has. If not, the meaning stays."""
+    return not store.create(entry_key(entry.number), _content(entry) + b"\n")
+
+
+def _content(entry: Entry) -> bytes:
+    return TypeAdapter(Entry).dump_json(entry, indent=2)
 
 
 def _parse(content: bytes, where: str) -> Entry:

@@ -55,6 +55,11 @@ class RemoteOwnership(Ownership):
             claim = replace(last, number=last.number + 1, job=last.number + 1, mark=mark)
             # The number is also free if the owner has since used it, moved on, and deleted it.
             if journal.append(self.store, claim) and self._is_newest(claim):
+                if not journal.is_guarded(self.store, claim):
+                    raise InputError(
+                        f"the store of {self._home} ignores conditional creates (If-None-Match), "
+                        "so a second job could damage the run. Upgrade it, or use a shared run_dir."
+                    )
                 self.published = claim
                 return self.follow(claim)
         raise InputError(f"other jobs keep taking {self._home} over. End them, and start again.")

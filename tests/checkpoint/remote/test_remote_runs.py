@@ -94,7 +94,7 @@ def test_a_run_resumes_from_the_store_alone_and_leaves_no_litter(job, url, unbro
 
 
 @pytest.mark.slow
-def test_another_layout_reads_only_the_ranges_that_it_needs(job, url, unbroken, s3_server):
+def test_each_rank_reads_only_the_ranges_that_it_needs(job, url, unbroken, s3_server):
     job(hooks=[Interrupt(at=4)], layout=TP2)
     size = sum(len(content) for key, content in contents(url).items() if "4/rank_" in key)
     s3_server.requests()
@@ -107,6 +107,14 @@ def test_another_layout_reads_only_the_ranges_that_it_needs(job, url, unbroken, 
     read = sum(int(b) + 1 - int(a) for a, b in (re.findall(r"\d+", each) for each in reads))
     assert size <= read < 1.1 * size  # two ranks, and only the norms are on both
     assert_same_metrics(job(layout=DP2), unbroken)
+
+
+def test_a_large_index_is_searched_in_ranges(job, url, unbroken, monkeypatch):
+    monkeypatch.setattr("megatron_bridge.checkpoint.index._SMALL_INDEX", 0)
+    job(hooks=[Interrupt(at=4)])
+    assert (locate(f"{url}/checkpoints/step_00000004") / "lookup.jsonl").is_file()
+    job()
+    assert_is(url, unbroken)
 
 
 def test_a_rollback_and_its_tags_outlast_the_scratch(job, url, shared_workspace):
@@ -198,6 +206,13 @@ def test_a_long_outage_ends_the_job_and_loses_no_checkpoint(
     assert names(url)[-1] == ("4" if "journal" in request_ else "2")
     job()
     assert_is(url, unbroken)
+
+
+def test_a_store_without_conditional_creates_is_refused(job, s3_server, request):
+    s3_server.ignore_conditions(True)
+    request.addfinalizer(lambda: s3_server.ignore_conditions(False))
+    with pytest.raises(InputError, match="ignores conditional creates"):
+        job()
 
 
 def test_a_copy_of_a_local_run_is_read_and_goes_on(job, url, unbroken, shared_workspace):
