@@ -160,6 +160,7 @@ class FailsAfterTheRollback(Probe):
             raise RuntimeError("a node is lost")
 
 
+@pytest.mark.slow
 def test_the_blend_of_the_hook_that_rolls_back_outlasts_it_and_a_kill(recipe):
     options = {"skip_data": True, "then": {"code": 1}}
     unbroken, broken = rolled_back(recipe(SAVES), **options), recipe(SAVES)

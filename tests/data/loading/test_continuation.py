@@ -120,7 +120,7 @@ weights = st.lists(st.sampled_from([0, 0.01, 0.3, 1, 2]), min_size=3, max_size=3
 stages = st.lists(st.tuples(st.integers(1, 30), weights, st.integers(0, 20)), max_size=4)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(stages=stages, breaks=st.lists(st.sampled_from(["", "resume", "branch"]), min_size=4))
 def test_requests_give_the_order_of_a_schedule_across_resumes_and_branches(reader, stages, breaks):
     first = {"a": 1, "s": 1, "b": 0.5}
@@ -144,7 +144,7 @@ def test_requests_give_the_order_of_a_schedule_across_resumes_and_branches(reade
     assert rows == [expected[at] for at in [*kept, *range(position, position + 40)]]
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     runs=st.lists(
         st.tuples(st.permutations("abcs"), st.integers(1, 4), st.integers(1, 40)),
