@@ -28,10 +28,12 @@ def seed_range(text: str) -> range:
 
 
 def run(arguments: argparse.Namespace, seed: int) -> "Verdict":
+    import object_store
     from forks import start_fork_server
     from random_mixes.features import draw_mix
     from random_mixes.trial import describe, try_mix
 
+    object_store.reach_no_store()
     start_fork_server()
     mix, started = draw_mix(seed), time.monotonic()
     if arguments.compiled:

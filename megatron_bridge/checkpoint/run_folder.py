@@ -4,7 +4,7 @@ import json
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,17 @@ from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.secrets import masked
 from megatron_bridge.config.stored import RECIPE_FILE, read_stored_values
 from megatron_bridge.core.progress import Rollback
-from megatron_bridge.core.run import State
+from megatron_bridge.core.run import Ranks, State
 from megatron_bridge.errors import LOST_CONNECTION, InputError, is_disk_full
 from megatron_bridge.storage.durable import write_durably
 from megatron_bridge.storage.json_files import parse_json, read_json
 from megatron_bridge.storage.links import make_subfolder
 from megatron_bridge.storage.locations import Location
+from megatron_bridge.storage.object_store import suppress_unless_outage
 from megatron_bridge.storage.scratch import scratch_beside
 
 STATUS, ROLLBACKS, _PARENT = "status.json", "rollbacks.json", "parent.json"
+_DAMAGE = OSError, ValueError, TypeError
 
 
 def folder_problems(recipe: Recipe) -> Iterator[str]:
@@ -71,7 +73,7 @@ def _has_held_a_run(folder: Path) -> bool:
 
 def read_status(folder: Location) -> dict[str, Any]:
     """Empty, unless it has a state and a step. It only reports: no resume depends on it."""
-    with _unless_damaged():
+    with suppress_unless_outage(*_DAMAGE):
         if (folder / STATUS).is_file():
             match status := read_json(folder / STATUS):
                 case {"state": str(), "step": int()}:
@@ -126,6 +128,11 @@ class RunFolder:
     def write_status(self, state: State, step: int, reason: str) -> None:
         if self.has_begun:
             self._write_status(state, step, reason)
+
+    def end(self, state: State, step: int, reason: str, ranks: Ranks) -> None:
+        """On every rank."""
+        if ranks.is_main:
+            self.write_status(state, step, reason)
 
     def record_failure(self, job: str, step: int, reason: str, details: str) -> bool:
         """From any rank. Returns whether this is the job's first failure, the one to report."""
@@ -210,7 +217,7 @@ class RunFolder:
 def read_metrics(directory: Location) -> list[dict[str, Any]]:
     """The lines of metrics.jsonl, up to the first incomplete one."""
     lines = []
-    with _unless_damaged(), (directory / "metrics.jsonl").open("rb") as file:
+    with suppress_unless_outage(*_DAMAGE), (directory / "metrics.jsonl").open("rb") as file:
         for line in file:
             lines.append(dict(parse_json(line)))
     return lines
@@ -228,17 +235,6 @@ def read_rollbacks(directory: Location) -> list[Rollback]:
 def read_parent(directory: Location) -> Parent | None:
     """None unless the run is a branch."""
     path = directory / _PARENT
-    with _unless_damaged():
+    with suppress_unless_outage(*_DAMAGE):
         return Parent.model_validate(read_json(path)) if path.is_file() else None
     raise InputError(f"{path} is damaged. Resuming the run writes it anew.")
-
-
-@contextmanager
-def _unless_damaged() -> Iterator[None]:
-    """An object store that does not answer says nothing about the file."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, TypeError):
-        pass

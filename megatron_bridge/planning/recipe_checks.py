@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from megatron_bridge import limits
@@ -20,6 +19,7 @@ from megatron_bridge.core.timeline import Timeline, unit_problems
 from megatron_bridge.data.sources.checks import pair_problems
 from megatron_bridge.errors import RecipeError
 from megatron_bridge.storage.locations import Location, locate
+from megatron_bridge.storage.object_store import suppress_unless_outage
 
 
 def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[str]:
@@ -81,10 +81,10 @@ def _has_trained_with(
     if run_dir is None:
         return False
     run_dir = locate(run_dir)
-    with suppress(ValueError, LookupError):
+    with suppress_unless_outage(ValueError, LookupError):
         if read_status(run_dir) and fits(read_stored_values(run_dir)):
             return True
-    with suppress(ValueError, LookupError):
+    with suppress_unless_outage(ValueError, LookupError):
         if own := next(manifests_newest_first(run_dir), None):
             return fits(own.recipe)
         return trunk is not None and fits(open_checkpoint(trunk)[1].recipe)

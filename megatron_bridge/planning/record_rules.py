@@ -9,6 +9,7 @@ from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.trunk import manifest_of_trunk
+from megatron_bridge.storage.object_store import suppress_unless_outage
 
 
 def released_splits(recipe: Recipe, to_train: bool = True) -> set[Split]:
@@ -31,7 +32,7 @@ def released_splits(recipe: Recipe, to_train: bool = True) -> set[Split]:
 
 def _newest_manifest(recipe: Recipe) -> Manifest | None:
     """`run_dir` is the checkpoint itself when one that was copied out of its run is evaluated."""
-    with suppress(InputError):  # there is none, or the checks of a resume will report it
+    with suppress_unless_outage(InputError):  # there is none, or a resume will report it
         for path in reversed(listing.checkpoints_at(home_of(recipe))):
             with suppress(Damaged):
                 return read_manifest(path)

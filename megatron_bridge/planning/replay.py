@@ -10,7 +10,7 @@ import numpy as np
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_rollbacks
-from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.recipe import Recipe, home_of
 from megatron_bridge.config.sections.train import DURATIONS
 from megatron_bridge.data.loading.continuation import continuation
 from megatron_bridge.data.loading.feed import Feed, read_rows
@@ -22,6 +22,7 @@ from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.data_changes import refused_at_resume
 from megatron_bridge.planning.trunk import find_ancestry, timeline_of
+from megatron_bridge.storage.locations import Location
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,14 @@ class SeenSample:
 
 def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSample]:
     """Follows the batch sizes, rollbacks and hooks' requests that the run's folder records."""
-    before, after = _checkpoints_around(step, recipe)
+    home = home_of(recipe)
+    before, after = _checkpoints_around(step, recipe, home)
     if recipe.branch_from is not None and not (before or after):
         raise InputError(
             "a branch's samples are known from its first checkpoint on. Start it, and ask again."
         )
-    skipped = [each.skipped for each in read_rollbacks(recipe.run_dir)]
-    lines = read_metrics(recipe.run_dir)
+    skipped = [each.skipped for each in read_rollbacks(home)]
+    lines = read_metrics(home)
     start = _start_of(step, before, after)
     samples, count = _batch_of(step, recipe, corpus, start, lines)
     before, after = (m if m and _fits(m, recipe, corpus) else None for m in (before, after))
@@ -84,14 +86,16 @@ def samples_of_step(recipe: Recipe, corpus: Corpus, step: int) -> list[SeenSampl
     return seen
 
 
-def _checkpoints_around(step: int, recipe: Recipe) -> tuple[Manifest | None, Manifest | None]:
+def _checkpoints_around(
+    step: int, recipe: Recipe, home: Location
+) -> tuple[Manifest | None, Manifest | None]:
     """The newest checkpoint before the step, as any rollback to it left it, and the next one."""
     after = None
-    for manifest in listing.manifests_newest_first(recipe.run_dir):
+    for manifest in listing.manifests_newest_first(home):
         if manifest.recipe["seed"] != recipe.seed:
             return None, None
         if manifest.progress.step < step:
-            path = listing.checkpoint_path(recipe.run_dir, manifest.progress.step)
+            path = listing.checkpoint_path(home, manifest.progress.step)
             with suppress(Damaged):
                 manifest = read_manifest(listing.kept_by_rollback(path) or path)
             return manifest, after

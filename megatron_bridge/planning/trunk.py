@@ -1,6 +1,5 @@
 """Finds the checkpoint that `branch_from` names, and what a branch has behind it."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from megatron_bridge.checkpoint import listing
@@ -12,6 +11,7 @@ from megatron_bridge.config.sections.transformers_model import read_model
 from megatron_bridge.core.timeline import Past, Timeline
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.storage.locations import Location, locate
+from megatron_bridge.storage.object_store import Unreachable, suppress_unless_outage
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,15 @@ def find_trunk(recipe: Recipe) -> Trunk | None:
         given = given.resolve()
     try:
         return Trunk(*open_checkpoint(given))
+    except Unreachable:
+        raise
     except InputError as error:
         raise RecipeError(f"branch_from: {error}") from None
 
 
 def manifest_of_trunk(recipe: Recipe) -> Manifest | None:
     """For a reader that leaves it to the plan to report a trunk that cannot be read."""
-    with suppress(InputError):
+    with suppress_unless_outage(InputError):
         if trunk := find_trunk(recipe):
             return trunk.manifest
     return None

@@ -11,8 +11,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter
 
-from megatron_bridge.errors import InputError
-from megatron_bridge.storage.object_store import ObjectStore
+from megatron_bridge.storage.object_store import ObjectStore, Unreachable
 
 FORMAT = 1
 JOURNAL, CHECKPOINTS = "journal", "checkpoints"
@@ -83,7 +82,7 @@ def _parse(content: bytes, where: str) -> Entry:
     except ValueError:
         entry = None
     if entry is not None and entry.format > FORMAT:
-        raise InputError(f"{where} is from a later version. Upgrade megatron-bridge-hooks.")
+        raise Unreachable(f"{where} is from a later version. Upgrade megatron-bridge-hooks.")
     if entry is None or not where.endswith(entry_key(entry.number)):
-        raise InputError(f"{where} is damaged. Restore it from a copy.")
+        raise Unreachable(f"{where} is damaged. Restore it from a copy.")
     return entry

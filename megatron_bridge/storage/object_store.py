@@ -29,8 +29,12 @@ _PARTS_AT_ONCE = 4
 _first_user: int | None = None
 
 
-class StoreError(RestartableError):
-    """A request failed, after any retries. It says nothing about the objects."""
+class Unreachable(InputError):
+    """A store cannot be used. That says nothing about its objects."""
+
+
+class StoreError(Unreachable, RestartableError):
+    """A request failed, after any retries."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +169,7 @@ class ObjectStore:
 
     def _open(self, obstore: Any) -> Any:
         if self.url.startswith("s3:") and _lacks_credentials_without_metadata():
-            raise InputError(
+            raise Unreachable(
                 f"there are no credentials for {self.url}, and AWS_EC2_METADATA_DISABLED is set. "
                 "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
@@ -179,15 +183,26 @@ class ObjectStore:
         return obstore.store.from_url(self.url, retry_config=retries)
 
 
+@contextmanager
+def suppress_unless_outage(*kinds: type[Exception]) -> Iterator[None]:
+    """As `suppress`. But a store that does not answer says nothing about what it holds."""
+    try:
+        yield
+    except Unreachable:
+        raise
+    except kinds:
+        pass
+
+
 def _library(url: str) -> Any:
     global _first_user
     try:
         import obstore.exceptions
         import obstore.store
     except ImportError:
-        raise InputError(f"{url} needs obstore. Run: {install_command('remote')}") from None
+        raise Unreachable(f"{url} needs obstore. Run: {install_command('remote')}") from None
     if _first_user not in (None, os.getpid()):  # its threads are gone, so a request would hang
-        raise InputError(
+        raise Unreachable(
             f"cannot reach {url} from a fork of a process that has used an object store. "
             "Start this process with multiprocessing's spawn or forkserver."
         )
@@ -208,7 +223,7 @@ def _retry_seconds() -> float:
             return seconds
     except ValueError:
         pass
-    raise InputError(f"{RETRY_SECONDS} is {written!r}. Give a number of seconds, up to 86400.")
+    raise Unreachable(f"{RETRY_SECONDS} is {written!r}. Give a number of seconds, up to 86400.")
 
 
 def _part_bytes(size: int) -> int:

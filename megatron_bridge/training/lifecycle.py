@@ -153,8 +153,7 @@ class _Job:
         if ending.state != "interrupted":
             export_requested(plan.recipe, saver, agreement, world, bus)
         bus.emit(events.LoopEnd)
-        if world.ranks.is_main:
-            folder.write_status(ending.state, progress.now.step, ending.reason)
+        folder.end(ending.state, progress.now.step, ending.reason, world.ranks)
         return Result(
             state=ending.state,
             reason=ending.reason,
@@ -171,8 +170,7 @@ class _Job:
             folder.begin(self._plan.recipe_file(), result.step)
             saver.pending.release()
             export_requested(self._plan.recipe, saver, self._agreement, world, self._run.bus)
-            if world.ranks.is_main:
-                folder.write_status(result.state, result.step, result.reason)
+            folder.end(result.state, result.step, result.reason, world.ranks)
         return result
 
     def _record(self, error: BaseException) -> None:

@@ -1,7 +1,6 @@
 """`Result`, which `Trainer.fit` returns, also for a run that had finished before."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.storage.object_store import suppress_unless_outage
 
 ALREADY_FINISHED = "had reached the recipe's duration already"
 
@@ -83,7 +83,7 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
 
 
 def _is_stored_recipe(recipe: Recipe) -> bool:
-    with suppress(InputError):
+    with suppress_unless_outage(InputError):
         stored = load_stored_recipe(recipe.run_dir, home_of(recipe)).to_dict()
         return with_references_of(recipe, stored) == recipe.to_dict()
     return False

@@ -71,7 +71,7 @@ def test_what_is_no_local_path_or_no_url_is_kept(workspace):
 @pytest.mark.parametrize(
     "line",
     [
-        *["init URL", "init --finetune URL", "train URL", "check URL", "data URL", "doctor URL"],
+        *["init URL", "init --finetune URL", "train URL", "check URL", "doctor URL"],
         *["export run URL", "export run out --tokenizer URL", "report run -o URL"],
         "prepare tiny --megatron URL",
     ],

@@ -136,6 +136,7 @@ def test_a_remote_run_outlasts_ten_kills_and_an_outage_on_wiped_disks(hosts, wor
         assert len(resumed_from) >= 5
         with server.outage_at(r"PUT .*step_00000024/rank_00001", seconds=0.5):
             assert [each.returncode for each in start_on_empty_disks()] == [0, 0]
+        assert [read_status(disk / "run")["state"] for disk in disks] == ["finished"] * 2
         assert "has finished, at step 26" in start_on_empty_disks()[0].stderr
     # The last start has only fetched these from the store.
     assert [line["loss"] for line in read_metrics(disks[0] / "run")] == unbroken.column("loss")

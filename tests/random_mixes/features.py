@@ -64,6 +64,10 @@ class Mix:
     steps: int = 0
     break_off: dict = field(default_factory=dict)
     """The options of `hooks.BreakOff`, with `when` as a fraction of the run."""
+    is_remote: bool = False
+    """Whether the run that breaks off lives in an object store, and loses its local folder."""
+    branches: bool = False
+    """Whether a branch also goes on from where the run broke off."""
     layouts_agree: bool = True
     """False with a feature for which the manual promises layouts the same steps, but not losses."""
     overflows: bool = False
@@ -705,6 +709,14 @@ def data_requests(mix, draw):
 
 
 @feature
+def sequence_length_warmup(mix, draw):
+    is_allowed = mix.recipe["model.family"] != "esm2" and not mix.has("loss.terms.dpo")
+    if is_allowed and draw.chance(0.15):
+        options = {"duration": mix.steps - 1, "start": 4, "multiple_of": draw.among(1, 4)}
+        mix.set("hooks.sequence_length_warmup", truncate=draw.chance(0.3), **options)
+
+
+@feature
 def skips(mix, draw):
     if draw.chance(0.35):
         steps = draw.sample(range(1, mix.steps + 1), draw.randint(1, 2))
@@ -749,3 +761,16 @@ def state_that_outlasts_rollbacks(mix, draw):
 def break_off(mix, draw):
     how, event = draw.among("stop", "stop", "kill"), draw.choice(STEP_EVENTS)
     mix.break_off = {"how": how, "event": event, "who": _asker(draw), "when": draw.random()}
+
+
+@feature
+def remote(mix, draw):
+    mix.is_remote = draw.chance(0.25)
+
+
+@feature
+def branch(mix, draw):
+    """Not with rollbacks, since a branch cannot return to a checkpoint of its trunk."""
+    asked = [value for key, value in mix.recipe.items() if key.endswith(".to")]
+    rolls_back = mix.has("hooks.spike_guard") or {"roll_back", "replay"} & set(asked)
+    mix.branches = not rolls_back and draw.chance(0.5)

@@ -1,22 +1,26 @@
-"""Trains a mix in five jobs, and compares them.
+"""Trains a mix in five or six jobs, and compares them.
 
 One rank is the reference for the first layout, and for the resume in the second layout. The first
-layout's unbroken run is the reference for the exact resume.
+layout's unbroken run is the reference for the exact resume, and for a branch.
 """
 
 import functools
 import json
 import os
 import shutil
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Literal
 
+import object_store
 import torch
 import yaml
 from support import CLOCKS, on_ranks, read_metrics, read_status, read_tensors
 
 from megatron_bridge import InputError, Recipe, Trainer
+from megatron_bridge.checkpoint.listing import committed
 from megatron_bridge.launch.local import RankError
+from megatron_bridge.storage.locations import locate
 from megatron_bridge.testing.verification import comparing
 from random_mixes.hooks import BreakOff, Witness
 
@@ -43,7 +47,13 @@ def try_mix(mix, folder):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     try:
-        _run_jobs(mix, folder)
+        with ExitStack() as stack:
+            url = None
+            if mix.is_remote:
+                server = stack.enter_context(closing(object_store.Server()))
+                stack.enter_context(object_store.only_reaching(server))
+                url = f"{server.new_bucket()}/run"
+            _run_jobs(mix, folder, url)
     except _Ended as ended:
         return ended.args[0]
     return Verdict("passed")
@@ -52,10 +62,11 @@ def try_mix(mix, folder):
 def describe(mix):
     layouts = {name: vars(getattr(mix, name)) for name in ("one_rank", "first", "second")}
     whole = {"recipe": _nested(mix.recipe), **layouts, "break_off": mix.break_off}
+    whole |= {"is_remote": mix.is_remote, "branches": mix.branches}
     return yaml.safe_dump(whole, sort_keys=False, default_flow_style=None, width=100)
 
 
-def _run_jobs(mix, folder):
+def _run_jobs(mix, folder, url):
     alone, unbroken, resumed, moved = (
         folder / name for name in ("one_rank", "unbroken", "resumed", "resumed_elsewhere")
     )
@@ -65,20 +76,31 @@ def _run_jobs(mix, folder):
 
     options = dict(mix.break_off)
     after_steps = 1 + int(options.pop("when") * (_steps_trained(unbroken) - 1))
-    _train(mix, resumed, mix.first, BreakOff(after_steps=after_steps, **options))
+    _train(mix, resumed, mix.first, BreakOff(after_steps=after_steps, **options), url=url)
     if read_status(resumed)["state"] in ("finished", "stopped"):  # before it could break off
         _compare(mix, resumed, unbroken, exact=True)
         return
     shutil.copytree(resumed, moved)
-    _train(mix, resumed, mix.first, may_refuse=False)
+    if (
+        mix.branches
+        and (saved := committed(resumed))
+        and _step_of(saved[-1]) < _ending(unbroken)[1]
+    ):
+        _train(mix, folder / "branch", mix.first, may_refuse=False, trunk=url or str(resumed))
+        _compare(mix, folder / "branch", unbroken, exact=True, after=_step_of(saved[-1]))
+    _train(mix, resumed, mix.first, may_refuse=False, url=url)
     _compare(mix, resumed, unbroken, exact=True)
     _train(mix, moved, mix.second)
     _compare(mix, moved, alone, exact=False)
 
 
-def _train(mix, run_dir, layout, break_off=None, may_refuse=True):
+def _train(mix, run_dir, layout, break_off=None, may_refuse=True, url=None, trunk=None):
+    """With `url`, `run_dir` is only a copy of the remote run, made when the job has ended."""
     settings = {"run_dir": run_dir.name, "data.cache_dir": "cache", "parallel": layout.parallel}
     settings["train.micro_batch_size"] = layout.micro_batch_size
+    settings |= {"remote_dir": url, "branch_from": trunk}
+    if url:
+        shutil.rmtree(run_dir, ignore_errors=True)
     file = run_dir.with_suffix(".yaml")
     file.write_text(yaml.safe_dump(_nested(mix.recipe | settings), sort_keys=False))
     timeout = JOB_SECONDS[mix.recipe.get("kernels", "auto")]
@@ -90,6 +112,22 @@ def _train(mix, run_dir, layout, break_off=None, may_refuse=True):
     except (RankError, TimeoutError) as error:
         if not (break_off and break_off.how == "kill" and getattr(error, "killed_by", None)):
             raise _Ended(Verdict("failed", run_dir.name, str(error))) from None
+    if url:
+        shutil.rmtree(run_dir)
+        _download(locate(url), run_dir)
+
+
+def _download(source, folder):
+    folder.mkdir()
+    for path in source.iterdir():
+        if not path.is_file():
+            _download(path, folder / path.name)
+        elif path.name != "recipe.yaml":  # which says that the run is elsewhere
+            (folder / path.name).write_bytes(path.read_bytes())
+
+
+def _step_of(checkpoint):
+    return int(checkpoint.name.removeprefix("step_"))
 
 
 def _fit(file, break_off, placement):
@@ -141,27 +179,32 @@ def _checkpoints(run_dir):
     return {k: sorted(each["tags"]) for k, each in manifests.items() if not each.get("due_to_stop")}
 
 
-def _texts(run_dir, exact):
+def _texts(run_dir, exact, after=-1):
     """In another layout, only their steps: rounding may tip the choice between two tokens."""
     file = run_dir / "texts.jsonl"
     lines = list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
+    lines = [each for each in lines if each["step"] > after]
     return lines if exact else [each["step"] for each in lines]
 
 
-def _compare(mix, run_dir, reference, exact):
-    if difference := next(_differences(mix, run_dir, reference, exact), None):
+def _compare(mix, run_dir, reference, exact, after=-1):
+    """`after` is the step at which a branch began."""
+    if difference := next(_differences(mix, run_dir, reference, exact, after), None):
         raise _Ended(Verdict("failed", run_dir.name, f"against {reference.name}: {difference}"))
 
 
-def _differences(mix, run_dir, reference, exact):
+def _differences(mix, run_dir, reference, exact, after):
     if mix.overflows and not exact:
         return
-    for read in _rollbacks, _ending, _checkpoints:
+    for read in _rollbacks, _ending, *[_checkpoints] * (after < 0):  # a branch keeps its own
         if (got := read(run_dir)) != (wanted := read(reference)):
             yield f"the {read.__name__[1:]}: {got}, not {wanted}."
-    if (texts := _texts(run_dir, exact)) != (wanted_texts := _texts(reference, exact)):
+    if (texts := _texts(run_dir, exact)) != (wanted_texts := _texts(reference, exact, after)):
         yield f"the texts: {texts}, not {wanted_texts}."
-    lines, wanted_lines = read_metrics(run_dir), read_metrics(reference)
+    lines, wanted_lines = (
+        read_metrics(run_dir),
+        [each for each in read_metrics(reference) if each["step"] > after],
+    )
     if (steps := [each["step"] for each in lines]) != [each["step"] for each in wanted_lines]:
         yield f"the metrics are of steps {steps}."
     for line, wanted in zip(lines, wanted_lines, strict=True):

@@ -11,7 +11,7 @@ from megatron_bridge.checkpoint.remote.records import FILES, Records
 from megatron_bridge.checkpoint.run_folder import STATUS, RunFolder, read_status, status_text
 from megatron_bridge.config.recipe import Recipe, home_of
 from megatron_bridge.config.secrets import masked
-from megatron_bridge.core.run import State
+from megatron_bridge.core.run import Ranks, State
 from megatron_bridge.errors import LOST_CONNECTION, InputError, final_state_after
 from megatron_bridge.storage import journal
 from megatron_bridge.storage.locations import Location, RemotePath
@@ -57,7 +57,12 @@ class RemoteRunFolder(RunFolder):
         super().write_status(state, step, reason)
         if (state, reason) == final_state_after(KeyboardInterrupt()):
             self._patience = _SECONDS_AFTER_A_FAILURE
-        elif self.has_begun and self._is_claimed and state != "running":
+
+    def end(self, state: State, step: int, reason: str, ranks: Ranks) -> None:
+        """Each node's scratch gets the status, since a batch script reads it on one of them."""
+        if ranks.is_main or ranks.local_rank == 0:
+            self.write_status(state, step, reason)
+        if ranks.is_main:
             self._records.send_within(self._patience)
 
     def record_failure(self, job: str, step: int, reason: str, details: str) -> bool:

@@ -80,7 +80,7 @@ def _write_indexed(stores: "dict[str, TokenStore | None]", corpus: "Corpus", fol
 
 
 def data(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, a bundled recipe, or a run folder.")],
+    recipe: Annotated[str, typer.Argument(help="A YAML file, a bundled recipe, or a run.")],
     overrides: Overrides = None,
     step: Annotated[int, typer.Option(min=1, help="The training step, counted from 1.")] = 1,
     as_json: Annotated[
@@ -99,9 +99,11 @@ def data(
     from megatron_bridge.planning.record_rules import released_splits
     from megatron_bridge.planning.replay import samples_of_step
     from megatron_bridge.planning.trust import data_recipe
+    from megatron_bridge.storage.locations import as_given
+    from megatron_bridge.storage.urls import is_url
 
-    if (Path(recipe) / "recipe.yaml").is_file():
-        loaded = data_recipe(Path(recipe).absolute(), overrides or (), trust_code)
+    if is_url(recipe) or (Path(recipe) / "recipe.yaml").is_file():
+        loaded = data_recipe(as_given(recipe), overrides or (), trust_code)
     else:
         loaded = with_pairs(Recipe.load(recipe, overrides or ()))
     corpus = open_corpus(loaded, released=released_splits(loaded))

@@ -17,6 +17,7 @@ from megatron_bridge.data.records.chat_template import load_chat_template
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.storage.object_store import suppress_unless_outage
 
 
 def inherited_settings(recipe: Recipe, world: World) -> Settings | None:
@@ -50,7 +51,7 @@ def _find(recipe: Recipe) -> Settings | None:
 
 def _earlier_checkpoint(recipe: Recipe) -> Manifest | None:
     """The one that the run resumes or starts from. Loading it reports whatever is wrong with it."""
-    with suppress(InputError):
+    with suppress_unless_outage(InputError):
         if own := next(listing.manifests_newest_first(home_of(recipe)), None):
             return own
         if starts := starting_checkpoints(recipe.branch_from or recipe.init_from):

@@ -16,10 +16,16 @@ from megatron_bridge import (
     read_weights,
 )
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.checkpoint.manifest import read_manifest
-from megatron_bridge.checkpoint.run_folder import read_metrics, read_rollbacks, read_status
+from megatron_bridge.checkpoint.manifest import Parent, read_manifest
+from megatron_bridge.checkpoint.run_folder import (
+    read_metrics,
+    read_parent,
+    read_rollbacks,
+    read_status,
+)
+from megatron_bridge.planning.record_rules import released_splits
 from megatron_bridge.storage.locations import locate
-from megatron_bridge.storage.object_store import RETRY_SECONDS, ObjectStore
+from megatron_bridge.storage.object_store import RETRY_SECONDS, ObjectStore, StoreError
 from megatron_bridge.testing import Interrupt
 
 SETTINGS = {"train.train_iters": 8, "model.num_layers": 1, "hooks.checkpoint.every": 2}
@@ -215,6 +221,34 @@ def test_a_store_without_conditional_creates_is_refused(job, s3_server, request)
         job()
 
 
+def test_a_remote_branch_equals_its_remote_trunk(job, url, unbroken):
+    job()
+    trunk, fourth = contents(url), f"{url}/checkpoints/step_00000004"
+    with pytest.raises(RecipeError, match="Give the branch another remote_dir"):
+        job({"branch_from": fourth})
+    branch = {"branch_from": fourth, "remote_dir": f"{url}-branch"}
+    job(branch, hooks=[Interrupt(at=5)])
+    assert job(branch).history == unbroken.history[4:]
+    assert same_weights(dict(read_weights(f"{url}-branch")), dict(read_weights(url)))
+    assert read_parent(locate(f"{url}-branch")) == Parent(run=url, checkpoint=fourth, step=4)
+    assert contents(url) == trunk
+
+
+def test_a_store_that_does_not_answer_is_not_taken_for_an_empty_one(
+    url, s3_server, shared_workspace, monkeypatch
+):
+    monkeypatch.setenv(RETRY_SECONDS, "0.05")
+    s3_server.stop()
+    recipe = shared_workspace.recipe({"remote_dir": url})
+    branch = shared_workspace.recipe({"branch_from": url})
+    for read in (read_status, read_metrics, read_parent, read_rollbacks, listing.committed):
+        with pytest.raises(StoreError):
+            read(locate(url))
+    for each in (recipe, branch):
+        with pytest.raises(StoreError):
+            released_splits(each)
+
+
 def test_a_copy_of_a_local_run_is_read_and_goes_on(job, url, unbroken, shared_workspace):
     local = shared_workspace.fit(SETTINGS, hooks=[Interrupt(at=4)])[0]
     store, folder = ObjectStore(url), local.result.directory
@@ -260,6 +294,8 @@ def test_urls_serve_wherever_a_run_is_named(job, url, unbroken, shared_workspace
     assert started[0].history == started[1].history
     assert f"{url}: finished at step 8" in command("inspect", url).stdout
     assert json.loads(command("eval", url, "--split=train", "--samples=2").stdout)["step"] == 8
+    shown = [command("data", each, "--step=7").stdout for each in (url, unbroken.result.directory)]
+    assert shown[0] == shown[1] != ""
     done = command("inspect", f"{url}-2")
     assert (done.returncode, f"{url}-2 does not exist" in done.stderr) == (2, True)
 
