@@ -1,11 +1,10 @@
 """A model with experts at a resume, an import and an export."""
 
-from types import SimpleNamespace
-
 import pytest
 from pretrained_models import Batches, load, recipe_for, save_model, their_loss
 
 from megatron_bridge import InputError
+from megatron_bridge.checkpoint.manifest import read_manifest
 from megatron_bridge.planning.plan import make_plan
 from megatron_bridge.planning.resume_checks import _refused_at_resume, check_weights_fit
 
@@ -69,9 +68,7 @@ def test_only_the_weight_of_the_balancing_loss_may_change(workspace):
         made = make_plan(workspace.recipe({"model.moe": {"num_experts": 4, **changes}}), (), 1)
         return made.recipe, made.corpus
 
-    stored = SimpleNamespace(
-        recipe=plan()[0].to_dict(), vocab_size=257, tokenizer="bytes", data={}, feed=None
-    )
+    stored = read_manifest(workspace.fit(EXPERTS, {"train.train_iters": 1})[0].checkpoint())
     assert not list(_refused_at_resume(*plan(aux_loss_coeff=0.1), stored))
     check_weights_fit(*plan(aux_loss_coeff=0.1), workspace.folder, stored)
     assert list(_refused_at_resume(*plan(router_topk=1), stored))

@@ -24,6 +24,7 @@ from megatron_bridge.cli import app
 from megatron_bridge.core.bus import HookError
 from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import Tracker
+from megatron_bridge.storage.locations import locate
 from megatron_bridge.testing import Interrupt
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -97,6 +98,25 @@ def test_a_branch_on_two_ranks_follows_its_trunk(branch, trunk):
     outcome = branch(layout=DP2)
     for line, expected in zip(outcome.history, trunk.history[2:], strict=True):
         assert line == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_branch_keeps_the_reference_of_dpo(workspace):
+    dpo = {"model.num_layers": 1, "model.seq_length": 256, "data.train": "builtin:preferences"}
+    dpo |= {"loss.terms": {"dpo": {}, "cross_entropy": False}, "hooks.checkpoint.every": 1}
+    dpo |= {"train.train_iters": 2, "train.global_batch_size": 2}
+    (tuned,) = workspace.fit(dpo)
+    assert_ends_alike(workspace.fit(dpo, {"branch_from": tuned.checkpoint(1)})[0], tuned)
+
+
+@pytest.mark.slow
+def test_a_trunk_and_its_branch_in_an_object_store(workspace, branch, trunk, bucket):
+    workspace.fit(TRUNK, {"remote_dir": f"{bucket}/trunk"}, hooks=[Interrupt(at=4)])
+    changes = {"branch_from": f"{bucket}/trunk", "remote_dir": f"{bucket}/trunk"}
+    with pytest.raises(InputError, match="Give the branch another remote_dir"):
+        branch(changes)
+    assert branch(changes, {"remote_dir": f"{bucket}/branch"}).history == trunk.history[4:]
+    parent = read_parent(locate(f"{bucket}/branch"))
+    assert parent.checkpoint == f"{bucket}/trunk/checkpoints/step_00000004"
 
 
 def test_a_cooldown_equals_an_unbroken_run_with_its_schedule(workspace, branch, trunk):
@@ -258,13 +278,14 @@ def test_what_a_branch_refuses(workspace, branch, trunk):
 
 def test_check_describes_a_branch(workspace, trunk):
     changes = {"branch_from": trunk.checkpoint(2), "model.seq_length": 32}
-    changes |= {"train.train_iters": None, "train.train_tokens": 1024}
+    changes |= {"train.train_iters": None, "train.train_tokens": 1024, "data.split": [9, 1]}
     file = workspace.write("branch.yaml", workspace.recipe(TRUNK, changes).to_yaml())
     said = CliRunner().invoke(app, ["check", str(file)], catch_exceptions=False).stdout
     assert "5 steps, 40 samples, 1,024 tokens" in said
     assert f"would branch from {trunk.checkpoint(2)}, at step 2" in said
     assert "model.seq_length: 16 -> 32" in said
     assert "source train: goes on after" in said
+    assert "data.valid: other samples" in said
 
 
 def test_the_data_command_follows_a_branch_once_it_has_begun(workspace, trunk):
