@@ -1,9 +1,11 @@
 """Runs that go on with other data: their rows on real ranks, and in the `data` command."""
 
+import shutil
+
 import pytest
 from support import Probe, documents, fit, in_one_launch, json_lines, prose
 
-from megatron_bridge import InputError
+from megatron_bridge import HookError, InputError
 from megatron_bridge.planning.plan import open_data
 from megatron_bridge.planning.replay import samples_of_step
 from megatron_bridge.testing import Interrupt
@@ -25,10 +27,16 @@ class Rows(Probe):
 class RollsBack(Probe):
     at: int
     to: int
+    skip_data: bool = False
 
     def on_step_end(self, event):
         if event.step == self.at and not event.run.rollbacks:
-            event.run.request_rollback("a test asked", skip_data=False, before=self.to + 1)
+            event.run.request_rollback("a test asked", skip_data=self.skip_data, before=self.to + 1)
+
+
+class FailsAfterTheRollback(Probe):
+    def on_step_start(self, event):
+        assert not event.run.rollbacks
 
 
 @pytest.fixture
@@ -57,6 +65,25 @@ def test_a_resume_with_another_source_equals_the_unbroken_run_and_rolls_back(wor
     assert resumed.history[2:] == unbroken.history[2:]
     assert resumed.result.progress.epoch_size == unbroken.result.progress.epoch_size
     assert resumed.metrics[-1]["source/new/epochs"] == 12 / 125
+
+
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_a_kill_after_a_rollback_to_a_checkpoint_with_other_sources(workspace, sources, change):
+    before = [sources["web"], sources["stream"]]
+    after = [sources["new"] | {"weight": {0: 0, 16: 3}}, *before]
+    if change == "removed":
+        before, after = after, before
+    run = SAVES | {"model.num_layers": 1, "data.train": before}
+    first = workspace.fit(run, hooks=[Interrupt(at=2)])[0].result.directory
+    copy = shutil.copytree(first, workspace.folder / "copy")
+    run |= {"data.train": after}
+    rolls_back = {"at": 3, "to": 2, "skip_data": True}
+    (unbroken,) = workspace.fit(run, {"run_dir": copy}, hooks=[RollsBack(**rolls_back), Rows()])
+    run |= {"run_dir": first}
+    with pytest.raises(HookError):
+        workspace.fit(run, hooks=[RollsBack(**rolls_back), FailsAfterTheRollback()])
+    (resumed,) = workspace.fit(run, hooks=[RollsBack(**rolls_back), Rows()])
+    assert resumed.seen == unbroken.seen[1:]
 
 
 @pytest.mark.slow

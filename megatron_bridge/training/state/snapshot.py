@@ -109,6 +109,8 @@ class Snapshots:
             spans += hook_spans
         rollbacks = tuple(self._progress.rollbacks)
         changes = {"hooks": hooks, "parameter_states": states, "rollbacks": rollbacks}
+        # The record gets this job's data state, whose sources may not be those of `target`.
+        changes |= {"recipe": self._plan.recipe.to_dict(), "data": self._plan.corpus.fingerprints}
         optimizer = engine.optimizer.state_dict()  # with the rates that those hooks have set
         return spans, target.model_copy(
             update=changes | {"pending": pending, "optimizer": optimizer}
