@@ -10,7 +10,7 @@ from megatron_bridge.config.sections.train import DURATIONS
 from megatron_bridge.core.optimizer_plan import OptimizerPlan
 from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.errors import InputError, RecipeError
-from megatron_bridge.planning.data_changes import branch_notes
+from megatron_bridge.planning.data_changes import branch_notes, refused_at_branch
 from megatron_bridge.planning.resume_checks import (
     optimizer_changes,
     other_model,
@@ -54,6 +54,8 @@ def check_branch(recipe: Recipe, corpus: "Corpus", timeline: Timeline, trunk: Tr
             f"branch_from: a branch keeps the seed, the tokenizer and the shape of the model in "
             f"{trunk.path}, and this recipe changes {'; '.join(refused)}. Use the trunk's values."
         )
+    else:
+        problems += refused_at_branch(recipe, corpus, manifest)
     if recipe.to_dict()["init_from"] not in (None, manifest.recipe.get("init_from")):
         problems.append(
             "init_from and branch_from each give the first weights. Set one of them to null. Only "

@@ -9,6 +9,7 @@ from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.config.sections.train import TrainConfig
+from megatron_bridge.core.progress import Source
 from megatron_bridge.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +25,12 @@ def refused_at_resume(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> I
     found = _continuation(recipe, corpus, manifest, branching=False)
     changed_sources = list(_source_changes(recipe, manifest, found))
     yield from changed_sources or _blend_changes(recipe, corpus, manifest, found)
+    yield from _request_problems(corpus, found)
+
+
+def refused_at_branch(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> Iterator[str]:
+    """The tokenizer must be the same."""
+    return _request_problems(corpus, _continuation(recipe, corpus, manifest, branching=True))
 
 
 def branch_notes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> list[str]:
@@ -99,6 +106,16 @@ def _blend_changes(
         )
     elif found.ends_request and not corpus.blend.changes_at(position):
         yield f"data.train: its weights have changed, and a hook's blend is in force. {advice}."
+
+
+def _request_problems(corpus: "Corpus", found: "Continuation") -> Iterator[str]:
+    """A requested blend was checked against the `fixed_shares` of the job that asked for it."""
+    if found.anchor.shares:
+        sources = [Source(name=part.name, size=part.size) for part in corpus.splits["train"]]
+        try:
+            corpus.blend.check_shares(found.anchor.shares, sources)
+        except InputError as error:
+            yield f"data.fixed_shares: a blend that a hook asked for is in force, and {error}"
 
 
 def _fate(each: "Carried", found: "Continuation") -> str:

@@ -177,6 +177,18 @@ def test_with_fixed_shares_every_batch_has_the_requested_mixture(recipe):
     assert [sum(each < 187 for each in ids) for _, ids in outcome.seen] == [6, 6, 6]
 
 
+def test_a_smaller_batch_cannot_round_a_requested_share_to_nothing(recipe):
+    fixed = {"data.fixed_shares": True, "train.train_iters": 2}
+    asks = Asks(calls={("on_step_end", 1): [("blend", TO_CODE)]})
+    trunk = run(recipe(fixed), asks, Interrupt(at=1)).result.directory
+    smaller = fixed | {"train.global_batch_size": 2}
+    for key in "run_dir", "branch_from":
+        with pytest.raises(InputError, match=r"a hook asked for.*web would get none of every 2"):
+            fit(recipe(smaller, {key: trunk}))
+    reweighted = run(recipe(smaller, {"branch_from": trunk}, code_weight=0))
+    assert max(ids_of(reweighted)) < 187
+
+
 def test_two_hooks_cannot_ask_for_different_blends(recipe):
     one, other = (Asks(calls={("on_step_end", 1): [("blend", w)]}) for w in (TO_WEB, TO_CODE))
     message = "'one' calls request_blend({'web': 1.0}) and hook 'other' calls request_blend({'web'"
