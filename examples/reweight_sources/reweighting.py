@@ -35,5 +35,6 @@ class ReweightByLoss(Hook):
         highest = max(losses.values())
         scores = {name: math.exp((x - highest) / self.temperature) for name, x in losses.items()}
         scale, even = (1 - self.smoothing) / sum(scores.values()), self.smoothing / len(scores)
-        # Rounded, since the last digits of a loss depend on the parallel layout.
-        event.run.request_blend({name: round(scale * x + even, 2) for name, x in scores.items()})
+        weights = {name: scale * score + even for name, score in scores.items()}
+        # Two significant digits, since the last digits of a loss depend on the parallel layout.
+        event.run.request_blend({name: float(f"{x:.2g}") for name, x in weights.items()})

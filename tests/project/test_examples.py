@@ -116,6 +116,16 @@ def test_sources_are_reweighted_by_their_losses(small, workspace):
     assert run.seen[5] - 48 == pytest.approx(96 * share, abs=2)
 
 
+def test_reweighting_forgets_none_of_many_sources(small, workspace):
+    train = [{"path": workspace.write(f"{n}.txt", f"{n} " * 40), "weight": 1} for n in range(210)]
+    changes = {"data.train": train, "data.split": [1, 1], "train.train_iters": 2}
+    changes |= {"hooks.evaluation": {"every": 1, "samples": 2000}}
+    (run,) = fit(small("reweight_sources", changes))
+    weights = [run.metrics[1][f"source/{n}/weight"] for n in range(210)]
+    assert min(weights) > 0.2 / 210
+    assert sum(weights) == pytest.approx(1, abs=0.02)
+
+
 def test_simpo(small):
     class FromLogits(Probe):
         def on_loss_computed(self, event):
