@@ -197,6 +197,12 @@ def validation_changes(corpus: "Corpus", manifest: Manifest) -> list[str]:
 def resume_notes(recipe: Recipe, corpus: "Corpus", manifest: Manifest) -> list[str]:
     """What the log of a resume says besides the settings that differ."""
     notes = validation_changes(corpus, manifest)
+    if (was := manifest.progress.epoch_size) != (now := corpus.size("train")):
+        moves = "train_epochs" if recipe.train.train_epochs else "any interval in epochs"
+        notes.append(
+            f"data.train: an epoch had {was or 'endless'} samples and now has "
+            f"{now or 'endless'}, which changes {moves}"
+        )
     is_new = recipe.to_dict()["branch_from"] not in (None, manifest.recipe.get("branch_from"))
     if is_new and manifest.parent:
         notes.append(f"branch_from: not read, since this run began at {manifest.parent.checkpoint}")

@@ -67,6 +67,15 @@ def test_a_resume_with_another_source_equals_the_unbroken_run_and_rolls_back(wor
     assert resumed.metrics[-1]["source/new/epochs"] == 12 / 125
 
 
+def test_a_resume_says_that_a_new_source_lengthens_a_run_in_epochs(workspace, sources, notices):
+    run = {"model.num_layers": 1, "train.train_iters": None, "train.train_epochs": 0.1}
+    (first,) = workspace.fit(run, {"data.train": [sources["web"]]}, hooks=[Interrupt(at=1)])
+    run |= {"data.train": [sources["web"], sources["new"] | {"weight": 0}]}
+    (resumed,) = workspace.fit(run, {"run_dir": first.result.directory})
+    assert (first.result.progress.total_steps, resumed.result.step) == (2, 4)
+    assert "an epoch had 125 samples and now has 250, which changes train_epochs" in notices.text
+
+
 @pytest.mark.parametrize("change", ["added", "removed"])
 def test_a_kill_after_a_rollback_to_a_checkpoint_with_other_sources(workspace, sources, change):
     before = [sources["web"], sources["stream"]]
