@@ -31,12 +31,16 @@ class Relative:
     """Why its parent is missing."""
 
     def branch_point(self, x_axis: str) -> float | None:
-        """On the x axis. A branch counts on from its parent, so both runs' metrics can tell."""
+        """On the x axis. A branch counts on from its ancestors, so their metrics can tell."""
         if self.step is None or x_axis == "step":
             return self.step
         points = [(0.0, 0.0)]
-        if self.parent is not None:
-            points += [each for each in _steps_and_xs(self.parent) if each[0] <= self.step]
+        # A parent has no metrics up to its own branch point, where this run may have left it.
+        run, last, seen = self.parent, self.step, {self}
+        while run is not None and run not in seen:  # records may form a circle
+            points += [each for each in _steps_and_xs(run) if each[0] <= last]
+            seen.add(run)
+            last, run = min(last, run.step or 0), run.parent
         points += [each for each in _steps_and_xs(self) if each[0] > self.step]
         steps, xs = zip(*sorted(points), strict=True)
         return float(np.interp(self.step, steps, xs)) if steps[-1] >= self.step else None

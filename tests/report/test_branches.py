@@ -52,6 +52,16 @@ def test_each_branch_leaves_its_parents_curve_at_a_mark(tmp_path, by):
     assert (long / "report.html").exists()
 
 
+def test_a_branch_from_its_parents_first_checkpoint_has_the_same_mark(tmp_path):
+    first = write_run(tmp_path / "first", 5, 8, write_run(tmp_path / "trunk", 1, 9))
+    second = write_run(tmp_path / "second", 5, 8, first)
+    longer = ({"step": n, "tokens": 40 + 80 * (n - 4), "loss": 1} for n in range(5, 8))
+    (second / "metrics.jsonl").write_text("\n".join(map(json.dumps, longer)))
+    page = report(second, "--by", "tokens")
+    at_step_4 = lines_of(page)[0][3].partition(",")[0]
+    assert re.findall(r'class="fork c\d" d="M(\S+) ', page) == [at_step_4] * 2
+
+
 def test_a_parent_that_cannot_be_read_is_named_as_text(tmp_path, notices):
     branch = write_run(tmp_path / "branch", 5, 8, "/<script>gone")
     page = report(branch)
