@@ -33,6 +33,7 @@ from .errors import InputError as InputError
 from .errors import RecipeError as RecipeError
 from .errors import SaveError as SaveError
 from .placement import Placement as Placement
+from .storage.locations import RemotePath as RemotePath
 from .training.evaluation.checkpoint import evaluate_checkpoint as evaluate_checkpoint
 from .training.result import Result as Result
 from .training.trainer import Trainer as Trainer

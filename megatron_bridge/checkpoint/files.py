@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from megatron_bridge.checkpoint.manifest import Damaged, unreadable
 from megatron_bridge.storage.durable import create_synced
-from megatron_bridge.storage.locations import Location, RemotePath
+from megatron_bridge.storage.locations import Location, RemotePath, read_range
 
 _BLOCK = 64 << 20
 
@@ -67,7 +67,7 @@ def open_stored(path: Location) -> Iterator[StoredFile]:
     """Unbuffered, since a parallel file system's buffer is megabytes, and many reads are tiny."""
     try:
         if isinstance(path, RemotePath):
-            yield StoredFile(path.name, path.stat().st_size, path.read_range)
+            yield StoredFile(path.name, path.stat().st_size, functools.partial(read_range, path))
             return
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would block

@@ -20,6 +20,7 @@ from pydantic.fields import FieldInfo
 
 from megatron_bridge.config.recipe import MEGATRON, MegatronFolder
 from megatron_bridge.config.units import Interval, Steps, parse_seconds
+from megatron_bridge.storage.locations import RemotePath
 
 _WORDS: dict[object, str] = {
     Any: "anything",
@@ -30,10 +31,11 @@ _WORDS: dict[object, str] = {
     str: "text",
     Interval: "interval",
     Steps: "steps",
+    RemotePath: "URL",
     MegatronFolder: f"{MEGATRON}PATH",
     collections.abc.Callable: "file.py:Name",
 }
-_COUNTABLE = ("integer", "number", "path", "section", "mapping", "interval", "time")
+_COUNTABLE = ("integer", "number", "path", "URL", "section", "mapping", "interval", "time")
 _PLAIN_TEXT = re.compile(r"(?!(null|true|false|yes|no|on|off|y|n)$)[a-z_/][\w./-]*", re.IGNORECASE)
 
 

@@ -48,7 +48,7 @@ from megatron_bridge.config.sections.train import NumericChecksConfig, TrainConf
 from megatron_bridge.config.sections.transformers_model import read_model
 from megatron_bridge.config.units import Seed
 from megatron_bridge.errors import RecipeError
-from megatron_bridge.storage.locations import Location, RemotePath, locate
+from megatron_bridge.storage.locations import Location, RemotePath, locate, parts_of
 from megatron_bridge.storage.urls import is_url
 
 MEGATRON = "megatron:"
@@ -77,7 +77,7 @@ def _read_location(written: object) -> Location:
 def _read_remote_dir(written: object) -> RemotePath:
     if not is_url(written):
         raise ValueError(f"expected a URL such as s3://bucket/run, not {written!r}")
-    if not isinstance(location := _read_location(written), RemotePath) or location.parts:
+    if not isinstance(location := _read_location(written), RemotePath) or parts_of(location):
         raise ValueError("expected a run's URL, not a checkpoint's")
     return location
 

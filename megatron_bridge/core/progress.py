@@ -58,7 +58,7 @@ class SavedCheckpoint:
     """One of a run's committed checkpoints."""
 
     path: Location
-    """The checkpoint's folder. With `remote_dir` it is no `Path`, and `str` gives its URL."""
+    """The checkpoint's folder. With `remote_dir` it is a `RemotePath`."""
     progress: Progress
     """The run's counters when it was saved."""
     tags: tuple[str, ...]

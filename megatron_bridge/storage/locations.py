@@ -1,13 +1,14 @@
 """`Location`: a local path, or a path in an object store that is read with the same methods."""
 
+import errno
 import fnmatch
 import io
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias
 
 from megatron_bridge.storage import journal
 from megatron_bridge.storage.journal import CHECKPOINTS, Entry
@@ -68,87 +69,110 @@ class RemoteFolder:
         return sorted(names)
 
 
-class _Status(NamedTuple):
-    st_size: int
-
-
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class RemotePath:
-    """A run, a checkpoint or one of their files in an object store. As text, it is its URL."""
+    """A run, a checkpoint or one of their files in an object store. `str` gives its URL.
 
-    root: str
-    parts: tuple[str, ...]
-    folder: RemoteFolder = field(compare=False)
+    Only the trainer constructs one. It has `/`, and those methods of `Path` that read.
+    """
+
+    _folder: RemoteFolder
+    _parts: tuple[str, ...]
 
     def __str__(self) -> str:
-        return "/".join((self.root, *self.parts))
+        return "/".join((self._folder.url, *self._parts))
 
     def __repr__(self) -> str:
         return f"RemotePath({str(self)!r})"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemotePath) and str(other) == str(self)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
     def __truediv__(self, name: str) -> "RemotePath":
-        return replace(self, parts=(*self.parts, *name.split("/")))
+        return RemotePath(self._folder, (*self._parts, *name.split("/")))
 
     @property
     def name(self) -> str:
+        """The last part of the URL."""
         return str(self).rpartition("/")[2]
 
     @property
     def parent(self) -> "RemotePath":
-        """The URL that was opened is its own parent, as the root of a file system is."""
-        return replace(self, parts=self.parts[:-1])
-
-    @property
-    def key(self) -> str:
-        """Where the store has it."""
-        if (key := self.folder.key_of(self.parts)) is None:
-            raise FileNotFoundError(2, "No such object", str(self))
-        return key
-
-    def with_name(self, name: str) -> "RemotePath":
-        return self.parent / name
+        """The folder above. A run is its own parent, as the root of a file system is."""
+        return RemotePath(self._folder, self._parts[:-1])
 
     def absolute(self) -> "RemotePath":
+        """This path, since a URL is absolute."""
         return self
 
     def resolve(self) -> "RemotePath":
+        """This path, since a store has no links."""
         return self
 
     def is_symlink(self) -> bool:
+        """Always false."""
         return False
 
     def is_file(self) -> bool:
+        """Whether an object has this path."""
         try:
-            return bool(self.parts) and self.stat().st_size >= 0
+            return bool(self._parts) and self.stat().st_size >= 0
         except FileNotFoundError:
             return False
 
     def is_dir(self) -> bool:
-        return bool(self.folder.names_in(self.parts))
+        """Whether anything lies below this path."""
+        return bool(self._folder.names_in(self._parts))
 
     def exists(self) -> bool:
+        """Whether it is a file or a folder."""
         return self.is_file() or self.is_dir()
 
-    def stat(self) -> _Status:
-        return _Status(self.folder.size_of(self.key))
+    def stat(self) -> os.stat_result:
+        """Only `st_size` is filled in."""
+        return os.stat_result((*[0] * 6, self._folder.size_of(key_of(self)), 0, 0, 0))
 
     def iterdir(self) -> Iterator["RemotePath"]:
-        return (self / name for name in self.folder.names_in(self.parts))
+        """The files and folders directly below."""
+        return (self / name for name in self._folder.names_in(self._parts))
 
     def glob(self, pattern: str) -> Iterator["RemotePath"]:
+        """The paths below that match. `**` matches one level only, as `*` does."""
         first, _, rest = pattern.partition("/")
         for path in self.iterdir():
             if fnmatch.fnmatchcase(path.name, first):
                 yield from path.glob(rest) if rest else [path]
 
     def read_bytes(self) -> bytes:
-        return self.folder.store.read(self.key)
-
-    def read_range(self, start: int, length: int) -> bytearray:
-        return self.folder.store.read_range(self.key, start, length)
+        """The whole object."""
+        return self._folder.store.read(key_of(self))
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
+        """The whole object, in memory."""
         return io.BytesIO(self.read_bytes())
+
+
+def folder_of(path: RemotePath) -> RemoteFolder:
+    return path._folder
+
+
+def parts_of(path: RemotePath) -> tuple[str, ...]:
+    """Its path inside its run."""
+    return path._parts
+
+
+def key_of(path: RemotePath) -> str:
+    """Where the store has it."""
+    if (key := path._folder.key_of(path._parts)) is None:
+        raise FileNotFoundError(errno.ENOENT, "No such object", str(path))
+    return key
+
+
+def read_range(path: RemotePath, start: int, length: int) -> bytearray:
+    return path._folder.store.read_range(key_of(path), start, length)
 
 
 Location: TypeAlias = Path | RemotePath
@@ -160,13 +184,13 @@ def locate(given: "str | Location") -> Location:
     A remote run is read as it is at the next use, and later changes to it do not show.
     """
     if isinstance(given, RemotePath):
-        return replace(given, folder=RemoteFolder(given.root))
+        return RemotePath(RemoteFolder(given._folder.url), given._parts)
     if not is_url(given):
         return Path(given)
     root, parts = store_url(given), ""
     if checkpoint := _CHECKPOINT.fullmatch(root):
         root, parts = checkpoint.groups()
-    return RemotePath(root, tuple(filter(None, parts.split("/"))), RemoteFolder(root))
+    return RemotePath(RemoteFolder(root), tuple(filter(None, parts.split("/"))))
 
 
 def is_present(file: Location) -> bool:

@@ -1,5 +1,6 @@
 """Objects under one URL of S3, GCS or Azure, through obstore, which also finds the credentials."""
 
+import errno
 import math
 import os
 import re
@@ -161,7 +162,7 @@ class ObjectStore:
         except FileNotFoundError as error:
             if verb == "write" or "NoSuchBucket" in str(error):
                 raise StoreError(_failure(verb, where, error)) from error
-            raise FileNotFoundError(2, "No such object", where) from None
+            raise FileNotFoundError(errno.ENOENT, "No such object", where) from None
         except (obstore.exceptions.BaseError, OSError, ValueError) as error:
             if isinstance(error, InputError):
                 raise

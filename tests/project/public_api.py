@@ -26,7 +26,8 @@ MODULES = [
     for part in ("", ".events", ".families", ".hooks", ".losses", ".optimizers", ".testing")
 ]
 OPERATORS = {
-    f"__{name}__" for name in ("add", "radd", "mul", "rmul", "contains", "bool", "call", "setitem")
+    f"__{name}__"
+    for name in ("add", "radd", "mul", "rmul", "contains", "bool", "call", "setitem", "truediv")
 }
 
 

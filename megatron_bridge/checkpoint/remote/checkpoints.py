@@ -14,7 +14,7 @@ from megatron_bridge.checkpoint.manifest import MANIFEST, Manifest, manifest_byt
 from megatron_bridge.checkpoint.remote.ownership import RemoteOwnership
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.journal import CHECKPOINTS
-from megatron_bridge.storage.locations import Location, RemotePath
+from megatron_bridge.storage.locations import Location, RemotePath, parts_of
 
 Keys = dict[str, str]
 
@@ -51,7 +51,7 @@ class RemoteCheckpoints:
             return new + name.removeprefix(old) if _is_in(name, old) else name
 
         _change_keys(self._ownership, lambda keys: {renamed(n): key for n, key in keys.items()})
-        return path.with_name(new)
+        return path.parent / new
 
     def remove(self, path: Location) -> None:
         """What an outage leaves of it, the next job removes."""
@@ -100,7 +100,7 @@ def _change_keys(ownership: RemoteOwnership, edit: Callable[[Keys], Keys]) -> No
 
 def _name_of(path: Location) -> str:
     assert isinstance(path, RemotePath)
-    return "/".join(path.parts[1:])
+    return "/".join(parts_of(path)[1:])
 
 
 def _is_in(name: str, folder: str) -> bool:

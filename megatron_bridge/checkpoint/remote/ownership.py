@@ -10,7 +10,7 @@ from megatron_bridge.checkpoint.ownership import Ownership
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage import journal
 from megatron_bridge.storage.journal import CHECKPOINTS, Entry
-from megatron_bridge.storage.locations import RemotePath
+from megatron_bridge.storage.locations import RemotePath, folder_of
 from megatron_bridge.storage.object_store import ObjectStore
 
 JOBS = "jobs"
@@ -30,7 +30,7 @@ class RemoteOwnership(Ownership):
 
     def __init__(self, scratch: Path, home: RemotePath) -> None:
         super().__init__(scratch)
-        self._home, self.store = home, home.folder.store
+        self._home, self._view, self.store = home, folder_of(home), folder_of(home).store
         self.published = Entry()
         self._unconfirmed: Entry | None = None
         self._is_taken = False
@@ -38,7 +38,7 @@ class RemoteOwnership(Ownership):
 
     @property
     def entry(self) -> Entry:
-        entry = self._home.folder.entry
+        entry = self._view.entry
         assert entry is not None
         return entry
 
@@ -65,7 +65,7 @@ class RemoteOwnership(Ownership):
         raise InputError(f"other jobs keep taking {self._home} over. End them, and start again.")
 
     def follow(self, entry: Entry) -> None:
-        self._home.folder.entry = entry
+        self._view.entry = entry
 
     def change(self, edit: Callable[[Entry], Entry]) -> None:
         with self._changing:

@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_bridge.checkpoint.remote.ownership import JOBS, RemoteOwnership, job_folder
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.journal import CHECKPOINTS, Entry
-from megatron_bridge.storage.locations import RemotePath
+from megatron_bridge.storage.locations import RemotePath, key_of
 from megatron_bridge.storage.scratch import scratch_beside
 
 FILES = "files"
@@ -40,7 +40,7 @@ class Records:
             if name in stored:
                 with scratch_beside(self._scratch / name) as partial:
                     with partial.open("wb") as file:
-                        file.writelines(self._ownership.store.stream((self._home / name).key))
+                        file.writelines(self._ownership.store.stream(key_of(self._home / name)))
                     partial.replace(self._scratch / name)
             else:
                 (self._scratch / name).unlink(missing_ok=True)

@@ -179,7 +179,7 @@ class CheckpointSaved(Event):
     """A checkpoint is committed. After an asynchronous save, that is some steps later."""
 
     path: Location
-    """The checkpoint's folder. With `remote_dir` it is no `Path`, and `str` gives its URL."""
+    """The checkpoint's folder. With `remote_dir` it is a `RemotePath`."""
     step: int
     """The step after which the checkpoint was taken."""
 

@@ -24,7 +24,7 @@ from megatron_bridge.checkpoint.run_folder import (
     read_status,
 )
 from megatron_bridge.planning.record_rules import released_splits
-from megatron_bridge.storage.locations import locate
+from megatron_bridge.storage.locations import key_of, locate
 from megatron_bridge.storage.object_store import RETRY_SECONDS, ObjectStore, StoreError
 from megatron_bridge.testing import Interrupt
 
@@ -156,7 +156,7 @@ def test_a_tag_after_a_resume_changes_no_object_of_the_job_before(job, url):
 def test_a_damaged_checkpoint_is_set_aside(job, url, unbroken):
     job(hooks=[Interrupt(at=4)])
     data = locate(f"{url}/checkpoints/step_00000004") / "rank_00000.bin"
-    ObjectStore(url).write(data.key, data.read_bytes()[:-9])
+    ObjectStore(url).write(key_of(data), data.read_bytes()[:-9])
     done = command("inspect", url)
     assert (done.returncode, "DAMAGED: rank_00000.bin is cut short" in done.stdout) == (1, True)
     job()
