@@ -123,6 +123,11 @@ def refuse(problems: list[str]) -> None:
         raise ValueError("\n".join(problems))
 
 
+def sendable(error: InputError) -> InputError:
+    """A copy for the other ranks, which says as much about whether a restart may help."""
+    return (RestartableError if isinstance(error, RestartableError) else InputError)(str(error))
+
+
 def mark_as_secondary(error: BaseException) -> None:
     """Mark an error as secondary: another rank hit it, or its cause, first."""
     error.add_note(_SECONDARY_NOTE)

@@ -5,7 +5,7 @@ import io
 import stat
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -76,6 +76,19 @@ def open_stored(path: Location) -> Iterator[StoredFile]:
             yield StoredFile(path.name, status.st_size, functools.partial(_read_range, file))
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def for_small_reads(path: Location) -> Callable[[], AbstractContextManager[StoredFile]]:
+    """Opens a file again and again. A store is asked for all of it, once: it limits requests."""
+    if isinstance(path, Path):
+        return functools.partial(open_stored, path)
+    with open_stored(path) as remote:
+        blocks = range(0, remote.size, _BLOCK)
+        content = b"".join(
+            remote.read_unchecked(at, min(_BLOCK, remote.size - at)) for at in blocks
+        )
+    file = StoredFile(path.name, len(content), lambda at, n: bytearray(content[at : at + n]))
+    return lambda: nullcontext(file)
 
 
 def _read_range(file: io.FileIO, start: int, length: int) -> bytearray:

@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from megatron_bridge.checkpoint.manifest import INDEX, MANIFEST, Damaged, Manifest, read_manifest
 from megatron_bridge.errors import InputError
+from megatron_bridge.notices import as_plain_text
 from megatron_bridge.storage.locations import Location, locate
 
 PARTIAL, DELETED, DAMAGED, ABANDONED = ".partial", ".deleted", ".damaged", ".abandoned"
+HOME = ".remote_dir"
+"""In a remote run's scratch folder, the file that holds the run's URL."""
 
 
 def checkpoint_path(run_dir: Location, step: int) -> Location:
@@ -56,10 +60,20 @@ def checkpoints_at(path: Location) -> list[Location]:
         return [path]
     if found := committed(path.parent if path.name == "checkpoints" else path):
         return found
+    if isinstance(path, Path) and (url := remote_dir_of(path)):
+        raise InputError(f"{path} is only the scratch folder of a remote run. Give {url}.")
     what = "holds no checkpoint" if path.exists() else "does not exist"
     raise InputError(
         f"{path} {what}. Give a run's folder, or one of its checkpoints/step_* folders."
     )
+
+
+def remote_dir_of(scratch: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        if (scratch / HOME).is_file() and not (scratch / HOME).is_symlink():
+            with (scratch / HOME).open(encoding="utf-8") as file:
+                return as_plain_text(file.readline(2048).strip())
+    return None
 
 
 def open_newest(path: Location) -> tuple[Location, Manifest]:

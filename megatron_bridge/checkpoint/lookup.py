@@ -5,7 +5,8 @@ grows with the logarithm. docs/reference/checkpoint-format.md gives the layout.
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
@@ -20,7 +21,14 @@ from megatron_bridge.checkpoint.chunks import (
     StoredTensor,
     check_fit,
 )
-from megatron_bridge.checkpoint.files import StoredFile, adapter, new_file, open_stored, parse
+from megatron_bridge.checkpoint.files import (
+    StoredFile,
+    adapter,
+    for_small_reads,
+    new_file,
+    open_stored,
+    parse,
+)
 from megatron_bridge.checkpoint.manifest import INDEX, Damaged
 from megatron_bridge.storage.locations import Location, is_present
 
@@ -66,6 +74,7 @@ class ListedTensor:
     _key: str
     _tree: _Tree
     _folder: Location
+    _open_lookup: Callable[[], AbstractContextManager[StoredFile]]
     _nodes_start: int
 
     def chunks_for(self, boxes: Iterable[Box]) -> list[StoredChunk]:
@@ -83,7 +92,7 @@ class ListedTensor:
 
         nodes = [self._tree.root]
         if height := self._tree.height:
-            with open_stored(self._folder / LOOKUP) as file:
+            with self._open_lookup() as file:
                 for _ in range(height):
                     lines = read(file, self._nodes_start, nodes)
                     nodes = [node for line in lines for node in parse(list[_Node], line, LOOKUP)]
@@ -103,7 +112,8 @@ def read_lookup(
     """None if this index has no lookup. `check_all` also checks the nodes that are not read."""
     if not is_present(folder / LOOKUP):
         return None
-    with open_stored(folder / LOOKUP) as file:
+    open_lookup = for_small_reads(folder / LOOKUP)
+    with open_lookup() as file:
         first_line = file.read_unchecked(0, _TABLE_START)
         length, crc32 = parse(tuple[int, int], first_line, LOOKUP)
         if length < 0 or first_line != _FIRST_LINE % (length, crc32):
@@ -115,7 +125,7 @@ def read_lookup(
     if table.index_crc32 != index_crc32:  # a tool that knows only the index has rewritten it
         return None
     return {
-        key: ListedTensor(tree.dtype, tree.shape, key, tree, folder, nodes_start)
+        key: ListedTensor(tree.dtype, tree.shape, key, tree, folder, open_lookup, nodes_start)
         for key, tree in table.tensors.items()
     }
 

@@ -16,7 +16,6 @@ from megatron_bridge.checkpoint.manifest import Parent
 from megatron_bridge.checkpoint.ownership import LOCK, MARK, Ownership
 from megatron_bridge.config.recipe import Recipe
 from megatron_bridge.config.secrets import masked
-from megatron_bridge.config.stored import RECIPE_FILE, read_stored_values
 from megatron_bridge.core.progress import Rollback
 from megatron_bridge.core.run import Ranks, State
 from megatron_bridge.errors import LOST_CONNECTION, InputError, is_disk_full
@@ -43,31 +42,25 @@ def folder_problems(recipe: Recipe) -> Iterator[str]:
         yield f"run_dir: you may not write in {nearest}. Choose another run_dir."
     elif (folder / "recipe.yaml").exists() and not _has_held_a_run(folder):
         yield f"run_dir: the run would overwrite {folder / 'recipe.yaml'}. Choose another run_dir."
-    elif (home := _home_of_run_in(folder)) not in (None, str(recipe.remote_dir or folder)):
-        if home != str(folder):
-            yield (
-                f"run_dir: {folder} is the scratch folder of the run in {home}. "
-                "Set remote_dir to that, or choose another run_dir."
-            )
-        else:
-            yield (
-                f"run_dir: {folder} holds a local run, which remote_dir would leave behind. Choose "
-                "another run_dir. To go on with that run, first copy its folder to remote_dir."
-            )
+    elif (url := listing.remote_dir_of(folder)) and url != str(recipe.remote_dir):
+        yield (
+            f"run_dir: {folder} is the scratch folder of the run in {url}. "
+            "Set remote_dir to that, or choose another run_dir."
+        )
+    elif recipe.remote_dir and not url and (listing.committed(folder) or _has_records(folder)):
+        yield (
+            f"run_dir: {folder} holds a local run, which remote_dir would leave behind. Choose "
+            "another run_dir. To go on with that run, first copy its folder to remote_dir."
+        )
 
 
-def _home_of_run_in(folder: Path) -> str | None:
-    if listing.committed(folder):
-        return str(folder)
-    if not (folder / RECIPE_FILE).is_file():
-        return None
-    with suppress(InputError):
-        return str(read_stored_values(folder).get("remote_dir") or folder)
-    return None
+def _has_records(folder: Path) -> bool:
+    """A status alone is no sign: each node of a remote run gets one."""
+    return (folder / "recipe.yaml").exists()
 
 
 def _has_held_a_run(folder: Path) -> bool:
-    traces = folder / STATUS, folder / "history.jsonl"
+    traces = folder / STATUS, folder / "history.jsonl", folder / listing.HOME
     return any(map(Path.exists, traces)) or bool(listing.committed(folder))
 
 

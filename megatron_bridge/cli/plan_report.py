@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import folder_problems, read_status
-from megatron_bridge.config.recipe import home_of, tokens_per_sample
+from megatron_bridge.config.recipe import home_key, home_of, tokens_per_sample
 from megatron_bridge.config.sections.custom_model import CustomModelConfig
 from megatron_bridge.config.sections.sources import source_names
 from megatron_bridge.config.sections.transformers_model import AS_A_MODULE, TransformersModelConfig
@@ -234,7 +234,8 @@ class PlanReport:
         elif listing.committed(run_dir):
             raise InputError(
                 f"every checkpoint in {run_dir} is damaged. "
-                "Restore one from a copy, or choose another run_dir to start again."
+                "Restore one from a copy, or choose another "
+                f"{home_key(self._recipe)} to start again."
             )
         elif plan and (trunk := plan.ancestry.trunk):
             step, ranks = trunk.manifest.progress.step, self._preview.world_size

@@ -264,6 +264,11 @@ def home_of(recipe: Recipe) -> Location:
     return locate(recipe.remote_dir or recipe.run_dir)
 
 
+def home_key(recipe: Recipe) -> str:
+    """The key that a user changes to get another run."""
+    return "remote_dir" if recipe.remote_dir else "run_dir"
+
+
 def starting_checkpoints(start: StartingPoint | None) -> tuple[Location, ...]:
     """The runs or checkpoints of ours that an `init_from` names."""
     if start is None or isinstance(start, MegatronFolder):

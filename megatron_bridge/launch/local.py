@@ -20,6 +20,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from megatron_bridge.errors import InputError, RestartableError, SaveError, is_lost_connection
+from megatron_bridge.launchers import new_launcher
 from megatron_bridge.placement import Placement
 
 
@@ -96,20 +97,24 @@ def run_local(
     """
     # multiprocessing's own pickler would share a tensor's memory between the processes.
     pickled = pickle.dumps(work)
-    forwarder = SignalForwarder()
+    forwarder, variables = SignalForwarder(), new_launcher()
     with forwarder.listening():
         for restart in range(1, max_restarts + 1):
             try:
-                return _attempt(pickled, nproc, timeout, forwarder)
+                return _attempt(pickled, nproc, timeout, forwarder, variables)
             except RankError as error:
                 if forwarder.received:
                     raise
                 _log.warning("%s\nRestart %d of %d.", error, restart, max_restarts)
-        return _attempt(pickled, nproc, timeout, forwarder)
+        return _attempt(pickled, nproc, timeout, forwarder, variables)
 
 
 def _attempt(
-    work: bytes, nproc: int, timeout: float | None, forwarder: SignalForwarder
+    work: bytes,
+    nproc: int,
+    timeout: float | None,
+    forwarder: SignalForwarder,
+    variables: dict[str, str],
 ) -> list[Any]:
     make_room_for_a_socket()
     context = multiprocessing.get_context("forkserver")
@@ -128,7 +133,7 @@ def _attempt(
                 )
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(
-                    target=_rank, args=(work, placement, dict(os.environ), writer)
+                    target=_rank, args=(work, placement, os.environ | variables, writer)
                 )
                 with writer:
                     _start(process, forwarder)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from megatron_bridge.checkpoint import listing
-from megatron_bridge.config.recipe import Recipe, home_of
+from megatron_bridge.config.recipe import Recipe, home_key, home_of
 from megatron_bridge.config.sections.base import keys_given
 from megatron_bridge.config.sections.train import DURATIONS
 from megatron_bridge.core.optimizer_plan import OptimizerPlan
@@ -28,7 +28,7 @@ def branch_folder_problems(recipe: Recipe) -> Iterator[str]:
     if recipe.branch_from is None:
         return
     source, home = recipe.branch_from.resolve(), home_of(recipe)
-    folders = {"run_dir": recipe.run_dir, "remote_dir" if recipe.remote_dir else "run_dir": home}
+    folders = {"run_dir": recipe.run_dir, home_key(recipe): home}
     for key, folder in folders.items():
         checkpoints = (folder / "checkpoints").resolve()
         if source == folder.resolve() or checkpoints in (source, source.parent):

@@ -52,8 +52,10 @@ def section_problems(sections: Mapping[str, Any], world_size: int) -> Iterator[s
             "overlap_param_gather, ranks hold no replicas between steps. Remove it."
         )
     home = sections.get("remote_dir") or sections.get("run_dir")
-    if parallel and train and not _has_trained_with(home, trunk, train, parallel):
-        yield from _batch_problems(train, parallel, world_size)
+    if parallel and train:
+        problems = list(_batch_problems(train, parallel, world_size))
+        if problems and not _has_trained_with(home, trunk, train, parallel):
+            yield from problems
 
 
 def check_duration(timeline: Timeline, scheduler: SchedulerConfig) -> None:

@@ -11,6 +11,7 @@ from megatron_bridge.checkpoint.parts import check_parts, open_checkpoint
 from megatron_bridge.config.recipe import (
     MegatronFolder,
     Recipe,
+    home_key,
     home_of,
     starting_checkpoints,
     with_references_of,
@@ -24,7 +25,7 @@ from megatron_bridge.convert.megatron.index import is_megatron_checkpoint, read_
 from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.optimizer_plan import OptimizerPlan, changed_classes
 from megatron_bridge.core.saved_state import WEIGHTS, stored_weights
-from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.errors import InputError, RecipeError, RestartableError
 from megatron_bridge.planning.average_checks import check_can_average
 from megatron_bridge.planning.data_changes import refused_at_resume
 from megatron_bridge.storage.hub import Repository
@@ -51,7 +52,7 @@ _CUSTOM_KEYS = {
 
 def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: OptimizerPlan) -> None:
     """Check against the run's newest checkpoint or, if it has none, its initial weights."""
-    home, key = home_of(recipe), "remote_dir" if recipe.remote_dir else "run_dir"
+    home, key = home_of(recipe), home_key(recipe)
     for newest in listing.committed(home)[-1:]:
         check_parts(newest)
     manifest = next(listing.manifests_newest_first(home), None)
@@ -79,6 +80,8 @@ def check_resume_or_start(recipe: Recipe, corpus: "Corpus", optimizers: Optimize
     if recipe.init_from is not None:
         try:
             _check_init_from(recipe, corpus)
+        except RestartableError:
+            raise
         except InputError as error:
             raise RecipeError(f"init_from: {error}") from None
     elif recipe.model.pretrained and recipe.model.load_weights:

@@ -27,6 +27,10 @@ class Entry:
     """The number of the entry by which the owner took the run."""
     mark: str = ""
     """Unique to the owner."""
+    launchers: tuple[str, ...] = ()
+    """The ids of the processes that started the owner's ranks, and may restart them."""
+    ousted: tuple[str, ...] = ()
+    """Those of earlier owners, whose restarts must not take the run back."""
     files: _Key = ""
     """The folder of the status, the metrics and the run's other records."""
     checkpoints: dict[_Key, _Key] = field(default_factory=dict)

@@ -1,18 +1,25 @@
 """Objects under one URL of S3, GCS or Azure, through obstore, which also finds the credentials."""
 
 import errno
+import functools
+import logging
 import math
+import operator
 import os
 import re
+import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from megatron_bridge.errors import InputError, RestartableError, install_command
+from megatron_bridge.threads import in_thread
 
 RETRY_SECONDS = "MEGATRON_HOOKS_RETRY_SECONDS"
 _DEFAULT_RETRY_SECONDS = 180.0
@@ -27,6 +34,9 @@ _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 allows 10,000
 _PARTS_AT_ONCE = 4
 
+_SILENT_SECONDS = 15.0
+
+_log = logging.getLogger(__name__)
 _first_user: int | None = None
 
 
@@ -36,6 +46,10 @@ class Unreachable(InputError):
 
 class StoreError(Unreachable, RestartableError):
     """A request failed, after any retries."""
+
+
+class Replaced(StoreError):
+    """An object changed between two requests for its parts."""
 
 
 @dataclass(frozen=True)
@@ -61,54 +75,43 @@ class ObjectStore:
         return ObjectStore, (self.url, self.patience)
 
     def read(self, key: str) -> bytes:
-        with self._request("read", key) as client:
-            return bytes(client.get(key).bytes())
+        return bytes(self._request("read", key, lambda client: client.get(key).bytes()))
 
     def read_range(self, key: str, start: int, length: int) -> bytearray:
-        if not length:
-            return bytearray()
-        with self._request("read", key) as client:
-            return bytearray(client.get_range(key, start=start, length=length))
+        return bytearray(self._range(key, start, start + length) if length else b"")
 
     def stream(self, key: str, etag: str | None = None) -> Iterator[memoryview]:
-        """The object in pieces. It is an error if it is replaced, or no longer has `etag`."""
+        """The object in pieces. Raises `Replaced` if it changes, or no longer has `etag`."""
         found = self.describe(key)
         for start in range(0, found.size, _RANGE_BYTES):  # one request would outlast its timeout
-            options = {"range": (start, min(start + _RANGE_BYTES, found.size))}
-            condition = {"if_match": tag} if (tag := etag or found.etag) else {}
-            with self._request("read", key) as client:
-                piece = client.get(key, options=options | condition).bytes()
-            yield memoryview(piece)
+            stop = min(start + _RANGE_BYTES, found.size)
+            yield memoryview(self._range(key, start, stop, etag or found.etag))
 
     def describe(self, key: str) -> StoredObject:
-        with self._request("read", key) as client:
-            return _described(client.head(key))
+        return _described(self._request("read", key, lambda client: client.head(key)))
 
     def objects(self, folder: str = "") -> list[StoredObject]:
         """All the objects below a folder, at any depth, in the order of their keys."""
-        with self._request("list", folder) as client:
-            found = map(_described, client.list(folder or None).collect())
-            return sorted(found, key=lambda each: each.key)
+        found = self._request("list", folder, lambda client: client.list(folder or None).collect())
+        return sorted(map(_described, found), key=lambda each: each.key)
 
     def names(self, folder: str = "") -> tuple[list[str], list[str]]:
         """The names of the objects directly in a folder, and those of its subfolders."""
-        with self._request("list", folder) as client:
-            found = client.list_with_delimiter(folder or None)
+        found = self._request("list", folder, lambda c: c.list_with_delimiter(folder or None))
         keys = [each["path"] for each in found["objects"]], found["common_prefixes"]
         files, folders = (sorted(key.rpartition("/")[2] for key in each) for each in keys)
         return files, folders
 
     def write(self, key: str, content: bytes | Path) -> None:
-        with self._request("write", key) as client:
-            size = len(content) if isinstance(content, bytes) else content.stat().st_size
-            client.put(key, content, chunk_size=_part_bytes(size), max_concurrency=_PARTS_AT_ONCE)
+        size = len(content) if isinstance(content, bytes) else content.stat().st_size
+        options = {"chunk_size": _part_bytes(size), "max_concurrency": _PARTS_AT_ONCE}
+        self._request("write", key, lambda client: client.put(key, content, **options))
 
     def write_pieces(self, key: str, pieces: Iterable[Any], size: int) -> None:
         """Upload buffers of about `size` bytes in all, with only a few parts in memory at once."""
-        with self._request("write", key) as client:
-            import obstore
 
-            writer = obstore.open_writer(
+        def upload(client: Any) -> None:
+            writer = _library(self.url).open_writer(
                 client, key, buffer_size=_part_bytes(size), max_concurrency=_PARTS_AT_ONCE
             )
             for piece in pieces:
@@ -116,56 +119,60 @@ class ObjectStore:
                     writer.write(piece[start : start + _PART_BYTES])
             writer.close()
 
+        self._request("write", key, upload)
+
     def create(self, key: str, content: bytes) -> bool:
         """Write only if there is no such object. Returns whether it now holds this content.
 
         The content must be unique to the caller: after a lost answer, it tells who came first.
         """
+        exists = _library(self.url).exceptions.AlreadyExistsError
         deadline = time.monotonic() + self.patience
         while True:
             try:
-                with self._request("write", key) as client:
-                    from obstore.exceptions import AlreadyExistsError
-
-                    try:
-                        client.put(key, content, mode="create")
-                    except AlreadyExistsError:
-                        break
+                self._request("write", key, lambda client: client.put(key, content, mode="create"))
                 return True
-            except StoreError as error:  # obstore does not repeat a create that timed out
-                if time.monotonic() > deadline or "timed out" not in str(error.__cause__):
+            except StoreError as error:
+                if isinstance(error.__cause__, exists):
+                    with suppress(FileNotFoundError):  # S3 says so too of a create under way
+                        return self.read(key) == content
+                elif "timed out" not in str(error.__cause__):  # obstore has retried any other
                     raise
-        try:
-            return self.read(key) == content
-        except FileNotFoundError:
-            return False
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(self.patience / 1000)
 
     def delete(self, keys: Iterable[str]) -> None:
         """A missing object is no error."""
         for key in keys:
-            with suppress(FileNotFoundError), self._request("delete", key) as client:
-                client.delete(key)
+            with suppress(FileNotFoundError):
+                self._request("delete", key, operator.methodcaller("delete", key))
 
     def try_to_delete(self, keys: list[str]) -> None:
         """In bulk, for objects that do no harm if they stay."""
-        with suppress(FileNotFoundError, StoreError), self._request("delete", "") as client:
-            client.delete(keys)
+        with suppress(FileNotFoundError, StoreError):
+            self._request("delete", "", lambda client: client.delete(keys))
 
-    @contextmanager
-    def _request(self, verb: str, key: str) -> Iterator[Any]:
+    def _range(self, key: str, start: int, stop: int, etag: str | None = None) -> Any:
+        options = {"range": (start, stop)} | ({"if_match": etag} if etag else {})
+        return self._request("read", key, lambda client: client.get(key, options=options).bytes())
+
+    def _request(self, verb: str, key: str, send: Callable[[Any], Any]) -> Any:
         where = f"{self.url}/{key}".rstrip("/")
         obstore = _library(self.url)
         try:
             if self._opened is None:
                 self._opened = self._open(obstore)
-            yield self._opened
+            return _interruptibly(functools.partial(send, self._opened), where)
+        except InputError:
+            raise
         except FileNotFoundError as error:
             if verb == "write" or "NoSuchBucket" in str(error):
                 raise StoreError(_failure(verb, where, error)) from error
             raise FileNotFoundError(errno.ENOENT, "No such object", where) from None
+        except obstore.exceptions.PreconditionError as error:
+            raise Replaced(f"{where} was replaced while it was being read. Start again.") from error
         except (obstore.exceptions.BaseError, OSError, ValueError) as error:
-            if isinstance(error, InputError):
-                raise
             raise StoreError(_failure(verb, where, error)) from error
 
     def _open(self, obstore: Any) -> Any:
@@ -181,7 +188,19 @@ class ObjectStore:
             "backoff": {"init_backoff": patience / 1000, "max_backoff": patience / 12},
         }
         # No `client_options`: they would replace those from the environment, such as a proxy.
-        return obstore.store.from_url(self.url, retry_config=retries)
+        scheme, _, bucket, *path = self.url.split("/")
+        url = "/".join([f"{scheme}//{bucket}", *map(quote, path)])  # or a # would end the path
+        return obstore.store.from_url(url, retry_config=retries)
+
+
+def _interruptibly(request: Callable[[], Any], where: str) -> Any:
+    """obstore does not return for Ctrl-C, so the main thread only waits for it."""
+    if threading.current_thread() is not threading.main_thread():
+        return request()
+    answer = in_thread("request", request)
+    if not wait([answer], _SILENT_SECONDS).done:
+        _log.warning("Still waiting for %s after %g s.", where, _SILENT_SECONDS)
+    return answer.result()
 
 
 @contextmanager

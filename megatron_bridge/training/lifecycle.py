@@ -28,7 +28,12 @@ from megatron_bridge.training.hook_run import HookRun
 from megatron_bridge.training.loop import train
 from megatron_bridge.training.queries.answerer import Answerer
 from megatron_bridge.training.result import Result, already_finished
-from megatron_bridge.training.start_checks import check_fits_in_ram, check_same_data, claim_folder
+from megatron_bridge.training.start_checks import (
+    check_fits_in_ram,
+    check_newest_checkpoint,
+    check_same_data,
+    claim_folder,
+)
 from megatron_bridge.training.state.branching import load_trunk, with_agreed_trunk
 from megatron_bridge.training.state.final_export import export_requested
 from megatron_bridge.training.state.generation_settings import (
@@ -61,6 +66,7 @@ def fit(plan: Plan, placement: Placement) -> Result:
     ):
         check_fits_in_ram(plan, world)
         claim_folder(folder, world)
+        check_newest_checkpoint(plan, world)
         plan = with_agreed_trunk(plan, world)
         inherited = inherited_settings(recipe, world)
         plan = with_generation_config(plan, inherited)

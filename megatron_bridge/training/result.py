@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.run_folder import read_metrics, read_status
-from megatron_bridge.config.recipe import Recipe, home_of, with_references_of
+from megatron_bridge.config.recipe import Recipe, home_key, home_of, with_references_of
 from megatron_bridge.config.stored import load_stored_recipe
 from megatron_bridge.core.progress import Progress
 from megatron_bridge.core.run import State
@@ -53,7 +53,7 @@ def result_without_checkpoint(plan: Plan) -> Result | None:
 
     None if there is training to do, or if the last step has a checkpoint.
     """
-    home, key = home_of(plan.recipe), "remote_dir" if plan.recipe.remote_dir else "run_dir"
+    home, key = home_of(plan.recipe), home_key(plan.recipe)
     status = read_status(home)
     is_finished = status.get("state") == "finished"
     if not is_finished or listing.checkpoint_path(home, status["step"]).exists():

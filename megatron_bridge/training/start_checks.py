@@ -5,11 +5,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.remote.run_folder import RemoteRunFolder
 from megatron_bridge.checkpoint.run_folder import RunFolder
+from megatron_bridge.config.recipe import home_of
 from megatron_bridge.engine.distributed.world import World
-from megatron_bridge.errors import InputError, full_disk_error
+from megatron_bridge.errors import InputError, full_disk_error, sendable
+from megatron_bridge.launchers import launcher_id
 from megatron_bridge.planning.plan import Plan
+from megatron_bridge.planning.resume_checks import check_resume_or_start
 from megatron_bridge.planning.size_checks import ram_problem
 from megatron_bridge.seeds import derive_seed
 
@@ -59,16 +63,18 @@ def _claim_remote_run(folder: RemoteRunFolder, world: World) -> None:
         try:
             problem = InputError(text) if (text := work()) else None
         except InputError as error:
-            problem = type(error)(str(error))
+            problem = sendable(error)
         except OSError as error:
             problem = InputError(_cannot_write(folder, error))
         if problem := world.first(problem):
             raise problem
 
     def claim() -> str | None:
-        return (
-            _in_use(folder, holder) if world.ranks.is_main and (holder := folder.claim()) else None
-        )
+        if world.ranks.is_main:
+            if holder := folder.claim():
+                return _in_use(folder, holder)
+            folder.take_over(launchers)
+        return None
 
     def join() -> str | None:
         if world.ranks.is_main or folder.join(entry):
@@ -78,6 +84,7 @@ def _claim_remote_run(folder: RemoteRunFolder, world: World) -> None:
             f"{folder.home} as rank 0. Give every node the same endpoint and credentials."
         )
 
+    launchers = world.union(filter(None, [launcher_id()]))
     attempt(claim)
     entry: Any = world.from_main(folder.ownership.entry if world.ranks.is_main else None)
     attempt(join)
@@ -92,6 +99,18 @@ def _in_use(folder: RunFolder, holder: str) -> str:
 def _cannot_write(folder: RunFolder, error: OSError) -> str:
     cannot_write = f"cannot write in {folder.path}: {error}. Mend that, and try again."
     return str(full_disk_error(error, folder.path) or cannot_write)
+
+
+def check_newest_checkpoint(plan: Plan, world: World) -> None:
+    """Once the run is ours: the job before may have saved since the plan was checked."""
+    problem = None
+    try:
+        if world.ranks.is_main and listing.committed(home_of(plan.recipe)):
+            check_resume_or_start(plan.recipe, plan.corpus, plan.optimizers)
+    except InputError as error:
+        problem = sendable(error)
+    if problem := world.from_main(problem):
+        raise problem
 
 
 def check_same_data(plan: Plan, world: World) -> None:

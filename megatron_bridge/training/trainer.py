@@ -2,7 +2,7 @@
 
 import logging
 
-from megatron_bridge.config.recipe import Recipe
+from megatron_bridge.config.recipe import Recipe, home_key, home_of
 from megatron_bridge.cuda_connections import set_cuda_connections
 from megatron_bridge.errors import InputError
 from megatron_bridge.hooks import BUILT_IN
@@ -74,8 +74,9 @@ class Trainer:
             result = lifecycle.fit(plan, self._placement)
         if result.reason == ALREADY_FINISHED and self._placement.rank == 0:
             _log.info(
-                "%s has finished, at step %d. To train on, lengthen it or set another run_dir.",
-                result.directory,
+                "%s has finished, at step %d. To train on, lengthen it or set another %s.",
+                home_of(plan.recipe),
                 result.step,
+                home_key(plan.recipe),
             )
         return result

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import pickle
 import random
+import signal
+import threading
 import time
 
 import pytest
@@ -39,6 +41,23 @@ def test_retries_end_and_the_error_is_no_missing_object(bucket, s3_server):
     with pytest.raises(StoreError, match=f"cannot read {bucket}/key: .*Check the URL"):
         ObjectStore(bucket, patience=0.3).read("key")
     assert time.monotonic() - began >= 0.3
+
+
+def test_no_character_of_a_url_is_lost(bucket):
+    names = ["run", "run#1", "run#2", "run?", "run%231", "run é"]
+    for name in names:
+        ObjectStore(f"{bucket}/{name}").write("name", name.encode())
+    assert [ObjectStore(f"{bucket}/{name}").read("name").decode() for name in names] == names
+    assert ObjectStore(bucket).names()[1] == sorted(names)
+
+
+def test_ctrl_c_ends_the_retries(bucket, s3_server):
+    s3_server.stop()
+    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        ObjectStore(bucket).read("key")
+    assert caught.value.__context__ is None  # no request had failed yet
+    s3_server.start()
 
 
 def test_a_missing_bucket_is_named(bucket):

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from megatron_bridge.storage.object_store import ObjectStore
 
 JOBS = "jobs"
 _MOST_TRIES = 20
+_MOST_OUSTED = 512
 
 
 def job_folder(job: int) -> str:
@@ -47,12 +48,13 @@ class RemoteOwnership(Ownership):
         """Where this job writes. No other does."""
         return job_folder(self.entry.job)
 
-    def take_over(self) -> None:
+    def take_over(self, launchers: Sequence[str]) -> None:
         """On the main rank, which then hands `entry` to the others for `follow`."""
         mark = (self.mark or b"").decode().strip() or secrets.token_hex(16)
         for _ in range(_MOST_TRIES):
             last = journal.newest_entry(self.store) or _of_a_copied_run(self.store)
             claim = replace(last, number=last.number + 1, job=last.number + 1, mark=mark)
+            claim = self._with_launchers(claim, launchers)
             # The number is also free if the owner has since used it, moved on, and deleted it.
             if journal.append(self.store, claim) and self._is_newest(claim):
                 if not journal.is_guarded(self.store, claim):
@@ -98,6 +100,17 @@ class RemoteOwnership(Ownership):
             f"{self._home} is not this job's run any more: another job has taken it over, or it "
             "was deleted. This job ends without changing it."
         )
+
+    def _with_launchers(self, claim: Entry, launchers: Sequence[str]) -> Entry:
+        if set(launchers) & set(claim.launchers):  # a restart, perhaps on other nodes
+            return replace(claim, launchers=tuple(dict.fromkeys((*claim.launchers, *launchers))))
+        if set(launchers) & set(claim.ousted):
+            raise InputError(
+                f"another job has taken {self._home} over, so this one is not restarted. "
+                "To take the run back, launch it anew."
+            )
+        ousted = (*claim.ousted, *claim.launchers)[-max(_MOST_OUSTED, len(claim.launchers)) :]
+        return replace(claim, launchers=tuple(launchers), ousted=ousted)
 
     def _is_newest(self, entry: Entry) -> bool:
         return journal.newest_number(self.store) == entry.number

@@ -3,6 +3,8 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +13,9 @@ from megatron_bridge.checkpoint.remote.ownership import JOBS, RemoteOwnership, j
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.journal import CHECKPOINTS, Entry
 from megatron_bridge.storage.locations import RemotePath, key_of
+from megatron_bridge.storage.object_store import Replaced
 from megatron_bridge.storage.scratch import scratch_beside
+from megatron_bridge.threads import in_thread
 
 FILES = "files"
 _RECORDS = (
@@ -20,6 +24,7 @@ _RECORDS = (
     *("history.jsonl", "status.json"),  # the status last: it may say that all the rest is there
 )
 _INTERVAL_SECONDS = 15.0
+_BYTES_PER_SECOND = 1e6  # a file is sent whole, so a long run's metrics go less often
 
 _log = logging.getLogger(__name__)
 
@@ -31,6 +36,7 @@ class Records:
         self._scratch, self._home, self._ownership = scratch, home, ownership
         self.names = list(_RECORDS)
         self._sent: dict[str, tuple[int, int, int]] = {}
+        self._next_upload = 0.0
         self._sending, self._has_ended = threading.Lock(), threading.Event()
 
     def fetch(self) -> None:
@@ -38,10 +44,7 @@ class Records:
         stored = {path.name for path in self._home.iterdir()}
         for name in self.names:
             if name in stored:
-                with scratch_beside(self._scratch / name) as partial:
-                    with partial.open("wb") as file:
-                        file.writelines(self._ownership.store.stream(key_of(self._home / name)))
-                    partial.replace(self._scratch / name)
+                self._download(name)
             else:
                 (self._scratch / name).unlink(missing_ok=True)
 
@@ -65,36 +68,41 @@ class Records:
                     self._sent[name] = version
             ownership.change(lambda entry: replace(entry, files=folder))
             ownership.publish()
+            size = sum(len(content) for _, content in changed.values())
+            self._next_upload = time.monotonic() + size / _BYTES_PER_SECOND
 
     def send_within(self, seconds: float) -> None:
         """Give up with a warning after this long."""
-        sender = threading.Thread(target=self._try_to_send, name="records", daemon=True)
-        sender.start()
-        sender.join(seconds)
-        if sender.is_alive():
+        if not wait([in_thread("records", self._try, self.send)], seconds).done:
             self._warn(f"{self._home} does not answer.")
 
     def keep_sending(self) -> None:
-        claim = self._ownership.published
-        threading.Thread(target=self._repeat, args=(claim,), name="records", daemon=True).start()
+        in_thread("records", self._repeat, self._ownership.published)
 
     def stop_sending(self) -> None:
         self._has_ended.set()
 
+    def _download(self, name: str) -> None:
+        while True:  # the job before may end an upload meanwhile, but begins no further one
+            with suppress(Replaced), scratch_beside(self._scratch / name) as partial:
+                with partial.open("wb") as file:
+                    file.writelines(self._ownership.store.stream(key_of(self._home / name)))
+                partial.replace(self._scratch / name)
+                return
+
     def _repeat(self, claim: Entry) -> None:
         is_tidy = False
         while not (self._has_ended.is_set() or self._ownership.is_lost()):
-            began = time.monotonic()
-            if self._try_to_send() and not is_tidy:
+            is_due = time.monotonic() >= self._next_upload
+            if self._try(self.send if is_due else self._ownership.confirm) and not is_tidy:
                 with suppress(InputError):
                     self._remove_leftovers(claim)
                     is_tidy = True
-            # A file is sent whole, so a long run's metrics go less often.
-            self._has_ended.wait(max(_INTERVAL_SECONDS, 10 * (time.monotonic() - began) * is_tidy))
+            self._has_ended.wait(_INTERVAL_SECONDS)
 
-    def _try_to_send(self) -> bool:
+    def _try(self, work: Callable[[], None]) -> bool:
         try:
-            self.send()
+            work()
         except (InputError, OSError) as error:
             if not self._ownership.is_lost():
                 self._warn(error)

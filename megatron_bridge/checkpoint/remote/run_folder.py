@@ -1,9 +1,10 @@
 """The folder of a run with a `remote_dir`: local scratch, whose records are kept in the store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from megatron_bridge.checkpoint.listing import HOME
 from megatron_bridge.checkpoint.ownership import MARK
 from megatron_bridge.checkpoint.remote.checkpoints import RemoteCheckpoints
 from megatron_bridge.checkpoint.remote.ownership import RemoteOwnership, job_folder
@@ -36,11 +37,11 @@ class RemoteRunFolder(RunFolder):
         self.checkpoints = RemoteCheckpoints(home, self.ownership, self._records.send)
         self._patience = 2 * self.ownership.store.patience
 
-    def claim(self) -> str | None:
-        if (holder := super().claim()) is None:
-            self.ownership.take_over()
-            self._records.fetch()
-        return holder
+    def take_over(self, launchers: Sequence[str]) -> None:
+        """On the main rank, once it has claimed the scratch folder."""
+        self.ownership.take_over(launchers)
+        self._write(HOME, f"{self.home}\n")
+        self._records.fetch()
 
     def join(self, claim: journal.Entry) -> bool:
         """On the other ranks. Returns whether this rank finds the main one's claim in the store."""

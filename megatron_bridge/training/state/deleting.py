@@ -6,9 +6,9 @@ from concurrent.futures import Future, wait
 from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Manifest
 from megatron_bridge.checkpoint.run_folder import RunFolder
+from megatron_bridge.threads import in_thread
 from megatron_bridge.training.agreement.requests import Delete
 from megatron_bridge.training.state.progress import RunProgress
-from megatron_bridge.training.state.threads import in_thread
 
 
 def is_pruning(request: Delete) -> bool:

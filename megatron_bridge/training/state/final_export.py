@@ -14,10 +14,10 @@ from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.run import Activity
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, SaveError
+from megatron_bridge.threads import in_thread
 from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.agreement.requests import ExportAtEnd
 from megatron_bridge.training.state.saving import Saver
-from megatron_bridge.training.state.threads import in_thread
 
 _POLL_SECONDS = 0.1
 

@@ -8,11 +8,12 @@ from megatron_bridge.checkpoint import listing
 from megatron_bridge.checkpoint.manifest import Damaged, Manifest, read_manifest
 from megatron_bridge.checkpoint.parts import check_parts
 from megatron_bridge.checkpoint.run_folder import RunFolder
+from megatron_bridge.config.recipe import Recipe, home_key, home_of
 from megatron_bridge.core.bus import Bus
 from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, sendable
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.planning.resume_checks import applied_changes, kernel_changes, resume_notes
 from megatron_bridge.storage.locations import Location
@@ -56,7 +57,7 @@ def share_manifest(path: Location, world: World) -> Manifest | Damaged:
             check_parts(path)
             manifest = _manifest_or_damage(path)
         except InputError as error:
-            manifest = InputError(str(error))
+            manifest = sendable(error)
     manifest = world.from_main(manifest)
     assert manifest is not None
     if isinstance(manifest, InputError):
@@ -92,7 +93,7 @@ def resume(
 ) -> tuple[Location, Manifest]:
     """Load the newest checkpoint that every rank can read. A collective."""
     with bus.phase("load"):
-        path, manifest, damaged = _restore_newest(found, snapshots, engine.world, folder.home)
+        path, manifest, damaged = _restore_newest(found, snapshots, engine.world, plan.recipe)
     for place, each in found.items():
         if isinstance(each, SavedCheckpoint) and place not in damaged:
             progress.checkpoints.append(each)
@@ -111,7 +112,7 @@ def resume(
 
 
 def _restore_newest(
-    found: Found, snapshots: Snapshots, world: World, run_dir: Location
+    found: Found, snapshots: Snapshots, world: World, recipe: Recipe
 ) -> tuple[Location, Manifest, dict[Location, Damaged]]:
     """Also returns the newer checkpoints that were damaged."""
     damaged: dict[Location, Damaged] = {}
@@ -121,7 +122,7 @@ def _restore_newest(
             return path, loaded, damaged
         damaged[path] = loaded
     raise InputError(
-        f"no checkpoint in {run_dir} can be loaded:"
+        f"no checkpoint in {home_of(recipe)} can be loaded:"
         + "".join(f"\n  - {path.name}: {damage}" for path, damage in damaged.items())
-        + "\nRestore one from a copy, or choose another run_dir to start again."
+        + f"\nRestore one from a copy, or choose another {home_key(recipe)} to start again."
     )

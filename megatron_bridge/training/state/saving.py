@@ -16,6 +16,7 @@ from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import SaveError
 from megatron_bridge.storage.locations import Location
+from megatron_bridge.threads import in_thread
 from megatron_bridge.training.agreement.exchange import Agreement
 from megatron_bridge.training.agreement.requests import Delete, FolderLost, Save, SaveDone
 from megatron_bridge.training.replicas import ReplicaCheck
@@ -23,7 +24,6 @@ from megatron_bridge.training.state.deleting import Deleter, is_pruning
 from megatron_bridge.training.state.pending import PendingWork
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots
-from megatron_bridge.training.state.threads import in_thread
 
 # After an error, how long to wait for a save that is under way.
 _LAST_CHANCE_SECONDS = 60.0

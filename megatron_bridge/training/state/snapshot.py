@@ -16,7 +16,7 @@ from megatron_bridge.data.loading.feed import Feed
 from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
-from megatron_bridge.errors import InputError
+from megatron_bridge.errors import InputError, sendable
 from megatron_bridge.planning.plan import Plan
 from megatron_bridge.planning.resume_checks import plain_options
 from megatron_bridge.storage.locations import Location
@@ -177,7 +177,7 @@ def on_all_ranks(world: World, read: Callable[[], object]) -> Damaged | None:
     except Damaged as damage:
         fault = damage
     except InputError as error:
-        fault = InputError(str(error))
+        fault = sendable(error)
     if refusal := world.first(fault if isinstance(fault, InputError) else None):
         raise refusal
     return world.first(fault if isinstance(fault, Damaged) else None)

@@ -23,6 +23,7 @@ from megatron_bridge.checkpoint.run_folder import (
     read_rollbacks,
     read_status,
 )
+from megatron_bridge.errors import RestartableError
 from megatron_bridge.planning.record_rules import released_splits
 from megatron_bridge.storage.locations import key_of, locate
 from megatron_bridge.storage.object_store import RETRY_SECONDS, ObjectStore, StoreError
@@ -115,11 +116,13 @@ def test_each_rank_reads_only_the_ranges_that_it_needs(job, url, unbroken, s3_se
     assert_same_metrics(job(layout=DP2), unbroken)
 
 
-def test_a_large_index_is_searched_in_ranges(job, url, unbroken, monkeypatch):
+def test_a_large_indexs_lookup_is_one_request(job, url, unbroken, monkeypatch, s3_server):
     monkeypatch.setattr("megatron_bridge.checkpoint.index._SMALL_INDEX", 0)
     job(hooks=[Interrupt(at=4)])
     assert (locate(f"{url}/checkpoints/step_00000004") / "lookup.jsonl").is_file()
+    s3_server.requests()
     job()
+    assert sum(m == "GET" and "lookup" in path for m, path, _ in s3_server.requests()) == 1
     assert_is(url, unbroken)
 
 
@@ -214,6 +217,13 @@ def test_a_long_outage_ends_the_job_and_loses_no_checkpoint(
     assert_is(url, unbroken)
 
 
+def test_an_outage_during_a_resume_is_worth_a_restart(job, s3_server, monkeypatch):
+    job(hooks=[Interrupt(at=2)])
+    monkeypatch.setenv(RETRY_SECONDS, "0.1")
+    with s3_server.outage_at("GET .*rank_00000.bin", seconds=60), pytest.raises(RestartableError):
+        job()
+
+
 def test_a_store_without_conditional_creates_is_refused(job, s3_server, request):
     s3_server.ignore_conditions(True)
     request.addfinalizer(lambda: s3_server.ignore_conditions(False))
@@ -255,7 +265,8 @@ def test_a_copy_of_a_local_run_is_read_and_goes_on(job, url, unbroken, shared_wo
     for file in filter(lambda path: path.is_file(), folder.rglob("*")):
         store.write(str(file.relative_to(folder)), file)
     assert same_weights(dict(read_weights(url)), dict(read_weights(folder)))
-    job()
+    scratch = {"run_dir": job({"train.train_iters": 4}).result.directory}  # it only fetches
+    job(scratch)
     assert_is(url, unbroken)
 
 
@@ -266,6 +277,8 @@ def test_scratch_is_not_mistaken_for_another_runs(job, url, unbroken, shared_wor
     for other in (None, f"{url}-2"):
         with pytest.raises(RecipeError, match=f"is the scratch folder of the run in {url}\\."):
             job(scratch, {"remote_dir": other})
+    with pytest.raises(InputError, match=f"only the scratch folder of a remote run. Give {url}"):
+        read_weights(scratch["run_dir"])
     with pytest.raises(RecipeError, match=rf"(?s){url} holds a run that .*another remote_dir"):
         job({"seed": 1})
     job(scratch)

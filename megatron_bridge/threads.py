@@ -3,17 +3,18 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
-def in_thread(name: str, work: Callable[..., None], *arguments: Any) -> Future[None]:
+def in_thread(name: str, work: Callable[..., T], *arguments: Any) -> Future[T]:
     """Run `work` in a daemon thread. An executor's threads would keep a failed process alive."""
-    done: Future[None] = Future()
+    done: Future[T] = Future()
 
     def run() -> None:
         try:
-            work(*arguments)
-            done.set_result(None)
+            done.set_result(work(*arguments))
         except BaseException as error:
             done.set_exception(error)
 
