@@ -7,7 +7,7 @@ from megatron_bridge.errors import InputError
 
 # One slash is enough, because `Path` collapses the two. `::` chains fsspec's protocols.
 _SCHEME = re.compile(r"\s*([a-z][\w+.-]+(?:::[\w+.-]+)*):/+", re.IGNORECASE)
-_STORES = "s3", "gs", "az", "abfs", "abfss"
+_STORES = "s3", "gs", "az"
 
 
 def is_url(given: object) -> bool:
@@ -15,7 +15,7 @@ def is_url(given: object) -> bool:
 
 
 def store_url(given: object) -> str:
-    """The URL of objects in a store that we can reach, in its usual spelling."""
+    """In its usual spelling. It names a bucket and never a host, since it may be someone else's."""
     scheme = _SCHEME.match(str(given))
     assert scheme is not None
     name, rest = scheme[1].lower(), str(given)[scheme.end() :].strip().rstrip("/")
@@ -24,17 +24,12 @@ def store_url(given: object) -> str:
             f"expected a local path, not a URL ({name}://...), unless it is s3://, gs:// or az://."
         )
     bucket, *parts = rest.split("/")
-    # Azure's abfs://CONTAINER@ACCOUNT is the only form with an @ that holds no credentials.
-    if (
-        ":" in bucket
-        or ("@" in bucket and not name.startswith("abfs"))
-        or re.search(r"\?.*=", rest)
-    ):
+    if ":" in bucket or "@" in bucket or re.search(r"\?.*=", rest):
         raise InputError(
             f"this {name}:// URL holds credentials, a port or options. Give only the bucket and "
             "the path, and set the rest in environment variables, such as AWS_ENDPOINT_URL."
         )
-    if not bucket or {"", ".", ".."} & set(parts):
+    if not re.fullmatch(r"\w[\w.-]*", bucket, re.ASCII) or {"", ".", ".."} & set(parts):
         raise InputError(f"expected a URL such as {name}://bucket/folder, not {str(given)!r}.")
     return f"{name}://{rest}"
 

@@ -122,6 +122,7 @@ def test_spellings_of_a_url(workspace, written, read):
         ("https://b.invalid/run", "unless it is s3://, gs:// or az://"),
         ("s3://key:hunter2@b/run", "environment variables"),
         ("s3://b/run?X-Amz-Signature=hunter2", "environment variables"),
+        ("s3://b#1/run", "such as s3://bucket/folder"),
         ("s3://b/../run", "such as s3://bucket/folder"),
         ("s3://b/run/checkpoints/step_00000004", "not a checkpoint's"),
     ],

@@ -49,10 +49,7 @@ def read_path(written: object) -> str:
 
 
 def _read_url(text: str) -> str:
-    """It names a bucket and never a host, since a run's stored recipe may be someone else's."""
     url = store_url(text)
-    if not re.fullmatch(r"\w[\w.-]*", url.split("/")[2], re.ASCII):
-        raise ValueError("expected a bucket's name after ://, of letters, digits, . _ and -")
     if _CODE.fullmatch(url):
         raise ValueError("code is read from a local file, not a URL. Download it first")
     return url

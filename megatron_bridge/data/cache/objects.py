@@ -12,7 +12,7 @@ from megatron_bridge.data.cache import folders
 from megatron_bridge.data.cache.entries import Cache
 from megatron_bridge.data.files import changed_under_the_job
 from megatron_bridge.data.remote_file import RemoteFile
-from megatron_bridge.storage.object_store import ObjectStore, StoredObject, StoreError
+from megatron_bridge.storage.object_store import ObjectStore, Replaced, StoredObject, StoreError
 
 _ANNOUNCED_BYTES = 1 << 28
 _log = logging.getLogger(__name__)
@@ -57,10 +57,8 @@ def _copy(store: ObjectStore, source: StoredObject, path: Path) -> None:
             copy.writelines(store.stream(source.key, source.etag))
         except FileNotFoundError:
             raise changed_under_the_job(url, "was deleted or moved") from None
-        except StoreError as error:
-            if type(error.__cause__).__name__ == "PreconditionError":  # obstore is optional
-                raise changed_under_the_job(url, "was changed") from None
-            raise
+        except Replaced:
+            raise changed_under_the_job(url, "was changed") from None
         if copy.tell() != source.size:
             raise StoreError(
                 f"got {copy.tell():,} of the {source.size:,} bytes of {url}. Try again."
