@@ -39,7 +39,7 @@ def memory(field: str) -> int:
 class TimesSaves(Hook):
     """Alternates three steps without a save with one save, and times the steps and the saves.
 
-    A stall is all the time between steps that a save causes, with its deletion when it is done.
+    A stall is two gaps between steps: where the save begins, and where it is announced and deleted.
     """
 
     _stalls: list[float] = []  # noqa: RUF012
@@ -47,7 +47,7 @@ class TimesSaves(Hook):
     _steps: dict[bool, list[float]] = {False: [], True: []}  # noqa: RUF012
     _quiet_steps: int = -2
     _is_saving: bool = False
-    _has_saved: bool = False
+    _is_stalled: bool = False
     _step_ended: float = 0.0
 
     def on_train_start(self, event: events.TrainStart) -> None:
@@ -55,9 +55,9 @@ class TimesSaves(Hook):
 
     def on_step_start(self, event: events.StepStart) -> None:
         self._step_began = time.perf_counter()
-        if self._is_saving or self._has_saved:
+        if self._is_stalled:
             self._stalls[-1] += self._step_began - self._step_ended
-        self._has_saved = False
+        self._is_stalled = False
 
     def on_step_end(self, event: events.StepEnd) -> None:
         self._steps[self._is_saving].append(time.perf_counter() - self._step_began)
@@ -65,7 +65,7 @@ class TimesSaves(Hook):
         if not self._is_saving:
             self._quiet_steps += 1
         if self._quiet_steps == 3:
-            self._quiet_steps, self._is_saving = 0, True
+            self._quiet_steps, self._is_saving, self._is_stalled = 0, True, True
             event.run.request_save()
             self._stalls.append(0.0)
             self._save_began = time.perf_counter()
@@ -73,7 +73,7 @@ class TimesSaves(Hook):
 
     def on_checkpoint_saved(self, event: events.CheckpointSaved) -> None:
         self._commit_times.append(time.perf_counter() - self._save_began)
-        self._is_saving, self._has_saved = False, True
+        self._is_saving, self._is_stalled = False, True
         if len(self._commit_times) <= SAVES:
             event.run.request_delete(event.run.checkpoints[-1])
         else:  # one more than is timed, since measuring it stalls the run
@@ -119,7 +119,8 @@ def measure(place: str, peak: int, *overrides: str) -> None:
     print(f"{place}:")
     print(f"state        {timer._size / 12e6:.0f}M parameters, {timer._size / 1e6:.0f} MB")
     print(f"first save   {first:.3f} s, {first / copy:.2f} x a plain copy")
-    print(f"later saves  {later:.3f} s, {later / copy:.2f} x a plain copy")
+    spread = f"{min(timer._stalls[1:]):.3f} to {max(timer._stalls[1:]):.3f}"
+    print(f"later saves  {later:.3f} s ({spread}), {later / copy:.2f} x a plain copy")
     print(f"memory       {extra / size:.3f} x the state, {(extra - size) / 1e6:+.0f} MB")
     print(f"committed    {statistics.median(timer._commit_times):.1f} s after the request")
     print(f"a step       {quiet:.2f} s, and {busy:.2f} s while the writer shares the cores")

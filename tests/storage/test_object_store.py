@@ -51,7 +51,9 @@ def test_no_character_of_a_url_is_lost(bucket):
     assert ObjectStore(bucket).names()[1] == sorted(names)
 
 
-def test_ctrl_c_ends_the_retries(bucket, s3_server):
+def test_ctrl_c_ends_the_retries(bucket, s3_server, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     s3_server.stop()
     threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt) as caught:
