@@ -138,7 +138,7 @@ class _Job:
         never_stops = StopCheck(plan, engine, stop_tokens).warning()
         if world.ranks.is_main:
             folder.write_rollbacks(progress.rollbacks)
-            if not found and read_status(run_dir):
+            if not found and read_status(folder.home):
                 _log.warning(
                     "%s holds an earlier attempt with no checkpoint. Starting again.", folder.home
                 )
@@ -171,7 +171,8 @@ class _Job:
     def _already_finished(self, saver: Saver, metrics: dict[str, float]) -> Result:
         folder, world = self._folder, self._world
         result = already_finished(self._progress.now, metrics, folder.path)
-        if world.from_main(read_status(folder.path).get("state")) != result.state:
+        status = world.from_main(read_status(folder.home) if world.ranks.is_main else {})
+        if status.get("state") != result.state:
             # The job before was killed after its last save, perhaps while it was exporting.
             folder.begin(self._plan.recipe_file(), result.step)
             saver.pending.release()

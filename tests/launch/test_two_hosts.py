@@ -138,9 +138,9 @@ def test_a_remote_run_outlasts_ten_kills_and_an_outage_on_wiped_disks(hosts, wor
             assert [each.returncode for each in start_on_empty_disks()] == [0, 0]
         assert [read_status(disk / "run")["state"] for disk in disks] == ["finished"] * 2
         assert "has finished, at step 26" in start_on_empty_disks()[0].stderr
-    # The last start has only fetched these from the store.
+    # The last start has only fetched the metrics from the store.
     assert [line["loss"] for line in read_metrics(disks[0] / "run")] == unbroken.column("loss")
-    assert read_status(disks[0] / "run")["state"] == "finished"
+    assert not (disks[0] / "run/status.json").exists()  # this job had none of its own
     assert not list(workspace.folder.glob("host*/**/rank_*.bin"))
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_bridge.checkpoint.remote.ownership import JOBS, RemoteOwnership, job_folder
+from megatron_bridge.checkpoint.run_folder import STATUS
 from megatron_bridge.errors import InputError
 from megatron_bridge.storage.journal import CHECKPOINTS, Entry
 from megatron_bridge.storage.locations import RemotePath, key_of
@@ -21,7 +22,7 @@ FILES = "files"
 _RECORDS = (
     *("recipe.yaml", "parent.json", "rollbacks.json", "retention.json", "tracking_id"),
     *("metrics.jsonl", "metrics.discarded.jsonl", "texts.jsonl", "texts.discarded.jsonl"),
-    *("history.jsonl", "status.json"),  # the status last: it may say that all the rest is there
+    *("history.jsonl", STATUS),  # the status last: it may say that all the rest is there
 )
 _INTERVAL_SECONDS = 15.0
 _BYTES_PER_SECOND = 1e6  # a file is sent whole, so a long run's metrics go less often
@@ -40,8 +41,11 @@ class Records:
         self._sending, self._has_ended = threading.Lock(), threading.Event()
 
     def fetch(self) -> None:
-        """Make the scratch folder's records those of the run, whatever it held before."""
-        stored = {path.name for path in self._home.iterdir()}
+        """Make the scratch folder's records those of the run, whatever it held before.
+
+        But not the status: a batch script would take it for this job's, and requeue it for ever.
+        """
+        stored = {path.name for path in self._home.iterdir()} - {STATUS}
         for name in self.names:
             if name in stored:
                 self._download(name)
