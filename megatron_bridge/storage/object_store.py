@@ -125,6 +125,7 @@ class ObjectStore:
         """Write only if there is no such object. Returns whether it now holds this content.
 
         The content must be unique to the caller: after a lost answer, it tells who came first.
+        obstore cannot know that, and so does not repeat a create that timed out.
         """
         exists = _library(self.url).exceptions.AlreadyExistsError
         deadline = time.monotonic() + self.patience
@@ -136,7 +137,7 @@ class ObjectStore:
                 if isinstance(error.__cause__, exists):
                     with suppress(FileNotFoundError):  # S3 says so too of a create under way
                         return self.read(key) == content
-                elif "timed out" not in str(error.__cause__):  # obstore has retried any other
+                elif "status code" in str(error.__cause__):  # a refusal, and no timeout
                     raise
                 if time.monotonic() > deadline:
                     raise

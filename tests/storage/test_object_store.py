@@ -35,6 +35,16 @@ def test_only_the_first_create_counts_even_if_its_answer_is_lost(bucket, s3_serv
     assert store.read("entry") == b"first"
 
 
+def test_a_create_that_times_out_is_sent_again(bucket, s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_TIMEOUT", "200ms")
+    s3_server.process.send_signal(signal.SIGSTOP)
+    (waker := threading.Timer(0.5, s3_server.process.send_signal, [signal.SIGCONT])).start()
+    try:
+        assert ObjectStore(bucket).create("entry", b"first")
+    finally:
+        waker.join()
+
+
 def test_retries_end_and_the_error_is_no_missing_object(bucket, s3_server):
     s3_server.stop()
     began = time.monotonic()
