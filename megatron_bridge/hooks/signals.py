@@ -23,11 +23,13 @@ class Signals(Hook):
     needs_every_step = True
 
     _listeners: tuple["_Listener", ...] = ()
+    _followed: tuple[Signal, ...] = ()
+    """Since the latest step ended."""
     _is_ending: bool = False
 
     def on_setup(self, event: events.Setup) -> None:
         run = event.run
-        self._is_ending = False
+        self._is_ending, self._followed = False, ()
         if run.ranks.is_main:
             refusal = partial(self._refusal, "valid" in run.split_sizes)
             homes: list[Location] = [run.recipe.run_dir]
@@ -37,7 +39,12 @@ class Signals(Hook):
 
     def on_step_end(self, event: events.StepEnd) -> None:
         self._is_ending = False  # a rollback may have reopened the run
+        self._followed = ()
         self._follow(event.run)
+
+    def on_checkpoint_loaded(self, event: events.CheckpointLoaded) -> None:
+        for signal in self._followed:  # a rollback cancels its step's saves and evaluations
+            _carry_out(signal, event.run)
 
     def on_last_step(self, event: events.LastStep) -> None:
         self._is_ending = True
@@ -54,7 +61,9 @@ class Signals(Hook):
     def _follow(self, run: Run) -> None:
         for listener in self._listeners:
             while listener.taken:
-                _carry_out(listener.taken.popleft(), run)
+                signal = listener.taken.popleft()
+                self._followed += (signal,)
+                _carry_out(signal, run)
 
     def _refusal(self, can_evaluate: bool, signal: Signal) -> str:
         if self._is_ending:

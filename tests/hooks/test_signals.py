@@ -53,6 +53,33 @@ def test_each_signal_is_followed_once_by_all_ranks_and_the_run_goes_on(workspace
     assert saved_steps(settings["run_dir"]) == "1 4"
 
 
+class RollsBackOnce(Probe):
+    def on_step_end(self, event):
+        if event.step == 3 and not event.run.rollbacks:
+            event.run.request_rollback("a test asked")
+
+
+@pytest.mark.parametrize(
+    ("signal", "state", "tags", "validated"),
+    [
+        ("save --tag fork", "finished", ["fork"], [6]),
+        ("stop --tag fork", "stopped", ["fork"], []),
+        ("evaluate", "finished", [], [3, 6]),
+    ],
+)
+def test_a_signal_outlasts_a_rollback_in_its_step(workspace, signal, state, tags, validated):
+    class Once(Operator):
+        def on_step_start(self, event):
+            if not event.run.rollbacks:
+                super().on_step_start(event)
+
+    settings = {"hooks.checkpoint": {"every": 2, "keep": None}, "data.valid": workspace.text_of(4)}
+    (outcome,) = workspace.fit(SMALL | settings, hooks=[Once(plan={3: signal}), RollsBackOnce()])
+    assert outcome.result.state == state
+    assert json.loads((outcome.checkpoint(2) / "manifest.json").read_text())["tags"] == tags
+    assert [line["step"] for line in outcome.metrics if "val/loss" in line] == validated
+
+
 def test_a_signal_that_no_job_follows_is_an_error_and_never_reaches_the_next(workspace):
     folder = workspace.folder / "run"
     assert "holds no run" in send(folder, "stop")[1]
