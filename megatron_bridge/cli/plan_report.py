@@ -19,13 +19,13 @@ from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.data.sampling.blend import Blend, make_blend
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.hooks import EMA, MixedPrecision
-from megatron_bridge.planning.branch_checks import done_at_branch
+from megatron_bridge.planning.from_checkpoint.branch_checks import done_at_branch
+from megatron_bridge.planning.from_checkpoint.resume_checks import applied_changes, resume_notes
 from megatron_bridge.planning.loss_setup import keeps_a_reference
 from megatron_bridge.planning.memory import MemoryEstimate
 from megatron_bridge.planning.model_setup import parameter_count
 from megatron_bridge.planning.optimizer_setup import plan_optimizers, try_optimizers
 from megatron_bridge.planning.preview import Preview
-from megatron_bridge.planning.resume_checks import applied_changes, resume_notes
 from megatron_bridge.training.result import result_without_checkpoint
 
 _LABELS = {"masters": "master weights", "moments": "optimizer state", "averages": "EMA"}

@@ -18,7 +18,13 @@ from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.data.sources.checks import source_problems
 from megatron_bridge.errors import InputError, RecipeError
 from megatron_bridge.losses import Loss
-from megatron_bridge.planning.branch_checks import branch_folder_problems, check_branch
+from megatron_bridge.planning.from_checkpoint.branch_checks import (
+    branch_folder_problems,
+    check_branch,
+)
+from megatron_bridge.planning.from_checkpoint.record_rules import released_splits
+from megatron_bridge.planning.from_checkpoint.resume_checks import check_resume_or_start
+from megatron_bridge.planning.from_checkpoint.trunk import Ancestry, find_ancestry, timeline_of
 from megatron_bridge.planning.hook_catalog import HookCatalog
 from megatron_bridge.planning.hook_setup import (
     GivenHooks,
@@ -37,10 +43,7 @@ from megatron_bridge.planning.optimizer_setup import (
 )
 from megatron_bridge.planning.question_checks import question_problems
 from megatron_bridge.planning.recipe_checks import check_duration, section_problems
-from megatron_bridge.planning.record_rules import released_splits
-from megatron_bridge.planning.resume_checks import check_resume_or_start
 from megatron_bridge.planning.size_checks import check_entries, hook_size_problems
-from megatron_bridge.planning.trunk import Ancestry, find_ancestry, timeline_of
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus

@@ -16,10 +16,10 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.shapes import parameter_shapes
 from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.errors import InputError, RecipeError
+from megatron_bridge.planning.from_checkpoint.record_rules import released_splits
+from megatron_bridge.planning.from_checkpoint.trunk import Ancestry, find_ancestry, timeline_of
 from megatron_bridge.planning.loss_setup import with_pairs
 from megatron_bridge.planning.plan import Plan, check_apart_from_data, make_plan
-from megatron_bridge.planning.record_rules import released_splits
-from megatron_bridge.planning.trunk import Ancestry, find_ancestry, timeline_of
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from megatron_bridge.data.sampling.samples import Sample, SampleSet
 from megatron_bridge.data.sources.corpus import Corpus
 from megatron_bridge.data.tokenizers import Tokenizer
 from megatron_bridge.errors import InputError
-from megatron_bridge.planning.data_changes import refused_at_resume
-from megatron_bridge.planning.trunk import find_ancestry, timeline_of
+from megatron_bridge.planning.from_checkpoint.data_changes import refused_at_resume
+from megatron_bridge.planning.from_checkpoint.trunk import find_ancestry, timeline_of
 from megatron_bridge.storage.locations import Location
 
 

@@ -12,8 +12,8 @@ from megatron_bridge.config.recipe import home_of
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.errors import InputError, full_disk_error, sendable
 from megatron_bridge.launchers import launcher_id
+from megatron_bridge.planning.from_checkpoint.resume_checks import check_resume_or_start
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.planning.resume_checks import check_resume_or_start
 from megatron_bridge.planning.size_checks import ram_problem
 from megatron_bridge.seeds import derive_seed
 

@@ -5,8 +5,11 @@ from pretrained_models import Batches, load, recipe_for, save_model, their_loss
 
 from megatron_bridge import InputError
 from megatron_bridge.checkpoint.manifest import read_manifest
+from megatron_bridge.planning.from_checkpoint.resume_checks import (
+    _refused_at_resume,
+    check_weights_fit,
+)
 from megatron_bridge.planning.plan import make_plan
-from megatron_bridge.planning.resume_checks import _refused_at_resume, check_weights_fit
 
 EXPERTS = {"model.moe": {"num_experts": 4}}
 FROM_SCRATCH = {

@@ -95,8 +95,8 @@ def data(
     """
     from megatron_bridge.config.recipe import Recipe
     from megatron_bridge.data.sources.corpus import open_corpus
+    from megatron_bridge.planning.from_checkpoint.record_rules import released_splits
     from megatron_bridge.planning.loss_setup import with_pairs
-    from megatron_bridge.planning.record_rules import released_splits
     from megatron_bridge.planning.replay import samples_of_step
     from megatron_bridge.planning.trust import data_recipe
     from megatron_bridge.storage.locations import as_given

@@ -18,10 +18,10 @@ from megatron_bridge.hooks import MultipleChoice, Samples
 from megatron_bridge.notices import show_notices
 from megatron_bridge.placement import Placement
 from megatron_bridge.planning.eval_recipe import NO_DATA, evaluation_recipe
+from megatron_bridge.planning.from_checkpoint.resume_checks import check_weights_fit
 from megatron_bridge.planning.hook_setup import GivenHooks
 from megatron_bridge.planning.loss_setup import GivenLoss
 from megatron_bridge.planning.plan import Datasets, make_plan
-from megatron_bridge.planning.resume_checks import check_weights_fit
 from megatron_bridge.planning.trust import is_multiple_choice, note_unused_cache
 from megatron_bridge.storage.locations import Location, as_given
 

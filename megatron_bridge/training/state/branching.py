@@ -6,10 +6,10 @@ from dataclasses import replace
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError
-from megatron_bridge.planning.branch_checks import done_at_branch
+from megatron_bridge.planning.from_checkpoint.branch_checks import done_at_branch
+from megatron_bridge.planning.from_checkpoint.resume_checks import applied_changes, kernel_changes
+from megatron_bridge.planning.from_checkpoint.trunk import Trunk
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.planning.resume_checks import applied_changes, kernel_changes
-from megatron_bridge.planning.trunk import Trunk
 from megatron_bridge.training.state.rollback import Rollbacks
 
 _log = logging.getLogger(__name__)

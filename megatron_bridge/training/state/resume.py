@@ -14,8 +14,12 @@ from megatron_bridge.core.progress import SavedCheckpoint
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError, sendable
+from megatron_bridge.planning.from_checkpoint.resume_checks import (
+    applied_changes,
+    kernel_changes,
+    resume_notes,
+)
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.planning.resume_checks import applied_changes, kernel_changes, resume_notes
 from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.state.progress import RunProgress
 from megatron_bridge.training.state.snapshot import Snapshots

@@ -17,8 +17,8 @@ from megatron_bridge.engine.distributed.spans import Span
 from megatron_bridge.engine.distributed.world import World
 from megatron_bridge.engine.engine import Engine
 from megatron_bridge.errors import InputError, sendable
+from megatron_bridge.planning.from_checkpoint.resume_checks import plain_options
 from megatron_bridge.planning.plan import Plan
-from megatron_bridge.planning.resume_checks import plain_options
 from megatron_bridge.storage.locations import Location
 from megatron_bridge.training.state.progress import RunProgress
 

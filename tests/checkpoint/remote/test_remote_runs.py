@@ -24,7 +24,7 @@ from megatron_bridge.checkpoint.run_folder import (
     read_status,
 )
 from megatron_bridge.errors import RestartableError
-from megatron_bridge.planning.record_rules import released_splits
+from megatron_bridge.planning.from_checkpoint.record_rules import released_splits
 from megatron_bridge.storage.locations import key_of, locate
 from megatron_bridge.storage.object_store import RETRY_SECONDS, ObjectStore, StoreError
 from megatron_bridge.testing import Interrupt

@@ -18,7 +18,7 @@ from megatron_bridge.data.loading.feed import Feed, read_rows
 from megatron_bridge.data.loading.stream_cursor import Peers
 from megatron_bridge.data.sampling import blend
 from megatron_bridge.data.sources.corpus import open_corpus
-from megatron_bridge.planning.data_changes import branch_notes, refused_at_resume
+from megatron_bridge.planning.from_checkpoint.data_changes import branch_notes, refused_at_resume
 
 NUMBERED = [f"<{number}:{'x' * (number % 7)}>" for number in range(90)]
 

@@ -17,7 +17,7 @@ from megatron_bridge.data.records.released.parsing import ReleasedRecordParser
 from megatron_bridge.data.sources import released
 from megatron_bridge.data.sources.corpus import open_corpus
 from megatron_bridge.data.tokenizers import load_tokenizer
-from megatron_bridge.planning.record_rules import released_splits
+from megatron_bridge.planning.from_checkpoint.record_rules import released_splits
 from megatron_bridge.planning.replay import samples_of_step
 from megatron_bridge.testing import Interrupt
 

@@ -10,14 +10,14 @@ from megatron_bridge.config.sections.train import DURATIONS
 from megatron_bridge.core.optimizer_plan import OptimizerPlan
 from megatron_bridge.core.timeline import Timeline
 from megatron_bridge.errors import InputError, RecipeError
-from megatron_bridge.planning.data_changes import branch_notes, refused_at_branch
-from megatron_bridge.planning.resume_checks import (
+from megatron_bridge.planning.from_checkpoint.data_changes import branch_notes, refused_at_branch
+from megatron_bridge.planning.from_checkpoint.resume_checks import (
     optimizer_changes,
     other_model,
     seed_change,
     validation_changes,
 )
-from megatron_bridge.planning.trunk import Trunk, find_trunk
+from megatron_bridge.planning.from_checkpoint.trunk import Trunk, find_trunk
 
 if TYPE_CHECKING:
     from megatron_bridge.data.sources.corpus import Corpus

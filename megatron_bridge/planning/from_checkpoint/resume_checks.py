@@ -26,8 +26,8 @@ from megatron_bridge.core.hook import Hook
 from megatron_bridge.core.optimizer_plan import OptimizerPlan, changed_classes
 from megatron_bridge.core.saved_state import WEIGHTS, stored_weights
 from megatron_bridge.errors import InputError, RecipeError, RestartableError
-from megatron_bridge.planning.average_checks import check_can_average
-from megatron_bridge.planning.data_changes import refused_at_resume
+from megatron_bridge.planning.from_checkpoint.average_checks import check_can_average
+from megatron_bridge.planning.from_checkpoint.data_changes import refused_at_resume
 from megatron_bridge.storage.hub import Repository
 from megatron_bridge.storage.locations import Location
 

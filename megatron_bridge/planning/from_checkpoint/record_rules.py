@@ -8,7 +8,7 @@ from megatron_bridge.config.recipe import Recipe, home_of
 from megatron_bridge.config.sections.base import Split
 from megatron_bridge.config.sections.data import DataConfig
 from megatron_bridge.errors import InputError
-from megatron_bridge.planning.trunk import manifest_of_trunk
+from megatron_bridge.planning.from_checkpoint.trunk import manifest_of_trunk
 from megatron_bridge.storage.object_store import suppress_unless_outage
 
 
