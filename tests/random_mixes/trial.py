@@ -196,15 +196,16 @@ def _compare(mix, run_dir, reference, exact, after=-1):
 def _differences(mix, run_dir, reference, exact, after):
     if mix.overflows and not exact:
         return
-    for read in _rollbacks, _ending, *[_checkpoints] * (after < 0):  # a branch keeps its own
+    readers = [_rollbacks, _ending]
+    if after < 0:  # a branch keeps checkpoints of its own
+        readers.append(_checkpoints)
+    for read in readers:
         if (got := read(run_dir)) != (wanted := read(reference)):
             yield f"the {read.__name__[1:]}: {got}, not {wanted}."
     if (texts := _texts(run_dir, exact)) != (wanted_texts := _texts(reference, exact, after)):
         yield f"the texts: {texts}, not {wanted_texts}."
-    lines, wanted_lines = (
-        read_metrics(run_dir),
-        [each for each in read_metrics(reference) if each["step"] > after],
-    )
+    lines = read_metrics(run_dir)
+    wanted_lines = [each for each in read_metrics(reference) if each["step"] > after]
     if (steps := [each["step"] for each in lines]) != [each["step"] for each in wanted_lines]:
         yield f"the metrics are of steps {steps}."
     for line, wanted in zip(lines, wanted_lines, strict=True):
